@@ -1,0 +1,1 @@
+"""One module for each primitive that this backend offers, with its `plan`."""
