@@ -1,0 +1,41 @@
+"""Running test code under Numba's CUDA simulator, which must be chosen before Numba is imported."""
+
+import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# The simulator's scheduler spins while it holds the GIL, so it must be made to let go often.
+_MAIN = """
+import ast, runpy, sys
+sys.setswitchinterval(1e-5)
+runpy.run_path(sys.argv[1])[sys.argv[2]](*ast.literal_eval(sys.argv[3]))
+"""
+
+
+def run_simulated(function, *arguments, timeout=500):
+    """Call a module-level function, with literal arguments, in a process that simulates CUDA.
+
+    There, `backend="numba-cuda"` takes NumPy arrays and runs the real planners and kernels.
+    """
+    pytest.importorskip("numba_cuda._version")
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            _MAIN,
+            inspect.getfile(function),
+            function.__name__,
+            repr(arguments),
+        ],
+        env={**os.environ, "NUMBA_ENABLE_CUDASIM": "1", "PYTHONPATH": os.pathsep.join(paths)},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
