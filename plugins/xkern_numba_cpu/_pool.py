@@ -1,0 +1,378 @@
+"""The backend's threads, which run numbered tasks of serial kernels.
+
+    Scale = Parameters(x=int, out=int, n=int, factor=float)
+
+    @task(Scale)
+    def scale(p, index, worker):
+        ...  # Reads p.x and p.n. `worker` is below `threads`, and picks a piece of scratch.
+
+    pack = Scale.bind(n=n, factor=2.0)                  # when planning
+    run(scale, pack(x, out), tasks, spec.threads)       # when running
+
+Tasks are claimed in order from a counter, by the caller and by whichever workers are free, so a
+result must not depend on which thread runs which, and no task may wait for a later one. Keep each
+under about 10 ms: the caller looks for Ctrl-C only between its own.
+
+Workers never take the GIL. Each watches a mailbox, spinning for about 0.1 ms after a job and then
+sleeping on a lock, so consecutive jobs are handed over in about a microsecond. Numba's
+`parallel=True` is not used: its pools abort under threads or fork, and reset torch's thread count.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from xkern_numba_cpu._jit import kernel
+from xkern_numba_cpu._simd import X86, address_of, pointer, stack
+from xkern_numba_cpu._trace import Value, builder, call, cast, traced, when
+
+MAX_THREADS = 1024
+_SPINS = 5000 if X86 else 100_000
+_NAP_MICROSECONDS = 30
+_TASKS_BETWEEN_SIGNALS = 16
+
+# A job and a mailbox are arrays of int64. The counter has a cache line to itself.
+_FUNCTION, _PARAMETERS, _TASKS, _JOINED, _FAILED, _REACH, _NEXT, _JOB_SIZE = (
+    0,
+    1,
+    2,
+    3,
+    4,
+    5,
+    16,
+    24,
+)
+# `_MAIL` is 0, or a job's address, to which the worker adds 1 once it has joined.
+# Mailbox 0 has no worker: its `_MAIL` counts the others, and its lock is never released.
+_MAIL, _ASLEEP, _LOCK, _MAILBOX_SIZE = 0, 1, 2, 16
+_DONE, _UNFINISHED, _RAISED = 0, 1, 2
+
+
+class Parameters:
+    """The record that a task gets. A field is `int`, `float`, or an array such as `(int, 3)`."""
+
+    def __init__(self, **fields: Any) -> None:
+        self._fields = {
+            name: kind if isinstance(kind, tuple) else (kind, ()) for name, kind in fields.items()
+        }
+        formats = {int: "i8", float: "f8"}
+        layout = [(name, formats[kind], shape) for name, (kind, shape) in self._fields.items()]
+        self.dtype = np.dtype(layout, align=True)
+
+    def bind(self, **constants: Any) -> Callable[..., bytes]:
+        """Fix the last fields by name. The result packs the first ones, given flat and in order."""
+        names = list(self._fields)
+        free = names[: len(names) - len(constants)]
+        if set(names[len(free) :]) != set(constants):
+            raise TypeError(f"expected the last fields of {names}, not {list(constants)}")
+        record = np.zeros((), self.dtype)
+        for name, value in constants.items():
+            record[name] = value
+        codes = {int: "q", float: "d"}
+        head = struct.Struct("".join(f"{record[n].size}{codes[self._fields[n][0]]}" for n in free))
+        pack, tail = head.pack, record.tobytes()[head.size :]
+        return lambda *values: pack(*values) + tail
+
+
+class Task:
+    """A function `(record, index, worker)`, compiled when it is first run."""
+
+    def __init__(self, function: Any, parameters: Parameters, options: dict[str, Any]) -> None:
+        self.dispatcher = kernel(function, no_cpython_wrapper=True, **options)
+        self._parameters = parameters
+
+    @functools.cached_property
+    def address(self) -> int:
+        """The address of the machine code, which `invoke` can call."""
+        arguments = numba.from_dtype(self._parameters.dtype), types.int64, types.int64
+        self.dispatcher.compile(types.none(*arguments))
+        compiled = self.dispatcher.overloads[arguments]
+        return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+
+
+def task(parameters: Parameters, **options: Any) -> Callable[[Any], Task]:
+    """Make a `Task`, cached like a `kernel` and with the same options. It must not raise."""
+    return lambda function: Task(function, parameters, options)
+
+
+@traced
+def invoke(function: Any, record: Any, index: Any, worker: Any) -> Any:
+    """Call the task at address `function` on the record at address `record`; true if it raised."""
+    result, exception = stack(1, types.int64), stack(1, types.int64)
+    numbers = cast(index, types.int64), cast(worker, types.int64)
+    arguments = [x.ir for x in (result, exception, pointer(record, types.uint8), *numbers)]
+    prototype = ir.FunctionType(ir.IntType(32), [x.type for x in arguments])
+    code = builder().call(builder().inttoptr(function.ir, prototype.as_pointer()), arguments)
+    status = Value(types.int32, code)
+    return (status != 0) & (status != -2)  # Numba's codes for returning a value, and None.
+
+
+@intrinsic
+def data_address(context: Any, holder: Any) -> Any:
+    """The address of the contents of a record, an array, bytes or a bytearray."""
+
+    def lower(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+        data = arguments[0]
+        if not isinstance(holder, types.Record):
+            data = cgutils.create_struct_proxy(holder)(context, b, value=data).data
+        return b.ptrtoint(data, ir.IntType(64))
+
+    return types.int64(holder), lower
+
+
+@traced
+def atomic_load(p: Any, index: Any) -> Any:
+    """Read an int64 that other threads write."""
+    b = builder()
+    return Value(types.int64, b.load_atomic((p + index).ir, "seq_cst", 8))
+
+
+@traced
+def atomic_add(p: Any, index: Any, x: Any) -> Any:
+    """Add to an int64, and return what it was."""
+    x = cast(x, types.int64)
+    return Value(types.int64, builder().atomic_rmw("add", (p + index).ir, x.ir, "seq_cst"))
+
+
+@traced
+def _exchange(p: Any, index: Any, x: Any) -> Any:
+    x = cast(x, types.int64)
+    return Value(types.int64, builder().atomic_rmw("xchg", (p + index).ir, x.ir, "seq_cst"))
+
+
+@traced
+def _replace(p: Any, index: Any, old: Any, new: Any) -> Any:
+    old, new = cast(old, types.int64), cast(new, types.int64)
+    outcome = builder().cmpxchg((p + index).ir, old.ir, new.ir, "seq_cst")
+    return Value(types.boolean, builder().extract_value(outcome, 1))
+
+
+@traced
+def _pause() -> None:
+    if X86:
+        call("llvm.x86.sse2.pause", None)
+
+
+# Python's own locks are portable, and need no GIL.
+@traced
+def _acquire(lock: Any, microseconds: Any) -> None:
+    call("PyThread_acquire_lock_timed", types.int32, lock, microseconds, cast(0, types.int32))
+
+
+@traced
+def _wake(mailbox: Any) -> None:
+    with when(_exchange(mailbox, _ASLEEP, 0) == 1):
+        call("PyThread_release_lock", None, mailbox[_LOCK])
+
+
+@traced
+def _run_next(job: Any, worker: Any) -> Any:
+    """Claim a task and run it. Returns whether any are left to claim."""
+    index = atomic_add(job, _NEXT, 1)
+    with when(index < job[_TASKS]):  # noqa: SIM117 (the second condition runs the task)
+        with when(invoke(job[_FUNCTION], job[_PARAMETERS], index, worker)):
+            _exchange(job, _FAILED, 1)
+            _exchange(job, _NEXT, job[_TASKS])
+    return index + 1 < job[_TASKS]
+
+
+@kernel
+def _serve(address: int) -> None:
+    mailbox = pointer(address, np.int64)
+    spins = 0
+    while True:
+        mail = atomic_load(mailbox, _MAIL)
+        if mail != 0 and _replace(mailbox, _MAIL, mail, mail + 1):
+            job = pointer(mail, np.int64)
+            worker = atomic_add(job, _JOINED, 1) + 1
+            while _run_next(job, worker):
+                pass
+            _exchange(mailbox, _MAIL, 0)
+            spins = 0
+        elif spins < _SPINS:
+            _pause()
+            spins += 1
+        else:
+            # Whoever clears the flag owes the lock a release, so mail is never slept through.
+            _exchange(mailbox, _ASLEEP, 1)
+            if atomic_load(mailbox, _MAIL) != 0:
+                _wake(mailbox)
+            _acquire(mailbox[_LOCK], -1)
+            spins = 0
+
+
+@kernel
+def _drive(
+    board: int, state: Any, function: int, record: Any, tasks: int, helpers: int, quota: int
+) -> int:
+    """Post the job if `function` is given, and run `quota` tasks. A quota of -1 cancels the job."""
+    mailboxes = pointer(board, np.int64)
+    job = pointer(data_address(state), np.int64)
+    mail = address_of(job)
+    if function != 0:
+        job[_FUNCTION], job[_PARAMETERS], job[_TASKS] = function, data_address(record), tasks
+        while helpers > 0 and job[_REACH] < atomic_load(mailboxes, _MAIL):
+            job[_REACH] += 1
+            mailbox = mailboxes + job[_REACH] * _MAILBOX_SIZE
+            if _replace(mailbox, _MAIL, 0, mail):
+                _wake(mailbox)
+                helpers -= 1
+    while quota > 0 and _run_next(job, 0):
+        quota -= 1
+    if quota == 0:
+        return _UNFINISHED
+    _exchange(job, _NEXT, job[_TASKS])
+    while job[_REACH] > 0:
+        mailbox = mailboxes + job[_REACH] * _MAILBOX_SIZE
+        _replace(mailbox, _MAIL, mail, 0)
+        spins = 0
+        while atomic_load(mailbox, _MAIL) == mail + 1:
+            spins += 1
+            if spins < _SPINS:
+                _pause()
+            else:
+                _acquire(mailboxes[_LOCK], _NAP_MICROSECONDS)
+        job[_REACH] -= 1
+    return _RAISED if job[_FAILED] else _DONE
+
+
+def _held_lock() -> int:
+    allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+    lock = allocate()
+    if not lock:
+        raise MemoryError("cannot allocate a lock")
+    prototype(("PyThread_acquire_lock", ctypes.pythonapi))(lock, 0)
+    return lock
+
+
+def _keep_for_ever(thing: object) -> None:
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(thing)
+
+
+class _Pool:
+    """The workers of one process, which all callers share."""
+
+    def __init__(self) -> None:
+        self.mailboxes = np.zeros((MAX_THREADS, _MAILBOX_SIZE), np.int64)
+        self.mailboxes[0, _LOCK] = _held_lock()
+        self.address = self.mailboxes.ctypes.data
+        self.size = 0
+        self._growing = threading.Lock()
+
+    def grow(self, size: int) -> None:
+        _serve.compile((types.int64,))
+        # Workers outlive the interpreter, so their code and mailboxes must too.
+        _keep_for_ever((self.mailboxes, _serve, _serve.overloads[types.int64,].library))
+        with self._growing:
+            while self.size < size:
+                # Counting a worker first is harmless if it never starts: its mail is taken back.
+                self.size += 1
+                mailbox = self.mailboxes[self.size]
+                mailbox[_LOCK] = _held_lock()
+                self.mailboxes[0, _MAIL] = self.size
+                name, arguments = f"xkern-{self.size}", (mailbox.ctypes.data,)
+                try:
+                    threading.Thread(target=_serve, name=name, args=arguments, daemon=True).start()
+                except RuntimeError:  # No more threads are allowed.
+                    return
+
+
+_pool = _Pool()
+
+
+def _forget_workers() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)
+
+
+@functools.cache
+def _driver() -> Callable[..., int]:
+    state, record = numba.typeof(bytearray(1)), numba.typeof(b"")
+    return _drive.compile((types.int64, state, types.int64, record, *[types.int64] * 3))
+
+
+def _recruit(tasks: int, threads: int) -> tuple[int, int]:
+    pool, helpers = _pool, min(tasks, threads, MAX_THREADS) - 1
+    if helpers > pool.size:
+        pool.grow(helpers)
+    return pool.address, helpers
+
+
+def run(work: Task, record: bytes, tasks: int, threads: int) -> None:
+    """Run tasks 0 to `tasks - 1` on at most `threads` threads, of which the caller is one.
+
+    However this ends, no thread is still inside a task.
+    """
+    drive, state = _driver(), bytearray(8 * _JOB_SIZE)
+    board, helpers = _recruit(tasks, threads) if threads > 1 else (0, 0)
+    status = _UNFINISHED
+    try:
+        status = drive(board, state, work.address, record, tasks, helpers, _TASKS_BETWEEN_SIGNALS)
+        while status == _UNFINISHED:
+            status = drive(board, state, 0, record, 0, 0, _TASKS_BETWEEN_SIGNALS)
+    finally:
+        if status == _UNFINISHED:
+            drive(board, state, 0, record, 0, 0, -1)
+    if status == _RAISED:
+        raise RuntimeError(f"the kernel {work.dispatcher.__name__} raised an exception")
+
+
+_Callback = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
+
+
+def run_python(work: Callable[[int, int], object], tasks: int, threads: int) -> None:
+    """`run` for a Python function `work(index, worker)` that calls kernels and may raise.
+
+    Each task takes the GIL, so a hand-over costs tens of microseconds.
+    """
+    if threads <= 1 or tasks <= 1:
+        for index in range(tasks):
+            work(index, 0)
+        return
+    indices, claiming = iter(range(tasks)), threading.Lock()
+    stops: list[BaseException | None] = []
+
+    def drain(worker: int) -> None:
+        while not stops:
+            with claiming:
+                index = next(indices, None)
+            if index is None:
+                return
+            work(index, worker)
+
+    def assist(*arguments: int) -> int:
+        try:
+            drain(arguments[-1])
+        except BaseException as error:
+            stops.append(error)
+        return 0
+
+    drive, state, callback = _driver(), bytearray(8 * _JOB_SIZE), _Callback(assist)
+    board, helpers = _recruit(tasks, threads)
+    try:
+        drive(board, state, ctypes.cast(callback, ctypes.c_void_p).value, b"", helpers, helpers, 0)
+        drain(0)
+    except BaseException:
+        stops.append(None)
+        raise
+    finally:
+        drive(board, state, 0, b"", 0, 0, -1)
+    if stops and stops[0] is not None:
+        raise stops[0]

@@ -1,0 +1,99 @@
+"""The thread pool: every task once, under threads, errors and interruption."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from xkern_numba_cpu._pool import Parameters, atomic_add, atomic_load, run, run_python, task
+from xkern_numba_cpu._simd import pointer
+
+Count = Parameters(counts=int, workers=int, fail_at=int, steps=(float, 2))
+Meet = Parameters(state=int, wanted=int)
+
+
+@task(Count)
+def _count(p, index, worker):
+    if index == p.fail_at:
+        raise ValueError
+    pointer(p.counts, np.float64)[index] += p.steps[1]
+    pointer(p.workers, np.int64)[index] = worker
+
+
+@task(Meet)
+def _meet(p, index, worker):
+    state = pointer(p.state, np.int64)
+    atomic_add(state, 0, 1)
+    while atomic_load(state, 0) < p.wanted:
+        pass
+    for _ in range(100_000):
+        atomic_add(state, 2, 1)
+    atomic_add(state, 1, 1)
+
+
+def _check_counts(tasks, threads, fail_at=-1):
+    counts, workers = np.zeros(tasks + 1), np.zeros(tasks + 1, np.int64)
+    pack = Count.bind(fail_at=fail_at, steps=(0, 0.5))
+    run(_count, pack(counts.ctypes.data, workers.ctypes.data), tasks, threads)
+    assert counts.tolist() == [0.5] * tasks + [0]
+    assert workers.max() < threads
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("tasks", [0, 1, 2, 16, 17, 10_000])
+def test_each_task_runs_once(tasks, threads):
+    _check_counts(tasks, threads)
+
+
+def test_workers_really_take_part():
+    state = np.zeros(3, np.int64)
+    run(_meet, Meet.bind(wanted=3)(state.ctypes.data), 3, 3)
+    assert state[1] == 3
+
+
+def test_eight_callers_at_once():
+    with ThreadPoolExecutor(8) as callers:
+        list(callers.map(lambda n: _check_counts(n, 3), range(400)))
+
+
+def test_a_failing_task_is_reported():
+    with pytest.raises(RuntimeError, match="_count"):
+        _check_counts(100, 2, fail_at=50)
+    _check_counts(100, 2)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_interrupt_stops_every_worker_before_it_is_raised(threads):
+    state = np.zeros(3, np.int64)
+
+    def interrupt():
+        while state[1] < 5:
+            threading.Event().wait(0.001)
+        signal.raise_signal(signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Thread(target=interrupt, daemon=True).start()
+        with pytest.raises(KeyboardInterrupt):
+            run(_meet, Meet.bind(wanted=0)(state.ctypes.data), 10**9, threads)
+        started, finished, _ = state.tolist()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    _check_counts(100, 3)
+    assert started == finished == state[0]
+
+
+def test_python_tasks_run_once_and_their_errors_arrive():
+    seen, meeting = [], threading.Barrier(2)
+    run_python(lambda index, worker: seen.append(index), 500, 3)
+    assert sorted(seen) == list(range(500))
+
+    def fail_on_a_worker(index, worker):
+        meeting.wait()
+        if worker:
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        run_python(fail_on_a_worker, 2, 2)
