@@ -2,10 +2,18 @@
 
 from xkern.plugin import Backend, planners_in
 
+
+def _why_unavailable() -> str | None:
+    from xkern_cupy_rawkernel._probe import why_unavailable
+
+    return why_unavailable()
+
+
 backend = Backend(
     name="cupy-rawkernel",
     contract=1,
     priority=50,
     devices=frozenset({"cuda"}),
     planners=planners_in("xkern_cupy_rawkernel._planners"),
+    probe=_why_unavailable,
 )

@@ -1,0 +1,152 @@
+// Thin wrappers around inline PTX. Off the GPU, the tests' emulator supplies the same functions.
+#pragma once
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#define DEVICE __device__ __forceinline__
+
+#ifndef XKERN_EMULATED
+
+// The block's dynamic shared memory, aligned to 1024 bytes if it has no static shared memory.
+template <class T>
+DEVICE T* dynamic_shared() {
+  extern __shared__ __align__(1024) u8 dynamic_shared_bytes[];
+  return reinterpret_cast<T*>(dynamic_shared_bytes);
+}
+
+DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
+
+// One instruction each, within 2 ulp (log2: 2^-22 absolutely, near 1). Subnormals count as 0.
+#define XKERN_APPROXIMATE(name, instruction)                       \
+  DEVICE float name(float x) {                                     \
+    float y;                                                       \
+    asm(instruction ".approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); \
+    return y;                                                      \
+  }
+XKERN_APPROXIMATE(approx_exp2, "ex2")
+XKERN_APPROXIMATE(approx_log2, "lg2")
+XKERN_APPROXIMATE(approx_rcp, "rcp")
+XKERN_APPROXIMATE(approx_sqrt, "sqrt")
+XKERN_APPROXIMATE(approx_rsqrt, "rsqrt")
+#undef XKERN_APPROXIMATE
+
+DEVICE float half_bits_to_float(u16 h) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(h));
+  return y;
+}
+
+DEVICE u16 half_bits(float x) {
+  u16 h;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x));
+  return h;
+}
+
+// Belongs in the body of every loop that waits for another thread's write.
+DEVICE void spin_pause() { asm volatile("nanosleep.u32 20;" ::: "memory"); }
+
+// A barrier, numbered 1 to 15, among `threads` threads in whole warps.
+DEVICE void named_barrier(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Starts copying 4, 8 or 16 aligned bytes to shared memory, or zeros unless `valid`.
+template <int Bytes = 16>
+DEVICE void copy_async(void* shared, const void* global, bool valid = true) {
+#if __CUDA_ARCH__ >= 800
+  const u32 to = shared_address(shared), size = valid ? Bytes : 0;
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(size)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(global), "n"(Bytes),
+                 "r"(size)
+                 : "memory");
+  }
+#else
+  struct alignas(Bytes) Chunk {
+    u32 words[Bytes / 4];
+  };
+  *static_cast<Chunk*>(shared) = valid ? *static_cast<const Chunk*>(global) : Chunk{};
+#endif
+}
+
+// Closes a group of this thread's copies.
+DEVICE void copy_commit() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most `Pending` of this thread's groups are unfinished.
+template <int Pending>
+DEVICE void copy_wait() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
+// Loads four 8 x 8 matrices of 16-bit values. Lane l points at row l % 8 of matrix l / 8, and
+// gets from each matrix the columns 2 (l % 4) and 2 (l % 4) + 1 of row l / 4.
+DEVICE void load_matrices(u32 (&r)[4], const void* shared) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(shared))
+               : "memory");
+}
+
+// d (16 x 8) += a (16 x 16) b (16 x 8), in the fragments of mma.m16n8k16. The sum truncates.
+DEVICE void mma_f16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[2 * h]), "r"(a[2 * h + 1]), "r"(h ? b1 : b0));
+  }
+#endif
+}
+
+#if __CUDA_ARCH__ >= 800
+// As mma_f16, for bfloat16.
+DEVICE void mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// d (16 x 8) += a (16 x 8) b (8 x 8) in float64. With r = lane / 4 and c = lane % 4, a lane holds
+// a[r][c], a[r + 8][c], a[r][c + 4], a[r + 8][c + 4]; b[c][r], b[c + 4][r]; and
+// d[r][2c], d[r][2c + 1], d[r + 8][2c], d[r + 8][2c + 1].
+DEVICE void mma_f64(double (&d)[4], const double (&a)[4], double b0, double b1) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b0), "d"(b1));
+#else
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(d[n % 2 * 2]), "+d"(d[n % 2 * 2 + 1])
+        : "d"(a[n]), "d"(n / 2 ? b1 : b0));
+  }
+#endif
+}
+#endif
+
+#endif  // XKERN_EMULATED

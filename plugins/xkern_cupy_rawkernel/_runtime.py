@@ -1,0 +1,252 @@
+"""What a planner needs of a GPU: its properties, and launches with their arguments packed.
+
+    gpu = gpu_for(spec.device)
+    kernel = Kernel("scale.cu", f"scale<{CTYPE[dtype]}>")
+    launch = gpu.bind(kernel, grid=blocks, block=256, pointers=2, constants=(n, 0.5))
+    return Plan(lambda addresses, scratch, stream: launch(stream, *addresses))
+
+Each planner module lists in `KERNELS` instantiations that cover its templates' branches. The
+tests compile them for every supported architecture.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from xkern.plugin import Device
+from xkern_cupy_rawkernel import _compiler, _driver
+from xkern_cupy_rawkernel._compiler import Kernel
+
+__all__ = ["CTYPE", "DTYPE_CODE", "MAX_BLOCKS", "Gpu", "Kernel", "Launch", "ceil_div", "gpu_for"]
+
+CTYPE = {
+    "float32": "float",
+    "float64": "double",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "bool": "Bool",
+    "int8": "i8",
+    "int16": "i16",
+    "int32": "i32",
+    "int64": "i64",
+    "uint8": "u8",
+    "uint16": "u16",
+    "uint32": "u32",
+    "uint64": "u64",
+}
+"""The name in `common.cuh` of each dtype."""
+
+DTYPE_CODE = {name: code for code, name in enumerate(CTYPE)}
+"""The values of `DType` in `common.cuh`, for kernels that learn a dtype at run time."""
+
+MAX_BLOCKS = 2**31 - 1
+"""The longest grid along x. Along y and z it is 65,535."""
+
+Launch: TypeAlias = Callable[..., None]
+"""`launch(stream, *pointers)` enqueues a kernel. It may be called from any thread."""
+
+Dim: TypeAlias = int | tuple[int, ...]
+
+_COOPERATIVE = 2
+_MAX_DYNAMIC_SHARED = 8
+_STATIC_SHARED = 1
+
+
+def ceil_div(a: int, b: int) -> int:
+    """The number of pieces of size `b` that cover `a`."""
+    return -(-a // b)
+
+
+def pack(value: Any) -> bytes:
+    """A kernel argument's bytes.
+
+    An int is an `i64`, a float a `double`, and a tuple a struct or array of such 8-byte fields.
+    ctypes values and NumPy scalars keep their own size.
+    """
+    if isinstance(value, int):
+        return struct.pack("q", value)
+    if isinstance(value, float):
+        return struct.pack("d", value)
+    if isinstance(value, tuple):
+        return b"".join(map(pack, value))
+    return bytes(memoryview(value))
+
+
+def dim3(size: Dim) -> tuple[int, ...]:
+    """A grid's or block's size along x, y and z."""
+    return (size, 1, 1) if isinstance(size, int) else (*size, 1, 1)[:3]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Gpu:
+    """One device."""
+
+    capability: int
+    """The compute capability times ten: 90 for an H100."""
+    multiprocessors: int
+    max_shared: int
+    """The most shared memory that one block may have, in bytes."""
+    l2_bytes: int
+    fast_float64: bool
+    """Whether float64 runs at half the rate of float32, rather than a 32nd or 64th."""
+
+    def bind(
+        self,
+        kernel: Kernel,
+        *,
+        grid: Dim,
+        block: Dim,
+        pointers: int,
+        constants: Sequence[Any] = (),
+        shared: int = 0,
+        cooperative: bool = False,
+    ) -> Launch:
+        """Compile and load a kernel, and fix all of its launch but the stream and the addresses.
+
+        The kernel's first `pointers` parameters are addresses, or other unsigned 64-bit values,
+        given at each launch. The others are `constants`, as `pack` lays them out. `shared` is
+        the size of the dynamic shared memory. The blocks of a `cooperative` launch all run at
+        once, and so may wait for each other.
+        """
+        raise NotImplementedError
+
+    def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0) -> int:
+        """How many blocks of a kernel the whole device runs at once."""
+        raise NotImplementedError
+
+    def zero(self, stream: int, address: int, nbytes: int) -> None:
+        """Enqueue the clearing of memory."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _CudaGpu(Gpu):
+    context: c_void_p
+    functions: dict[Kernel, c_void_p]
+
+    def bind(
+        self,
+        kernel: Kernel,
+        *,
+        grid: Dim,
+        block: Dim,
+        pointers: int,
+        constants: Sequence[Any] = (),
+        shared: int = 0,
+        cooperative: bool = False,
+    ) -> Launch:
+        config = _driver.LaunchConfig(dim3(grid), dim3(block), shared)
+        if cooperative:
+            config.attributes = ctypes.pointer(_driver.LaunchAttribute(_COOPERATIVE, 0, (1,)))
+            config.attribute_count = 1
+        return _launcher(kernel, self._function(kernel), self.context, config, pointers, constants)
+
+    def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0) -> int:
+        arguments = self._function(kernel), block, c_size_t(shared)
+        with _driver.current(self.context):
+            each = _driver.query("cuOccupancyMaxActiveBlocksPerMultiprocessor", *arguments)
+        return each * self.multiprocessors
+
+    def zero(self, stream: int, address: int, nbytes: int) -> None:
+        with _driver.current(self.context):
+            _driver.call(
+                "cuMemsetD8Async", c_uint64(address), 0, c_size_t(nbytes), c_void_p(stream)
+            )
+
+    def _function(self, kernel: Kernel) -> c_void_p:
+        if kernel not in self.functions:
+            symbol, image = _compiler.binary(kernel, self.capability)
+            with _driver.current(self.context):
+                module = _driver.handle("cuModuleLoadData", image)
+                function = _driver.handle("cuModuleGetFunction", module, symbol.encode())
+                free = self.max_shared - _driver.query(
+                    "cuFuncGetAttribute", _STATIC_SHARED, function
+                )
+                _driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, free)
+            self.functions.setdefault(kernel, function)
+        return self.functions[kernel]
+
+
+def _launcher(
+    kernel: Kernel,
+    function: c_void_p,
+    context: c_void_p,
+    template: _driver.LaunchConfig,
+    pointers: int,
+    constants: Sequence[Any],
+) -> Launch:
+    fixed = [ctypes.create_string_buffer(pack(value)) for value in constants]
+    fill = struct.Struct(f"{pointers}Q").pack_into
+    get_context = _driver.library().cuCtxGetCurrent
+    enqueue = _driver.library().cuLaunchKernelEx
+    own_context = context.value
+
+    def new_slot() -> tuple[Any, ...]:
+        values = (c_uint64 * pointers)()
+        places = [ctypes.addressof(values) + 8 * n for n in range(pointers)]
+        places += map(ctypes.addressof, fixed)
+        config, found = _driver.LaunchConfig.from_buffer_copy(template), c_void_p()
+        return values, (c_void_p * len(places))(*places), config, byref(config), found, byref(found)
+
+    # The driver copies the arguments during the call, so a slot is free again on return. Each
+    # thread that is inside `launch` holds a slot of its own.
+    slots = [new_slot()]
+
+    def launch(stream: int, *addresses: int) -> None:
+        try:
+            slot = slots.pop()
+        except IndexError:
+            slot = new_slot()
+        values, arguments, config, config_ref, found, found_ref = slot
+        fill(values, 0, *addresses)
+        config.stream = stream
+        get_context(found_ref)
+        if found.value == own_context:
+            status = enqueue(config_ref, function, arguments, None)
+        else:
+            with _driver.current(context):
+                status = enqueue(config_ref, function, arguments, None)
+        slots.append(slot)
+        if status:
+            raise _driver.DriverError(f"launching {kernel.entry}", status)
+
+    return launch
+
+
+GPUS: dict[Device, Gpu] = {}
+"""The devices opened so far."""
+
+_opening = threading.Lock()
+
+
+def gpu_for(device: Device) -> Gpu:
+    """The GPU behind a spec's device."""
+    with _opening:
+        if device not in GPUS:
+            GPUS[device] = _open(device.ordinal)
+        return GPUS[device]
+
+
+def _open(ordinal: int) -> Gpu:
+    _driver.call("cuInit", 0)
+    device = _driver.query("cuDeviceGet", ordinal)
+    major, minor, multiprocessors, max_shared, l2_bytes, float64_ratio = (
+        _driver.query("cuDeviceGetAttribute", attribute, device)
+        for attribute in (75, 76, 16, 97, 38, 87)  # Values of `CUdevice_attribute`.
+    )
+    return _CudaGpu(
+        capability=10 * major + minor,
+        multiprocessors=multiprocessors,
+        max_shared=max_shared,
+        l2_bytes=l2_bytes,
+        fast_float64=float64_ratio <= 4,
+        # The primary context is the one that CuPy, torch, JAX and Numba all use.
+        context=_driver.handle("cuDevicePrimaryCtxRetain", device),
+        functions={},
+    )

@@ -1,0 +1,46 @@
+"""Every kernel that a planner lists in `KERNELS` compiles for each supported architecture."""
+
+import importlib
+import re
+
+import pytest
+
+import xkern_cupy_rawkernel
+from xkern_cupy_rawkernel import _compiler
+
+MODULES = {
+    name: importlib.import_module(target.partition(":")[0])
+    for name, target in xkern_cupy_rawkernel.backend.planners.items()
+}
+KERNELS = list(dict.fromkeys(k for m in MODULES.values() for k in getattr(m, "KERNELS", ())))
+
+
+@pytest.mark.cuda_toolchain
+@pytest.mark.parametrize(
+    ("kernel", "capability"),
+    [
+        pytest.param(kernel, capability, id=f"sm_{capability}-{kernel.entry}")
+        for kernel in KERNELS
+        for capability in (75, 80, 90)
+        if kernel.since <= capability <= kernel.until
+    ],
+)
+def test_kernel_compiles(kernel, capability):
+    core = pytest.importorskip("cuda.core")
+    options = core.ProgramOptions(
+        arch=_compiler.architecture(capability),
+        std="c++17",
+        include_path=str(_compiler.KERNEL_FOLDER),
+    )
+    program = core.Program(_compiler.sources(kernel.source)[kernel.source], "c++", options)
+    assert program.compile("cubin", name_expressions=(kernel.entry,)).code.startswith(b"\x7fELF")
+
+
+def test_every_kernel_is_listed():
+    pattern = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\([^{]*?\)\s+)?(\w+)\(")
+    defined = {
+        name
+        for path in _compiler.KERNEL_FOLDER.glob("*.cu*")
+        for name in pattern.findall(path.read_text(encoding="utf-8"))
+    }
+    assert defined <= {kernel.entry.partition("<")[0] for kernel in KERNELS}

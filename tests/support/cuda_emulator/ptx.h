@@ -1,0 +1,113 @@
+// Stand-ins for the wrappers in the backend's ptx.cuh.
+#pragma once
+
+#include "cuda.h"
+
+template <class T>
+T* dynamic_shared() {
+  return reinterpret_cast<T*>(emulator::place.shared);
+}
+
+inline float flush(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+inline float approx_exp2(float x) { return flush(exp2f(flush(x))); }
+inline float approx_log2(float x) { return log2f(flush(x)); }
+inline float approx_rcp(float x) { return flush(1 / flush(x)); }
+inline float approx_sqrt(float x) { return sqrtf(flush(x)); }
+inline float approx_rsqrt(float x) { return 1 / sqrtf(flush(x)); }
+
+inline float half_bits_to_float(unsigned short h) { return __builtin_bit_cast(_Float16, h); }
+inline unsigned short half_bits(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+
+inline void spin_pause() { emulator::pause(); }
+inline void named_barrier(int id, int threads) { emulator::barrier(id, threads, false); }
+
+template <int Bytes = 16>
+void copy_async(void* shared, const void* global, bool valid = true) {
+  emulator::start_copy({shared, valid ? global : nullptr, Bytes});
+}
+inline void copy_commit() { emulator::commit_copies(); }
+template <int Pending>
+void copy_wait() {
+  emulator::finish_copies(Pending);
+}
+
+inline void load_matrices(unsigned (&r)[4], const void* shared) {
+  if (size_t(shared) % 16) emulator::fail("a misaligned row in load_matrices");
+  struct Lane {
+    unsigned* r;
+    const unsigned* row;
+  } own{r, static_cast<const unsigned*>(shared)};
+  emulator::collective(~0u, &own, [](void** payloads) {
+    Lane** lanes = reinterpret_cast<Lane**>(payloads);
+    for (int n = 0; n < 32; ++n) {
+      for (int m = 0; m < 4; ++m) lanes[n]->r[m] = lanes[8 * m + n / 4]->row[n % 4];
+    }
+  });
+}
+
+// As on tensor cores, the addends are cut to 25 bits below the largest, and so is their sum to 24.
+inline float truncating_sum(float start, const float* a, const float* b) {
+  double terms[17] = {start}, largest = fabs(start), sum = start;
+  for (int k = 0; k < 16; ++k) {
+    sum += terms[k + 1] = double(a[k]) * b[k];
+    largest = fabs(terms[k + 1]) > largest ? fabs(terms[k + 1]) : largest;
+  }
+  if (largest == 0 || !isfinite(sum)) return sum;
+  const double unit = __hiloint2double(__double2hiint(largest) & 0x7ff00000, 0) * 0x1p-24;
+  long long units = 0;
+  for (double term : terms) units += (long long)(term / unit);
+  return __double2float_rz(units * unit);
+}
+
+template <bool BFloat>
+void mma_16_bits(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  struct Lane {
+    float* d;
+    const unsigned* a;
+    unsigned b[2];
+  } own{d, a, {b0, b1}};
+  emulator::collective(~0u, &own, [](void** payloads) {
+    Lane** lanes = reinterpret_cast<Lane**>(payloads);
+    auto value = [](unsigned pair, int k) {
+      const unsigned short bits = pair >> k % 2 * 16;
+      return BFloat ? __uint_as_float(unsigned(bits) << 16) : half_bits_to_float(bits);
+    };
+    float a[16][16], b[8][16];
+    for (int k = 0; k < 16; ++k) {
+      for (int r = 0; r < 16; ++r) {
+        a[r][k] = value(lanes[r % 8 * 4 + k % 8 / 2]->a[r / 8 + k / 8 * 2], k);
+      }
+      for (int c = 0; c < 8; ++c) b[c][k] = value(lanes[c * 4 + k % 8 / 2]->b[k / 8], k);
+    }
+    for (int n = 0; n < 128; ++n) {
+      float& d = lanes[n / 4]->d[n % 4];
+      d = truncating_sum(d, a[n / 16 + n % 4 / 2 * 8], b[n / 4 % 4 * 2 + n % 2]);
+    }
+  });
+}
+
+inline void mma_f16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  mma_16_bits<false>(d, a, b0, b1);
+}
+inline void mma_bf16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  mma_16_bits<true>(d, a, b0, b1);
+}
+
+inline void mma_f64(double (&d)[4], const double (&a)[4], double b0, double b1) {
+  struct Lane {
+    double* d;
+    const double* a;
+    double b[2];
+  } own{d, a, {b0, b1}};
+  emulator::collective(~0u, &own, [](void** payloads) {
+    Lane** lanes = reinterpret_cast<Lane**>(payloads);
+    for (int n = 0; n < 128; ++n) {
+      const int row = n / 16, half = n % 4 / 2, column = n / 4 % 4 * 2 + n % 2;
+      double& d = lanes[n / 4]->d[n % 4];
+      for (int k = 0; k < 8; ++k) {
+        d = fma(lanes[row * 4 + k % 4]->a[half + k / 4 * 2], lanes[column * 4 + k % 4]->b[k / 4],
+                d);
+      }
+    }
+  });
+}
