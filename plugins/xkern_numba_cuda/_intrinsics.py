@@ -86,6 +86,18 @@ def rint(typing: Any, x: Any) -> Any:
     return _libdevice("rint", x, 1)
 
 
+@intrinsic(np.log)
+def log(typing: Any, x: Any) -> Any:
+    """The natural logarithm. Unlike `math.log`, it does not raise in the simulator."""
+    return _libdevice("log", x, 1)
+
+
+@intrinsic(lambda x, n: np.ldexp(x, int(n)))
+def ldexp(typing: Any, x: Any, n: Any) -> Any:
+    """x·2^n. Unlike `math.ldexp`, it does not raise in the simulator."""
+    return x(x, types.int32), _libdevice("ldexp", x, 2)[1]
+
+
 def _host_shuffle(source: Callable[[int, int], int]) -> Callable[[Any, int], Any]:
     def exchange(value: Any, operand: int) -> Any:
         thread: Any = threading.current_thread()

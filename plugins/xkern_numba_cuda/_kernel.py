@@ -29,7 +29,7 @@ import re
 import struct
 import threading
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, cast
 
 import numpy as np
 
@@ -165,4 +165,4 @@ def kernel_factory(factory: Callable[_P, Kernel]) -> Callable[_P, Kernel]:
         kernel.cacheable = ours and _is_plain((args, tuple(kwargs.values())))
         return kernel
 
-    return functools.wraps(factory)(specialise)
+    return cast("Callable[_P, Kernel]", functools.wraps(factory)(specialise))

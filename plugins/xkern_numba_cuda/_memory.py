@@ -198,6 +198,13 @@ def store(typing: Any, address: Any, index: Any, code: Any, value: Any) -> Any:
     return types.none(types.int64, types.int64, _code_type(code), scalar), generate
 
 
+def _to_vector(builder: Any, values: Any) -> Any:
+    vector = ir.Constant(ir.VectorType(values.type.element, values.type.count), None)
+    for lane in range(values.type.count):
+        vector = builder.insert_element(vector, builder.extract_value(values, lane), _I32(lane))
+    return vector
+
+
 def _vector_pointer(builder: Any, element: Any, count: int, address: Any, index: Any) -> Any:
     first = _pointer(builder, element, address, index)
     return builder.bitcast(first, ir.VectorType(element, count).as_pointer(_GLOBAL))
@@ -226,13 +233,40 @@ def store_vector(typing: Any, address: Any, index: Any, values: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         element = context.get_data_type(values.dtype)
-        vector = ir.Constant(ir.VectorType(element, values.count), None)
-        for lane in range(values.count):
-            vector = builder.insert_element(
-                vector, builder.extract_value(args[2], lane), _I32(lane)
-            )
+        vector = _to_vector(builder, args[2])
         pointer = _vector_pointer(builder, element, values.count, *args[:2])
         builder.store(vector, pointer, align=values.count * values.dtype.bitwidth // 8)
         return context.get_dummy_value()
 
     return types.none(types.int64, types.int64, values), generate
+
+
+def _four_pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    four = ir.VectorType(context.get_data_type(array_type.dtype), 4)
+    return builder.bitcast(builder.gep(data, [index]), four.as_pointer())
+
+
+@intrinsic(lambda array, index: tuple(array[index + lane] for lane in range(4)))
+def get_four(typing: Any, array: Any, index: Any) -> Any:
+    """`array[index : index + 4]` of a shared array, as a tuple. It must be aligned to 16 bytes."""
+    result = types.UniTuple(array.dtype, 4)
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        vector = builder.load(_four_pointer(context, builder, array, *args), align=16)
+        lanes = [builder.extract_element(vector, _I32(lane)) for lane in range(4)]
+        return context.make_tuple(builder, result, lanes)
+
+    return result(array, types.int64), generate
+
+
+@intrinsic(lambda array, index, values: np.put(array, range(index, index + 4), values))
+def set_four(typing: Any, array: Any, index: Any, values: Any) -> Any:
+    """The store that matches `get_four`."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        pointer = _four_pointer(context, builder, array, *args[:2])
+        builder.store(_to_vector(builder, args[2]), pointer, align=16)
+        return context.get_dummy_value()
+
+    return types.none(array, types.int64, types.UniTuple(array.dtype, 4)), generate

@@ -1,0 +1,129 @@
+"""Each `exp_dot` kernel against extended precision: small cases simulated, more on a GPU."""
+
+import numpy as np
+import pytest
+
+import xkern
+from support.simulator import run_simulated
+from xkern._dispatch import run
+from xkern._options import Options
+from xkern._primitives.exp_dot import exp_dot_call
+
+AXES = (("g", "i", "k"), ("g", "k", "j"), ("g", "i", "j")) * 2
+SIGNS = (1, -1, 1)
+
+# (g, i, j, k), and words of the plan that the shape is there to reach in the simulator.
+SMALL = [
+    ((1, 33, 30, 5), "tiles"),
+    ((1, 30, 29, 35), "tiles in float32, k in 2 segments"),
+    ((2, 1, 7, 37), "rows"),
+    ((1, 5, 1, 9), "rows"),
+    ((2, 5, 9, 1), "outer"),
+]
+LARGE = [(3, 130, 67, 100), (1, 64, 64, 4099), (5, 1, 301, 1030), (1, 3, 2, 70001), (700, 1, 1, 3)]
+
+
+def draw(rng, shape, dtype, kind):
+    g, i, j, k = shape
+    shapes = [(g, i, k), (g, k, j), (g, i, j)] * 2
+    spread = 1e4 if kind == "wide" else 2
+    arrays = [rng.uniform(-spread, spread, s) for s in shapes[:3]]
+    arrays += [rng.standard_normal(s) for s in shapes[3:]]
+    a, b, c, u, v, w = arrays
+    if kind == "wide":
+        c[...] = -(a[..., None] - b[:, None]).max(2)
+        u *= 10 ** rng.uniform(-30, 30, u.shape)
+    if kind == "special":
+        for array in arrays:
+            for value in (np.inf, -np.inf, np.nan, 0):
+                array.flat[rng.integers(array.size)] = value
+        a[0, -1], v[..., -1] = -np.inf, 0
+    # Some operands are stored transposed.
+    return [
+        np.ascontiguousarray(x.mT, dtype).mT if rng.random() < 0.5 else x.astype(dtype)
+        for x in arrays
+    ]
+
+
+def expect(arrays, log):
+    """The exact result and its allowed error, in units of ε."""
+    spots = [np.s_[:, :, :, None], np.s_[:, None], np.s_[:, :, None]] * 2
+    a, b, c, u, v, w = (
+        np.longdouble(n >= 3) if x is None else x.astype(np.longdouble)[spot]
+        for n, (x, spot) in enumerate(zip(arrays, spots, strict=True))
+    )
+    masked = (a == -np.inf) | (b == np.inf) | (c == -np.inf) | (u == 0) | (v == 0) | (w == 0)
+    exponent = np.where(masked, -np.inf, a - b + c)
+    shift = np.where(np.isfinite(exponent), exponent, -1e30).max(2) if log else 0
+    terms = np.where(masked, 0, np.exp(exponent - (shift[:, :, None] if log else 0)) * u * v * w)
+    slack = 8 * np.where(masked, 0, abs(terms) * (8 + abs(a) + abs(b) + abs(c))).sum(2)
+    total = terms.sum(2)
+    return (np.log(total) + shift, slack / total) if log else (total, slack)
+
+
+def check(xp, shape, dtype, kind, log, words=""):
+    arrays = draw(np.random.default_rng(sum(shape)), shape, dtype, kind)
+    if log:
+        arrays[3:] = [None] * 3
+    labels = [None if x is None else axes for x, axes in zip(arrays, AXES, strict=True)]
+    working = "float64" if dtype == "float64" else "float32"
+    call = exp_dot_call(labels, AXES[2], working, working, signs=SIGNS, log=log)
+    # Sending the transpose of a transposed array keeps its layout.
+    operands = [
+        None if x is None else xp.asarray(x) if x.flags.c_contiguous else xp.asarray(x.mT).mT
+        for x in arrays
+    ]
+    if words:
+        options = Options(backend="numba-cuda", explain=True)
+        assert words in xkern.explain(run, call, operands, options).description
+    (got,) = run(call, operands, Options(backend="numba-cuda"))
+    got, info = got if xp is np else got.get(), np.finfo(working)
+    with np.errstate(all="ignore"):
+        exact, slack = expect(arrays, log)
+        finite = np.isfinite(exact)
+        np.testing.assert_array_equal(got[~finite], exact[~finite])
+        allowed = info.eps * (slack + abs(exact)) + info.tiny
+        assert (abs(got - exact) <= allowed)[finite].all(), (shape, dtype, kind, log)
+
+
+def check_small():
+    for index, (shape, words) in enumerate(SMALL):
+        check(np, shape, "float32", "wide", False, words)
+        if "segments" not in words:
+            check(np, shape, "float32", "special", False)
+            check(np, shape, "float64" if index % 2 else "float16", "special", True)
+
+
+@pytest.mark.cuda_toolchain
+def test_in_the_simulator():
+    run_simulated(check_small)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [shape for shape, _ in SMALL] + LARGE)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_on_the_gpu(shape, dtype):
+    cupy = pytest.importorskip("cupy")
+    for log in (False, True):
+        for kind in ("plain", "wide", "special"):
+            check(cupy, shape, dtype, kind, log)
+        check(cupy, shape, "float16", "plain", log)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("budget", [0, None])
+def test_a_million_equal_terms(rows, budget):
+    cupy = pytest.importorskip("cupy")
+    a = cupy.full((rows, 10**6), 0.1, "float32")
+    got = xkern.exp_matmul(a, a * 3, backend="numba-cuda", max_memory=budget).get()
+    np.testing.assert_allclose(got, 1e6 * np.exp(0.2), rtol=64 * np.finfo("float32").eps)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("huge", [3e38, -3e38, 1e20])
+def test_the_log_form_is_finite_at_the_end_of_the_range(rows, huge):
+    cupy = pytest.importorskip("cupy")
+    a, c = cupy.full((rows, 50), -huge, "float32"), cupy.zeros((rows, 50), "float32")
+    np.testing.assert_allclose(xkern.log_exp_matmul(a, c, backend="numba-cuda").get(), huge, 1e-6)
