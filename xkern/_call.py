@@ -1,0 +1,105 @@
+"""Primitives, and calls of them on arrays of any rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from xkern._contract import Array, FrozenMap, Role, Spec, TileKernel
+
+if TYPE_CHECKING:
+    from xkern._derivatives import Backward, Labelled
+    from xkern._interop.library import Library
+    from xkern._options import Options
+
+Label: TypeAlias = str | int
+Labels: TypeAlias = tuple[Label, ...]
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Composition(NamedTuple):
+    """What a primitive that is made of other primitives needs in order to call them."""
+
+    spec: Spec
+    library: Library
+    options: Options
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Primitive:
+    """A computation on arrays of fixed rank that a backend can offer."""
+
+    name: str
+    roles: FrozenMap[Role]
+    operand_axes: tuple[tuple[str, ...], ...]
+    result_axes: tuple[tuple[str, ...], ...]
+    reference: Callable[[Any, Spec], TileKernel] | None = None
+    """Its arithmetic on one tile, in the given array namespace."""
+    compose: Callable[[Composition, Sequence[Array | None]], Sequence[Array]] | None = None
+    """In place of `reference`: its results from other primitives. This runs whenever no backend
+    takes the primitive whole, also if one was named, as the name passes on to the inner calls."""
+    derivative: Callable[[Backward], Sequence[Labelled | None]] | None = None
+    """Its gradients, made of primitives. Without it, differentiating raises."""
+    empty_value: Callable[[FrozenMap[Any]], float] = lambda params: 0.0
+    """What fills the results if some axis has length 0, given the params."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Call(NamedTuple):
+    """A primitive applied to arrays whose axes carry labels, as in `einsum`.
+
+    Axes with one label broadcast against each other. A label that names one of the primitive's
+    axes is that axis. Dispatch places every other label: on a parallel axis if the results have
+    it, and otherwise on the reduced axis, which takes only one. So operations never transpose,
+    reshape or expand their arguments, and a call holds no lengths but those in `sizes`.
+    """
+
+    primitive: Primitive
+    operands: tuple[Labels | None, ...]
+    results: tuple[Labels, ...]
+    result_dtypes: tuple[str, ...]
+    working: str
+    params: FrozenMap[Any] = FrozenMap()
+    sizes: tuple[tuple[Label, int], ...] = ()
+    """The lengths of labels that no operand has."""
+
+    def label_sizes(self, shapes: Iterable[Sequence[int] | None]) -> dict[Label, int]:
+        """Each label's length, given the operands' shapes."""
+        sizes = dict(self.sizes)
+        for labels, shape in zip(self.operands, shapes, strict=True):
+            for label, length in zip(labels or (), shape or (), strict=True):
+                if sizes.get(label, 1) == 1:
+                    sizes[label] = length
+                elif length != 1 and length != sizes[label]:
+                    raise ValueError(
+                        f"{self.primitive} got lengths {sizes[label]} and {length} for one axis"
+                    )
+        return sizes
+
+    def result_shapes(self, shapes: Iterable[Sequence[int] | None]) -> tuple[Shape, ...]:
+        sizes = self.label_sizes(shapes)
+        return tuple(tuple(sizes[label] for label in labels) for labels in self.results)
+
+    def fresh_label(self) -> int:
+        """A label that the call does not use."""
+        used = [label for labels in (*self.operands, *self.results) for label in labels or ()]
+        return max((label for label in used if isinstance(label, int)), default=-1) + 1
+
+    def mapped(self, axes: Sequence[int | None]) -> Call:
+        """The call over one more batch axis: first in the results, at `axes` in the operands."""
+        new = self.fresh_label()
+        operands = tuple(
+            labels if labels is None or axis is None else (*labels[:axis], new, *labels[axis:])
+            for labels, axis in zip(self.operands, axes, strict=True)
+        )
+        return self._replace(
+            operands=operands, results=tuple((new, *labels) for labels in self.results)
+        )
+
+
+def batch_labels(rank: int) -> Labels:
+    """Labels for `rank` leading axes, counted from the last so that they broadcast."""
+    return tuple(range(rank - 1, -1, -1))

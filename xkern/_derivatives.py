@@ -1,0 +1,119 @@
+"""Reverse-mode derivatives of primitives, written once for every library that records them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from xkern._call import Call, Label, Labels
+from xkern._contract import Array
+from xkern._dispatch import run
+from xkern._interop.library import Library
+from xkern._options import Options
+
+
+class Labelled(NamedTuple):
+    """An array with a label for each axis."""
+
+    array: Array
+    labels: Labels
+
+    def varying(self) -> Labels:
+        """The labels of its axes that are not of length 1."""
+        return tuple(x for x, n in zip(self.labels, self.array.shape, strict=True) if n != 1)
+
+
+class Backward(NamedTuple):
+    """What a primitive's derivative rule is given.
+
+    A rule returns a `Labelled` gradient, or None for zero, for each operand that is `needed`.
+    A gradient may have any labels and floating type: it is then summed, broadcast and cast to
+    its operand's. A rule uses only `run` and the namespace `xp`, so it can be differentiated too.
+    """
+
+    library: Library
+    call: Call
+    operands: Sequence[Labelled | None]
+    results: Sequence[Labelled]
+    cotangents: Sequence[Labelled | None]
+    needed: Sequence[bool]
+    options: Options
+
+    @property
+    def xp(self) -> Any:
+        return self.library.xp
+
+    def sizes(self) -> dict[Label, int]:
+        return self.call.label_sizes(x and x.array.shape for x in self.operands)
+
+    def run(self, call: Call, operands: Sequence[Labelled | None]) -> list[Labelled]:
+        """`call` on `operands`, whose labels replace the call's, with the forward's options."""
+        call = call._replace(operands=tuple(x and x.labels for x in operands))
+        results = run(call, [x and x.array for x in operands], self.options)
+        return list(map(Labelled, results, call.results))
+
+    def align(self, x: Labelled, labels: Labels) -> Array:
+        """`x` with one axis for each of `labels`, of length 1 where it does not vary."""
+        lengths = dict(zip(x.labels, x.array.shape, strict=True))
+        position = {label: at for at, label in enumerate(labels)}
+        order = sorted(range(len(x.labels)), key=lambda at: position.get(x.labels[at], -1))
+        array = x.array
+        if order != sorted(order):
+            array = self.xp.permute_dims(array, tuple(order))
+        if tuple(x.labels[at] for at in order) != labels:
+            array = self.xp.reshape(array, tuple(lengths.get(label, 1) for label in labels))
+        return array
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        if self.library.dtype(array) == dtype:
+            return array
+        return self.xp.astype(array, self.library.native_dtype(dtype))
+
+
+def pull_back(
+    library: Library,
+    call: Call,
+    operands: Sequence[Array | None],
+    results: Sequence[Array],
+    cotangents: Sequence[Array | None],
+    needed: Sequence[bool],
+    options: Options,
+) -> list[Array | None]:
+    """The gradient of each needed operand, with its shape and type; None where it is zero."""
+    if call.primitive.derivative is None:
+        raise NotImplementedError(f"xkern has no derivative of {call.primitive}")
+    if all(cotangent is None for cotangent in cotangents):
+        return [None] * len(operands)
+    backward = Backward(
+        library,
+        call,
+        _labelled(operands, call.operands),
+        list(map(Labelled, results, call.results)),
+        _labelled(cotangents, call.results),
+        needed,
+        options,
+    )
+    gradients = call.primitive.derivative(backward)
+    return [
+        _shaped_like(backward, gradient, operand) if need and gradient and operand else None
+        for gradient, operand, need in zip(gradients, backward.operands, needed, strict=True)
+    ]
+
+
+def _labelled(
+    arrays: Sequence[Array | None], labels: Sequence[Labels | None]
+) -> list[Labelled | None]:
+    pairs = zip(arrays, labels, strict=True)
+    return [None if x is None or names is None else Labelled(x, names) for x, names in pairs]
+
+
+def _shaped_like(backward: Backward, gradient: Labelled, operand: Labelled) -> Array:
+    xp, kept = backward.xp, operand.varying()
+    if extra := [label for label in gradient.varying() if label not in kept]:
+        axes = tuple(map(gradient.labels.index, extra))
+        gradient = Labelled(xp.sum(gradient.array, axis=axes, keepdims=True), gradient.labels)
+    array = backward.align(gradient, operand.labels)
+    array = backward.cast(array, backward.library.dtype(operand.array))
+    if tuple(array.shape) != tuple(operand.array.shape):
+        array = xp.broadcast_to(array, tuple(operand.array.shape))
+    return array

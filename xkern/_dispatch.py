@@ -1,0 +1,74 @@
+"""The one way down: every primitive runs through `run`."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from xkern._call import Call
+from xkern._contract import Array
+from xkern._interop import library_of
+from xkern._interop.library import Library
+from xkern._interop.numpy_arrays import LIBRARY as NUMPY
+from xkern._options import Options
+from xkern._routing import prepare
+from xkern._runners import Operands, Runner
+
+CACHE_LIMIT = 1024
+
+_runners: dict[Hashable, Runner] = {}
+_insertion = threading.Lock()
+
+
+def run(call: Call, operands: Operands, options: Options) -> Sequence[Array]:
+    """The results of `call`, recorded or traced if the operands' library is doing either."""
+    for like in operands:
+        if like is not None:
+            break
+    library = library_of(like)
+    if library is NUMPY:
+        # Arithmetic on 0-d NumPy arrays gives scalars, which have no memory to point to.
+        operands = [np.asarray(x) if isinstance(x, np.generic) else x for x in operands]
+    elif library.intercepts(operands):
+        return library.run_intercepted(call, operands, options)
+    return execute(library, like, call, operands, options)
+
+
+def execute(
+    library: Library,
+    like: Array,
+    call: Call,
+    operands: Operands,
+    options: Options,
+    out: Sequence[Array] | None = None,
+) -> Sequence[Array]:
+    """Run `call` now, on concrete arrays of `library`, of which `like` is one.
+
+    Arrays in `out` must be directly writable, and overlap neither the operands nor themselves.
+    """
+    layouts, addresses = library.scan(operands)
+    key = (call, options, library, layouts, out and library.scan(out)[0])
+    runner = _runners.get(key)
+    if runner is None:
+        views = [None if x is None else library.view(x) for x in operands]
+        results = None if out is None else [library.view(x) for x in out]
+        runner = prepare(call, views, results, library, library.device(like), options)
+        with _insertion:
+            if len(_runners) >= CACHE_LIMIT:
+                del _runners[next(iter(_runners))]
+            _runners[key] = runner
+    return runner(operands, addresses, like, out)
+
+
+def _reset_in_child() -> None:
+    """Another thread may have held the lock, and the child may be given other cores."""
+    global _insertion
+    _insertion = threading.Lock()
+    _runners.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_in_child)

@@ -1,0 +1,143 @@
+"""What the core needs of an array library. The defaults use the array API alone."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from xkern._contract import Array, Device
+from xkern._wiring import MAX_ALIGNMENT, View
+
+if TYPE_CHECKING:
+    from xkern._call import Call, Shape
+    from xkern._options import Options
+
+
+class Library:
+    """An adapter for one array library. `like` is always an array on the device meant."""
+
+    name: str
+    """The namespace that backends route by."""
+    title: str
+    """What messages call it."""
+    addressable = True
+    """Whether kernels can reach its arrays' memory."""
+    mutable = True
+    has_namespace = True
+
+    @property
+    def xp(self) -> Any:
+        """Its array-API namespace."""
+        raise NotImplementedError
+
+    # Reading arrays.
+
+    def kind(self, x: Array) -> Hashable:
+        """A cheap key that decides `dtype`, `device` and `refusal`."""
+        return x.dtype, self.device(x)
+
+    def dtype(self, x: Array) -> str:
+        return str(x.dtype.name)
+
+    def device(self, x: Array) -> Device:
+        raise NotImplementedError
+
+    def place(self, x: Array) -> str | None:
+        """The device's name, which a call's arrays must share; None if it could be on any."""
+        return str(self.device(x))
+
+    def refusal(self, x: Array) -> str | None:
+        """What is wrong with an array that no operation takes, and the remedy."""
+        return None
+
+    def default_float(self) -> str:
+        return "float64"
+
+    def view(self, x: Array) -> View:
+        return View.contiguous(x.shape, self.dtype(x))
+
+    def address(self, x: Array) -> int:
+        return 0
+
+    def scan(self, arrays: Sequence[Array | None]) -> tuple[Hashable, list[int]]:
+        """A cheap key that decides the arrays' views and device, and their addresses."""
+        key = tuple(None if x is None else (self.view(x), self.device(x)) for x in arrays)
+        return key, [0 if x is None else self.address(x) for x in arrays]
+
+    def stream(self, like: Array) -> int:
+        """The handle of the stream on which the library would now work."""
+        return 0
+
+    # Making and writing arrays.
+
+    def native_dtype(self, name: str) -> Any:
+        return getattr(self.xp, name)
+
+    def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
+        return self.xp.empty(shape, dtype=self.native_dtype(dtype), device=like.device)
+
+    def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
+        return self.xp.full(shape, value, dtype=self.native_dtype(dtype), device=like.device)
+
+    def from_host(self, value: np.ndarray, like: Array) -> Array:
+        """A copy of `value` on the device of `like`."""
+        if value.ndim == 0:
+            return self.full((), value.item(), value.dtype.name, like)
+        return self.xp.asarray(value, device=like.device)
+
+    def to_device(self, x: Array, like: Array) -> Array:
+        """A host array of this library on the device of `like`."""
+        return x.to_device(like.device)
+
+    def compact(self, x: Array) -> Array:
+        """A direct, contiguous copy, in which broadcast axes stay broadcast."""
+        raise NotImplementedError
+
+    def writable(self, x: Array) -> bool:
+        return self.mutable
+
+    def assign(self, target: Array, value: Array) -> None:
+        target[...] = value
+
+    def wrote(self, x: Array) -> None:
+        """Tell the library that a kernel changed `x`."""
+
+    def computing(self, like: Array) -> contextlib.AbstractContextManager[Any]:
+        """The setting in which array code computes exactly what it says, on the right device."""
+        return contextlib.nullcontext()
+
+    # Derivatives and tracing.
+
+    def intercepts(self, arrays: Sequence[Array | None]) -> bool:
+        """Whether a call on `arrays` is being recorded or traced."""
+        return False
+
+    def run_intercepted(
+        self, call: Call, operands: Sequence[Array | None], options: Options
+    ) -> Sequence[Array]:
+        raise NotImplementedError(f"xkern cannot record or trace {self.title} arrays")
+
+
+def strided_view(shape: Shape, byte_strides: Sequence[int], dtype: np.dtype, address: int) -> View:
+    """The view of an array that is described as NumPy describes its own."""
+    size = dtype.itemsize
+    strides = [stride if n > 1 else 0 for n, stride in zip(shape, byte_strides, strict=True)]
+    if not dtype.isnative or any(offset % size for offset in (address, *strides)):
+        return View(shape, tuple(strides), dtype.name, 1, direct=False)
+    return View(shape, tuple(s // size for s in strides), dtype.name, alignment_of(address))
+
+
+def alignment_of(address: int) -> int:
+    bits = address | MAX_ALIGNMENT
+    return bits & -bits
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)

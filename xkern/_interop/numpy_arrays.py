@@ -1,0 +1,90 @@
+"""The adapter for NumPy."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from xkern._contract import Array, Device
+from xkern._interop.library import Library, numpy_dtype, strided_view
+from xkern._wiring import View
+
+if TYPE_CHECKING:
+    from xkern._call import Shape
+
+HOST = Device("cpu")
+
+if sys.implementation.name == "cpython":
+    _word_at = ctypes.c_size_t.from_address
+    _HEADER = object.__basicsize__
+
+    def address_of(x: np.ndarray) -> int:
+        if not isinstance(x, np.ndarray):
+            raise TypeError(f"expected a NumPy array, got a {type(x).__name__}")
+        # NumPy's ABI puts the data pointer right after the object header. Reading it there takes
+        # a sixth of the time of `x.ctypes.data`, which shows in tiny calls.
+        return _word_at(id(x) + _HEADER).value
+
+else:
+
+    def address_of(x: np.ndarray) -> int:
+        return int(x.ctypes.data)
+
+
+class NumPy(Library):
+    name = "numpy"
+    title = "NumPy"
+
+    @property
+    def xp(self) -> Any:
+        import array_api_compat.numpy
+
+        return array_api_compat.numpy
+
+    def kind(self, x: Array) -> Hashable:
+        return x.dtype
+
+    def device(self, x: Array) -> Device:
+        return HOST
+
+    def view(self, x: Array) -> View:
+        return strided_view(x.shape, x.strides, x.dtype, self.address(x))
+
+    def address(self, x: Array) -> int:
+        return address_of(x)
+
+    def scan(self, arrays: Sequence[Array | None]) -> tuple[Hashable, list[int]]:
+        key: list[Hashable] = []
+        addresses = []
+        for x in arrays:
+            if x is None:
+                key.append(None)
+                addresses.append(0)
+            else:
+                address = address_of(x)
+                key.append((x.shape, x.strides, x.dtype, address & 15))
+                addresses.append(address)
+        return tuple(key), addresses
+
+    def native_dtype(self, name: str) -> Any:
+        return numpy_dtype(name)
+
+    def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
+        return np.empty(shape, dtype)
+
+    def from_host(self, value: np.ndarray, like: Array) -> Array:
+        return value
+
+    def compact(self, x: Array) -> Array:
+        distinct = x[(*(slice(None if stride else 1) for stride in x.strides), ...)]
+        return np.broadcast_to(distinct.astype(x.dtype.newbyteorder("="), order="C"), x.shape)
+
+    def writable(self, x: Array) -> bool:
+        return bool(x.flags.writeable)
+
+
+LIBRARY = NumPy()

@@ -1,0 +1,120 @@
+"""The adapter for PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from xkern._contract import Array, Device
+from xkern._interop.library import Library, alignment_of
+from xkern._wiring import View
+
+if TYPE_CHECKING:
+    from xkern._call import Shape
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Torch(Library):
+    name = "torch"
+    title = "torch"
+
+    @property
+    def xp(self) -> Any:
+        import array_api_compat.torch
+
+        return array_api_compat.torch
+
+    def kind(self, x: Array) -> Hashable:
+        return x.dtype, x.device, x.layout, x.is_nested
+
+    def dtype(self, x: Array) -> str:
+        return str(x.dtype).removeprefix("torch.")
+
+    def device(self, x: Array) -> Device:
+        kind = x.device.type
+        if kind == "cuda" and torch.version.hip:
+            kind = "rocm"
+        return Device(kind, x.device.index or 0)
+
+    def refusal(self, x: Array) -> str | None:
+        if x.is_nested:
+            return "is a nested tensor; pad it with torch.nested.to_padded_tensor"
+        if x.layout != torch.strided:
+            return "is a sparse tensor; make it dense with .to_dense()"
+        return None
+
+    def default_float(self) -> str:
+        return str(torch.get_default_dtype()).removeprefix("torch.")
+
+    def view(self, x: Array) -> View:
+        alignment = alignment_of(x.data_ptr())
+        # A lazily negated or conjugated tensor shares memory with its opposite.
+        direct = not (x.is_neg() or x.is_conj()) and alignment >= x.element_size()
+        return View(tuple(x.shape), x.stride(), self.dtype(x), alignment, direct)
+
+    def address(self, x: Array) -> int:
+        return x.data_ptr()
+
+    def scan(self, arrays: Sequence[Array | None]) -> tuple[Hashable, list[int]]:
+        key: list[Hashable] = []
+        addresses = []
+        for x in arrays:
+            if x is None:
+                key.append(None)
+                addresses.append(0)
+            else:
+                address = x.data_ptr()
+                lazy = x.is_neg() or x.is_conj()
+                key.append((x.shape, x.stride(), x.dtype, x.device, address & 15, lazy))
+                addresses.append(address)
+        return tuple(key), addresses
+
+    def stream(self, like: Array) -> int:
+        # torch.cuda.current_stream builds a Stream object, which takes longer than a launch.
+        return torch._C._cuda_getCurrentRawStream(like.get_device())
+
+    def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+
+    def from_host(self, value: np.ndarray, like: Array) -> Array:
+        if value.ndim == 0:
+            return self.full((), value.item(), value.dtype.name, like)
+        return torch.tensor(value).to(like.device, non_blocking=True)
+
+    def to_device(self, x: Array, like: Array) -> Array:
+        return x.to(like.device)
+
+    def compact(self, x: Array) -> Array:
+        distinct = x[(*(slice(None if stride else 1) for stride in x.stride()), ...)]
+        copy = torch.empty(distinct.shape, dtype=x.dtype, device=x.device)
+        return copy.copy_(distinct.detach()).expand(x.shape)
+
+    def wrote(self, x: Array) -> None:
+        if not x.is_inference():
+            torch.autograd.graph.increment_version(x)
+
+    @contextlib.contextmanager
+    def computing(self, like: Array) -> Iterator[None]:
+        kind = like.device.type
+        with contextlib.ExitStack() as stack:
+            if torch.amp.is_autocast_available(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
+
+    def intercepts(self, arrays: Sequence[Array | None]) -> bool:
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            return True
+        recording = torch.is_grad_enabled()
+        for x in arrays:
+            if x is not None and (type(x) not in _PLAIN or (recording and x.requires_grad)):
+                return True
+        return False
+
+
+LIBRARY = Torch()

@@ -1,0 +1,112 @@
+"""Delivers an operation's one result, into `out` if the user gave one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from xkern._arguments import Arguments
+from xkern._call import Call, Shape
+from xkern._contract import Array
+from xkern._dispatch import execute, run
+from xkern._dtypes import ITEMSIZE
+from xkern._interop import find_library, streams
+from xkern._interop.adoption import adopt
+from xkern._interop.library import Library
+from xkern._runners import Operands
+from xkern._wiring import View
+
+
+def deliver(args: Arguments, call: Call, operands: Operands, out: Any = None) -> Array:
+    """The single result of `call`, as the user's kind of array."""
+    if out is None:
+        return args.restore(run(call, operands, args.options)[0])
+    (shape,) = call.result_shapes(None if x is None else x.shape for x in operands)
+    return Output(args, out, shape, call.result_dtypes[0]).fill(call, operands)
+
+
+class Output:
+    """A user's `out`, checked."""
+
+    def __init__(self, args: Arguments, out: Any, shape: Shape, dtype: str) -> None:
+        library = args.library
+        viewed = library.has_namespace and find_library(out) is not library
+        item = adopt("out", out, own_namespace=not library.addressable, arithmetic=viewed)
+        own = item.origin or item.library
+        if item.loose or item.library is not library:
+            raise TypeError(
+                f"out is a {type(out).__name__}; expected a {library.title} array, like the inputs"
+            )
+        if library.name == "jax":
+            raise TypeError("out is given, but JAX arrays cannot be written; use the result")
+        if library.intercepts([*args.arrays, item.array]):
+            raise ValueError(
+                "out is given while gradients are recorded or a function is traced; "
+                "use the result, or call under torch.no_grad()"
+            )
+        if refusal := library.refusal(item.array):
+            raise TypeError(f"out {refusal}")
+        if (place := library.place(item.array)) != library.place(args.like):
+            raise ValueError(
+                f"out is on {place} but the inputs are on {library.place(args.like)}; "
+                "allocate it there"
+            )
+        view = library.view(item.array)
+        if view.shape != tuple(shape):
+            raise ValueError(f"out has shape {view.shape}; the result has shape {tuple(shape)}")
+        if view.dtype != dtype:
+            raise TypeError(f"out has dtype {view.dtype}; the result has dtype {dtype}")
+        # A view through DLPack may be read-only though the user's array is not.
+        self._foreign = own.has_namespace and not own.addressable
+        if item.read_only or not own.writable(out if self._foreign else item.array):
+            raise ValueError("out is read-only; pass a writable array")
+        if 0 not in view.shape and view.distinct_shape() != view.shape:
+            raise ValueError("out is broadcast, so its elements share memory; pass a copy")
+        self._args, self._out, self._array, self._view = args, out, item.array, view
+        self._stream = item.stream
+
+    def fill(self, call: Call, operands: Operands) -> Any:
+        """Write the result of `call`, and return the user's object."""
+        args, library = self._args, self._args.library
+        if self._foreign or not self._view.direct or self._overlaps(operands):
+            return self.assign(run(call, operands, args.options)[0])
+        self._order(before=True)
+        execute(library, args.like, call, operands, args.options, [self._array])
+        library.wrote(self._array)
+        return self._finish()
+
+    def assign(self, result: Array) -> Any:
+        """Copy `result` in, and return the user's object."""
+        if self._foreign:
+            self._out[...] = self._args.restore(result)
+            return self._out
+        self._order(before=True)
+        self._args.library.assign(self._array, result)
+        return self._finish()
+
+    def _finish(self) -> Any:
+        self._order(before=False)
+        self._args.restore(self._array)
+        return self._out
+
+    def _order(self, before: bool) -> None:
+        if self._stream is not None:
+            library, like = self._args.library, self._args.like
+            pair = (library.stream(like), self._stream)
+            streams.wait(library.device(like), *(pair if before else pair[::-1]))
+
+    def _overlaps(self, operands: Sequence[Array | None]) -> bool:
+        library = self._args.library
+        start, stop = _extent(library, self._array)
+        extents = (_extent(library, x) for x in operands if x is not None)
+        return any(low < stop and start < high for low, high in extents)
+
+
+def _extent(library: Library, x: Array) -> tuple[int, int]:
+    """Addresses between which all of `x` lies."""
+    view: View = library.view(x)
+    size = ITEMSIZE[view.dtype]
+    # Strides of an indirect view count bytes or elements: taken as elements, they cover both.
+    spans = [(n - 1) * stride * size for n, stride in zip(view.shape, view.strides, strict=True)]
+    first = library.address(x)
+    return first + sum(s for s in spans if s < 0), first + sum(s for s in spans if s > 0) + size

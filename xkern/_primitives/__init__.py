@@ -1,0 +1,1 @@
+"""The primitives: what backends offer, each with its reference and its derivative."""

@@ -1,0 +1,188 @@
+"""Runs a plan on a call's arrays: allocates, loops over leftover axes and orders streams."""
+
+from __future__ import annotations
+
+import abc
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from xkern._contract import Array, ArrayPlan, Plan, Spec
+from xkern._dtypes import ITEMSIZE
+from xkern._interop import streams
+from xkern._interop.library import Library
+from xkern._interop.numpy_arrays import address_of
+from xkern._options import Stream
+from xkern._progress import with_progress
+from xkern._wiring import View, Wired, Wiring
+
+SCRATCH_ALIGNMENT = 256
+
+Operands = Sequence[Array | None]
+
+
+class Runner(abc.ABC):
+    """A call that is ready to run on arrays laid out like those that it was prepared for."""
+
+    @abc.abstractmethod
+    def __call__(
+        self, operands: Operands, addresses: list[int], like: Array, out: Sequence[Array] | None
+    ) -> Sequence[Array]:
+        """The results, in `out` if given. `like` is an operand, and tells the device."""
+
+
+class PointerRunner(Runner):
+    """Runs a `Plan`."""
+
+    def __init__(
+        self, plan: Plan, spec: Spec, wiring: Wiring, library: Library, stream: Stream | None
+    ) -> None:
+        self.scratch_bytes = plan.scratch_bytes
+        self._plan, self._spec, self._wiring = plan, spec, wiring
+        self._library, self._stream = library, stream
+        self._results = [(array.view.shape, array.view.dtype) for array in wiring.results]
+        self._on_host = spec.device.kind == "cpu"
+        # `launch(addresses, scratch, stream)` runs the whole call on memory that is allocated.
+        self.launch = self._launch_loops if wiring.loops or spec.progress else plan.run
+
+    def __call__(
+        self, operands: Operands, addresses: list[int], like: Array, out: Sequence[Array] | None
+    ) -> Sequence[Array]:
+        library = self._library
+        if out is None:
+            out = [library.empty(shape, dtype, like) for shape, dtype in self._results]
+        addresses.extend(map(library.address, out))
+        start = 0
+        if self._on_host:
+            if self.scratch_bytes:
+                scratch = np.empty(self.scratch_bytes + SCRATCH_ALIGNMENT, np.uint8)
+                start = -(-address_of(scratch) // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+            self.launch(addresses, start, 0)
+            return out
+        if self.scratch_bytes:
+            scratch = library.empty((self.scratch_bytes,), "uint8", like)
+            start = library.address(scratch)
+        current = library.stream(like)
+        if self._stream is None or self._stream.handle == current:
+            self.launch(addresses, start, current)
+            return out
+        # The library's allocator knows only its current stream, so that stream brackets the work.
+        streams.wait(self._spec.device, self._stream.handle, current)
+        try:
+            self.launch(addresses, start, self._stream.handle)
+        finally:
+            streams.wait(self._spec.device, current, self._stream.handle)
+        return out
+
+    def _launch_loops(self, addresses: Sequence[int], scratch: int, stream: int) -> None:
+        wiring = self._wiring
+        steps = [
+            [array.strides.get(label, 0) * ITEMSIZE[array.view.dtype] for label in wiring.loops]
+            if array
+            else []
+            for array in (*wiring.operands, *wiring.results)
+        ]
+        count = wiring.length(wiring.loops)
+        spec = self._spec
+        for at in with_progress(wiring.positions(), count, spec.primitive, spec.progress):
+            pairs = zip(addresses, steps, strict=True)
+            moved = [address + sum(map(operator.mul, at, step)) for address, step in pairs]
+            self._plan.run(moved, scratch, stream)
+
+
+class ArrayRunner(Runner):
+    """Runs an `ArrayPlan`, on the library's current stream."""
+
+    def __init__(self, plan: ArrayPlan, wiring: Wiring, library: Library, in_place: bool) -> None:
+        self._plan, self._wiring, self._library = plan, wiring, library
+        self._in_place = in_place and library.mutable
+
+    def __call__(
+        self, operands: Operands, addresses: list[int], like: Array, out: Sequence[Array] | None
+    ) -> Sequence[Array]:
+        library, wiring = self._library, self._wiring
+        with np.errstate(all="ignore"), library.computing(like):
+            if not self._in_place:
+                results = self.compute(operands)
+                if out is None:
+                    return results
+                for target, result in zip(out, results, strict=True):
+                    library.assign(target, result)
+                return out
+            if out is None:
+                out = [library.empty(r.view.shape, r.view.dtype, like) for r in wiring.results]
+            for at in wiring.positions():
+                self._plan.run(
+                    self._views(operands, wiring.operands, at),
+                    self._views(out, wiring.results, at),
+                )
+            return out
+
+    def compute(self, operands: Operands) -> list[Array]:
+        """The results as new arrays, with no array written in place."""
+        xp, wiring = self._library.xp, self._wiring
+        parts = [
+            self._plan.run(self._views(operands, wiring.operands, at), None)
+            for at in wiring.positions()
+        ]
+        results = []
+        for array, pieces in zip(wiring.results, zip(*parts, strict=True), strict=True):
+            labels = [*wiring.loops, *(x for axis in array.axes for x in wiring.groups[axis])]
+            whole = xp.stack(pieces) if wiring.loops else pieces[0]
+            whole = xp.reshape(whole, tuple(wiring.sizes[label] for label in labels))
+            order = tuple(labels.index(label) for label in array.labels if label in labels)
+            results.append(xp.reshape(xp.permute_dims(whole, order), array.view.shape))
+        return results
+
+    def _views(
+        self, values: Operands, arrays: Iterable[Wired | None], at: tuple[int, ...]
+    ) -> list[Any]:
+        xp, wiring = self._library.xp, self._wiring
+        position = dict(zip(wiring.loops, at, strict=True))
+        views = []
+        for value, array in zip(values, arrays, strict=True):
+            if array is not None and value is not None:
+                index = [
+                    position.get(label, slice(None)) if label in array.strides else 0
+                    for label in array.labels
+                ]
+                left = [x for x in array.labels if x in array.strides and x not in position]
+                groups = [tuple(x for x in wiring.groups[a] if x in left) for a in array.axes]
+                order = tuple(left.index(label) for group in groups for label in group)
+                value = xp.permute_dims(value[(*index, ...)], order)
+                value = xp.reshape(value, tuple(map(wiring.length, groups)))
+            views.append(value)
+        return views
+
+
+class CopyingRunner(Runner):
+    """Runs another runner on plain copies of the operands that kernels cannot read in place."""
+
+    def __init__(self, inner: Runner, library: Library, copied: Sequence[bool]) -> None:
+        self._inner, self._library, self._copied = inner, library, copied
+
+    def __call__(
+        self, operands: Operands, addresses: list[int], like: Array, out: Sequence[Array] | None
+    ) -> Sequence[Array]:
+        library = self._library
+        pairs = zip(operands, self._copied, strict=True)
+        operands = [library.compact(x) if copied else x for x, copied in pairs]
+        return self._inner(operands, library.scan(operands)[1], like, out)
+
+
+class FillingRunner(Runner):
+    """Gives the results of a call in which some axis has length 0."""
+
+    def __init__(self, results: Sequence[View], value: float, library: Library) -> None:
+        self._results, self._value, self._library = results, value, library
+
+    def __call__(
+        self, operands: Operands, addresses: list[int], like: Array, out: Sequence[Array] | None
+    ) -> Sequence[Array]:
+        library = self._library
+        results = [library.full(r.shape, self._value, r.dtype, like) for r in self._results]
+        for target, result in zip(out or (), results, strict=False):
+            library.assign(target, result)
+        return out or results
