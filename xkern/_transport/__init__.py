@@ -1,0 +1,1 @@
+"""Entropic optimal transport: costs, the solver, its derivatives and barycenters."""
