@@ -1,0 +1,105 @@
+"""Times xkern beside its peers. A module `rows_*.py` in this folder lists its rows in `ROWS`."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Contest:
+    """One row's calls, on inputs that are already made.
+
+    `verify(result)` raises AssertionError if xkern's result misses the accuracy bound. A peer is
+    a function of no arguments that sets up and returns the call to time; one that raises is
+    recorded as such. `verify_peer(result)` rejects a peer whose answer is plainly wrong.
+    `floors` are like peers, but do other work and are recorded only for orientation.
+    """
+
+    xkern: Callable
+    verify: Callable
+    peers: dict[str, Callable]
+    verify_peer: Callable | None = None
+    floors: dict[str, Callable] = field(default_factory=dict)
+    bytes_moved: int | None = None
+
+
+@dataclass
+class Row:
+    """`target` is the least ratio of the fastest peer's time to xkern's."""
+
+    name: str
+    case: str
+    device: str
+    target: float
+    build: Callable[[], Contest]
+    slow_peers: tuple[str, ...] = ()
+    """Peers that take long to start or run, and that `--quick` leaves out."""
+
+
+def synchronised(call, device):
+    """`call`, followed by a wait for its result."""
+    if device == "cuda":
+        import torch
+
+        synchronise = torch.cuda.synchronize
+    else:
+        synchronise = None
+
+    def run():
+        result = call()
+        if hasattr(result, "block_until_ready"):
+            result.block_until_ready()
+        elif synchronise:
+            synchronise()
+        return result
+
+    return run
+
+
+def measure(call, seconds):
+    """Wall times of a warm call in ms: at least 5 runs, or 3 of one that takes over a second."""
+    call()
+    times = []
+    while sum(times) < seconds or len(times) < (3 if times[0] > 1 else 5):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+    milliseconds = {"median": median, "q1": low, "q3": high}
+    return {name: float(f"{t * 1e3:.4g}") for name, t in milliseconds.items()} | {
+        "runs": len(times)
+    }
+
+
+def run_row(row, seconds, skipped=lambda name: False):
+    """The record of one row."""
+    contest = row.build()
+    ours = synchronised(contest.xkern, row.device)
+    contest.verify(ours())
+    record = {"case": row.case, "target": row.target, "xkern": measure(ours, seconds)}
+
+    def rival(setup, verify):
+        try:
+            call = synchronised(setup(), row.device)
+            result = call()
+            if verify:
+                verify(result)
+            return measure(call, seconds)
+        except Exception as error:
+            return {"failed": f"{type(error).__name__}: {str(error).strip()[:120]}"}
+
+    record["peers"] = {
+        name: rival(setup, contest.verify_peer)
+        for name, setup in contest.peers.items()
+        if not skipped(name)
+    }
+    if contest.floors:
+        record["floors"] = {name: rival(setup, None) for name, setup in contest.floors.items()}
+    timed = {name: peer["median"] for name, peer in record["peers"].items() if "median" in peer}
+    if timed:
+        record["best_peer"] = min(timed, key=timed.get)
+        record["ratio"] = float(f"{min(timed.values()) / record['xkern']['median']:.3g}")
+    if contest.bytes_moved:
+        record["gb_per_s"] = round(contest.bytes_moved / record["xkern"]["median"] / 1e6, 1)
+    return record

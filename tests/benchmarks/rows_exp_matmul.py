@@ -1,0 +1,154 @@
+"""exp_matmul with one `a` for the batch. Shapes are (batch, n, m)."""
+
+import functools
+import math
+
+import numpy as np
+
+import xkern
+from benchmarks.harness import Contest, Row
+
+
+def inputs(shape, device, wide=False):
+    """Torch tensors a, c, d and u. If `wide`, exponents span 10⁴ and each row's largest is 0."""
+    import torch
+
+    batch, n, m = shape
+    keywords = {"generator": torch.Generator(device).manual_seed(0), "device": device}
+    a, c, d, u = (torch.randn(s, **keywords) for s in [(n, m), (batch, m), (batch, n), (batch, m)])
+    if wide:
+        a, c = (1e4 * torch.rand(x.shape, **keywords) for x in (a, c))
+        d = torch.stack([-(row - a).amax(-1) for row in c])
+    return a, c, d, u
+
+
+def formula(xp, a, c, d, u):
+    return (xp.exp(-a + c[:, None, :] + d[:, :, None]) * u[:, None, :]).sum(-1)
+
+
+def to_numpy(x):
+    if hasattr(x, "copy_to_host"):
+        return x.copy_to_host()
+    return x.detach().cpu().numpy() if hasattr(x, "cpu") else np.asarray(x)
+
+
+def verifier(tensors, slack=1):
+    """Checks 16 whole problems of the batch against float64, by the accuracy bound."""
+    import torch
+
+    a, c, d, u = tensors
+
+    def verify(result):
+        result = torch.tensor(to_numpy(result), device=a.device)
+        for b in np.unique(np.linspace(0, len(c) - 1, 16).astype(int)):
+            for rows in torch.arange(len(a), device=a.device).split(1024):
+                parts = -a[rows].double(), c[b].double(), d[b, rows, None].double()
+                terms = sum(parts).exp() * u[b]
+                bound = 8 * 2.0**-23 * (terms.abs() * (8 + sum(map(abs, parts)))).sum(-1)
+                error = (result[b, rows] - terms.sum(-1)).abs()
+                assert (error <= slack * bound).all(), f"{(error / bound).max():.3g} of the bound"
+
+    return verify
+
+
+def torch_compile(tensors):
+    import torch
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *args: formula(torch, *args), dynamic=False)
+    return lambda: compiled(*tensors)
+
+
+def jax_jit(tensors):
+    import jax
+
+    device = jax.devices(tensors[0].device.type)[0]
+    arrays = [jax.device_put(to_numpy(x), device) for x in tensors]
+    compiled = jax.jit(functools.partial(formula, jax.numpy))
+    return lambda: compiled(*arrays)
+
+
+def numba_loop(tensors):
+    import numba
+
+    @numba.njit(parallel=True, fastmath=True)
+    def loop(a, c, d, u):
+        out = np.empty_like(d)
+        for output in numba.prange(d.size):
+            b, n = output // d.shape[1], output % d.shape[1]
+            total = np.float32(0)
+            for m in range(a.shape[1]):
+                total += math.exp(-a[n, m] + c[b, m] + d[b, n]) * u[b, m]
+            out[b, n] = total
+        return out
+
+    return functools.partial(loop, *map(to_numpy, tensors))
+
+
+def numba_thread_per_output(tensors):
+    from xkern_numba_cuda._numba import cuda
+
+    @cuda.jit
+    def kernel(a, c, d, u, out):
+        n, b = cuda.grid(2)
+        if b < out.shape[0] and n < out.shape[1]:
+            total = np.float32(0)
+            for m in range(a.shape[1]):
+                total += math.exp(-a[n, m] + c[b, m] + d[b, n]) * u[b, m]
+            out[b, n] = total
+
+    arrays = [cuda.as_cuda_array(x) for x in tensors]
+    out = cuda.device_array_like(arrays[2])
+    grid = (-(-out.shape[1] // 16), -(-out.shape[0] // 16))
+
+    def call():
+        kernel[grid, (16, 16)](*arrays, out)
+        return out
+
+    return call
+
+
+def contest(shape, device, wide=False, backend=None):
+    tensors = inputs(shape, device, wide)
+    arrays = tensors if device == "cuda" else [x.numpy() for x in tensors]
+    keywords = {"backend": backend} if backend else {}
+    if backend:
+        peers = {"Numba kernel": numba_thread_per_output}
+    elif device == "cuda":
+        peers = {"torch.compile": torch_compile, "jax.jit": jax_jit}
+    else:
+        peers = {"torch.compile": torch_compile, "jax.jit": jax_jit, "Numba loop": numba_loop}
+    return Contest(
+        lambda: xkern.exp_matmul(*arrays, **keywords),
+        verifier(tensors),
+        {name: functools.partial(peer, tensors) for name, peer in peers.items()},
+        verify_peer=verifier(tensors, slack=10),
+    )
+
+
+def tiny_contest():
+    tensors = inputs((1, 4, 4), "cpu")
+    arrays = [x.numpy() for x in tensors]
+    peers = {"NumPy": lambda: lambda: formula(np, *arrays)}
+    return Contest(lambda: xkern.exp_matmul(*arrays), verifier(tensors), peers)
+
+
+def row(name, shape, target, wide=False, backend=None):
+    device = "cuda" if name.startswith("G") else "cpu"
+    case = f"exp_matmul {shape}" + ", wide" * wide + (f", on {backend}" if backend else "")
+    build = functools.partial(contest, shape, device, wide, backend)
+    return Row(name, case, device, target, build, slow_peers=("jax.jit", "Numba loop"))
+
+
+ROWS = [
+    row("C1", (256, 2048, 2048), 12),
+    row("C2", (100, 200, 300), 4),
+    row("C3", (1, 8192, 8192), 1.2),
+    row("C4", (256, 2048, 2048), 4, wide=True),
+    Row("C-tiny", "exp_matmul (1, 4, 4)", "cpu", 0.333, tiny_contest),
+    row("G1", (1024, 4096, 4096), 15),
+    row("G1-numba-cuda", (1024, 4096, 4096), 15, backend="numba-cuda"),
+    row("G2", (100, 200, 300), 1.1),
+    row("G3", (1, 16384, 16384), 1),
+    row("G4", (1024, 4096, 4096), 2, wide=True),
+]

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+# JAX would otherwise take most of the GPU's memory from the other libraries.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+from xkern._interop.streams import device_names
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu",
+        action="store_true",
+        help="fail, rather than skip, a GPU test that cannot run",
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not device_names():
+        pytest.skip("there is no GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("gpu") and item.config.option.require_gpu:
+        report.outcome = "failed"
+        report.longrepr = f"--require-gpu forbids this skip: {report.longrepr}"
+    return report

@@ -1,0 +1,56 @@
+"""Finds the checks, and the kinds of array to run them on.
+
+Each module `_check_*.py` of this package names in `PRIMITIVES` what a backend must offer for the
+module to apply, and has functions `check_*(target)`. A function's own `primitives` attribute
+replaces the module's.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from pathlib import Path
+
+from xkern._errors import BackendError
+from xkern._registry import REFERENCE, registry, why_unavailable
+from xkern.testing._target import KINDS, Target
+
+Check = Callable[[Target], None]
+
+
+def checks(backend: str) -> dict[str, Check]:
+    """The checks that apply to the primitives which `backend` offers, by name."""
+    offered = None if backend == REFERENCE else registry().backends[backend].planners
+    found = {}
+    for entry in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        if not entry.name.startswith("_check_"):
+            continue
+        module = importlib.import_module(f"{__package__}.{entry.name}")
+        for name, check in vars(module).items():
+            if name.startswith("check_") and callable(check):
+                needed = getattr(check, "primitives", module.PRIMITIVES)
+                if offered is None or all(primitive in offered for primitive in needed):
+                    topic = entry.name.removeprefix("_check_")
+                    found[f"{topic}.{name.removeprefix('check_')}"] = check
+    return found
+
+
+def targets(backend: str, examples: int = 50) -> list[Target]:
+    """A target for each kind of array on this machine that `backend` takes."""
+    every = [Target(backend, library, device, examples) for library, device in KINDS]
+    if backend == REFERENCE:
+        return [t for t in every if t.library != "numba" and t.missing() is None]
+    found = registry().backends.get(backend)
+    if found is None:
+        names = ", ".join([*registry().backends, REFERENCE])
+        raise BackendError(f"no usable backend is named {backend!r}; choose {names}")
+    if reason := why_unavailable(found):
+        raise BackendError(f"the backend {backend!r} is not available: {reason}")
+    return [
+        target
+        for target in every
+        if (found.devices is None or target.device in found.devices)
+        and (found.namespaces is None or target.library in found.namespaces)
+        and target.missing() is None
+    ]
