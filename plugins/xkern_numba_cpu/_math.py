@@ -136,6 +136,14 @@ def ldexp(x: Any, n: Any) -> Any:
 
 
 @traced
+def ldexp_above(x: Any, n: Any, least: Any) -> Any:
+    """A faster `ldexp` for finite x and n in the normal range, but 0 wherever n < `least`."""
+    if _native(x):
+        return select(n >= least, ldexp(x, n), 0)
+    return x * select(n >= least, power_of_two(n), 0)
+
+
+@traced
 def frexp(x: Any) -> Any:
     """(m, n) with x = m·2^n and 1 ≤ |m| < 2, for finite x other than 0, subnormal or not."""
     if _native(x):

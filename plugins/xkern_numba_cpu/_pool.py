@@ -35,7 +35,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from xkern_numba_cpu._jit import kernel
-from xkern_numba_cpu._simd import X86, address_of, pointer, stack
+from xkern_numba_cpu._simd import X86, address_of, pointer, select, stack
 from xkern_numba_cpu._trace import Value, builder, call, cast, traced, when
 
 MAX_THREADS = 1024
@@ -44,20 +44,12 @@ _NAP_MICROSECONDS = 30
 _TASKS_BETWEEN_SIGNALS = 16
 
 # A job and a mailbox are arrays of int64. The counter has a cache line to itself.
-_FUNCTION, _PARAMETERS, _TASKS, _JOINED, _FAILED, _REACH, _NEXT, _JOB_SIZE = (
-    0,
-    1,
-    2,
-    3,
-    4,
-    5,
-    16,
-    24,
-)
+_FUNCTION, _PARAMETERS, _TASKS, _JOINED, _OUTCOME, _REACH = range(6)
+_NEXT, _JOB_SIZE = 16, 24
 # `_MAIL` is 0, or a job's address, to which the worker adds 1 once it has joined.
 # Mailbox 0 has no worker: its `_MAIL` counts the others, and its lock is never released.
 _MAIL, _ASLEEP, _LOCK, _MAILBOX_SIZE = 0, 1, 2, 16
-_DONE, _UNFINISHED, _RAISED = 0, 1, 2
+_FLAGGED, _RAISED, _UNFINISHED = 1, 2, 4
 
 
 class Parameters:
@@ -87,7 +79,7 @@ class Parameters:
 
 
 class Task:
-    """A function `(record, index, worker)`, compiled when it is first run."""
+    """A function `(record, index, worker)` that returns nothing or a bool, compiled at need."""
 
     def __init__(self, function: Any, parameters: Parameters, options: dict[str, Any]) -> None:
         self.dispatcher = kernel(function, no_cpython_wrapper=True, **options)
@@ -97,7 +89,7 @@ class Task:
     def address(self) -> int:
         """The address of the machine code, which `invoke` can call."""
         arguments = numba.from_dtype(self._parameters.dtype), types.int64, types.int64
-        self.dispatcher.compile(types.none(*arguments))
+        self.dispatcher.compile(arguments)
         compiled = self.dispatcher.overloads[arguments]
         return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
 
@@ -109,14 +101,16 @@ def task(parameters: Parameters, **options: Any) -> Callable[[Any], Task]:
 
 @traced
 def invoke(function: Any, record: Any, index: Any, worker: Any) -> Any:
-    """Call the task at address `function` on the record at address `record`; true if it raised."""
+    """Call a task by its address and its record's. Gives 1 if it returns true, 2 if it raises."""
     result, exception = stack(1, types.int64), stack(1, types.int64)
+    result[0] = 0
     numbers = cast(index, types.int64), cast(worker, types.int64)
     arguments = [x.ir for x in (result, exception, pointer(record, types.uint8), *numbers)]
     prototype = ir.FunctionType(ir.IntType(32), [x.type for x in arguments])
     code = builder().call(builder().inttoptr(function.ir, prototype.as_pointer()), arguments)
     status = Value(types.int32, code)
-    return (status != 0) & (status != -2)  # Numba's codes for returning a value, and None.
+    raised = (status != 0) & (status != -2)  # Numba's codes for returning a value, and None.
+    return select(raised, _RAISED, cast(result[0] != 0, types.int64))
 
 
 @intrinsic
@@ -181,9 +175,11 @@ def _wake(mailbox: Any) -> None:
 def _run_next(job: Any, worker: Any) -> Any:
     """Claim a task and run it. Returns whether any are left to claim."""
     index = atomic_add(job, _NEXT, 1)
-    with when(index < job[_TASKS]):  # noqa: SIM117 (the second condition runs the task)
-        with when(invoke(job[_FUNCTION], job[_PARAMETERS], index, worker)):
-            _exchange(job, _FAILED, 1)
+    with when(index < job[_TASKS]):
+        outcome = invoke(job[_FUNCTION], job[_PARAMETERS], index, worker)
+        with when(outcome != 0):
+            builder().atomic_rmw("or", (job + _OUTCOME).ir, outcome.ir, "seq_cst")
+        with when(outcome == _RAISED):
             _exchange(job, _NEXT, job[_TASKS])
     return index + 1 < job[_TASKS]
 
@@ -245,7 +241,7 @@ def _drive(
             else:
                 _acquire(mailboxes[_LOCK], _NAP_MICROSECONDS)
         job[_REACH] -= 1
-    return _RAISED if job[_FAILED] else _DONE
+    return job[_OUTCOME]
 
 
 def _held_lock() -> int:
@@ -315,10 +311,10 @@ def _recruit(tasks: int, threads: int) -> tuple[int, int]:
     return pool.address, helpers
 
 
-def run(work: Task, record: bytes, tasks: int, threads: int) -> None:
+def run(work: Task, record: bytes, tasks: int, threads: int) -> bool:
     """Run tasks 0 to `tasks - 1` on at most `threads` threads, of which the caller is one.
 
-    However this ends, no thread is still inside a task.
+    Returns whether any task returned true. However this ends, no thread is still inside a task.
     """
     drive, state = _driver(), bytearray(8 * _JOB_SIZE)
     board, helpers = _recruit(tasks, threads) if threads > 1 else (0, 0)
@@ -330,8 +326,9 @@ def run(work: Task, record: bytes, tasks: int, threads: int) -> None:
     finally:
         if status == _UNFINISHED:
             drive(board, state, 0, record, 0, 0, -1)
-    if status == _RAISED:
+    if status & _RAISED:
         raise RuntimeError(f"the kernel {work.dispatcher.__name__} raised an exception")
+    return status == _FLAGGED
 
 
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)

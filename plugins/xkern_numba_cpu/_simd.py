@@ -16,6 +16,7 @@ and AVX-512 but a branch per lane elsewhere, so keep them to the tails of hot lo
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import binding, ir
@@ -31,9 +32,11 @@ from xkern_numba_cpu._trace import (
     element,
     llvm_type,
     reshaped,
+    span,
     suffix,
     traced,
     unify,
+    when,
 )
 
 _TARGET = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -148,6 +151,18 @@ def store(p: Any, index: Any, x: Any, count: Any = None) -> None:
     else:
         rest = cast(1, types.int32), first_lanes(count, x)
         call(f"llvm.masked.store.{suffix(x.type)}.p0", None, x, target, *rest)
+
+
+def vectors(count: Any, like: Any) -> Iterator[tuple[Any, Any]]:
+    """For traced code: loop over `count` elements by (index, count) for `load` and `store`.
+
+    The body is traced twice: for whole vectors, with a count of None, and for the tail.
+    """
+    whole = count & -lanes(like)
+    for index in span(0, whole, lanes(like)):
+        yield index, None
+    with when(whole < count):
+        yield whole, count - whole
 
 
 @traced

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -120,7 +121,7 @@ def cast(x: Any, kind: Any) -> Value:
 
 def unify(*operands: Any) -> list[Value]:
     """Convert operands to the type of the operation on them."""
-    kinds = [x.type for x in operands if isinstance(x, Value)]
+    kinds = [x.type for x in operands if isinstance(x, Value)] or list(map(_type_of, operands))
     kind = min(kinds, key=lambda k: (not isinstance(k, Vector), not isinstance(k, types.Float)))
     return [cast(x, kind) for x in operands]
 
@@ -231,13 +232,16 @@ class Variable:
 
 
 def span(start: Any, stop: Any, step: Any = 1) -> Iterator[Any]:
-    """A run-time `range` with a positive step, which LLVM neither unrolls nor vectorises."""
+    """A run-time `range` with a positive step, which LLVM neither unrolls nor vectorises.
+
+    If `stop` is a `Variable`, the body may lower it to leave early.
+    """
     b, index = builder(), Variable(cast(start, types.int64))
     head, body, end = (b.append_basic_block() for _ in range(3))
     b.branch(head)
     b.position_at_end(head)
     current = index.value
-    b.cbranch((current < stop).ir, body, end)
+    b.cbranch((current < (stop.value if isinstance(stop, Variable) else stop)).ir, body, end)
     b.position_at_end(body)
     yield current
     index.value = current + step
@@ -259,25 +263,58 @@ def either(condition: Value, likely: bool | None = None) -> Any:
     return builder().if_else(condition.ir, likely=likely)
 
 
+def _leaves(x: Any) -> list[Value]:
+    if isinstance(x, tuple):
+        return [leaf for item in x for leaf in _leaves(item)]
+    if isinstance(x, Value):
+        return [x]
+    return [cast(x, types.boolean if isinstance(x, bool) else _type_of(x))]
+
+
+def _rebuild(x: Any, leaves: Iterator[Value]) -> Any:
+    if not isinstance(x, tuple):
+        return next(leaves)
+    return getattr(x, "_make", tuple)([_rebuild(item, leaves) for item in x])
+
+
 def outlined(function: Callable[..., None]) -> Callable[..., None]:
-    """Emit a traced procedure once per module, and call it rather than repeating it."""
+    """Emit a traced procedure, which must not be a closure, once per module and call it.
+
+    Positional arguments are passed at run time. Each set of keywords makes its own copy.
+    """
 
     @functools.wraps(function)
-    def caller(*arguments: Any) -> None:
-        values = [x if isinstance(x, Value) else cast(x, types.int64) for x in arguments]
-        name = f"xkern.{function.__module__}.{function.__name__}{[x.type.name for x in values]}"
-        module = builder().module
+    def caller(*arguments: Any, **constants: Any) -> None:
+        values, module = _leaves(arguments), builder().module
+        variant = hashlib.sha256(repr(([x.type for x in values], constants)).encode()).hexdigest()
+        name = f"{function.__module__}.{function.__name__}.{variant[:16]}"
         if name not in module.globals:
             prototype = ir.FunctionType(ir.VoidType(), [x.ir.type for x in values])
             procedure = ir.Function(module, prototype, name)
             procedure.linkage = "linkonce_odr"
             procedure.attributes.add("noinline")
+            received = (Value(x.type, y) for x, y in zip(values, procedure.args, strict=True))
             with _writing_to(ir.IRBuilder(procedure.append_basic_block())):
-                function(*(Value(x.type, y) for x, y in zip(values, procedure.args, strict=True)))
+                function(*_rebuild(arguments, received), **constants)
                 builder().ret_void()
         call(name, None, *values)
 
     return caller
+
+
+class _Record:
+    """A record whose fields are read as values, or as pointers if they are arrays."""
+
+    def __init__(self, kind: Any, data: Any) -> None:
+        raw = Pointer(types.uint8)
+        self._type, self._data = kind, Value(raw, builder().bitcast(data, llvm_type(raw)))
+
+    def __getattr__(self, name: str) -> Value:
+        field = self._type.typeof(name)
+        kind = Pointer(getattr(field, "dtype", field))
+        start = self._data + self._type.offset(name)
+        p = Value(kind, builder().bitcast(start.ir, llvm_type(kind)))
+        return p if isinstance(field, types.Array) else p[0]
 
 
 def _wrap(kind: Any, value: Any) -> Any:
@@ -285,6 +322,8 @@ def _wrap(kind: Any, value: Any) -> Any:
         items = [_wrap(k, builder().extract_value(value, i)) for i, k in enumerate(kind)]
         named = isinstance(kind, types.BaseNamedTuple)
         return kind.instance_class(*items) if named else tuple(items)
+    if isinstance(kind, types.Record):
+        return _Record(kind, value)
     if isinstance(kind, types.NumberClass):
         return kind.instance_type
     return None if kind == types.none else Value(kind, value)
@@ -333,8 +372,8 @@ def _register(key: Any, function: Any, accepts: Any, patterns: list[tuple[Any, .
 def traced(function: Callable[..., Any]) -> Any:
     """Let jitted code call a function of `Value`s, with positional arguments.
 
-    Tuples arrive as tuples, and a type such as `np.float32` as Numba's. It may return values,
-    numbers, tuples of them, or nothing.
+    Tuples and records arrive as such, and a type such as `np.float32` as Numba's. It may return
+    values, numbers, tuples of them, or nothing.
     """
     _register(function, function, lambda kinds: True, [(types.VarArg(types.Any),)])
     return function

@@ -1,0 +1,304 @@
+"""Plans `exp_dot`: which method, which way round, and the tiles that fit the threads and budget.
+
+The method, the chunks and the segments decide the order of the arithmetic. They depend on the
+layouts and the budget, never on the number of threads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xkern.plugin import ITEMSIZE, Decline, Layout, Plan, Spec
+from xkern_numba_cpu._access import CODES
+from xkern_numba_cpu._exp_dot_call import RESULT, RIGHT, Call
+from xkern_numba_cpu._exp_dot_exact import exact
+from xkern_numba_cpu._exp_dot_tiles import STACK_BYTES, merger, worker
+from xkern_numba_cpu._panels import strip_elements
+from xkern_numba_cpu._pool import run
+from xkern_numba_cpu._product import MAX_CHUNK, ROWS, VECTORS
+from xkern_numba_cpu._simd import VECTOR_BYTES
+
+# Costs are in multiply-adds of one vector, about a cycle each.
+_PACK_COST = 25
+_ITEM_COST = 400
+_TASK_COST = 40_000
+_EXACT_TERMS_PER_TASK = 2**18
+
+
+def _ceil(n: int, by: int) -> int:
+    return -(-n // by)
+
+
+def _round_up(n: int, unit: int) -> int:
+    return _ceil(n, unit) * unit
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """The call as the kernels see it, perhaps with i and j exchanged."""
+
+    g: int
+    i: int
+    j: int
+    k: int
+    matrices: tuple[tuple[int, int, int, int, int], ...]
+    signs: tuple[int, ...]
+    itemsize: int
+
+    @property
+    def lanes(self) -> int:
+        return VECTOR_BYTES // self.itemsize
+
+    @property
+    def along_k(self) -> bool:
+        """Whether the right matrix is best read along k."""
+        *_, line_stride, stride = max(self.matrices[RIGHT::3][:2], key=lambda m: bool(m[3] or m[4]))
+        return line_stride == 0 or 0 < abs(stride) <= abs(line_stride)
+
+
+def _orient(spec: Spec, itemsize: int) -> _Problem:
+    """Put j, along which vectors run, on the result's contiguous axis unless that is too short."""
+    g, i, j, k = (spec.sizes[axis] for axis in "gijk")
+    layouts: list[Layout | None] = [*spec.operands, *spec.results]
+    _, i_stride, j_stride = spec.results[0].strides
+    short = min(i, j) < VECTOR_BYTES // itemsize
+    swap = i > j if short else abs(i_stride) < abs(j_stride)
+    order = (1, 0, 2, 4, 3, 5, RESULT) if swap else range(7)
+    matrices = []
+    for slot in order:
+        layout = layouts[slot]
+        if layout is None:
+            matrices.append((slot, 0, 0, 0, 0))
+            continue
+        problem_stride, *strides = layout.strides
+        if slot in (1, 4) or (swap and slot not in (0, 3)):
+            strides.reverse()
+        size = ITEMSIZE[layout.dtype]
+        matrices.append((slot, CODES[layout.dtype], problem_stride * size, strides[0], strides[1]))
+    signs = (*(spec.params["signs"][slot] for slot in order[:3]), spec.params["sign"])
+    return _Problem(g, *((j, i) if swap else (i, j)), k, tuple(matrices), signs, itemsize)
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    problem: _Problem
+    method: str
+    chunk: int
+    row_tiles: int
+    column_tiles: int
+
+    @functools.cached_property
+    def units(self) -> tuple[int, int]:
+        return _units(self.method, self.problem.lanes)
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, int]:
+        """The most rows and columns in a tile."""
+        sizes, tiles = (self.problem.i, self.problem.j), (self.row_tiles, self.column_tiles)
+        rows, columns = map(_round_up, map(_ceil, sizes, tiles), self.units)
+        return rows, _round_up(min(columns, self.problem.j), self.problem.lanes)
+
+    @functools.cached_property
+    def segment(self) -> int:
+        """A length along k that keeps a task short, and gives tasks where outputs are few."""
+        problem = self.problem
+        longest = 2**13 if problem.i * problem.j > 64 else 2**15
+        return _round_up(_ceil(problem.k, _ceil(problem.k, longest)), self.chunk)
+
+    @property
+    def segments(self) -> int:
+        return _ceil(self.problem.k, self.segment)
+
+    @property
+    def items(self) -> int:
+        return self.problem.g * self.row_tiles * self.column_tiles * self.segments
+
+    @functools.cached_property
+    def areas(self) -> tuple[int, int, int]:
+        """The elements of a tile's sums, left factors and right factors."""
+        (rows, pitch), lanes = self.shape, self.problem.lanes
+        strip, line = strip_elements(self.chunk, lanes), 2 * _round_up(self.chunk, lanes)
+        if self.method == "outer":
+            return 0, 2 * _round_up(rows, lanes), 2 * pitch
+        if self.method == "product":
+            return 3 * rows * pitch, rows // lanes * strip, min(VECTORS, pitch // lanes) * strip
+        return 3 * rows * pitch, rows * line, strip if self.method == "strips" else line
+
+    def scratch_bytes(self, threads: int, stored: int) -> int:
+        """The scratch for `threads` workers, with `stored` segments in progress if k is cut."""
+        sums = self.areas[0] * (threads if self.segments == 1 else stored + 1)
+        return (sums + threads * sum(self.areas[1:])) * self.problem.itemsize
+
+    @property
+    def item_cost(self) -> int:
+        (rows, pitch), lanes = self.shape, self.problem.lanes
+        steps, per_term = min(self.segment, self.problem.k), 1 if self.method == "product" else 4
+        columns = min(pitch, self.problem.j) if self.method == "dots" else pitch
+        work = (
+            rows * columns * (per_term * steps + _PACK_COST) + _PACK_COST * (rows + columns) * steps
+        )
+        return _ITEM_COST + work // lanes
+
+
+def _units(method: str, lanes: int) -> tuple[int, int]:
+    if method == "product":
+        return max(ROWS, lanes), VECTORS * lanes
+    return 1, 1 if method == "dots" else lanes
+
+
+def _method(problem: _Problem) -> str:
+    i, j, k, lanes = problem.i, problem.j, problem.k, problem.lanes
+    if k == 1:
+        return "outer"
+    if (problem.along_k and i <= 4 and k >= 12 * lanes) or (2 * j <= lanes and k >= 2 * lanes):
+        return "dots"
+    return "strips" if i <= 3 else "product"
+
+
+def _tilings(problem: _Problem) -> Iterator[_Tiling]:
+    """The largest tiles that suit the caches, and then ever smaller ones."""
+    method, lanes = _method(problem), problem.lanes
+    while True:
+        rows, columns, chunk = {
+            "product": (256, 576, MAX_CHUNK),
+            "strips": (8, 2048, 8 * lanes if problem.along_k else 32),
+            "dots": (8, 256, 64 * lanes),
+            "outer": (256, 2048, 1),
+        }[method]
+        least = (*_units(method, lanes), min(chunk, 4 * lanes if method == "product" else 8))
+        sizes = [min(rows, problem.i), min(columns, problem.j), min(chunk, problem.k)]
+        while True:
+            even = _round_up(_ceil(problem.k, _ceil(problem.k, sizes[2])), min(lanes, sizes[2]))
+            tiles = (
+                _ceil(_ceil(length, unit), _ceil(size, unit))
+                for length, size, unit in zip((problem.i, problem.j), sizes, least, strict=False)
+            )
+            yield _Tiling(problem, method, min(even, problem.k), *tiles)
+            reducible = [axis for axis in (2, 1, 0) if sizes[axis] > least[axis]]
+            if not reducible:
+                break
+            axis = max(reducible, key=sizes.__getitem__)
+            sizes[axis] = max(least[axis], 1 << ((sizes[axis] - 1).bit_length() - 1))
+        if method != "product":
+            return
+        method = "strips"
+
+
+def _spread(tiling: _Tiling, threads: int) -> _Tiling:
+    """Cut tiles further where that shortens the longest thread's work."""
+    if (
+        threads == 1
+        or tiling.items >= 16 * threads
+        or tiling.items * tiling.item_cost < 2 * _TASK_COST
+    ):
+        return tiling
+
+    def counts(least: int, length: int, unit: int) -> list[int]:
+        more = {least * 2**n for n in range(8)} | {_round_up(least, threads) * n for n in (1, 2, 4)}
+        return sorted({min(count, _ceil(length, unit)) for count in more})
+
+    def duration(candidate: _Tiling) -> float:
+        # The fraction of a task stands for threads that start late or run slowly.
+        return (_ceil(candidate.items, threads) + 0.15) * candidate.item_cost
+
+    candidates = (
+        dataclasses.replace(tiling, row_tiles=row_tiles, column_tiles=column_tiles)
+        for row_tiles in counts(tiling.row_tiles, tiling.problem.i, tiling.units[0])
+        for column_tiles in counts(tiling.column_tiles, tiling.problem.j, tiling.units[1])
+    )
+    return min(candidates, key=duration)
+
+
+def plan(spec: Spec) -> Plan | Decline:
+    """Plan one `exp_dot`."""
+    # Narrowing a float64 operand or result would lose its range, not just its precision.
+    types = {spec.working, *(x.dtype for x in (*spec.operands, *spec.results) if x is not None)}
+    dtype = np.float64 if "float64" in types else np.float32
+    problem = _orient(spec, np.dtype(dtype).itemsize)
+    budget = float("inf") if spec.max_memory is None else spec.max_memory
+
+    fitting = next((t for t in _tilings(problem) if t.scratch_bytes(1, 1) <= budget), None)
+    if fitting is None:
+        least = min(t.scratch_bytes(1, 1) for t in _tilings(problem))
+        return Decline(f"its smallest tile needs {least} bytes", min_memory=least)
+    tiling = _spread(fitting, spec.threads)
+    per_task = _ceil(_TASK_COST, tiling.item_cost)
+    threads = max(1, min(spec.threads, tiling.items // per_task))
+    while tiling.scratch_bytes(threads, threads) > budget:
+        threads -= 1
+    stored = threads
+    while stored < 32 * threads and tiling.scratch_bytes(threads, 2 * stored) <= min(
+        budget, 2 * tiling.scratch_bytes(threads, threads) + 2**20
+    ):
+        stored *= 2
+    return _assemble(spec, tiling, dtype, threads, stored, per_task)
+
+
+def _assemble(
+    spec: Spec, tiling: _Tiling, dtype: Any, threads: int, stored: int, per_task: int
+) -> Plan:
+    problem, items, cut = tiling.problem, tiling.items, tiling.segments > 1
+    sums, left, right = tiling.areas
+    own_sums = 0 if cut else sums
+    on_stack = not cut and tiling.scratch_bytes(1, 1) <= STACK_BYTES
+    bind = functools.partial(
+        Call.bind,
+        matrices=problem.matrices,
+        signs=problem.signs,
+        log=spec.params["log"],
+        i=problem.i,
+        j=problem.j,
+        k=problem.k,
+        segments=tiling.segments,
+        segment=tiling.segment,
+        chunk=tiling.chunk,
+        row_tiles=tiling.row_tiles,
+        column_tiles=tiling.column_tiles,
+        row_unit=tiling.units[0],
+        column_unit=tiling.units[1],
+        rows=tiling.shape[0],
+        pitch=tiling.shape[1],
+        workers_at=(stored + 1) * sums if cut else 0,
+        worker_size=own_sums + left + right,
+        left_at=own_sums,
+        right_at=own_sums + left,
+    )
+    compute, pack = worker(tiling.method, dtype), bind(items_per_task=per_task)
+    tasks = _ceil(items, per_task)
+
+    def recompute(addresses: Sequence[int]) -> None:
+        outputs, each = (
+            problem.g * problem.i * problem.j,
+            _ceil(_EXACT_TERMS_PER_TASK, problem.k + 32),
+        )
+        record = bind(items_per_task=each)(*addresses, 0, 0, outputs)
+        run(exact, record, _ceil(outputs, each), spec.threads)
+
+    def run_whole(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        if run(compute, pack(*addresses, 0 if on_stack else scratch, 0, items), tasks, threads):
+            recompute(addresses)
+
+    def run_segments(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        flagged = False
+        for first in range(0, items, stored):
+            count = min(stored, items - first)
+            record = pack(*addresses, scratch, first, first + count)
+            run(compute, record, _ceil(count, per_task), threads)
+            flagged |= run(merger(dtype), record, 1, 1)
+        if flagged:
+            recompute(addresses)
+
+    names = {"product": "certified product", "outer": "outer product"}
+    description = (
+        f"{names.get(tiling.method, 'fused ' + tiling.method)} in {np.dtype(dtype)}, {items} tiles "
+        f"of up to {tiling.shape[0]} × {tiling.shape[1]} × {min(tiling.segment, problem.k)} "
+        f"on {threads} thread{'s' * (threads > 1)}"
+    )
+    scratch_bytes = 0 if on_stack else tiling.scratch_bytes(threads, stored)
+    return Plan(run_segments if cut else run_whole, scratch_bytes, description)
