@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from xkern._call import Call, Label, Labels
 from xkern._contract import Array
 from xkern._dispatch import run
+from xkern._dtypes import FLOATS
 from xkern._interop.library import Library
 from xkern._options import Options
+
+_INEXACT = FLOATS | {"complex64", "complex128"}
 
 
 class Labelled(NamedTuple):
@@ -80,10 +83,13 @@ def pull_back(
     options: Options,
 ) -> list[Array | None]:
     """The gradient of each needed operand, with its shape and type; None where it is zero."""
-    if call.primitive.derivative is None:
-        raise NotImplementedError(f"xkern has no derivative of {call.primitive}")
     if all(cotangent is None for cotangent in cotangents):
         return [None] * len(operands)
+    if call.primitive.derivative is None:
+        raise NotImplementedError(
+            f"xkern has no derivative of {call.primitive}; stop the gradient of its inputs, or "
+            "ask for a derivative of lower order"
+        )
     backward = Backward(
         library,
         call,
@@ -98,6 +104,46 @@ def pull_back(
         _shaped_like(backward, gradient, operand) if need and gradient and operand else None
         for gradient, operand, need in zip(gradients, backward.operands, needed, strict=True)
     ]
+
+
+def push_forward(
+    library: Library,
+    vjp: Callable[..., Any],
+    call: Call,
+    operands: Sequence[Array | None],
+    results: Sequence[Array],
+    tangents: Sequence[Array | None],
+    options: Options,
+) -> list[Array | None]:
+    """The tangent of each result, given the library's `vjp`; None for integers.
+
+    `pull_back` is linear in the cotangents, so its own pull-back is the forward derivative.
+    """
+    xp = library.xp
+    inexact = [at for at, x in enumerate(results) if library.dtype(x) in _INEXACT]
+    needed = [tangent is not None for tangent in tangents]
+
+    def gradients(*seeds: Array) -> list[Array]:
+        given = dict(zip(inexact, seeds, strict=True))
+        cotangents = [given.get(at) for at in range(len(results))]
+        found = pull_back(library, call, operands, results, cotangents, needed, options)
+        return [
+            xp.zeros_like(operand) if gradient is None else gradient
+            for gradient, operand, need in zip(found, operands, needed, strict=True)
+            if need
+        ]
+
+    pushed = [xp.zeros_like(results[at]) for at in inexact]
+    if inexact and any(needed):
+        try:
+            _, transposed = vjp(gradients, *(xp.ones_like(results[at]) for at in inexact))
+            pushed = transposed([tangent for tangent in tangents if tangent is not None])
+        except NotImplementedError as error:
+            raise NotImplementedError(
+                f"xkern has no forward-mode derivative of {call.primitive}; use reverse mode"
+            ) from error
+    by_position = dict(zip(inexact, pushed, strict=True))
+    return [by_position.get(at) for at in range(len(results))]
 
 
 def _labelled(

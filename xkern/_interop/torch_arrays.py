@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from xkern._contract import Array, Device
@@ -15,9 +16,13 @@ from xkern._interop.library import Library, alignment_of
 from xkern._wiring import View
 
 if TYPE_CHECKING:
-    from xkern._call import Shape
+    from xkern._call import Call, Shape
+    from xkern._options import Options
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_transforms_active = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_jit_tracing = torch._C._is_tracing
 
 
 class Torch(Library):
@@ -107,14 +112,42 @@ class Torch(Library):
                 stack.enter_context(torch.autocast(kind, enabled=False))
             yield
 
+    def detach(self, x: Array) -> Array:
+        return x.detach()
+
+    def concrete(self, x: Array) -> bool:
+        if is_traced([x]):
+            return False
+        while _functorch.is_gradtrackingtensor(x):
+            x = _functorch.get_unwrapped(x)
+        return not (_functorch.is_functorch_wrapped_tensor(x) or is_traced([x]))
+
     def intercepts(self, arrays: Sequence[Array | None]) -> bool:
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if _transforms_active() or _dispatch_modes() or _jit_tracing():
+            return True
+        if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
             return True
         recording = torch.is_grad_enabled()
         for x in arrays:
-            if x is not None and (type(x) not in _PLAIN or (recording and x.requires_grad)):
+            if x is not None and (
+                type(x) not in _PLAIN or (recording and x.requires_grad) or x.is_meta
+            ):
                 return True
         return False
+
+    def run_intercepted(
+        self, call: Call, operands: Sequence[Array | None], options: Options
+    ) -> Sequence[Array]:
+        from xkern._interop.torch_autograd import run_intercepted
+
+        return run_intercepted(call, operands, options)
+
+
+def is_traced(arrays: Sequence[Array | None]) -> bool:
+    """Whether `arrays` may have no memory, or something must see each operator applied to them."""
+    if _dispatch_modes() or _jit_tracing():
+        return True
+    return any(x is not None and (type(x) not in _PLAIN or x.is_meta) for x in arrays)
 
 
 LIBRARY = Torch()

@@ -1,0 +1,148 @@
+"""Records calls of primitives for torch's autograd and its function transforms."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+from xkern._call import Call
+from xkern._contract import Array
+from xkern._derivatives import pull_back, push_forward
+from xkern._dispatch import execute, run
+from xkern._interop.torch_arrays import LIBRARY, is_traced
+from xkern._options import Options
+from xkern._runners import Operands
+
+
+def run_intercepted(call: Call, operands: Operands, options: Options) -> Sequence[Array]:
+    if torch._C._are_functorch_transforms_active():
+        return _Transformed.apply(call, options, *operands)
+    if is_recorded(operands):
+        return Recorded.apply(call, options, *operands)
+    return _evaluate(call, operands, options)
+
+
+def is_recorded(operands: Operands) -> bool:
+    """Whether autograd, in either mode, has to know of a call on `operands`."""
+    if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+        return True
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
+
+
+def compute(call: Call, operands: Operands, options: Options) -> list[Array]:
+    """The results for real tensors, each contiguous and in memory of its own."""
+    present = [x for x in operands if x is not None]
+    results = list(execute(LIBRARY, present[0], call, operands, options))
+    if call.primitive.compose is None:
+        return results
+    taken = {x.untyped_storage().data_ptr() for x in present}
+    for at, x in enumerate(results):
+        if x.untyped_storage().data_ptr() in taken or x.storage_offset() or not x.is_contiguous():
+            x = x.clone(memory_format=torch.contiguous_format)
+        taken.add(x.untyped_storage().data_ptr())
+        results[at] = x.detach()
+    return results
+
+
+def _evaluate(call: Call, operands: Operands, options: Options) -> tuple[Array, ...]:
+    if is_traced(operands) and not options.explain:
+        from xkern._interop.torch_operator import OPERATOR, arguments
+
+        return tuple(OPERATOR(*arguments(call, operands, options)))
+    return tuple(compute(call, operands, options))
+
+
+def _save(ctx: Any, call: Call, options: Options, operands: Operands, results: Operands) -> None:
+    ctx.call, ctx.options = call, options
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*operands, *results)
+    if forward_ad._current_level >= 0:
+        ctx.save_for_forward(*operands, *results)
+
+
+def _saved(ctx: Any) -> tuple[Operands, Operands]:
+    saved, count = _plain(ctx.saved_tensors), len(ctx.call.operands)
+    return saved[:count], saved[count:]
+
+
+def _plain(tensors: Operands) -> list[Array | None]:
+    """Without what has no memory: symbolic zeros, and wrappers of transforms that have ended."""
+    return [
+        None if x is None or x._is_zerotensor() else _functorch.unwrap_if_dead(x) for x in tensors
+    ]
+
+
+def _without_autocast(like: Array) -> contextlib.AbstractContextManager[Any]:
+    active = torch._C._is_any_autocast_enabled()
+    return LIBRARY.computing(like) if active else contextlib.nullcontext()
+
+
+def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
+    if torch.compiler.is_dynamo_compiling():
+        # A compiled function has called `backward` on a graph that was recorded eagerly.
+        return torch.compiler.disable(_backward)(ctx, *cotangents)
+    operands, results = _saved(ctx)
+    needed = ctx.needs_input_grad[2:]
+    with _without_autocast(results[0]):
+        gradients = pull_back(
+            LIBRARY, ctx.call, operands, results, _plain(cotangents), needed, ctx.options
+        )
+    return None, None, *gradients
+
+
+def _jvp(ctx: Any, *tangents: Array | None) -> tuple[Array | None, ...]:
+    kinds = [level.key() for level in _functorch.get_interpreter_stack() or ()]
+    if kinds.count(_functorch.TransformType.Jvp) > 1:
+        # torch does not pass outer tangents through this method, and would give zeros.
+        raise NotImplementedError(
+            "xkern has no forward-mode derivative of a forward-mode derivative in torch; "
+            "take one of the two in reverse mode, as torch.func.hessian does"
+        )
+    operands, results = (
+        [None if x is None else forward_ad.unpack_dual(x).primal for x in part]
+        for part in _saved(ctx)
+    )
+    with _without_autocast(results[0]):
+        pushed = push_forward(
+            LIBRARY, torch.func.vjp, ctx.call, operands, results, _plain(tangents[2:]), ctx.options
+        )
+    return tuple(pushed)
+
+
+class Recorded(torch.autograd.Function):
+    """A call under autograd alone. It has no `setup_context`, which triples the cost of `apply`."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, options: Options, *operands: Array) -> tuple[Array, ...]:
+        results = _evaluate(call, operands, options)
+        _save(ctx, call, options, operands, results)
+        return results
+
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_jvp)
+
+
+class _Transformed(torch.autograd.Function):
+    """A call under the transforms of `torch.func`."""
+
+    @staticmethod
+    def forward(call: Call, options: Options, *operands: Array) -> tuple[Array, ...]:
+        return _evaluate(call, operands, options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
+        _save(ctx, inputs[0], inputs[1], inputs[2:], output)
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: tuple[Any, ...], call: Call, options: Options, *operands: Array
+    ) -> tuple[tuple[Array, ...], int]:
+        return tuple(run(call.mapped(in_dims[2:]), operands, options)), 0
+
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_jvp)
