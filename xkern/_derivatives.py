@@ -1,4 +1,25 @@
-"""Reverse-mode derivatives of primitives, written once for every library that records them."""
+"""Derivatives of primitives, written once for every library that records them.
+
+A primitive declares one reverse-mode rule, `Primitive.derivative(backward)`. From it torch and JAX
+get gradients of any order, forward mode, `vmap` and compilation, on every backend:
+
+    def derivative(backward):                           # of O[i] = Σ_j M[i,j] · x[j]
+        (m, x), (seed,) = backward.operands, backward.cotangents
+        of_m = of_x = None
+        if backward.needed[0]:
+            (of_m,) = backward.run(outer_call(m.labels), [seed, x])
+        if backward.needed[1]:
+            (of_x,) = backward.run(product_call(x.labels), [m, seed])
+        return [of_m, of_x]
+
+- A rule works with labels, never with positions of axes: `vmap` adds a label, anywhere, to some
+  operands, and first to the results. `Backward.align` lines arrays up for element-wise code.
+- A rule is traced. It reads no values, writes no array in place and hashes no length, which may be
+  symbolic. A loop that looks at values belongs in a primitive of its own, which the rule runs.
+- A rule is differentiated in turn, so it detaches nothing. A second derivative is right if every
+  primitive that the rule runs has a rule, and raises `NotImplementedError` otherwise.
+- A rule is linear in the cotangents, since forward mode is its transpose.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +53,9 @@ class Backward(NamedTuple):
     A rule returns a `Labelled` gradient, or None for zero, for each operand that is `needed`.
     A gradient may have any labels and floating type: it is then summed, broadcast and cast to
     its operand's. A rule uses only `run` and the namespace `xp`, so it can be differentiated too.
+
+    A cotangent has its result's shape and type, and any strides. It is None if the result is not
+    used or not floating, but never are all of them None. Omitted operands are None.
     """
 
     library: Library
