@@ -5,11 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from xkern._options import resolve
+from xkern._options import dynamo_is_tracing, resolve
 
 _T = TypeVar("_T")
 
 
 def enter(body: Callable[..., _T], keywords: Mapping[str, Any], *args: Any) -> _T:
-    """`body(options, *args)`, with the options that `keywords` and the defaults give."""
+    """`body(options, *args)`, with the options that `keywords` and the defaults give.
+
+    `torch.compile` reads an operation's bytecode up to here, and traces `body` by running it on
+    fake tensors. For that, tensors in `args` and in the result may be nested only in tuples,
+    lists, dicts, named tuples and dataclasses. A dataclass in the result is made anew by
+    `cls(**fields)`.
+    """
+    if dynamo_is_tracing():
+        from xkern._interop.torch_compile import enter_compiled
+
+        return enter_compiled(body, keywords, args)
     return body(resolve(keywords), *args)

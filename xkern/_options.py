@@ -10,6 +10,7 @@ import math
 import numbers
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, Unpack
 
@@ -86,11 +87,25 @@ def options(**keywords: Unpack[OptionKeywords]) -> Iterator[None]:
     progress
         Whether to show a bar over tiles or iterations.
     """
+    if dynamo_is_tracing():
+        from xkern._interop.torch_compile import open_blocks
+
+        open_blocks.append(keywords)
+        try:
+            yield
+        finally:
+            open_blocks.pop()
+        return
     token = _scoped.set({**(_scoped.get() or {}), **_parse(keywords)})
     try:
         yield
     finally:
         _scoped.reset(token)
+
+
+def dynamo_is_tracing() -> bool:
+    """Whether `torch.compile` is reading this code, and so cannot follow a context variable."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def resolve(keywords: Mapping[str, Any]) -> Options:

@@ -1,0 +1,149 @@
+"""Takes a whole operation into the graph of `torch.compile`, without Dynamo reading its code.
+
+Dynamo could not follow an operation's caches and context variables. So the operation becomes one
+node of Dynamo's graph, which the next stage of the compiler traces by running it on fake tensors.
+A node takes and gives only tensors. Everything else is written down as a *skeleton* while Dynamo
+traces, which guards it, and is kept here under a number that the node carries.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from xkern._contract import Array
+from xkern._options import Options, options, resolve
+
+# ("tensor",), ("literal", value), ("object", name), or (kind, type's name, keys, skeletons).
+# It holds only literals, since Dynamo cannot use other objects that a function gave as constant.
+Skeleton = tuple[Any, ...]
+
+
+@dataclasses.dataclass
+class _Site:
+    """One traced call of an operation."""
+
+    options: Options
+    body: Skeleton
+    arguments: Skeleton
+    result: Skeleton = ()
+
+
+open_blocks: list[Mapping[str, Any]] = []
+"""The keywords of the `options` blocks that Dynamo has entered. Only its own copy is changed."""
+
+_sites: dict[int, _Site] = {}
+_numbers = itertools.count()
+# Not a dict, which Dynamo would copy when it first reads it.
+_objects = types.ModuleType("objects")
+
+
+def enter_compiled(body: Callable[..., Any], keywords: Mapping[str, Any], args: Any) -> Any:
+    """What `enter` does while Dynamo traces it."""
+    arrays: list[Array] = []
+    skeletons = [_take_apart(x, arrays) for x in (body, args, (open_blocks, keywords))]
+    if not arrays or any(isinstance(x, np.ndarray) for x in arrays):
+        return _outside_graph(body, keywords, args)
+    site = _register(*skeletons)
+    results = _operation(site, *arrays)
+    return _put_together(_result_skeleton(site), iter(results), construct=True)
+
+
+@torch.compiler.disable
+def _outside_graph(body: Callable[..., Any], keywords: Mapping[str, Any], args: Any) -> Any:
+    return body(resolve(keywords), *args)
+
+
+@torch.compiler.assume_constant_result
+def _register(body: Skeleton, arguments: Skeleton, settings: Skeleton) -> int:
+    blocks, keywords = _put_together(settings, iter(()))
+    number = next(_numbers)
+    with contextlib.ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(options(**block))
+        _sites[number] = _Site(resolve(keywords), body, arguments)
+    return number
+
+
+@torch.compiler.allow_in_graph
+def _operation(number: int, *tensors: Array) -> tuple[Array, ...]:
+    site = _sites[number]
+    body = _put_together(site.body, iter(()))
+    result = body(site.options, *_put_together(site.arguments, iter(tensors)))
+    results: list[Array] = []
+    site.result = _take_apart(result, results)
+    return tuple(results)
+
+
+@torch.compiler.assume_constant_result
+def _result_skeleton(number: int) -> Skeleton:
+    return _sites[number].result
+
+
+@torch.compiler.assume_constant_result
+def _keep(x: object) -> str:
+    name = f"at_{id(x)}"
+    setattr(_objects, name, x)
+    return name
+
+
+@torch.compiler.assume_constant_result
+def _field_names(cls: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
+
+
+def _take_apart(x: Any, arrays: list[Array]) -> Skeleton:
+    """The skeleton of `x`, whose arrays are appended to `arrays`."""
+    if isinstance(x, (torch.Tensor, np.ndarray, torch.SymInt)):
+        arrays.append(x)
+        return ("tensor",)
+    if x is None or isinstance(x, (bool, str)):
+        return "literal", x
+    if isinstance(x, (int, float)):
+        # Dynamo makes a number symbolic once it has seen it change.
+        return "literal", guard_scalar(x)
+    keys: tuple[Any, ...] = ()
+    if isinstance(x, (tuple, list)):
+        kind, parts = "record" if hasattr(type(x), "_fields") else "sequence", list(x)
+    elif isinstance(x, dict):
+        kind, keys, parts = "dict", tuple(x), list(x.values())
+    elif hasattr(type(x), "__dataclass_fields__"):
+        kind, keys = "dataclass", _field_names(type(x))
+        parts = [getattr(x, key) for key in keys]
+    else:
+        return "object", _keep(x)
+    return kind, _keep(type(x)), keys, tuple([_take_apart(part, arrays) for part in parts])
+
+
+def _put_together(skeleton: Skeleton, tensors: Iterator[Array], construct: bool = False) -> Any:
+    """The inverse of `_take_apart`. Dataclasses skip their checks, unless `construct` is true."""
+    if skeleton[0] == "tensor":
+        return next(tensors)
+    if skeleton[0] == "literal":
+        return skeleton[1]
+    if skeleton[0] == "object":
+        return getattr(_objects, skeleton[1])
+    kind, name, keys, skeletons = skeleton
+    cls = getattr(_objects, name)
+    parts = [_put_together(part, tensors, construct) for part in skeletons]
+    if kind == "sequence":
+        return cls(parts)
+    if kind == "record":
+        return cls(*parts)
+    fields = dict(zip(keys, parts, strict=True))
+    if kind == "dict":
+        return fields
+    if construct:
+        return cls(**fields)
+    made: Any = object.__new__(cls)
+    for key, value in fields.items():
+        object.__setattr__(made, key, value)
+    return made
