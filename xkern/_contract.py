@@ -121,8 +121,9 @@ class ArrayPlan:
     """A way to run one spec on the library's own arrays.
 
     `run(operands, results)` gets arrays with the primitive's axes, of length 1 where an operand
-    is shared. It fills `results` and returns them; if `results` is None, because the library's
-    arrays cannot be written, it returns new arrays. It allocates at most `scratch_bytes` itself.
+    is shared and another is not. It fills `results` and returns them; if `results` is None,
+    because the library's arrays cannot be written, it returns new arrays. It allocates at most
+    `scratch_bytes` itself.
     """
 
     run: Callable[[Sequence[Array | None], Sequence[Array] | None], Sequence[Array]]

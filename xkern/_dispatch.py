@@ -10,6 +10,8 @@ import numpy as np
 
 from xkern._call import Call
 from xkern._contract import Array
+from xkern._errors import BudgetError
+from xkern._explain import Explained
 from xkern._interop import library_of
 from xkern._interop.library import Library
 from xkern._interop.numpy_arrays import LIBRARY as NUMPY
@@ -61,6 +63,17 @@ def execute(
                 del _runners[next(iter(_runners))]
             _runners[key] = runner
     return runner(operands, addresses, like, out)
+
+
+def least_budget(call: Call, operands: Operands, options: Options) -> int:
+    """The smallest `max_memory` under which `call` would run. Nothing is run."""
+    try:
+        run(call, operands, options._replace(max_memory=0, explain=True))
+    except BudgetError as error:
+        return error.least
+    except Explained:
+        pass
+    return 0
 
 
 def _reset_in_child() -> None:

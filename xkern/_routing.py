@@ -11,7 +11,7 @@ from typing import NamedTuple
 from xkern._call import Call, Composition
 from xkern._contract import ArrayPlan, Backend, Decline, Device, FrozenMap, Plan, Spec
 from xkern._dtypes import ITEMSIZE
-from xkern._errors import BackendError
+from xkern._errors import BackendError, BudgetError
 from xkern._explain import Explained, Explanation
 from xkern._interop.library import Library
 from xkern._options import Options, usable_cores
@@ -211,10 +211,7 @@ class _Search:
     def _failure(self) -> Exception:
         needs = [why.min_memory for why in self.declined.values() if why.min_memory is not None]
         if needs:
-            return MemoryError(
-                f"max_memory is {self.options.max_memory} bytes, too little for one tile of "
-                f"{self.call.primitive}; the least that works is {min(needs)} bytes"
-            )
+            return BudgetError(self.options.max_memory, self.call.primitive.name, min(needs))
         reasons = "; ".join(f"{name}: {why.reason}" for name, why in self.declined.items())
         who = f"the backend {self.options.backend!r} cannot" if self.options.backend else ""
         return BackendError(f"{who or 'no backend can'} run this call ({reasons})")

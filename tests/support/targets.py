@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-import xkern
 from xkern._registry import registry, why_unavailable
 from xkern.testing import Target
 
@@ -61,8 +60,3 @@ def require(target):
     if reason := obstacle(target):
         pytest.skip(reason)
     return target
-
-
-def default_backend(target, operation, *arrays):
-    """The backend that a call on such arrays gets when none is named."""
-    return xkern.explain(operation, *map(target.array, arrays)).backend

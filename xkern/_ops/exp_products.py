@@ -9,9 +9,10 @@ from typing import Any, Unpack
 from xkern._arguments import Arguments, gather
 from xkern._call import Call, Labels, Shape, batch_labels
 from xkern._contract import Array
-from xkern._dispatch import run
+from xkern._dispatch import least_budget, run
 from xkern._dtypes import ITEMSIZE
 from xkern._entry import enter
+from xkern._errors import BudgetError
 from xkern._ops.shapes import broadcast_batches, cached_by_shape
 from xkern._options import OptionKeywords, Options
 from xkern._output import Output, deliver
@@ -101,20 +102,28 @@ def _cost_sum(options: Options, a: Any, c: Any, d: Any, out: Any) -> Array:
     output = None if out is None else Output(args, out, tuple(batch), args.dtype)
     budget = args.options.max_memory
     row_bytes = math.prod(batch) * ITEMSIZE[args.working]
-    if budget is not None and n * row_bytes > budget // 2 and n > 1 and args.library.has_namespace:
-        result = _cost_in_pieces(args, rows, total, row_bytes)
-        return args.restore(result) if output is None else output.assign(result)
-    if budget is not None:
-        args = args._replace(options=args.options._replace(max_memory=budget // 2))
-    sums = (None, None, None, run(rows, operands, args.options)[0], None, None)
-    return deliver(args, total, sums) if output is None else output.fill(total, sums)
+    # Half of a budget holds the row sums, and half is for the kernels.
+    half = None if budget is None else budget // 2
+    if half is not None:
+        args = args._replace(options=args.options._replace(max_memory=half))
+    try:
+        if half is not None and n * row_bytes > half and n > 1 and args.library.has_namespace:
+            result = _cost_in_pieces(args, rows, total, row_bytes)
+            return args.restore(result) if output is None else output.assign(result)
+        sums = (None, None, None, run(rows, operands, args.options)[0], None, None)
+        return deliver(args, total, sums) if output is None else output.fill(total, sums)
+    except BudgetError as error:
+        row = args.library.empty((*(1 for _ in batch), n), args.working, args.like)
+        others = ((rows, operands), (total, (None, None, None, row, None, None)))
+        least = max(error.least, *(least_budget(*pair, args.options) for pair in others))
+        raise BudgetError(budget, "exp_cost_sum", 2 * least) from None
 
 
 def _cost_in_pieces(args: Arguments, rows: Call, total: Call, row_bytes: int) -> Array:
     """The sum over ranges of rows, joined pairwise, where all row sums would exceed the budget."""
     a, c, d, _ = args.arrays
-    share = (args.options.max_memory or 0) // 2
-    options = args.options._replace(max_memory=share)
+    options = args.options
+    share = options.max_memory or 0
     partial = total._replace(result_dtypes=(args.working,))
 
     def between(start: int, stop: int) -> Array:

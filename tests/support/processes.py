@@ -1,0 +1,25 @@
+"""Runs a piece of Python in a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+
+def python(*arguments, env=None, cwd=None, check=True, timeout=300):
+    """The finished process. `env` adds to this process's variables."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def run_code(code, **keywords):
+    """What `code` prints."""
+    return python("-c", textwrap.dedent(code), **keywords).stdout
