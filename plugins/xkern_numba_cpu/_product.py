@@ -44,7 +44,7 @@ from xkern_numba_cpu._simd import (
     stack,
     store,
 )
-from xkern_numba_cpu._trace import Variable, either, outlined, span, traced, when
+from xkern_numba_cpu._trace import Variable, cast, either, element, outlined, span, traced, when
 
 ROWS = REGISTERS // 4
 VECTORS = 3
@@ -191,6 +191,8 @@ def multiply(
         hopeful = strip_at(x, count, row // width).survivors[0] * survivors.value >= count
         with when(hopeful):
             _plain_product(x, row, y, strips, count, block)
+        # Without the product, only a sum so far that dwarfs the whole chunk is certain.
+        depth = select(hopeful, cast(_certified_depth(x), element(x)), negligible(x))
         for s in span(0, strips):
             column = strip_at(y, count, s)
             for i in span(row, minimum(row + ROWS, rows)):
@@ -204,7 +206,7 @@ def multiply(
                 mantissa = Variable(select(plain != 0, m, 0))
                 exponent = Variable(select(plain != 0, shift + (n - 2 * top), MASKED))
                 before = exponent_so_far(sums, index, first, plain)
-                certain = maximum(before, exponent.value) >= shift - _certified_depth(x)
+                certain = maximum(before, exponent.value) >= shift - depth
                 with when(~all_lanes(certain), likely=False):
                     store(repaired, 0, select(certain, math.inf, before))
                     _repair((line.mantissas + lane, line.exponents + lane), column, count, repaired)

@@ -63,6 +63,21 @@ def check_large_batches(target: Target) -> None:
         problem.verify_sample(target, rng)
 
 
+def check_isolated_peaks(target: Target) -> None:
+    """A few terms of like size, far apart on the summed axis, among others that vanish."""
+    rng = np.random.default_rng(0)
+    batch, n, m = 20, 30, 2100
+    for dtype, depth in itertools.product(("float32", "float64"), (0, 12, 40, 200)):
+        a, c = rng.uniform(2000, 1e4, (n, m)), rng.uniform(-1e4, -2000, (batch, m))
+        for column in range(7, m, 300):
+            # The peak of exp(-a) itself lies in another column, higher by `depth`.
+            a[:, column], c[:, column] = rng.normal(size=n), rng.normal(size=batch)
+            a[:, column + 1] = -depth
+        u = rng.normal(size=(batch, m))
+        a, c, u = (x.astype(dtype) for x in (a, c, u))
+        Problem("exp_matmul", a, c, None, u, note=f"depth {depth}").verify_sample(target, rng)
+
+
 def check_long_sums(target: Target) -> None:
     """A million equal terms, which a running float32 sum gets wrong."""
     m = 1_000_000
