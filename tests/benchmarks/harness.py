@@ -1,5 +1,6 @@
 """Times xkern beside its peers. A module `rows_*.py` in this folder lists its rows in `ROWS`."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -35,6 +36,11 @@ class Row:
     build: Callable[[], Contest]
     slow_peers: tuple[str, ...] = ()
     """Peers that take long to start or run, and that `--quick` leaves out."""
+
+
+def natural_order(name):
+    """A key that sorts G2 before G10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(4), name)
 
 
 def synchronised(call, device):

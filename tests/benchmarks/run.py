@@ -20,7 +20,8 @@ for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 sys.path.insert(0, str(FOLDER.parent))
 
-from benchmarks.harness import run_row  # noqa: E402
+from benchmarks import report  # noqa: E402
+from benchmarks.harness import natural_order, run_row  # noqa: E402
 from xkern._interop.streams import device_names  # noqa: E402
 from xkern._options import usable_cores  # noqa: E402
 
@@ -30,7 +31,7 @@ LIBRARIES = ("numpy", "numba", "numba-cuda", "torch", "jax", "cupy-cuda13x", "po
 def all_rows():
     modules = [importlib.import_module(f"benchmarks.{p.stem}") for p in FOLDER.glob("rows_*.py")]
     rows = [row for module in modules for row in module.ROWS]
-    return sorted(rows, key=lambda row: re.sub(r"\d+", lambda n: n[0].zfill(3), row.name))
+    return sorted(rows, key=lambda row: natural_order(row.name))
 
 
 def hardware(device):
@@ -76,7 +77,7 @@ def main():
         "--record",
         nargs="?",
         type=Path,
-        const=FOLDER / "results",
+        const=report.RESULTS,
         help="write the results, by default to tests/benchmarks/results",
     )
     args = parser.parse_args()
@@ -98,6 +99,8 @@ def main():
         print(summary(row, record), flush=True)
         if args.record:
             save(args.record, row, record)
+    if args.record == report.RESULTS:
+        report.write()
     return int(failed)
 
 
