@@ -113,10 +113,10 @@ def raises(error):
 @pytest.mark.parametrize(
     ("module", "name", "replacement", "remedy"),
     [
-        (_probe.importlib.util, "find_spec", lambda name: None, "pip install"),
+        (_probe.importlib.util, "find_spec", lambda name: None, "`cuda13` extra"),
         (_driver, "device_count", raises(OSError()), "install a driver"),
         (_driver, "device_count", lambda: 0, "CUDA_VISIBLE_DEVICES"),
-        (_driver, "version", lambda: (12, 4), "cupy-cuda12x"),
+        (_driver, "version", lambda: (12, 4), "`cuda12` extra"),
         (_compiler, "nvrtc_version", raises(ImportError()), "reinstall"),
         (_compiler, "nvrtc_version", raises(RuntimeError()), "CUDA_PATH"),
     ],

@@ -1,0 +1,115 @@
+"""The plan for `exp_dot` as a certified matrix product on tensor cores."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from xkern.plugin import Plan
+from xkern_cupy_rawkernel._exp_dot_fused import bind_tiles
+from xkern_cupy_rawkernel._exp_dot_problem import THREADS, Problem, Side, power_of_two_above
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, ceil_div
+
+SINCE = 80
+"""The first compute capability whose tensor cores take bfloat16 and float64."""
+
+TILE_ROWS = 128
+TILE_COLUMNS = {"float32": 128, "float64": 64}
+
+_CHUNK = 32
+_CHUNK_BYTES = {"float32": 192, "float64": 256}
+_STAGE_BYTES = 48 * 1024
+_MAX_GROUPS = 65_535
+
+
+class Panel(NamedTuple):
+    """The part of the results whose factors are held at once, in whole tiles."""
+
+    groups: int
+    rows: int
+    columns: int
+
+
+def factors_kernel(working: str) -> Kernel:
+    return Kernel("exp_dot_product.cu", f"exp_dot_factors<{CTYPE[working]}>", since=SINCE)
+
+
+def product_kernel(working: str, stages: int) -> Kernel:
+    return Kernel("exp_dot_product.cu", f"exp_dot_product<{CTYPE[working]}, {stages}>", since=SINCE)
+
+
+def _row_bytes(p: Problem) -> int:
+    return ceil_div(p.depth, _CHUNK) * _CHUNK_BYTES[p.working]
+
+
+def largest_panel(p: Problem, budget: int) -> Panel | None:
+    """The panel that needs the fewest passes within `budget`, or None if no tile fits."""
+    room = budget // (_row_bytes(p) + 4)
+    wide = TILE_COLUMNS[p.working]
+    down, across = ceil_div(p.rows, TILE_ROWS), ceil_div(p.columns, wide)
+    if room < TILE_ROWS + wide:
+        return None
+
+    def even(count: int, most: int) -> int:
+        return ceil_div(count, ceil_div(count, max(most, 1)))
+
+    rows = TILE_ROWS * even(down, max(room // 2, room - across * wide) // TILE_ROWS)
+    columns = wide * even(across, (room - rows) // wide)
+    return Panel(even(p.groups, min(room // (rows + columns), _MAX_GROUPS)), rows, columns)
+
+
+def product_plan(gpu: Gpu, p: Problem, panel: Panel) -> Plan:
+    """Factors and their product for each panel, and then one launch of repairs."""
+    info = np.finfo(p.working)
+    # Factors reach 2^(top + 1), so that no sum overflows. Underflow then changes each of a term's
+    # two factors by at most 2·tiny, and so a sum of at least `least` by at most 4ε of itself.
+    top = (info.maxexp - 4 - p.depth.bit_length()) // 2
+    least = p.depth * 2.0 ** (top + 1) * float(info.tiny) / float(info.eps)
+    stages = min(gpu.max_shared // _STAGE_BYTES, 4)
+    left = _bind_factors(gpu, p, p.left, p.rows, (panel.groups, panel.rows), top)
+    right = _bind_factors(gpu, p, p.right, p.columns, (panel.groups, panel.columns), top)
+    product = gpu.bind(
+        product_kernel(p.working, stages),
+        grid=(panel.rows // TILE_ROWS * panel.columns // TILE_COLUMNS[p.working], panel.groups),
+        block=THREADS,
+        pointers=14,
+        constants=(p.struct(), panel.rows, panel.columns, least),
+        shared=stages * _STAGE_BYTES,
+    )
+    repair, order = bind_tiles(gpu, p, repair=True), p.address_order()
+    sizes = [panel.groups * n * each for n in panel[1:] for each in (_row_bytes(p), 4)]
+    *offsets, scratch_bytes = itertools.accumulate(sizes, initial=0)
+    groups, rows, columns = map(range, (0, 0, 0), (p.groups, p.rows, p.columns), panel)
+
+    def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        at = order(addresses)
+        parts = [scratch + offset for offset in offsets]
+        for group, column, row in itertools.product(groups, columns, rows):
+            if row == 0:
+                right(stream, at[1], at[4], *parts[2:], group, column)
+            if column == 0 or len(rows) > 1:
+                left(stream, at[0], at[3], *parts[:2], group, row)
+            product(stream, *at, *parts, group, row, column)
+        repair(stream, *at)
+
+    kind = "float64" if p.working == "float64" else "split bfloat16"
+    description = f"certified {kind} product in panels of {panel.rows} × {panel.columns}"
+    return Plan(run, scratch_bytes, description)
+
+
+def _bind_factors(
+    gpu: Gpu, p: Problem, side: Side, rows: int, panel: tuple[int, int], top: int
+) -> Launch:
+    groups, height = panel
+    inner = 8 if side.rows_are_adjacent else 1
+    lanes = min(max(power_of_two_above(p.depth // 16), 8), THREADS // inner)
+    return gpu.bind(
+        factors_kernel(p.working),
+        grid=(height * lanes // (2 * THREADS), groups),
+        block=THREADS,
+        pointers=6,
+        constants=(side.struct(), p.groups, rows, p.depth, height, top, (inner, lanes)),
+    )

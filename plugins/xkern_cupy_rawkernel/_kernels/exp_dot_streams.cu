@@ -1,0 +1,74 @@
+// exp_dot for thin and small problems, straight from global memory, whose bandwidth bounds it.
+//
+// A team of threads sums R rows against one column, each thread taking N neighbouring steps of
+// the depth at a time. Teams that read the same rows are neighbours, so that the cache serves all
+// but the first. Where there are few results, the grid's y axis cuts the depth into slices, whose
+// sums `exp_dot_merge` joins.
+#include "exp_dot.cuh"
+
+template <class W, int R, int N>
+__global__ void __launch_bounds__(kThreads, kSame<W, float> ? 3 : 2)
+    exp_dot_streams(EXP_DOT_OPERANDS, Scaled<W>* partial, const __grid_constant__ Layouts is,
+                    Teams teams, i64 bands, i64 slice) {
+  const Problem p = EXP_DOT_PROBLEM(is);
+  const u64 team = u64(blockIdx.x) * teams.count() + teams.team();
+  const u64 cell = team >> (__ffs(int(teams.inner)) - 1), band = cell / u64(is.columns);
+  const i64 column = cell - band * is.columns, group = band / u64(bands);
+  const i64 row = (band - group * bands) * teams.inner * R + (team & (teams.inner - 1));
+  const bool active = group < is.groups && row < is.rows;
+
+  ScaledSum<W> sums[R];
+  const i64 stop = active ? min(is.depth, (blockIdx.y + 1) * slice) : 0;
+  for (i64 k = blockIdx.y * slice + teams.lane() * N; k < stop; k += teams.lanes * N) {
+    const Patch rows{group, row, teams.inner, is.rows, k, is.depth};
+    const Patch one{group, column, 1, is.columns, k, is.depth};
+    Factors<W, R, N> left;
+    Factors<W, 1, N> right;
+    left.load(p.left, rows);
+    right.load(p.right, one);
+    right.split(p.right, one);
+    left.split(p.left, rows);
+#pragma unroll
+    for (int r = 0; r < R; ++r) {
+      auto power = [&](int n) { return left.at[r][n].power + right.at[0][n].power; };
+      int peak = power(0);
+      for_each<1, N>([&](int, int n) { peak = max(peak, power(n)); });
+      sums[r].raise(peak);
+      for_each<1, N>([&](int, int n) {
+        sums[r].add(left.at[r][n].mantissa * right.at[0][n].mantissa, power(n));
+      });
+      sums[r].end_run();
+    }
+  }
+
+  Scaled<W> totals[R], results[R][1];
+  for_each<R, 1>([&](int r, int) { totals[r] = sums[r].value(); });
+  teams.reduce(totals, [](Scaled<W> x, Scaled<W> y) { return x + y; });
+  const Patch at{group, row, teams.inner, is.rows, column, is.columns};
+  u32 unknown = 0;
+  if (active && teams.lane() == 0) {
+    for_each<R, 1>([&](int r, int) {
+      results[r][0] = totals[r];
+      const i64 result = (group * is.rows + at.row_at(r)) * is.columns + column;
+      if (gridDim.y > 1 && at.holds(r, 0)) partial[result * gridDim.y + blockIdx.y] = totals[r];
+    });
+    if (gridDim.y == 1) unknown = finish_patch(p, at, results);
+  }
+  settle<1>(p, at, unknown);
+}
+
+// One warp for each result.
+template <class W>
+__global__ void __launch_bounds__(kThreads)
+    exp_dot_merge(EXP_DOT_OPERANDS, const Scaled<W>* partial, const __grid_constant__ Layouts is,
+                  i64 slices) {
+  const Problem p = EXP_DOT_PROBLEM(is);
+  const i64 result = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarp, line = result / is.columns;
+  const Patch at{line / is.rows, line % is.rows, 1, is.rows, result % is.columns, is.columns};
+  if (at.group >= is.groups) return;
+  const int lane = threadIdx.x % kWarp;
+  ScaledSum<W> sum;
+  for (int n = lane; n < slices; n += kWarp) sum.add_one(partial[result * slices + n]);
+  const Scaled<W> total[1][1] = {{warp_total(sum.value())}};
+  settle<1>(p, at, lane == 0 ? finish_patch(p, at, total) : 0);
+}

@@ -1,0 +1,66 @@
+"""Chooses among the three ways to compute `exp_dot`, by a rough model of their times."""
+
+from __future__ import annotations
+
+import math
+
+from xkern.plugin import Plan, Spec
+from xkern_cupy_rawkernel import _exp_dot_fused as fused
+from xkern_cupy_rawkernel import _exp_dot_product as product
+from xkern_cupy_rawkernel._exp_dot_problem import Problem
+from xkern_cupy_rawkernel._runtime import Gpu, ceil_div, gpu_for
+
+DEFAULT_SCRATCH = 256 * 2**20
+"""The most scratch that a plan takes, whatever the budget."""
+
+KERNELS = [
+    fused.streams_kernel("float32", 4, 4),
+    fused.streams_kernel("float32", 4, 1),
+    fused.streams_kernel("float64", 1, 4),
+    fused.merge_kernel("float32"),
+    fused.tiles_kernel("float32"),
+    *(product.factors_kernel(working) for working in ("float32", "float64")),
+    product.product_kernel("float32", 4),
+    product.product_kernel("float64", 2),
+]
+
+# Cycles of one multiprocessor: for a term in each kernel, for splitting and storing a factor, for
+# a result, and for the host to make a launch. Only their ratios matter.
+_STREAM_TERM = {"float32": 0.25, "float64": 1.0}
+_TILE_TERM = {"float32": 0.05, "float64": 0.09}
+_PRODUCT_TERM = {"float32": 0.005, "float64": 0.011}
+_FACTOR = 1.0
+_RESULT = 1.5
+_LAUNCH = 8000
+
+
+def plan(spec: Spec) -> Plan:
+    gpu, problem = gpu_for(spec.device), Problem.of(spec)
+    budget = DEFAULT_SCRATCH if spec.max_memory is None else min(spec.max_memory, DEFAULT_SCRATCH)
+    tiled = problem.transposed() if problem.result_is_column_major else problem
+    panel = product.largest_panel(tiled, budget) if gpu.capability >= product.SINCE else None
+    streams, tiles = _streams_cycles(gpu, problem), _tiles_cycles(gpu, tiled)
+    if panel and _product_cycles(gpu, tiled, panel) < min(streams, tiles):
+        return product.product_plan(gpu, tiled, panel)
+    if tiles < streams:
+        return fused.tiles_plan(gpu, tiled)
+    return fused.streams_plan(gpu, problem, budget)
+
+
+def _streams_cycles(gpu: Gpu, p: Problem) -> float:
+    return p.results * (p.depth * _STREAM_TERM[p.working] + _RESULT) / gpu.multiprocessors
+
+
+def _tiles_cycles(gpu: Gpu, p: Problem) -> float:
+    tiles = p.groups * ceil_div(p.rows, fused.TILE) * ceil_div(p.columns, fused.TILE)
+    each = fused.TILE**2 * (max(p.depth, 32) * _TILE_TERM[p.working] + _RESULT)
+    return ceil_div(tiles, gpu.multiprocessors) * each
+
+
+def _product_cycles(gpu: Gpu, p: Problem, panel: product.Panel) -> float:
+    area = product.TILE_ROWS * product.TILE_COLUMNS[p.working]
+    waves = ceil_div(math.prod(panel) // area, gpu.multiprocessors)
+    multiplying = waves * area * (max(p.depth, 32) * _PRODUCT_TERM[p.working] + _RESULT)
+    factors = panel.groups * (min(panel.rows, p.rows) + min(panel.columns, p.columns)) * p.depth
+    panels = math.prod(map(ceil_div, (p.groups, p.rows, p.columns), panel))
+    return panels * (multiplying + factors * _FACTOR / gpu.multiprocessors + 3 * _LAUNCH)

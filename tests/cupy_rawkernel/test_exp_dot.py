@@ -1,0 +1,117 @@
+"""Each way to compute `exp_dot`, forced on inputs for which the planner might choose another."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import xkern
+from support import cuda_emulator
+from support.backends import installed
+from support.targets import EXAMPLES, require
+from xkern import testing
+from xkern.testing._drawing import laid_out
+from xkern.testing._exp_problems import make_problem
+from xkern_cupy_rawkernel import _exp_dot_fused as fused
+from xkern_cupy_rawkernel import _exp_dot_product as product
+from xkern_cupy_rawkernel._exp_dot_problem import Problem
+from xkern_cupy_rawkernel._runtime import gpu_for
+
+WAYS = {
+    "streams": fused.streams_plan,
+    "tiles": lambda gpu, p, budget: fused.tiles_plan(gpu, p),
+    "product": lambda gpu, p, budget: product.product_plan(
+        gpu, p, product.largest_panel(p, budget)
+    ),
+}
+EMULATED = [pytest.mark.cuda_toolchain, cuda_emulator.needs_emulator]
+
+
+@pytest.fixture(
+    params=[pytest.param("emulated", marks=EMULATED), pytest.param("real", marks=pytest.mark.gpu)]
+)
+def target(request, way):
+    real = request.param == "real"
+
+    def plan(spec):
+        gpu = gpu_for(spec.device) if real else cuda_emulator.HOPPER
+        return WAYS[way](gpu, Problem.of(spec), spec.max_memory or 2**26)
+
+    name = f"{request.param}-{way}"
+    if real:
+        base = require(testing.Target("cupy-rawkernel", "cupy", "cuda", EXAMPLES))
+    else:
+        base = testing.Target(name, examples=EXAMPLES // 4)
+    with installed(name, plan, devices=None, namespaces=None):
+        yield dataclasses.replace(base, backend=name)
+
+
+def shared_a(batch, n, m, dtype, *values, operation="exp_matmul"):
+    shapes = [(n, m), (batch, m), (batch, n), (batch, m)]
+    return make_problem(np.random.default_rng(0), operation, shapes, [dtype] * 4, *values)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("check", ["accuracy", "primitive", "known_answers"])
+def test_conformance(target, check):
+    testing.checks("cupy-rawkernel")[f"exp_products.{check}"](target)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_several_tiles_and_chunks(target, dtype):
+    for layout, *values in [("", 1.0), ("transposed", 3000.0, "whole range", "anything")]:
+        problem = shared_a(131, 136, 164, dtype, *values)
+        problem = dataclasses.replace(problem, a=laid_out(problem.a, layout))
+        problem.verify_sample(target, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("size", [5e5, 2e6, 2e7, 1e9, 1e30])
+def test_exponents_beyond_the_integer_powers(target, dtype, size):
+    a = np.array([[size, size], [-size, 0], [0, size], [np.inf, np.inf]], dtype)
+    c = np.array([[0, 0], [-size, -np.inf], [size, size]], dtype)
+    expected = np.logaddexp.reduce(c[:, None].astype(float) - a, axis=-1)
+    got = target.call(xkern.log_exp_matmul, a, c)
+    np.testing.assert_allclose(got, expected, rtol=1e-6, atol=16 * np.finfo(dtype).eps * size)
+
+
+@pytest.mark.parametrize("way", ["streams"])
+@pytest.mark.parametrize("layout", ["", "transposed"])
+def test_long_sums_are_cut_into_slices(target, layout):
+    problem = shared_a(2, 5, 40_001, "float32", 300.0, "normal", "masks")
+    problem = dataclasses.replace(problem, a=laid_out(problem.a, layout))
+    arrays = map(target.array, problem.arguments)
+    assert xkern.explain(xkern.exp_matmul, *arrays, backend=target.backend).scratch_bytes
+    problem.verify(target)
+
+
+@pytest.mark.parametrize("way", ["product"])
+def test_panels_under_a_budget(target):
+    problem = shared_a(140, 270, 20, "float32", 10.0)
+    dataclasses.replace(problem, options={"max_memory": 60_000}).verify(target)
+
+
+@pytest.mark.parametrize("way", ["product"])
+@pytest.mark.parametrize(("dtype", "spread"), [("float32", 60.0), ("float64", 700.0)])
+def test_moderate_ranges_need_no_repair(target, monkeypatch, dtype, spread):
+    monkeypatch.setattr(product, "bind_tiles", lambda *_, repair: lambda *_: None)
+    shared_a(17, 19, 93, dtype, spread, "positive", "masks").verify(target)
+
+
+@pytest.mark.cuda_toolchain
+@cuda_emulator.needs_emulator
+@pytest.mark.parametrize(
+    ("gpu", "shape", "way"),
+    [
+        (cuda_emulator.HOPPER, (1, 512, 512), "threads to a sum"),
+        (cuda_emulator.HOPPER, (512, 512, 512), "certified"),
+        (cuda_emulator.TURING, (512, 512, 512), "in tiles"),
+    ],
+)
+def test_planner_chooses_by_shape_and_device(gpu, shape, way):
+    batch, n, m = shape
+    a, c = np.zeros((n, m), np.float32), np.zeros((batch, m), np.float32)
+    with cuda_emulator.emulating(gpu) as name:
+        assert way in str(xkern.explain(xkern.exp_matmul, a, c, backend=name))
