@@ -43,6 +43,12 @@ def device_of(x: Any) -> Device | None:
     return None if kind is None else Device(kind, int(ordinal) if kind == "cuda" else 0)
 
 
+def address_in(capsule: object) -> int:
+    """The address of the first element of the array that `capsule` describes."""
+    tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    return int((tensor.data or 0) + tensor.byte_offset)
+
+
 def as_cuda_interface(name: str, x: Any) -> tuple[dict[str, Any], object]:
     """A `__cuda_array_interface__` for `x`, and the capsule that keeps its memory alive."""
     capsule = x.__dlpack__(stream=_LEGACY_STREAM)

@@ -21,7 +21,6 @@ from xkern._contract import Array, Device
 from xkern._interop import dlpack, streams
 from xkern._interop.jax_arrays import LIBRARY
 from xkern._interop.library import alignment_of
-from xkern._interop.numpy_arrays import address_of
 from xkern._options import Options
 from xkern._routing import prepare
 from xkern._runners import SCRATCH_ALIGNMENT, ArrayRunner, PointerRunner, Runner
@@ -99,8 +98,7 @@ class _Callback:
         return buffer_callback(self._launch, types)(*arrays)[: len(self._call.results)]
 
     def _launch(self, context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
-        address = _host_address if self._on_host else _device_address
-        addresses = [*spread(self._call, list(map(address, inputs)), 0), *map(address, outputs)]
+        addresses = [*spread(self._call, list(map(_address, inputs)), 0), *map(_address, outputs)]
         runner, scratch = self._runner, 0
         if runner.scratch_bytes:
             scratch = -(-addresses.pop() // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
@@ -130,10 +128,6 @@ class _Callback:
         return self._replanned[device, alignments]
 
 
-def _host_address(buffer: Any) -> int:
-    return address_of(np.asarray(buffer))
-
-
-def _device_address(buffer: Any) -> int:
-    # The CUDA array interface has no bfloat16.
+def _address(buffer: Any) -> int:
+    # Unlike the array interfaces, DLPack has bfloat16 and is the same on every device.
     return dlpack.address_in(buffer.__dlpack__())

@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from xkern._contract import Array
@@ -88,16 +90,42 @@ def _result_skeleton(number: int) -> Skeleton:
     return _sites[number].result
 
 
-@torch.compiler.assume_constant_result
 def _keep(x: object) -> str:
+    """The name of `x` in `_objects`."""
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_keep_traced)
+        return _latest_name()
     name = f"at_{id(x)}"
     setattr(_objects, name, x)
     return name
 
 
+def _keep_traced(context: Any) -> None:
+    """Keeps what `x` stands for, guarded by identity.
+
+    Dynamo itself guards only a function's code, and would take two closures for the same.
+    """
+    variable = context.get_local("x")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    if variable.source:
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    if variable.is_python_constant():
+        vars(_objects)["latest"] = _keep(variable.as_python_constant())
+    elif variable.source and hasattr(variable, "value"):
+        vars(_objects)["latest"] = _keep(variable.value)
+    else:
+        context.graph_break(f"xkern needs {variable} to be made outside the compiled function")
+
+
+@torch.compiler.assume_constant_result
+def _latest_name() -> str:
+    return str(_objects.latest)
+
+
 @torch.compiler.assume_constant_result
 def _field_names(cls: type) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(cls))
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
+    return getattr(cls, "_fields", ()) if issubclass(cls, tuple) else ()
 
 
 def _take_apart(x: Any, arrays: list[Array]) -> Skeleton:
@@ -112,12 +140,11 @@ def _take_apart(x: Any, arrays: list[Array]) -> Skeleton:
         return "literal", guard_scalar(x)
     keys: tuple[Any, ...] = ()
     if isinstance(x, (tuple, list)):
-        kind, parts = "record" if hasattr(type(x), "_fields") else "sequence", list(x)
+        kind, parts = "sequence", list(x)
     elif isinstance(x, dict):
         kind, keys, parts = "dict", tuple(x), list(x.values())
-    elif hasattr(type(x), "__dataclass_fields__"):
-        kind, keys = "dataclass", _field_names(type(x))
-        parts = [getattr(x, key) for key in keys]
+    elif keys := _field_names(type(x)):
+        kind, parts = "dataclass", [getattr(x, key) for key in keys]
     else:
         return "object", _keep(x)
     return kind, _keep(type(x)), keys, tuple([_take_apart(part, arrays) for part in parts])
@@ -135,9 +162,7 @@ def _put_together(skeleton: Skeleton, tensors: Iterator[Array], construct: bool 
     cls = getattr(_objects, name)
     parts = [_put_together(part, tensors, construct) for part in skeletons]
     if kind == "sequence":
-        return cls(parts)
-    if kind == "record":
-        return cls(*parts)
+        return cls(*parts) if _field_names(cls) else cls(parts)
     fields = dict(zip(keys, parts, strict=True))
     if kind == "dict":
         return fields
