@@ -111,6 +111,14 @@ class Library:
 
     # Derivatives and tracing.
 
+    def detach(self, x: Array) -> Array:
+        """`x` as a constant, through which no derivative passes."""
+        return x
+
+    def concrete(self, x: Array) -> bool:
+        """Whether the values of `x` can be read now."""
+        return True
+
     def intercepts(self, arrays: Sequence[Array | None]) -> bool:
         """Whether a call on `arrays` is being recorded or traced."""
         return False
