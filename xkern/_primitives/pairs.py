@@ -1,0 +1,104 @@
+"""`pair_matrix`, `pair_matmul` and `pair_moment`, defined in full in docs/kernel-primitives.md."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from xkern._call import Call, Labels, Primitive
+from xkern._contract import FrozenMap
+from xkern._derivatives import Backward, Labelled
+from xkern._primitives import pairs_derivative, pairs_reference
+
+_COMMON = (("g", "i", "k"), ("g", "j", "k"), ("g", "k"), ("g",), ("g",), ("g", "j"), ("g", "i"))
+_V, _G, _W = ("g", "j", "t"), ("g", "i", "t"), ("g", "i", "j")
+_DOT_PROFILES = ("polynomial", "tanh")
+
+
+class Profile(NamedTuple):
+    """The function φ of a pair's s."""
+
+    name: str
+    degree: int = 0
+    function: Callable[[float], float] | None = None
+    derivative: Callable[[float], float] | None = None
+    """The user's φ′, which only the core reads."""
+    dot: bool = False
+    """Whether the user's function takes a dot product."""
+
+    def params(self, **more: Any) -> FrozenMap[Any]:
+        return FrozenMap[Any](
+            form="dot" if self.dot or self.name in _DOT_PROFILES else "distance",
+            profile=self.name,
+            degree=self.degree,
+            function=self.function,
+            derivative=self.derivative,
+            **more,
+        )
+
+
+def _derivative(backward: Backward) -> Sequence[Labelled | None]:
+    return pairs_derivative.derivative(backward, PAIR_MOMENT)
+
+
+PAIR_MATRIX = Primitive(
+    name="pair_matrix",
+    roles=FrozenMap(g="parallel", i="parallel", j="parallel", k="whole"),
+    operand_axes=_COMMON,
+    result_axes=(_W,),
+    reference=pairs_reference.matrix,
+    derivative=_derivative,
+)
+
+PAIR_MATMUL = Primitive(
+    name="pair_matmul",
+    roles=FrozenMap(g="parallel", i="parallel", t="parallel", j="reduced", k="whole"),
+    operand_axes=(*_COMMON, _V),
+    result_axes=(_G,),
+    reference=pairs_reference.matmul,
+    derivative=_derivative,
+    empty_value=lambda params: -math.inf if params["log"] else 0.0,
+)
+
+PAIR_MOMENT = Primitive(
+    name="pair_moment",
+    roles=FrozenMap(g="parallel", i="parallel", j="reduced", k="whole", t="whole"),
+    operand_axes=(*_COMMON, _V, _G, _W),
+    result_axes=(("g", "i", "k"), ("g", "i")),
+    reference=pairs_reference.moment,
+)
+
+# In a call, the labels "i", "j" and "k" are those axes. The columns of V are labelled "t" in a
+# moment, and may be anything in a product, where dispatch can then give t to a longer batch axis.
+
+
+def matrix_call(
+    profile: Profile,
+    operands: Sequence[Labels | None],
+    result: Labels,
+    dtype: str,
+    working: str,
+    *,
+    symmetric: bool = False,
+) -> Call:
+    """A call on operands X, Y, sigma, gamma, beta, C, D with these labels."""
+    params = profile.params(symmetric=symmetric)
+    return Call(PAIR_MATRIX, tuple(operands), (result,), (dtype,), working, params)
+
+
+def matmul_call(
+    profile: Profile, operands: Sequence[Labels | None], result: Labels, dtype: str, working: str
+) -> Call:
+    """A call on the operands of `matrix_call` and V. Without V it is the log form."""
+    params = profile.params(log=operands[-1] is None)
+    return Call(PAIR_MATMUL, tuple(operands), (result,), (dtype,), working, params)
+
+
+def moment_call(
+    profile: Profile, operands: Sequence[Labels | None], batch: Labels, working: str, power: int = 1
+) -> Call:
+    """A call on the operands of `matrix_call` and V, G, W."""
+    results = (*batch, "i", "k"), (*batch, "i")
+    params = profile.params(power=power)
+    return Call(PAIR_MOMENT, tuple(operands), results, (working,) * 2, working, params)

@@ -1,0 +1,156 @@
+"""The gradients of `pair_matrix` and `pair_matmul`.
+
+Those of the points and parameters come from `pair_moment`, run once from each side. That of V is
+the product from the other side. The log form is the plain one with `D − O` for D and ones for V.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from xkern._call import Call, Labels, Primitive
+from xkern._contract import FrozenMap
+from xkern._derivatives import Backward, Labelled
+
+_X, _Y, _SIGMA, _GAMMA, _BETA, _C, _D, _V, _G, _W = range(10)
+_MIRROR = (_Y, _X, _SIGMA, _GAMMA, _BETA, _D, _C, _G, _V, _W)
+_EXCHANGE: dict[Any, Any] = {"i": "j", "j": "i"}
+
+
+def derivative(backward: Backward, moment: Primitive) -> list[Labelled | None]:
+    """The rule of both primitives. `moment` is `pair_moment`."""
+    needed, (cotangent,) = backward.needed, backward.cotangents
+    assert cotangent is not None
+    operands = _moment_operands(backward, cotangent)
+    gradients: list[Labelled | None] = [None] * len(needed)
+    if any(needed[:_C]):
+        gradients[:_C] = _of_geometry(backward, moment, operands)
+    if operands[_W]:
+        (result,) = backward.results
+        if needed[_C] or needed[_D]:
+            gradients[_C] = gradients[_D] = _times(backward, cotangent, result)
+        return gradients
+
+    log = backward.call.params["log"]
+    if needed[_C] or needed[_V]:
+        labels = tuple(_EXCHANGE.get(x, x) for x in cotangent.labels)
+        transposed = _transposed_product(backward, operands, labels)
+        gradients[_V], v = transposed, operands[_V]
+        if needed[_C] and v:
+            gradients[_C] = transposed if log else _times(backward, transposed, v)
+    if needed[_D]:
+        (result,) = backward.results
+        if log:
+            kept = backward.xp.where(result.array == -math.inf, 0.0, cotangent.array)
+            gradients[_D] = Labelled(kept, result.labels)
+        else:
+            gradients[_D] = _times(backward, cotangent, result)
+    return gradients
+
+
+def _moment_operands(backward: Backward, cotangent: Labelled) -> list[Labelled | None]:
+    operands, params = list(backward.operands), backward.call.params
+    if "log" not in params:
+        return [*operands, None, None, cotangent]
+    if params["log"]:
+        xp, (result,), offset = backward.xp, backward.results, operands[_D]
+        shifted = -result.array
+        if offset:
+            shifted = shifted + backward.align(offset, result.labels)
+        shifted = xp.where(result.array == -math.inf, -math.inf, shifted)
+        operands[_D] = Labelled(shifted, result.labels)
+        one = backward.library.full((), 1.0, backward.call.working, result.array)
+        operands[_V] = Labelled(one, ())
+    return [*operands, cotangent, None]
+
+
+def _exchanged(x: Labelled) -> Labelled:
+    return Labelled(x.array, tuple(_EXCHANGE.get(label, label) for label in x.labels))
+
+
+def _mirrored(operands: Sequence[Labelled | None]) -> list[Labelled | None]:
+    """A moment's operands with the two sides exchanged."""
+    return [x and _exchanged(x) for x in (operands[at] for at in _MIRROR)]
+
+
+def _transposed_product(
+    backward: Backward, operands: Sequence[Labelled | None], labels: Labels
+) -> Labelled:
+    """KᵀG, with these labels."""
+    call = backward.call._replace(
+        results=(backward.results[0].labels,),
+        result_dtypes=(backward.call.working,),
+        params=FrozenMap(backward.call.params, log=False),
+    )
+    return Labelled(backward.run(call, _mirrored(operands)[:_G])[0].array, labels)
+
+
+def _times(backward: Backward, x: Labelled, factor: Labelled) -> Labelled:
+    """The product, where `factor` varies along no label that `x` lacks."""
+    working = backward.call.working
+    aligned = backward.cast(backward.align(factor, x.labels), working)
+    return Labelled(backward.cast(x.array, working) * aligned, x.labels)
+
+
+def _with_columns_joined(
+    backward: Backward, operands: Sequence[Labelled | None]
+) -> tuple[list[Labelled | None], Labels]:
+    """Join into t the labels along which only V and G vary. Also gives the other batch labels."""
+    xp, sizes, operands = backward.xp, backward.sizes(), list(operands)
+    free = [label for label in backward.results[0].labels if label not in ("i", "j")]
+    if operands[_W]:
+        return operands, tuple(free)
+    shared = {label for x in operands[:_V] if x for label in x.labels}
+    columns = tuple(label for label in free if label not in shared)
+    for at in (_V, _G):
+        if (x := operands[at]) and columns:
+            rest = tuple(label for label in x.labels if label not in columns)
+            array = backward.align(x, rest + columns)
+            shape = (*array.shape[: len(rest)], math.prod(sizes[label] for label in columns))
+            operands[at] = Labelled(xp.reshape(array, shape), (*rest, "t"))
+    return operands, tuple(label for label in free if label in shared)
+
+
+def _of_geometry(
+    backward: Backward, primitive: Primitive, operands: Sequence[Labelled | None]
+) -> list[Labelled | None]:
+    """The gradients of X, Y, sigma, gamma and beta."""
+    needed, call = backward.needed, backward.call
+    params = {name: call.params[name] for name in ("form", "profile", "degree")}
+    if params["profile"] == "user" and call.params["derivative"] is None:
+        raise NotImplementedError(
+            "this kernel has no derivative, so only the vectors that it multiplies can be "
+            "differentiated; give it one, as in Radial(fn, derivative=dfn)"
+        )
+    params.update(function=call.params["derivative"], derivative=None)
+    operands, batch = _with_columns_joined(backward, operands)
+
+    @functools.cache
+    def moment(side: int, power: int = 1) -> list[Labelled]:
+        results = (*batch, "i", "k"), (*batch, "i")
+        settings = FrozenMap(params, power=power)
+        inner = Call(primitive, (), results, (call.working,) * 2, call.working, settings)
+        if side == _X:
+            return backward.run(inner, operands)
+        return list(map(_exchanged, backward.run(inner, _mirrored(operands))))
+
+    gradients: list[Labelled | None] = [None] * _C
+    sigma, scale = operands[_SIGMA], operands[_GAMMA]
+    if sigma:
+        scale = Labelled(2 / backward.cast(sigma.array, call.working), sigma.labels)
+    assert scale is not None
+    for side in (_X, _Y):
+        if needed[side]:
+            gradients[side] = _times(backward, moment(side)[0], scale)
+    side = _Y if needed[_Y] and not needed[_X] else _X
+    if needed[_SIGMA] and sigma:
+        sums = moment(side, 2)[0] if "k" in sigma.varying() else moment(side)[1]
+        gradients[_SIGMA] = _times(backward, sums, Labelled(-scale.array, scale.labels))
+    if needed[_GAMMA] and (points := operands[side]):
+        gradients[_GAMMA] = _times(backward, moment(side)[0], points)
+    if needed[_BETA]:
+        gradients[_BETA] = moment(side)[1]
+    return gradients

@@ -1,0 +1,205 @@
+"""Calls of the pair primitives on point sets where simple distance formulas fail."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from xkern._dispatch import run
+from xkern._options import Options
+from xkern._primitives.pairs import Profile, matmul_call, matrix_call, moment_call
+from xkern.testing._drawing import EDGES, LAYOUTS, generators, laid_out, rounded
+from xkern.testing._pair_oracle import Pairs
+from xkern.testing._target import Target
+
+CLOUDS = ("normal", "far", "clusters", "duplicates", "tiny sigma", "unscaled", "outlier", "nan")
+FORMS = ("matrix", "symmetric", "matmul", "log", "moment", "moment of W", "moment 2")
+SMOOTH = tuple(map(Profile, ("gaussian", "matern32", "matern52")))
+WITH_OFFSETS = tuple(map(Profile, ("gaussian", "laplacian", "gaussian_cost", "laplacian_cost")))
+DISTANCES = (*SMOOTH, Profile("laplacian"))
+DOTS = (Profile("polynomial", 1), Profile("polynomial", 3), Profile("tanh"))
+_AXES = ("gik", "gjk", "gk", "g", "g", "gj", "gi", "gjt", "git", "gij")
+
+
+def cauchy(s: float) -> float:
+    return 1 / (1 + s * s) if s > 1 else 1 - s / 2
+
+
+def cauchy_slope(s: float) -> float:
+    return -2 * s / (1 + s * s) / (1 + s * s) if s > 1 else -0.5
+
+
+def make_points(
+    rng: np.random.Generator, cloud: str, g: int, n: int, m: int, d: int, per_feature: bool = False
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """x, y and sigma, (g, 1) or (g, d), such that many pairs are within a few sigma."""
+    points = rng.normal(size=(g, n + m, d)) / math.sqrt(d) * rng.choice([0.3, 1, 3])
+    sigma = rng.uniform(0.7, 1.5, (g, d if per_feature else 1))
+    if cloud == "far":
+        points += rng.normal(size=(g, 1, d)) * 1e4
+    elif cloud == "clusters":
+        points += (rng.normal(size=(3, d)) * 300)[rng.integers(3, size=(g, n + m))]
+    elif cloud in ("duplicates", "tiny sigma"):
+        distinct = rng.integers(max(1, min(n, m) // 2), size=n + m)
+        noise = rng.normal(size=points.shape) * rng.choice([0, 1e-3, 1e-5], (n + m, 1))
+        points = points[:, distinct] + noise / math.sqrt(d)
+        if cloud == "tiny sigma":
+            sigma *= rng.choice([1e-3, 1e-5, 1e-25])
+    elif cloud == "unscaled":
+        scale = 10.0 ** rng.uniform(-4, 4, d)
+        points, sigma = points * scale, sigma * (scale if per_feature else scale.max() / d**0.5)
+    elif cloud == "outlier":
+        points[:, rng.integers(n + m, size=2)] *= rng.choice([1e4, 1e25])
+    elif cloud == "nan":
+        points[0, rng.integers(n + m), rng.integers(d)] = np.nan
+    return points[:, :n], points[:, n:], sigma
+
+
+@dataclass(frozen=True)
+class Problem:
+    form: str
+    profile: Profile
+    operands: Sequence[np.ndarray | None] = dataclasses.field(repr=False)
+    """X, Y, sigma, gamma, beta, C, D, V, G, W, each with all of its axes."""
+    dtype: str
+    working: str
+    note: str = ""
+    max_memory: int | None = None
+
+    def solve(self, target: Target) -> list[np.ndarray]:
+        labels = [
+            None if x is None else tuple(axes) for x, axes in zip(self.operands, _AXES, strict=True)
+        ]
+        types = self.dtype, self.working
+        if self.form in ("matrix", "symmetric"):
+            symmetric = self.form == "symmetric"
+            call = matrix_call(self.profile, labels[:7], tuple("gij"), *types, symmetric=symmetric)
+        elif self.form in ("matmul", "log"):
+            result = tuple("git" if self.form == "matmul" else "gi")
+            call = matmul_call(self.profile, labels[:8], result, *types)
+        else:
+            profile = self.profile._replace(function=self.profile.derivative)
+            call = moment_call(profile, labels, ("g",), self.working, self.power)
+        if target.library == "array_api_strict" and target.backend != "reference":
+            target = dataclasses.replace(target, library="numpy")
+        options = Options(backend=target.backend, max_memory=self.max_memory)
+        with target.precision():
+            arrays = [target.array(x) for x in self.operands[: len(call.operands)]]
+            if self.form == "symmetric":
+                arrays[1] = arrays[0]
+            return [target.numpy(x) for x in run(call, arrays, options)]
+
+    @property
+    def power(self) -> int:
+        return 2 if self.form == "moment 2" else 1
+
+    def verify(self, target: Target, rows: Any = slice(None)) -> None:
+        """Check the results, or only those for some `rows` of X."""
+        got = self.solve(target)
+        if self.form == "symmetric":
+            assert np.array_equal(*(x.astype(float) for x in (got[0], got[0].mT)), True), self
+        operands = [
+            x if x is None or axes[1:2] != "i" else x[:, rows]
+            for x, axes in zip(self.operands, _AXES, strict=True)
+        ]
+        pairs, (v, g, w) = Pairs(self.profile, operands[:7], self.working), operands[7:]
+        if self.form in ("matrix", "symmetric"):
+            expected = [pairs.matrix()]
+        elif self.form == "matmul":
+            expected = [pairs.matmul(v)]
+        elif self.form == "log":
+            expected, got = [pairs.log_sum()], [got[0][..., None]]
+        else:
+            expected = list(pairs.moment(v, g, w, self.power))
+        dtype = self.working if self.form.startswith("moment") else self.dtype
+        try:
+            for result, wanted in zip(got, expected, strict=True):
+                wanted.verify(result[:, rows], dtype)
+        except AssertionError as error:
+            raise AssertionError(f"{self}: {error}") from None
+
+    def verify_sample(self, target: Target, rng: np.random.Generator) -> None:
+        """Check a few rows, the first and the last among them."""
+        n = self.operands[0].shape[1]  # type: ignore[union-attr]
+        self.verify(target, np.unique([0, n - 1, *rng.integers(n, size=10)]))
+
+
+def make_problem(
+    rng: np.random.Generator,
+    form: str,
+    profile: Profile,
+    sizes: Sequence[int],
+    cloud: str = "normal",
+    dtype: str = "float32",
+    *,
+    per_feature: bool = False,
+    offsets: bool = False,
+) -> Problem:
+    """`sizes` are g, n, m, d and t."""
+    g, n, m, d, t = sizes
+    working = "float64" if dtype == "float64" else "float32"
+    dot = profile.params()["form"] == "dot"
+    x, y, sigma = make_points(rng, cloud, g, n, m, d, per_feature)
+    x, y = rounded(x, dtype), rounded(y, dtype)
+    if form == "symmetric":
+        y, m = x, n
+    operands: list[Any] = [x, y, sigma, None, None, None, None, None, None, None]
+    if dot:
+        operands[2:5] = None, rng.uniform(-1.5, 1.5, g), rng.uniform(-1, 1, g)
+    if offsets:
+        # Large parts that cancel, as the potentials of a transport problem do.
+        level = rng.choice([0, 300])
+        c, d = rng.normal(size=(g, m)) * 3 + level, rng.normal(size=(g, n)) * 3 - level
+        c[rng.random(c.shape) < rng.choice([0, 0.2, 1], p=[0.5, 0.45, 0.05])] = -np.inf
+        d[rng.random(d.shape) < 0.05] = -np.inf
+        operands[5:7] = c, None if form == "log" and rng.random() < 0.7 else d
+    if form == "moment of W":
+        operands[9] = rounded(rng.normal(size=(g, n, m)), dtype)
+    elif form == "matmul" or form.startswith("moment"):
+        operands[7] = rounded(rng.normal(size=(g, m, t)) + rng.choice([0, 3]), dtype)
+        operands[8] = None if form == "matmul" else rounded(rng.normal(size=(g, n, t)), dtype)
+    operands[2:7] = [z if z is None else rounded(z, working) for z in operands[2:7]]
+    note = f"{cloud} points, sizes {tuple(sizes)}, {per_feature=}, {offsets=}"
+    return Problem(form, profile, operands, dtype, working, note)
+
+
+@st.composite
+def problems(draw: st.DrawFn, form: str, floats: Sequence[str]) -> Problem:
+    """Any profile, size, cloud, type and layout that `form` allows."""
+    rng = draw(generators)
+
+    def pick(items: Sequence[Any]) -> Any:
+        return items[rng.integers(len(items))]
+
+    offsets = form == "log" or (form != "symmetric" and rng.random() < 0.25)
+    choices = DISTANCES if form == "moment 2" else (*DISTANCES, *DISTANCES, *DOTS)
+    profile = pick(WITH_OFFSETS[: 2 if form == "log" else 4] if offsets else choices)
+    dtype = pick(["float32"] * 6 + ["float64"] * 2 + list(floats[2:]))
+    cloud = pick(("normal", "nan") if profile in DOTS else CLOUDS)
+    if dtype == "float16" or (offsets and cloud in ("tiny sigma", "outlier")):
+        cloud = pick(("normal", "duplicates"))
+    d, t = (
+        pick((1, 2, 3, 3, 4, 5, 8, 13, 17, 32, 33, 64, 65, 130, 257)),
+        pick((1, 1, 1, 2, 5, 9, 33)),
+    )
+    g, n = pick((1, 1, 2, 3)), pick([length for length in EDGES if length**2 * d <= 500_000])
+    m = pick([length for length in EDGES if g * n * length * (d + t) <= 500_000])
+    n, m = (m, n) if form != "symmetric" and rng.random() < 0.5 else (n, m)
+    per_feature = form == "moment 2" or rng.random() < 0.3
+    problem = make_problem(
+        rng, form, profile, (g, n, m, d, t), cloud, dtype, per_feature=per_feature, offsets=offsets
+    )
+    # X keeps the batch, so that it has a length. Any other operand may be shared.
+    operands = [
+        None if x is None else laid_out(x[: 1 if at and rng.random() < 0.2 else g], pick(LAYOUTS))
+        for at, x in enumerate(problem.operands)
+    ]
+    if form == "symmetric":
+        operands[1] = operands[0]
+    return dataclasses.replace(problem, operands=operands)
