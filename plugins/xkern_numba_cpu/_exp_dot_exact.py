@@ -7,7 +7,6 @@ added as quarters, so that their sum cannot overflow.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -32,7 +31,6 @@ from xkern_numba_cpu._simd import (
     select,
     splat,
     stack,
-    store,
 )
 from xkern_numba_cpu._trace import Variable, cast, span, traced, when
 

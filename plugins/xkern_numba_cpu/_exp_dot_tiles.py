@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from numba.core import types
 
 from xkern_numba_cpu._exp_dot_call import LEFT, RIGHT, Call, factors_of, finish_row
+from xkern_numba_cpu._exp_dot_direct import across_lines, along_line, is_tame
 from xkern_numba_cpu._extended import Sums, add, exponent_so_far, from_column, sums_at
 from xkern_numba_cpu._panels import Factors, Matrix, pack, split_row, split_strip, strip_at
 from xkern_numba_cpu._pool import Task, task
@@ -98,32 +99,48 @@ def _split_rows(p: Any, tile: _Tile, start: Any, count: Any, x: Any) -> None:
         split_row(factors_of(p, LEFT, tile.g), tile.row + i, start, count, *_line(x, count, i))
 
 
+def _may_go_direct(p: Any, right: Factors, x: Any, count: Any) -> Any:
+    return (p.i == 1) & (right.weight.address == 0) & is_tame(_line(x, count), count)
+
+
 def _strips(p: Any, tile: _Tile, segment: Any, sums: Sums, x: Any, y: Any) -> None:
     right, width = factors_of(p, RIGHT, tile.g), lanes(x)
     for start, count, first, last in _chunks(p, segment):
         _split_rows(p, tile, start, count, x)
-        strip = strip_at(y, count, 0)
+        strip, direct = strip_at(y, count, 0), _may_go_direct(p, right, x, count)
         for j in span(0, tile.columns, width):
-            split_strip(
-                right, tile.column + j, minimum(tile.columns - j, width), start, count, strip
-            )
-            for i in span(0, tile.rows):
-                index = i * sums.pitch + j
-                floor = exponent_so_far(sums, index, first, splat(0, x))
-                add(
-                    sums, index, *sum_terms(_line(x, count, i), 1, strip, count, floor), first, last
-                )
+            part = right, tile.column + j, minimum(tile.columns - j, width), start, count
+            done = Variable(direct)
+            with when(direct):
+                done.value, *total = across_lines(_line(x, count), *part, y)
+                with when(done.value):
+                    add(sums, j, *total, first, last)
+            with when(~done.value):
+                split_strip(*part, strip)
+                for i in span(0, tile.rows):
+                    index = i * sums.pitch + j
+                    floor = exponent_so_far(sums, index, first, splat(0, x))
+                    mantissa, exponent = sum_terms(_line(x, count, i), 1, strip, count, floor)
+                    add(sums, index, mantissa, exponent, first, last)
 
 
 def _dots(p: Any, tile: _Tile, segment: Any, sums: Sums, x: Any, y: Any) -> None:
     right = factors_of(p, RIGHT, tile.g)
     for start, count, first, last in _chunks(p, segment):
         _split_rows(p, tile, start, count, x)
+        direct = _may_go_direct(p, right, x, count)
         for j in span(0, tile.columns):
-            split_row(right, tile.column + j, start, count, *_line(y, count))
-            for i in span(0, tile.rows):
-                total = dot(_line(x, count, i), _line(y, count), count)
-                add(sums, i * sums.pitch + j, *total, first, last)
+            part = right, tile.column + j, start, count
+            done = Variable(direct)
+            with when(direct):
+                done.value, *total = along_line(_line(x, count), *part, y)
+                with when(done.value):
+                    add(sums, j, *total, first, last)
+            with when(~done.value):
+                split_row(*part, *_line(y, count))
+                for i in span(0, tile.rows):
+                    mantissa, exponent = dot(_line(x, count, i), _line(y, count), count)
+                    add(sums, i * sums.pitch + j, mantissa, exponent, first, last)
 
 
 def _finish(p: Any, tile: _Tile, sums: Sums, flagged: Variable) -> None:

@@ -41,7 +41,7 @@ def negligible(like: Any) -> int:
 
 
 def split(x: Any, weighted: Any, weight: Callable[[], Any]) -> tuple[Any, Any]:
-    """The vector `weight() * exp(x)`, or `exp(x)` unless `weighted`, with 0.7 < |mantissa| < 2.84."""
+    """The vector `exp(x)`, times `weight()` if `weighted`, with 0.7 < |mantissa| < 2.84."""
     mantissa, exponent = map(Variable, exp_split(x))
     with when(any_lane(~(abs(x) <= limit(x))), likely=False):
         mantissa.value, n = exp_split(maximum(minimum(x, limit(x)), -4 * limit(x)))

@@ -18,6 +18,7 @@ from xkern_numba_cpu._simd import (
     maximum,
     minimum,
     reinterpret,
+    rint,
     select,
 )
 from xkern_numba_cpu._trace import Vector, call, cast, element, traced
@@ -88,6 +89,8 @@ _FORMATS = {
         -708.3964185322641,
     ),
 }
+# The minimax fit of degree 5 to 2^x on [-0.5, 0.5], within float32's ε.
+_SHORT_EXP2 = (1.0, 0.6931469776, 0.2402224209, 0.05550733737, 0.00967151264, 0.00132647291)
 
 
 def format_of(like: Any) -> Format:
@@ -193,14 +196,27 @@ def exp_nonpositive(x: Any) -> Any:
     return select(x < lowest, 0, ldexp(mantissa, n) if _native(x) else mantissa * power_of_two(n))
 
 
+def _exp2_near_zero(x: Any) -> Any:
+    return polynomial(x, [c * LN2**power for power, c in enumerate(format_of(x).exp_series)])
+
+
 @traced
 def exp2(x: Any) -> Any:
     """2^x, or 0 where that is below the smallest normal number."""
     form = format_of(x)
     clamped = minimum(form.bias + 2, maximum(1 - form.bias, x))
     n = (clamped + form.rounder) - form.rounder
-    series = [c * LN2**power for power, c in enumerate(form.exp_series)]
-    return select(x < 1 - form.bias, 0, _scale(polynomial(clamped - n, series), n))
+    return select(x < 1 - form.bias, 0, _scale(_exp2_near_zero(clamped - n), n))
+
+
+@traced
+def exp2_factors(x: Any) -> Any:
+    """(m, p) with 2^x = m·p, for x ≤ 100 or NaN. p is a normal power of two, or else 0."""
+    form = format_of(x)
+    x = maximum(-form.bias, x)
+    n = rint(x)
+    short = element(x) == types.float32
+    return polynomial(x - n, _SHORT_EXP2) if short else _exp2_near_zero(x - n), power_of_two(n)
 
 
 @traced

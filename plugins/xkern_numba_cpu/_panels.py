@@ -177,7 +177,7 @@ def block_of(matrix: Matrix, first: Any, lines: Any, start: Any, count: Any, buf
     return select(in_place, corner, buffer), select(in_place, matrix.stride, width)
 
 
-def _next_block(matrix: Matrix, first: Any, start: Any, like: Any) -> tuple[Any, Any]:
+def next_block(matrix: Matrix, first: Any, start: Any, like: Any) -> tuple[Any, Any]:
     """(pointer, step) of the cache lines that a later strip reads at this k."""
     by_lines = matrix.line_stride == 1
     ahead = select(by_lines, 3 * lanes(like), lanes(like))
@@ -207,7 +207,7 @@ def split_strip(
         with when(weighted):
             block = block_of(factors.weight, first, lines, start + done, steps, w_buffer)
             w.value, w_step.value = block
-        later, later_step = _next_block(factors.exponent, first, start + done, like)
+        later, later_step = next_block(factors.exponent, first, start + done, like)
         for k in span(0, steps):
             prefetch(later, k * later_step)
             weight = lambda k=k, w=w, step=w_step: load(w.value, k * step.value)  # noqa: E731

@@ -64,7 +64,8 @@ def _interleaved(start: Any, stop: Any, step: int = 1) -> Iterator[tuple[Any, in
         yield index, 0
 
 
-def _largest(exponent: Any, start: Any, stop: Any, step: int, like: Any) -> Any:
+def interleaved_max(exponent: Any, start: Any, stop: Any, step: int, like: Any) -> Any:
+    """For traced code: the lanewise largest of the vectors `exponent(k)`, and of `MASKED`."""
     chains = [Variable(splat(MASKED, like)) for _ in range(_CHAINS)]
     for k, chain in _interleaved(start, stop, step):
         chains[chain].value = maximum(chains[chain].value, exponent(k))
@@ -94,7 +95,7 @@ def sum_terms(x: tuple[Any, Any], step: int, y: Strip, count: Any, floor: Any) -
 
     for start in span(0, count, _SKIPPABLE):
         stop = minimum(start + _SKIPPABLE, count)
-        largest, before = _largest(exponent, start, stop, 1, floor), top.value
+        largest, before = interleaved_max(exponent, start, stop, 1, floor), top.value
         with when(any_lane((largest - before >= negligible(floor)) & (largest > MASKED / 2))):
             top.value = maximum(before, largest)
             total.value = scaled(total.value, before - top.value) + _total(
@@ -114,7 +115,7 @@ def dot(x: tuple[Any, Any], y: tuple[Any, Any], count: Any) -> tuple[Any, Any]:
     def term(k: Any) -> tuple[Any, Any]:
         return scaled(load(y[0], k), exponent(k) - top), load(x[0], k)
 
-    top = reduce_max(_largest(exponent, 0, stop, width, x[0]))
+    top = reduce_max(interleaved_max(exponent, 0, stop, width, x[0]))
     return reduce_sum(_total(term, 0, stop, width, x[0])), top
 
 

@@ -93,18 +93,18 @@ class _Tiling:
     row_tiles: int
     column_tiles: int
 
-    @functools.cached_property
+    @property
     def units(self) -> tuple[int, int]:
         return _units(self.method, self.problem.lanes)
 
-    @functools.cached_property
+    @property
     def shape(self) -> tuple[int, int]:
         """The most rows and columns in a tile."""
         sizes, tiles = (self.problem.i, self.problem.j), (self.row_tiles, self.column_tiles)
         rows, columns = map(_round_up, map(_ceil, sizes, tiles), self.units)
         return rows, _round_up(min(columns, self.problem.j), self.problem.lanes)
 
-    @functools.cached_property
+    @property
     def segment(self) -> int:
         """A length along k that keeps a task short, and gives tasks where outputs are few."""
         problem = self.problem
@@ -119,7 +119,7 @@ class _Tiling:
     def items(self) -> int:
         return self.problem.g * self.row_tiles * self.column_tiles * self.segments
 
-    @functools.cached_property
+    @property
     def areas(self) -> tuple[int, int, int]:
         """The elements of a tile's sums, left factors and right factors."""
         (rows, pitch), lanes = self.shape, self.problem.lanes
@@ -168,7 +168,7 @@ def _tilings(problem: _Problem) -> Iterator[_Tiling]:
         rows, columns, chunk = {
             "product": (256, 576, MAX_CHUNK),
             "strips": (8, 2048, 8 * lanes if problem.along_k else 32),
-            "dots": (8, 256, 64 * lanes),
+            "dots": (8, 256, 8192 // problem.itemsize if problem.i == 1 else 64 * lanes),
             "outer": (256, 2048, 1),
         }[method]
         least = (*_units(method, lanes), min(chunk, 4 * lanes if method == "product" else 8))
