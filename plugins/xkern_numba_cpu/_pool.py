@@ -25,6 +25,7 @@ import functools
 import os
 import struct
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from xkern_numba_cpu._jit import kernel
@@ -41,7 +43,9 @@ from xkern_numba_cpu._trace import Value, builder, call, cast, traced, when
 MAX_THREADS = 1024
 _SPINS = 5000 if X86 else 100_000
 _NAP_MICROSECONDS = 30
-_TASKS_BETWEEN_SIGNALS = 16
+# The caller returns to Python, where signals are handled, after a quota of tasks. It grows while
+# they are quick, because each return may have to wait for the GIL.
+_FIRST_QUOTA, _LAST_QUOTA, _SECONDS_BETWEEN_SIGNALS = 2, 512, 0.05
 
 # A job and a mailbox are arrays of int64. The counter has a cache line to itself.
 _FUNCTION, _PARAMETERS, _TASKS, _JOINED, _OUTCOME, _REACH = range(6)
@@ -84,14 +88,19 @@ class Task:
     def __init__(self, function: Any, parameters: Parameters, options: dict[str, Any]) -> None:
         self.dispatcher = kernel(function, no_cpython_wrapper=True, **options)
         self._parameters = parameters
+        self._address = 0
 
-    @functools.cached_property
+    # Before Python 3.12, `cached_property` holds a lock that a fork could leave locked.
+    @property
     def address(self) -> int:
         """The address of the machine code, which `invoke` can call."""
-        arguments = numba.from_dtype(self._parameters.dtype), types.int64, types.int64
-        self.dispatcher.compile(arguments)
-        compiled = self.dispatcher.overloads[arguments]
-        return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+        if not self._address:
+            with global_compiler_lock:
+                arguments = numba.from_dtype(self._parameters.dtype), types.int64, types.int64
+                self.dispatcher.compile(arguments)
+                code = self.dispatcher.overloads[arguments]
+                self._address = code.library.get_pointer_to_function(code.fndesc.llvm_func_name)
+        return self._address
 
 
 def task(parameters: Parameters, **options: Any) -> Callable[[Any], Task]:
@@ -259,7 +268,7 @@ def _keep_for_ever(thing: object) -> None:
 
 
 class _Pool:
-    """The workers of one process, which all callers share."""
+    """Workers, shared by all callers with one CPU affinity, which the workers inherit."""
 
     def __init__(self) -> None:
         self.mailboxes = np.zeros((MAX_THREADS, _MAILBOX_SIZE), np.int64)
@@ -286,16 +295,16 @@ class _Pool:
                     return
 
 
-_pool = _Pool()
-
-
-def _forget_workers() -> None:
-    global _pool
-    _pool = _Pool()
-
+_pools: dict[frozenset[int], _Pool] = {}
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_workers)
+    os.register_at_fork(after_in_child=_pools.clear)
+
+
+def _allowed_cores() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
 
 
 @functools.cache
@@ -305,7 +314,11 @@ def _driver() -> Callable[..., int]:
 
 
 def _recruit(tasks: int, threads: int) -> tuple[int, int]:
-    pool, helpers = _pool, min(tasks, threads, MAX_THREADS) - 1
+    cores = _allowed_cores()
+    helpers = min(tasks, threads, len(cores), MAX_THREADS) - 1
+    if helpers <= 0:
+        return 0, 0
+    pool = _pools.get(cores) or _pools.setdefault(cores, _Pool())
     if helpers > pool.size:
         pool.grow(helpers)
     return pool.address, helpers
@@ -314,15 +327,19 @@ def _recruit(tasks: int, threads: int) -> tuple[int, int]:
 def run(work: Task, record: bytes, tasks: int, threads: int) -> bool:
     """Run tasks 0 to `tasks - 1` on at most `threads` threads, of which the caller is one.
 
+    No more run than the caller's CPU affinity has cores, and all of them on those cores.
     Returns whether any task returned true. However this ends, no thread is still inside a task.
     """
     drive, state = _driver(), bytearray(8 * _JOB_SIZE)
-    board, helpers = _recruit(tasks, threads) if threads > 1 else (0, 0)
-    status = _UNFINISHED
+    board, helpers = _recruit(tasks, threads) if threads > 1 and tasks > 1 else (0, 0)
+    status, quota = _UNFINISHED, _FIRST_QUOTA
     try:
-        status = drive(board, state, work.address, record, tasks, helpers, _TASKS_BETWEEN_SIGNALS)
+        status = drive(board, state, work.address, record, tasks, helpers, quota)
         while status == _UNFINISHED:
-            status = drive(board, state, 0, record, 0, 0, _TASKS_BETWEEN_SIGNALS)
+            start = time.perf_counter()
+            status = drive(board, state, 0, record, 0, 0, quota)
+            quick = time.perf_counter() - start < _SECONDS_BETWEEN_SIGNALS
+            quota = min(4 * quota, _LAST_QUOTA) if quick else max(quota // 4, 1)
     finally:
         if status == _UNFINISHED:
             drive(board, state, 0, record, 0, 0, -1)

@@ -7,11 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from xkern_numba_cpu import _pool
 from xkern_numba_cpu._pool import Parameters, atomic_add, atomic_load, run, run_python, task
 from xkern_numba_cpu._simd import pointer
 
 Count = Parameters(counts=int, workers=int, fail_at=int, steps=(float, 2))
 Meet = Parameters(state=int, wanted=int)
+
+
+@pytest.fixture(autouse=True)
+def _eight_cores(monkeypatch):
+    monkeypatch.setattr(_pool, "_allowed_cores", lambda: frozenset(range(-8, 0)))
 
 
 @task(Count)
