@@ -29,8 +29,8 @@ _LAZY = {
         "barycenter",
         "Transport",
         "Grid",
-        "PointCloud",
     ),
+    "xkern._transport.point_cloud": ("PointCloud",),
     "xkern._ops.kernel_products": (
         "kernel_matrix",
         "kernel_matmul",

@@ -135,7 +135,7 @@ class Pairs:
 
 def _squared_diameter(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """At least the squared diameter of the finite points, and at most 4 times that."""
-    points = [z for z in (x[..., 0, :], y[..., 0, :, :])]
+    points = x[..., 0, :], y[..., 0, :, :]
     batch = np.broadcast_shapes(*(z.shape[:-2] for z in points))
     both = np.concatenate([np.broadcast_to(z, batch + z.shape[-2:]) for z in points], axis=-2)
     finite = np.isfinite(both).all(axis=-1, keepdims=True)
