@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -62,6 +62,9 @@ class Jax(Library):
 
     def concrete(self, x: Array) -> bool:
         return not isinstance(x, jax.core.Tracer)
+
+    def vjp(self, function: Callable[..., Any], *primals: Array) -> tuple[Any, Callable[..., Any]]:
+        return jax.vjp(function, *primals)
 
     def intercepts(self, arrays: Sequence[Array | None]) -> bool:
         return True

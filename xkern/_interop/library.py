@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -118,6 +118,10 @@ class Library:
     def concrete(self, x: Array) -> bool:
         """Whether the values of `x` can be read now."""
         return True
+
+    def vjp(self, function: Callable[..., Any], *primals: Array) -> tuple[Any, Callable[..., Any]]:
+        """The value of `function`, and its pull-back, which can itself be differentiated."""
+        raise NotImplementedError(f"xkern cannot differentiate {self.title} arrays")
 
     def intercepts(self, arrays: Sequence[Array | None]) -> bool:
         """Whether a call on `arrays` is being recorded or traced."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -121,6 +121,9 @@ class Torch(Library):
         while _functorch.is_gradtrackingtensor(x):
             x = _functorch.get_unwrapped(x)
         return not (_functorch.is_functorch_wrapped_tensor(x) or is_traced([x]))
+
+    def vjp(self, function: Callable[..., Any], *primals: Array) -> tuple[Any, Callable[..., Any]]:
+        return torch.func.vjp(function, *primals)
 
     def intercepts(self, arrays: Sequence[Array | None]) -> bool:
         if _transforms_active() or _dispatch_modes() or _jit_tracing():
