@@ -6,6 +6,8 @@ primitive that it offers, its planner gets a `Spec` and returns a `Plan`, an `Ar
 an exception reaches the caller. `docs/backends.md` defines the primitives.
 """
 
+from typing import Any as _Any
+
 from xkern._contract import (
     CONTRACT_VERSION,
     ArrayPlan,
@@ -20,7 +22,10 @@ from xkern._contract import (
     planners_in,
 )
 from xkern._dtypes import ITEMSIZE
+from xkern._scan_layout import ScanArray, ScanProblem, ScanTiling
 from xkern._tiler import tiled_plan
+from xkern._ufuncs import nest
+from xkern._ufuncs.function import UserFunction
 
 __all__ = [
     "CONTRACT_VERSION",
@@ -32,8 +37,21 @@ __all__ = [
     "FrozenMap",
     "Layout",
     "Plan",
+    "ScanArray",
+    "ScanProblem",
+    "ScanTiling",
     "Spec",
     "TileKernel",
+    "UserFunction",
+    "emitter",
+    "nest",
     "planners_in",
     "tiled_plan",
 ]
+
+
+def emitter(decode: _Any, encode: _Any, address_space: int = 0) -> _Any:
+    """For a backend that compiles users' functions with Numba: the code around their calls."""
+    from xkern._ufuncs.emitter import Emitter
+
+    return Emitter(decode, encode, address_space)

@@ -1,0 +1,197 @@
+// Linear and rational recurrences, forward and backward. Both are bound by memory.
+//
+// A thread holds a run of K steps of one channel, with all Q levels, in registers. The threads of a
+// channel cover a tile of consecutive runs. Level by level, they scan their runs' summaries to find
+// the state in which each run begins, and then take the steps. Where channels alone fill the device
+// a channel has one thread, and nothing is summarised. `drive` walks the tiles.
+//
+// G, X and S are the types of the gates, inputs and states; C, DG and DX those of the cotangents
+// and of the gradients of gates and inputs. If `Packed`, X holds Q inputs and then Q gates at each
+// step.
+#include "scan_block.cuh"
+
+// What both passes read: the gates, the inputs and epsilon.
+template <class Ring, class W, int Q, int K, bool Packed, class G, class X>
+struct Inputs {
+  using Working = W;
+  static constexpr int kOrder = Q, kRun = K, kWidth = Packed ? 2 * Q : 1;
+
+  const Addresses& at;
+  const Problem& p;
+  const Channel channel;
+  const Stream<G, K, 1> gates;
+  const Stream<X, K, kWidth> inputs;
+  W epsilon = 0;
+
+  DEVICE Inputs(const Addresses& at, const Problem& p, const Channel& channel)
+      : at(at),
+        p(p),
+        channel(channel),
+        gates(at.gate, p.gate, channel),
+        inputs(at.x, p.x, channel) {
+    if (Q > 1 && p.epsilon.present) epsilon = read(at.epsilon, p.epsilon, 0);
+  }
+
+  DEVICE W read(const void* address, const Array& array, int level) const {
+    return load_any<W>(address, DType(array.dtype), channel.in(array) + level * array.level);
+  }
+
+  DEVICE W link(W below) const {
+    return p.epsilon.present ? Ring::template plus<W>(below, epsilon) : below;
+  }
+
+  DEVICE bool ends(const Run<K>& run) const { return run.valid && run.first + K >= p.steps; }
+
+  DEVICE void write_end(int level, W state) const {
+    store_any(at.end, DType(p.end.dtype), channel.in(p.end) + level * p.end.level, state);
+  }
+};
+
+template <class Ring, class W, int Q, int K, bool Packed, class G, class X, class S>
+struct Forward : Inputs<Ring, W, Q, K, Packed, G, X> {
+  using Base = Inputs<Ring, W, Q, K, Packed, G, X>;
+  using Carried = Ring;
+  static constexpr bool kBackward = false;
+
+  const Stream<S, K, Q> states;
+
+  DEVICE Forward(const Addresses& at, const Problem& p, const Channel& channel)
+      : Base(at, p, channel), states(at.states, p.states, channel) {}
+
+  // Takes a run's steps. A `phase` below Q stops after that level, and writes nothing.
+  DEVICE W take(const Run<K>& run, Team<Ring, W>& team, Map (&carry)[Q], int phase) const {
+    W f[K][1], x[K][Base::kWidth], results[K][Q], level[K + 1];
+    const auto raw_x = this->inputs.fetch(run);
+    if constexpr (!Packed) this->gates.decode(this->gates.fetch(run), f);
+    this->inputs.decode(raw_x, x);
+#pragma unroll
+    for (int j = 0; j < Q; ++j) {
+      W gain[K], input[K];
+#pragma unroll
+      for (int k = 0; k < K; ++k) {
+        gain[k] = Packed ? x[k][Packed ? Q + j : 0] : f[k][0];
+        input[k] = j ? Ring::times(this->link(level[k]), x[k][j]) : x[k][0];
+      }
+      team.advance(run, gain, input, carry[j], level);
+      if (j == phase) return 0;
+#pragma unroll
+      for (int k = 0; k < K; ++k) results[k][j] = level[k + 1];
+    }
+    states.write(run, results);
+    if (Packed && this->ends(run)) {
+#pragma unroll
+      for (int j = 0; j < Q; ++j) this->write_end(j, results[K - 1][j]);
+    }
+    return 0;
+  }
+};
+
+// Steps count from the forward pass's last, and levels are taken from the top. What is carried is
+// the gradient of the state before a step, which is a real scan in every semiring.
+template <class Ring, class W, int Q, int K, bool Packed, class G, class X, class S, class C,
+          class DG, class DX>
+struct Backward : Inputs<Ring, W, Q, K, Packed, G, X> {
+  using Base = Inputs<Ring, W, Q, K, Packed, G, X>;
+  using Carried = Real;
+  static constexpr bool kBackward = true;
+  static constexpr bool kReadsX = Packed || !kSame<Ring, Real>;
+
+  const Stream<S, K, Q> states;
+  const Stream<C, K, Q> cotangents;
+  const Stream<DG, K, 1> d_gates;
+  const Stream<DX, K, Base::kWidth> d_inputs;
+
+  DEVICE Backward(const Addresses& at, const Problem& p, const Channel& channel)
+      : Base(at, p, channel),
+        states(at.states, p.states, channel),
+        cotangents(at.cotangent, p.cotangent, channel),
+        d_gates(at.d_gate, p.d_gate, channel),
+        d_inputs(at.d_x, p.d_x, channel) {}
+
+  // Returns the run's part of the gradient that is summed over time.
+  DEVICE W take(const Run<K>& run, Team<Real, W>& team, Map (&carry)[Q], int phase) const {
+    const Problem& p = this->p;
+    W f[K][1], x[K][Base::kWidth] = {}, previous[K][Q], seed[K][Q];
+    {
+      const Run<K> none = {0, 0};
+      const auto raw_seed = cotangents.fetch(p.cotangent.present ? run : none);
+      const auto raw_states = states.fetch(run);
+      const auto raw_x = this->inputs.fetch(kReadsX ? run : none);
+      const auto raw_f = this->gates.fetch(Packed ? none : run);
+      S beyond[Q] = {};
+#pragma unroll
+      for (int j = 0; j < Q; ++j) {
+        if (run.valid && !this->ends(run)) beyond[j] = states.element(run.first + K, j);
+      }
+      W after[K][Q];
+      cotangents.decode(raw_seed, seed);
+      states.decode(raw_states, after);
+      this->inputs.decode(raw_x, x);
+      this->gates.decode(raw_f, f);
+#pragma unroll
+      for (int i = 0; i < K * Q; ++i) {
+        const int k = i / Q, j = i % Q;
+        previous[k][j] = k + 1 < K ? after[(k + 1) % K][j] : convert<W>(beyond[j]);
+      }
+    }
+    if (this->ends(run)) {
+#pragma unroll
+      for (int j = 0; j < Q; ++j) {
+        const W first =
+            p.initial.present ? this->read(this->at.initial, p.initial, j) : Ring::zero();
+#pragma unroll
+        for (int k = 0; k < K; ++k) previous[k][j] = run.has(k + 1) ? previous[k][j] : first;
+      }
+    }
+
+    W d_f[K][1], d_x[K][Base::kWidth], from_above[K] = {}, ending[Q], total = 0;
+#pragma unroll
+    for (int j = Q - 1; j >= 0; --j) {
+      W gain[K], input[K], link[K], carried[K + 1];
+      Shares<W> shares[K];
+#pragma unroll
+      for (int k = 0; k < K; ++k) {
+        const W gate = Packed ? x[k][Packed ? Q + j : 0] : f[k][0];
+        if (j) link[k] = this->link(previous[k][j - 1]);
+        const W term = j ? Ring::times(link[k], x[k][j]) : x[k][0];
+        shares[k] = Ring::shares(Ring::times(gate, previous[k][j]), term);
+        gain[k] = Ring::through(shares[k].first, gate);
+        input[k] = gain[k] * seed[k][j] + from_above[k];
+      }
+      team.advance(run, gain, input, carry[Q - 1 - j], carried);
+      if (Q - 1 - j == phase) return 0;
+      ending[j] = carried[K];
+#pragma unroll
+      for (int k = 0; k < K; ++k) {
+        const W whole = seed[k][j] + carried[k], added = whole * shares[k].second;
+        const W of_gate = Ring::through(whole * shares[k].first, previous[k][j]);
+        (Packed ? d_x[k][Packed ? Q + j : 0] : d_f[k][0]) = of_gate;
+        d_x[k][j] = j ? Ring::through(added, link[k]) : added;
+        if (!Packed && run.has(k)) total += of_gate;
+        if (j) from_above[k] = Ring::through(added, x[k][j]);
+        if (j && p.epsilon.present) {
+          const Shares<W> split = Ring::shares(previous[k][j - 1], this->epsilon);
+          if (run.has(k)) total += from_above[k] * split.second;
+          from_above[k] *= split.first;
+        }
+      }
+    }
+    d_inputs.write(run, d_x);
+    if (!Packed && p.d_gate.present) d_gates.write(run, d_f);
+    if (this->ends(run)) {
+#pragma unroll
+      for (int j = 0; j < Q; ++j) this->write_end(j, ending[j]);
+    }
+    return p.total.present ? total : 0;
+  }
+};
+
+template <class Pass, bool Segmented, int MinBlocks>
+__global__ void __launch_bounds__(kScanThreads, MinBlocks)
+    scan(void* gate, void* x, void* states, void* cotangent, void* d_gate, void* d_x, void* initial,
+         void* epsilon, void* start, void* end, void* total, Map* scratch, u64 phase,
+         const __grid_constant__ Problem p) {
+  const Addresses at = {gate,    x,       states, cotangent, d_gate, d_x,
+                        initial, epsilon, start,  end,       total};
+  drive<Pass, Segmented>(at, scratch, phase, p);
+}

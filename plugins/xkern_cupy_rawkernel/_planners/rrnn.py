@@ -1,0 +1,5 @@
+"""`rrnn` shares the kernel and the planner of `scan`."""
+
+from xkern_cupy_rawkernel._planners.scan import plan
+
+__all__ = ["plan"]

@@ -1,0 +1,89 @@
+"""Plans `scan`, `rrnn` and their backward passes, which are instantiations of one kernel."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+
+from xkern.plugin import ITEMSIZE, Decline, Plan, ScanArray, ScanProblem, Spec
+from xkern_cupy_rawkernel._runtime import CTYPE, DTYPE_CODE, Kernel, gpu_for
+
+MAX_ORDER = 8
+_THREADS = 256
+_RINGS = {"real": "Real", "log": "Log", "max-plus": "MaxPlus", "max-times": "MaxTimes"}
+_STREAMS = ("gate", "x", "states", "cotangent", "d_gate", "d_x")
+_ARRAYS = (*_STREAMS, "initial", "epsilon", "start", "end", "total")
+
+
+def _run_length(problem: ScanProblem, working: str) -> int:
+    """The steps that a thread holds at once: enough loads in flight, within the registers."""
+    values = 8 if working == "float32" else 4
+    return max(1, values >> (problem.order - 1).bit_length())
+
+
+def _min_blocks(problem: ScanProblem) -> int:
+    return 1 if problem.order > 4 else 2 if problem.backward else 3
+
+
+def _kernel(
+    problem: ScanProblem, working: str, run: int, dtypes: Mapping[str, str], segmented: bool
+) -> Kernel:
+    streams = _STREAMS if problem.backward else _STREAMS[:3]
+    arguments = [_RINGS[problem.semiring], CTYPE[working], problem.order, run, int(problem.packed)]
+    arguments += [CTYPE[dtypes.get(name, dtypes["states"])] for name in streams]
+    kind = f"{'Backward' if problem.backward else 'Forward'}<{', '.join(map(str, arguments))}>"
+    return Kernel("scan.cu", f"scan<{kind}, {int(segmented)}, {_min_blocks(problem)}>")
+
+
+def _fields(array: ScanArray | None) -> tuple[int, ...]:
+    if array is None:
+        return (0,) * 8
+    return 1, DTYPE_CODE[array.dtype], array.offset, *array.batch, array.step, array.level
+
+
+def plan(spec: Spec) -> Plan | Decline:
+    problem = ScanProblem.of(spec)
+    if problem.order > MAX_ORDER:
+        return Decline(f"its registers hold {MAX_ORDER} levels, and the order is {problem.order}")
+    gpu, arrays = gpu_for(spec.device), problem.arrays
+    steps = _run_length(problem, spec.working)
+    blocks = gpu.multiprocessors * _min_blocks(problem)
+    tiling = problem.tiling(_THREADS, steps, blocks, spec.max_memory)
+    dtypes = {name: array.dtype for name, array in arrays.items()}
+    kernel = _kernel(problem, spec.working, steps, dtypes, tiling.segments > 1)
+    constants = (
+        *(problem.channels, *problem.batch[1:], problem.steps),
+        *(tiling.lanes.bit_length() - 1, tiling.slots.bit_length() - 1),
+        *(tiling.segments, tiling.segment_steps, tiling.slack),
+        *(_fields(arrays.get(name)) for name in _ARRAYS),
+    )
+    pick = operator.itemgetter(*(arrays.get(name, problem.written).position for name in _ARRAYS))
+    each_segment, each_channel = (
+        gpu.bind(
+            kernel, grid=grid, block=_THREADS, pointers=len(_ARRAYS) + 2, constants=[constants]
+        )
+        for grid in (tiling.groups * tiling.segments, tiling.groups)
+    )
+    launches = [each_channel]
+    if tiling.segments > 1:
+        launches = [each_segment] * (problem.order + 1) + launches
+    phases = list(enumerate(launches))
+
+    def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        for phase, launch in phases:
+            launch(stream, *pick(addresses), scratch, phase)
+
+    return Plan(run, tiling.scratch_bytes, tiling.describe(steps))
+
+
+def _example(semiring: str, order: int, backward: bool, dtype: str, segmented: bool) -> Kernel:
+    problem = ScanProblem(semiring, order, backward, order > 1, 1, (1, 1, 1), {})
+    working = "float64" if ITEMSIZE[dtype] == 8 else "float32"
+    return _kernel(problem, working, _run_length(problem, working), {"states": dtype}, segmented)
+
+
+KERNELS = [
+    _example("real", 1, False, "bfloat16", segmented=True),
+    _example("log", 2, True, "float32", segmented=False),
+    _example("max-plus", 1, True, "float64", segmented=False),
+]

@@ -1,0 +1,61 @@
+"""`scan`, `rrnn` and their backward passes, defined in full in docs/recurrences.md.
+
+The axes a, b and c are the batch, and t is time. q counts levels and k the 2q entries of `u`.
+s is time in the gradient of the gates, and has length 1 where that is summed over time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xkern._call import Composition, Primitive
+from xkern._contract import Array, FrozenMap, Role
+from xkern._primitives.scan_composition import compose
+from xkern._primitives.scan_derivative import first_derivative, second_derivative
+from xkern._primitives.scan_reference import reference
+
+_ROLES: dict[str, Role] = {"a": "parallel", "b": "parallel", "c": "parallel", "t": "carried"}
+_BATCH = ("a", "b", "c")
+_STEPS = (*_BATCH, "t")
+_PACKED, _LEVELS, _STATE = (*_STEPS, "k"), (*_STEPS, "q"), (*_BATCH, "q")
+
+
+def _by_scans(inner: Composition, operands: Sequence[Array | None]) -> Sequence[Array]:
+    return compose(SCAN, inner, operands)
+
+
+SCAN: Primitive = Primitive(
+    name="scan",
+    roles=FrozenMap(_ROLES),
+    operand_axes=(_STEPS, _STEPS, _BATCH),
+    result_axes=(_STEPS,),
+    reference=reference,
+    derivative=lambda backward: first_derivative(SCAN_BACKWARD, backward),
+)
+
+SCAN_BACKWARD: Primitive = Primitive(
+    name="scan_backward",
+    roles=FrozenMap(_ROLES, s="whole"),
+    operand_axes=(*SCAN.operand_axes, _STEPS, _STEPS),
+    result_axes=((*_BATCH, "s"), _STEPS, _BATCH),
+    compose=_by_scans,
+    derivative=lambda backward: second_derivative(SCAN, backward),
+)
+
+RRNN: Primitive = Primitive(
+    name="rrnn",
+    roles=FrozenMap(_ROLES, k="whole", q="whole"),
+    operand_axes=(_PACKED, _STATE, _BATCH),
+    result_axes=(_LEVELS, _STATE),
+    compose=_by_scans,
+    derivative=lambda backward: first_derivative(RRNN_BACKWARD, backward),
+)
+
+RRNN_BACKWARD: Primitive = Primitive(
+    name="rrnn_backward",
+    roles=RRNN.roles,
+    operand_axes=(*RRNN.operand_axes, _LEVELS, *RRNN.result_axes),
+    result_axes=RRNN.operand_axes,
+    compose=_by_scans,
+    derivative=SCAN_BACKWARD.derivative,
+)
