@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xkern.plugin import ITEMSIZE, Plan
-from xkern_cupy_rawkernel._exp_dot_problem import THREADS, Problem, power_of_two_above
+from xkern_cupy_rawkernel._exp_dot_problem import THREADS, Problem, Side, power_of_two_above
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, ceil_div
 
 TILE = 64
@@ -16,16 +16,22 @@ _PASSES = 16
 _MAX_SLICES = 1024
 
 
-def streams_kernel(working: str, rows: int, steps: int) -> Kernel:
-    return Kernel("exp_dot_streams.cu", f"exp_dot_streams<{CTYPE[working]}, {rows}, {steps}>")
+def streams_kernel(working: str, rows: int, steps: int, left: str, right: str) -> Kernel:
+    entry = f"exp_dot_streams<{CTYPE[working]}, {rows}, {steps}, {left}, {right}>"
+    return Kernel("exp_dot_streams.cu", entry)
 
 
 def merge_kernel(working: str) -> Kernel:
     return Kernel("exp_dot_streams.cu", f"exp_dot_merge<{CTYPE[working]}>")
 
 
-def tiles_kernel(working: str) -> Kernel:
-    return Kernel("exp_dot_tiles.cu", f"exp_dot_tiles<{CTYPE[working]}>")
+def tiles_kernel(working: str, access: str) -> Kernel:
+    return Kernel("exp_dot_tiles.cu", f"exp_dot_tiles<{CTYPE[working]}, {access}>")
+
+
+def _packed_or_any(p: Problem, *sides: Side) -> str:
+    """For loads that are too small a part of a kernel to deserve a third compilation."""
+    return "kAny" if p.access(*sides) == "kAny" else "kPacked"
 
 
 def streams_plan(gpu: Gpu, problem: Problem, budget: int) -> Plan:
@@ -57,7 +63,7 @@ def streams_plan(gpu: Gpu, problem: Problem, budget: int) -> Plan:
 
     order = p.address_order()
     sums = gpu.bind(
-        streams_kernel(p.working, rows, steps),
+        streams_kernel(p.working, rows, steps, p.access(p.left), _packed_or_any(p, p.right)),
         grid=(blocks, slices),
         block=THREADS,
         pointers=8,
@@ -84,7 +90,7 @@ def streams_plan(gpu: Gpu, problem: Problem, budget: int) -> Plan:
 def bind_tiles(gpu: Gpu, p: Problem, repair: bool) -> Launch:
     """The tiled kernel, on all results or on those that a product left as NaN."""
     return gpu.bind(
-        tiles_kernel(p.working),
+        tiles_kernel(p.working, _packed_or_any(p, p.left, p.right)),
         grid=p.groups * ceil_div(p.rows, TILE) * ceil_div(p.columns, TILE),
         block=THREADS,
         pointers=7,

@@ -28,13 +28,16 @@ class Operand(NamedTuple):
     def strides(self) -> tuple[int, ...]:
         return self.layout.strides if self.layout else (0, 0, 0)
 
+    @property
+    def packed(self) -> bool:
+        """Whether each row is contiguous and starts at a multiple of 16 bytes."""
+        if self.layout is None or self.layout.alignment < 16 or self.strides[2] != 1:
+            return False
+        return not any(n * ITEMSIZE[self.layout.dtype] % 16 for n in self.strides[:2])
+
     def struct(self) -> tuple[int, ...]:
-        if self.layout is None:
-            return (0,) * 5
-        group, row, column = self.strides
-        packed = column == 1 and self.layout.alignment == 16
-        packed &= not any(n * ITEMSIZE[self.layout.dtype] % 16 for n in (group, row))
-        return DTYPE_CODE[self.layout.dtype], group, row, column, int(packed)
+        code = DTYPE_CODE[self.layout.dtype] if self.layout else 0
+        return code, *self.strides, int(self.packed)
 
 
 class Side(NamedTuple):
@@ -103,6 +106,14 @@ class Problem:
     @property
     def result_is_column_major(self) -> bool:
         return Side(self.result, self.result, 1).rows_are_adjacent
+
+    def access(self, *sides: Side) -> str:
+        """The strongest `Access` that holds for all these sides."""
+        given = [x for side in sides for x in (side.exponent, side.weight) if x.layout]
+        native = all(x.packed and x.layout and x.layout.dtype == self.working for x in given)
+        if self.depth % 4 or not native:
+            return "kAny"
+        return "kPacked" if any(side.weight.layout for side in sides) else "kBare"
 
     def address_order(self) -> Callable[[Sequence[int]], Sequence[int]]:
         """Puts a plan's addresses in the order of the kernels' parameters."""

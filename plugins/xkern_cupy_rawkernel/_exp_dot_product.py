@@ -33,8 +33,9 @@ class Panel(NamedTuple):
     columns: int
 
 
-def factors_kernel(working: str) -> Kernel:
-    return Kernel("exp_dot_product.cu", f"exp_dot_factors<{CTYPE[working]}>", since=SINCE)
+def factors_kernel(working: str, access: str) -> Kernel:
+    entry = f"exp_dot_factors<{CTYPE[working]}, {access}>"
+    return Kernel("exp_dot_product.cu", entry, since=SINCE)
 
 
 def product_kernel(working: str, stages: int) -> Kernel:
@@ -107,7 +108,7 @@ def _bind_factors(
     inner = 8 if side.rows_are_adjacent else 1
     lanes = min(max(power_of_two_above(p.depth // 16), 8), THREADS // inner)
     return gpu.bind(
-        factors_kernel(p.working),
+        factors_kernel(p.working, p.access(side)),
         grid=(height * lanes // (2 * THREADS), groups),
         block=THREADS,
         pointers=6,

@@ -97,27 +97,47 @@ DEVICE void load_patch(W (&x)[R][N], const void* data, const Strided& s, const P
   }
 }
 
+// What is known of a side when its kernel is compiled, which saves many registers. A kPacked one
+// has packed operands of the working type, with whole vectors to a row. kBare has no weight either.
+enum Access { kAny, kPacked, kBare };
+
 // A patch of one side, from its loads to its factors `weight * exp(sign * exponent)`.
-template <class W, int R, int N>
+template <class W, int R, int N, Access Known>
 struct Factors {
   W exponent[R][N], weight[R][N];
   Scaled<W> at[R][N];
 
+  static DEVICE void read(W (&x)[R][N], const void* data, const Strided& s, const Patch& patch) {
+    if constexpr (Known != kAny) {
+      const W* p = static_cast<const W*>(data) + min(patch.column, patch.columns - N);
+      for_each<R, 1>([&](int r, int) { load_vector(x[r], p + patch.row_offset(s, r)); });
+    } else {
+      load_patch(x, data, s, patch, W(0));
+    }
+  }
+
   DEVICE void load(const Side& side, const Patch& patch) {
-    load_patch(exponent, side.exponent, side.layout.exponent, patch, W(0));
-    if (side.weight) load_patch(weight, side.weight, side.layout.weight, patch, W(1));
+    for_each<R, N>([&](int r, int n) { exponent[r][n] = 0; });
+    if (side.exponent) read(exponent, side.exponent, side.layout.exponent, patch);
+    if (Known != kBare && side.weight) read(weight, side.weight, side.layout.weight, patch);
   }
 
   // Columns beyond the edge become zeros.
   DEVICE void split(const Side& side, const Patch& patch) {
     const W sign = side.layout.sign < 0 ? -1 : 1;
-    for_each<R, N>([&](int r, int n) { at[r][n] = split_exp(sign * exponent[r][n]); });
-    if (side.weight) {
+    bool moderate = kSame<W, float>;
+    for_each<R, N>([&](int r, int n) { moderate &= fabs(exponent[r][n]) <= kHighExponent<W>; });
+    if (moderate) {
+      for_each<R, N>([&](int r, int n) { at[r][n] = split_moderate_exp(exponent[r][n], sign); });
+    } else {
+      for_each<R, N>([&](int r, int n) { at[r][n] = split_exp(sign * exponent[r][n]); });
+    }
+    if (Known != kBare && side.weight) {
       for_each<R, N>([&](int r, int n) { at[r][n] = weighted(at[r][n], weight[r][n]); });
     }
     if (patch.column + N > patch.columns) {
       for_each<R, N>([&](int r, int n) {
-        if (patch.column + n >= patch.columns) at[r][n] = {0, kZeroPower};
+        if (Known != kAny || patch.column + n >= patch.columns) at[r][n] = {0, kZeroPower};
       });
     }
   }

@@ -9,8 +9,8 @@
 
 // The side has `rows` rows. Those from `first_row` on go to a matrix of `height` rows, for each
 // group from `first_group` on: one along the grid's y axis.
-template <class W>
-__global__ void __launch_bounds__(kThreads, kSame<W, float> ? 4 : 2)
+template <class W, Access Known>
+__global__ void __launch_bounds__(kThreads, kSame<W, float> ? 3 + (Known != kAny) : 2)
     exp_dot_factors(const void* exponent, const void* weight, Piece* factors, int* peaks,
                     i64 first_group, i64 first_row, const __grid_constant__ SideLayout layout,
                     i64 groups, i64 rows, i64 depth, i64 height, i64 top, Teams teams) {
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads, kSame<W, float> ? 4 : 2)
   auto scan = [&](auto visit) {
     for (i64 k = teams.lane() * 4; k < chunks * kChunk; k += teams.lanes * 4) {
       const Patch patch{group, first_row + row, teams.count(), rows, k, depth};
-      Factors<W, R, 4> x;
+      Factors<W, R, 4, Known> x;
       x.load(side, patch);
       x.split(side, patch);
       for_each<R, 1>([&](int r, int) { visit(r, k, x.at[r]); });

@@ -6,8 +6,8 @@
 // sums `exp_dot_merge` joins.
 #include "exp_dot.cuh"
 
-template <class W, int R, int N>
-__global__ void __launch_bounds__(kThreads, kSame<W, float> ? 3 : 2)
+template <class W, int R, int N, Access Left, Access Right>
+__global__ void __launch_bounds__(kThreads, kSame<W, float> && (Left == kBare || R * N < 16) ? 3 : 2)
     exp_dot_streams(EXP_DOT_OPERANDS, Scaled<W>* partial, const __grid_constant__ Layouts is,
                     Teams teams, i64 bands, i64 slice) {
   const Problem p = EXP_DOT_PROBLEM(is);
@@ -22,8 +22,8 @@ __global__ void __launch_bounds__(kThreads, kSame<W, float> ? 3 : 2)
   for (i64 k = blockIdx.y * slice + teams.lane() * N; k < stop; k += teams.lanes * N) {
     const Patch rows{group, row, teams.inner, is.rows, k, is.depth};
     const Patch one{group, column, 1, is.columns, k, is.depth};
-    Factors<W, R, N> left;
-    Factors<W, 1, N> right;
+    Factors<W, R, N, Left> left;
+    Factors<W, 1, N, Right> right;
     left.load(p.left, rows);
     right.load(p.right, one);
     right.split(p.right, one);

@@ -23,7 +23,8 @@ struct alignas(16) Panel {
   static DEVICE int own_row() { return threadIdx.x / 2 % (kTile / 2); }
   static DEVICE int own_step() { return (threadIdx.x / kTile * 2 + threadIdx.x % 2) * 4; }
 
-  DEVICE void put(const Factors<W, 2, 4>& x) {
+  template <Access Known>
+  DEVICE void put(const Factors<W, 2, 4, Known>& x) {
     for_each<2, 4>([&](int r, int n) {
       mantissa[own_step() + n][own_row() + r * kTile / 2] = x.at[r][n].mantissa;
       power[own_step() + n][own_row() + r * kTile / 2] = x.at[r][n].power;
@@ -57,7 +58,7 @@ DEVICE void add_run(ScaledSum<W> (&sums)[4][4], const Panel<W>& left, const Pane
   for_each<4, 4>([&](int r, int n) { sums[r][n].end_run(); });
 }
 
-template <class W>
+template <class W, Access Known>
 __global__ void __launch_bounds__(kThreads, kSame<W, float> ? 2 : 1)
     exp_dot_tiles(EXP_DOT_OPERANDS, const __grid_constant__ Layouts is, i64 repair) {
   const Problem p = EXP_DOT_PROBLEM(is);
@@ -80,16 +81,16 @@ __global__ void __launch_bounds__(kThreads, kSame<W, float> ? 2 : 1)
     Panel<W>* panels = dynamic_shared<Panel<W>>();
     ScaledSum<W> sums[4][4];
     for (i64 k = 0; k < is.depth; k += kRun) {
+      const Patch rows = Panel<W>::patch(group, row, is.rows, k, is.depth);
+      const Patch columns = Panel<W>::patch(group, column, is.columns, k, is.depth);
+      Factors<W, 2, 4, Known> left, right;
+      left.load(p.left, rows);
+      right.load(p.right, columns);
       __syncthreads();  // The last run has been summed.
-      auto fill = [&](Panel<W>& panel, const Side& side, i64 first, i64 count) {
-        const Patch patch = Panel<W>::patch(group, first, count, k, is.depth);
-        Factors<W, 2, 4> factors;
-        factors.load(side, patch);
-        factors.split(side, patch);
-        panel.put(factors);
-      };
-      fill(panels[0], p.left, row, is.rows);
-      fill(panels[1], p.right, column, is.columns);
+      left.split(p.left, rows);
+      panels[0].put(left);
+      right.split(p.right, columns);
+      panels[1].put(right);
       __syncthreads();  // Both panels are whole.
       add_run(sums, panels[0], panels[1], i, j);
     }

@@ -39,23 +39,29 @@ DEVICE W power_of_two(int power) {
   return from_biased<W>(max(power + kBias<W>, 0));
 }
 
-// exp(x). Adding the magic number rounds to an integer, and leaves it in the low bits.
+template <class W>
+constexpr W kHighExponent = W(0.69 * kHighPower<W>);
+
+// exp(sign * x), for a sign of 1 or -1 and x within four times kHighExponent. Adding the magic
+// number rounds to an integer, and leaves it in the low bits.
+DEVICE Scaled<float> split_moderate_exp(float x, float sign = 1) {
+  constexpr float magic = 0x1.8p23f;
+  const float scale = sign * float(kLog2E), rounded = fmaf(x, scale, magic);
+  return {approx_exp2(fmaf(x, scale, magic - rounded)),
+          __float_as_int(rounded) - __float_as_int(magic)};
+}
+
+DEVICE Scaled<double> split_moderate_exp(double x, double sign = 1) {
+  constexpr double magic = 0x1.8p52, ln2_rest = 2.3190468138462996e-17;
+  const double rounded = fma(x, sign * kLog2E, magic), n = magic - rounded;
+  return {exp(fma(n, ln2_rest, fma(n, kLn2, sign * x))), __double2loint(rounded)};
+}
+
+// exp(x), for any x.
 template <class W>
 DEVICE Scaled<W> split_exp(W x) {
-  constexpr W high = W(0.69 * kHighPower<W>);
-  const W clamped = min(max(x, -4 * high), high);
-  Scaled<W> y;
-  if constexpr (kSame<W, float>) {
-    constexpr float magic = 0x1.8p23f;
-    const float rounded = fmaf(clamped, float(kLog2E), magic);
-    y.power = __float_as_int(rounded) - __float_as_int(magic);
-    y.mantissa = approx_exp2(fmaf(clamped, float(kLog2E), magic - rounded));
-  } else {
-    constexpr double magic = 0x1.8p52, ln2_rest = 2.3190468138462996e-17;
-    const double rounded = fma(clamped, kLog2E, magic), n = magic - rounded;
-    y.power = __double2loint(rounded);
-    y.mantissa = exp(fma(n, ln2_rest, fma(n, kLn2, clamped)));
-  }
+  constexpr W high = kHighExponent<W>;
+  Scaled<W> y = split_moderate_exp(min(max(x, -4 * high), high));
   if (!(x <= high)) y.mantissa = not_a_number<W>();
   if (x == -infinity<W>()) y.power = kZeroPower;
   return y;

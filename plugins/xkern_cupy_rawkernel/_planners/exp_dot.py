@@ -14,12 +14,13 @@ DEFAULT_SCRATCH = 256 * 2**20
 """The most scratch that a plan takes, whatever the budget."""
 
 KERNELS = [
-    fused.streams_kernel("float32", 4, 4),
-    fused.streams_kernel("float32", 4, 1),
-    fused.streams_kernel("float64", 1, 4),
+    fused.streams_kernel("float32", 4, 4, "kBare", "kPacked"),
+    fused.streams_kernel("float32", 4, 1, "kAny", "kAny"),
+    fused.streams_kernel("float64", 1, 4, "kPacked", "kAny"),
     fused.merge_kernel("float32"),
-    fused.tiles_kernel("float32"),
-    *(product.factors_kernel(working) for working in ("float32", "float64")),
+    fused.tiles_kernel("float32", "kPacked"),
+    product.factors_kernel("float32", "kBare"),
+    product.factors_kernel("float64", "kAny"),
     product.product_kernel("float32", 4),
     product.product_kernel("float64", 2),
 ]
