@@ -106,13 +106,15 @@ class Gpu:
         constants: Sequence[Any] = (),
         shared: int = 0,
         cooperative: bool = False,
+        record: bool = False,
     ) -> Launch:
         """Compile and load a kernel, and fix all of its launch but the stream and the addresses.
 
         The kernel's first `pointers` parameters are addresses, or other unsigned 64-bit values,
         given at each launch. The others are `constants`, as `pack` lays them out. `shared` is
         the size of the dynamic shared memory. The blocks of a `cooperative` launch all run at
-        once, and so may wait for each other.
+        once, and so may wait for each other. With `record`, the kernel takes the addresses as
+        one struct.
         """
         raise NotImplementedError
 
@@ -140,12 +142,14 @@ class _CudaGpu(Gpu):
         constants: Sequence[Any] = (),
         shared: int = 0,
         cooperative: bool = False,
+        record: bool = False,
     ) -> Launch:
         config = _driver.LaunchConfig(dim3(grid), dim3(block), shared)
         if cooperative:
             config.attributes = ctypes.pointer(_driver.LaunchAttribute(_COOPERATIVE, 0, (1,)))
             config.attribute_count = 1
-        return _launcher(kernel, self._function(kernel), self.context, config, pointers, constants)
+        function = self._function(kernel)
+        return _launcher(kernel, function, self.context, config, pointers, constants, record)
 
     def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0) -> int:
         arguments = self._function(kernel), block, c_size_t(shared)
@@ -180,6 +184,7 @@ def _launcher(
     template: _driver.LaunchConfig,
     pointers: int,
     constants: Sequence[Any],
+    record: bool,
 ) -> Launch:
     fixed = [ctypes.create_string_buffer(pack(value)) for value in constants]
     fill = struct.Struct(f"{pointers}Q").pack_into
@@ -189,7 +194,7 @@ def _launcher(
 
     def new_slot() -> tuple[Any, ...]:
         values = (c_uint64 * pointers)()
-        places = [ctypes.addressof(values) + 8 * n for n in range(pointers)]
+        places = [ctypes.addressof(values) + 8 * n for n in range(1 if record else pointers)]
         places += map(ctypes.addressof, fixed)
         config, found = _driver.LaunchConfig.from_buffer_copy(template), c_void_p()
         return values, (c_void_p * len(places))(*places), config, byref(config), found, byref(found)

@@ -49,6 +49,17 @@ DEVICE u16 half_bits(float x) {
   return h;
 }
 
+// Two float16 values in one register, the first in its low half.
+DEVICE u32 half_pair(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+#else
+  return half_bits(first) | u32(half_bits(second)) << 16;
+#endif
+}
+
 // Belongs in the body of every loop that waits for another thread's write.
 DEVICE void spin_pause() { asm volatile("nanosleep.u32 20;" ::: "memory"); }
 
@@ -102,6 +113,14 @@ DEVICE void load_matrices(u32 (&r)[4], const void* shared) {
                : "memory");
 }
 
+// As load_matrices, with each matrix transposed.
+DEVICE void load_transposed(u32 (&r)[4], const void* shared) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(shared))
+               : "memory");
+}
+
 // d (16 x 8) += a (16 x 16) b (16 x 8), in the fragments of mma.m16n8k16. The sum truncates.
 DEVICE void mma_f16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #if __CUDA_ARCH__ >= 800
@@ -127,6 +146,16 @@ DEVICE void mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
       "{%8, %9}, {%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// d (16 x 8) += a (16 x 8) b (8 x 8), of which only the leading 11 bits count. The fragments are
+// those of mma_f64, and the sum truncates.
+DEVICE void mma_tf32(float (&d)[4], const float (&a)[4], float b0, float b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+        "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
 }
 
 // d (16 x 8) += a (16 x 8) b (8 x 8) in float64. With r = lane / 4 and c = lane % 4, a lane holds

@@ -114,12 +114,13 @@ class EmulatedGpu(Gpu):
         constants: Sequence[Any] = (),
         shared: int = 0,
         cooperative: bool = False,
+        record: bool = False,
     ) -> Launch:
         blocks, threads = _runtime.dim3(grid), _runtime.dim3(block)
         fixed = [_runtime.pack(value) for value in constants]
         library = _load(kernel, self.capability)
         wanted = list(itertools.takewhile(bool, map(library.emulated_size, itertools.count())))
-        given = [8] * pointers + [len(value) for value in fixed]
+        given = ([8 * pointers] if record else [8] * pointers) + [len(value) for value in fixed]
         faults = {
             f"takes arguments of {wanted} bytes, not {given}": wanted != given,
             f"is not for sm_{self.capability}": not kernel.since <= self.capability <= kernel.until,
@@ -139,7 +140,8 @@ class EmulatedGpu(Gpu):
         def launch(stream: int, *addresses: int) -> None:
             if len(addresses) != pointers:
                 raise EmulationError(f"{kernel.entry} takes {pointers} addresses")
-            values = [bytes(ctypes.c_uint64(address)) for address in addresses] + fixed
+            values = [bytes(ctypes.c_uint64(address)) for address in addresses]
+            values = ([b"".join(values)] if record else values) + fixed
             arguments = (ctypes.c_char_p * len(values))(*values)
             self.launched.append(kernel)
             entry = library.emulated_entry

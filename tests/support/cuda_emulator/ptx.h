@@ -17,6 +17,7 @@ inline float approx_rsqrt(float x) { return 1 / sqrtf(flush(x)); }
 
 inline float half_bits_to_float(unsigned short h) { return __builtin_bit_cast(_Float16, h); }
 inline unsigned short half_bits(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+inline unsigned half_pair(float a, float b) { return half_bits(a) | unsigned(half_bits(b)) << 16; }
 
 inline void spin_pause() { emulator::pause(); }
 inline void named_barrier(int id, int threads) { emulator::barrier(id, threads, false); }
@@ -41,6 +42,23 @@ inline void load_matrices(unsigned (&r)[4], const void* shared) {
     Lane** lanes = reinterpret_cast<Lane**>(payloads);
     for (int n = 0; n < 32; ++n) {
       for (int m = 0; m < 4; ++m) lanes[n]->r[m] = lanes[8 * m + n / 4]->row[n % 4];
+    }
+  });
+}
+
+inline void load_transposed(unsigned (&r)[4], const void* shared) {
+  if (size_t(shared) % 16) emulator::fail("a misaligned row in load_transposed");
+  struct Lane {
+    unsigned* r;
+    const unsigned short* row;
+  } own{r, static_cast<const unsigned short*>(shared)};
+  emulator::collective(~0u, &own, [](void** payloads) {
+    Lane** lanes = reinterpret_cast<Lane**>(payloads);
+    for (int n = 0; n < 32; ++n) {
+      for (int m = 0; m < 4; ++m) {
+        Lane** rows = lanes + 8 * m + n % 4 * 2;
+        lanes[n]->r[m] = rows[0]->row[n / 4] | unsigned(rows[1]->row[n / 4]) << 16;
+      }
     }
   });
 }
@@ -91,6 +109,27 @@ inline void mma_f16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned
 }
 inline void mma_bf16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   mma_16_bits<true>(d, a, b0, b1);
+}
+
+inline void mma_tf32(float (&d)[4], const float (&a)[4], float b0, float b1) {
+  struct Lane {
+    float* d;
+    const float* a;
+    float b[2];
+  } own{d, a, {b0, b1}};
+  emulator::collective(~0u, &own, [](void** payloads) {
+    Lane** lanes = reinterpret_cast<Lane**>(payloads);
+    auto cut = [](float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); };
+    float a[16][16] = {}, b[8][16] = {};
+    for (int k = 0; k < 8; ++k) {
+      for (int r = 0; r < 16; ++r) a[r][k] = cut(lanes[r % 8 * 4 + k % 4]->a[r / 8 + k / 4 * 2]);
+      for (int c = 0; c < 8; ++c) b[c][k] = cut(lanes[c * 4 + k % 4]->b[k / 4]);
+    }
+    for (int n = 0; n < 128; ++n) {
+      float& d = lanes[n / 4]->d[n % 4];
+      d = truncating_sum(d, a[n / 16 + n % 4 / 2 * 8], b[n / 4 % 4 * 2 + n % 2]);
+    }
+  });
 }
 
 inline void mma_f64(double (&d)[4], const double (&a)[4], double b0, double b1) {
