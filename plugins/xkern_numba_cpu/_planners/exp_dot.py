@@ -6,7 +6,6 @@ layouts and the budget, never on the number of threads.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -85,42 +84,27 @@ def _orient(spec: Spec, itemsize: int) -> _Problem:
     return _Problem(g, *((j, i) if swap else (i, j)), k, tuple(matrices), signs, itemsize)
 
 
-@dataclass(frozen=True)
 class _Tiling:
-    problem: _Problem
-    method: str
-    chunk: int
-    row_tiles: int
-    column_tiles: int
+    """A method, with the number of tiles along i and j and the length of a chunk along k."""
 
-    @property
-    def units(self) -> tuple[int, int]:
-        return _units(self.method, self.problem.lanes)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The most rows and columns in a tile."""
-        sizes, tiles = (self.problem.i, self.problem.j), (self.row_tiles, self.column_tiles)
-        rows, columns = map(_round_up, map(_ceil, sizes, tiles), self.units)
-        return rows, _round_up(min(columns, self.problem.j), self.problem.lanes)
-
-    @property
-    def segment(self) -> int:
-        """A length along k that keeps a task short, and gives tasks where outputs are few."""
-        problem = self.problem
+    def __init__(
+        self, problem: _Problem, method: str, chunk: int, row_tiles: int, column_tiles: int
+    ) -> None:
+        self.problem, self.method, self.chunk = problem, method, chunk
+        self.row_tiles, self.column_tiles = row_tiles, column_tiles
+        self.units = _units(method, problem.lanes)
+        rows = _round_up(_ceil(problem.i, row_tiles), self.units[0])
+        columns = _round_up(_ceil(problem.j, column_tiles), self.units[1])
+        # The most rows and columns in a tile.
+        self.shape = rows, _round_up(min(columns, problem.j), problem.lanes)
+        # A length along k that keeps a task short, and gives tasks where outputs are few.
         longest = 2**13 if problem.i * problem.j > 64 else 2**15
-        return _round_up(_ceil(problem.k, _ceil(problem.k, longest)), self.chunk)
+        self.segment = _round_up(_ceil(problem.k, _ceil(problem.k, longest)), chunk)
+        self.segments = _ceil(problem.k, self.segment)
+        self.items = problem.g * row_tiles * column_tiles * self.segments
+        self.areas = self._areas()
 
-    @property
-    def segments(self) -> int:
-        return _ceil(self.problem.k, self.segment)
-
-    @property
-    def items(self) -> int:
-        return self.problem.g * self.row_tiles * self.column_tiles * self.segments
-
-    @property
-    def areas(self) -> tuple[int, int, int]:
+    def _areas(self) -> tuple[int, int, int]:
         """The elements of a tile's sums, left factors and right factors."""
         (rows, pitch), lanes = self.shape, self.problem.lanes
         strip, line = strip_elements(self.chunk, lanes), 2 * _round_up(self.chunk, lanes)
@@ -208,7 +192,7 @@ def _spread(tiling: _Tiling, threads: int) -> _Tiling:
         return (_ceil(candidate.items, threads) + 0.15) * candidate.item_cost
 
     candidates = (
-        dataclasses.replace(tiling, row_tiles=row_tiles, column_tiles=column_tiles)
+        _Tiling(tiling.problem, tiling.method, tiling.chunk, row_tiles, column_tiles)
         for row_tiles in counts(tiling.row_tiles, tiling.problem.i, tiling.units[0])
         for column_tiles in counts(tiling.column_tiles, tiling.problem.j, tiling.units[1])
     )
