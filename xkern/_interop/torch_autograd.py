@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -88,11 +88,37 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
         return torch.compiler.disable(_backward)(ctx, *cotangents)
     operands, results = _saved(ctx)
     needed = ctx.needs_input_grad[2:]
+
+    def pull(seeds: Operands) -> Operands:
+        return pull_back(LIBRARY, ctx.call, operands, results, seeds, needed, ctx.options)
+
     with _without_autocast(results[0]):
-        gradients = pull_back(
-            LIBRARY, ctx.call, operands, results, _plain(cotangents), needed, ctx.options
-        )
-    return None, None, *gradients
+        return None, None, *_over_legacy_batches(pull, _plain(cotangents))
+
+
+def _over_legacy_batches(pull: Callable[[Operands], Operands], seeds: Operands) -> Operands:
+    """`pull(seeds)`. With `is_grads_batched`, autograd's own older vmap has wrapped the seeds."""
+    if not any(x is not None and _functorch.is_legacy_batchedtensor(x) for x in seeds):
+        return pull(seeds)
+    # A tensor that is not mapped at level 1, the outermost, comes out with an empty first axis.
+    opened = {at: torch._remove_batch_dim(x, 1, 0, 0) for at, x in _given(seeds).items()}
+    mapped = {at: x for at, x in opened.items() if x.shape[0]}
+    if not mapped or any(map(_functorch.is_legacy_batchedtensor, mapped.values())):
+        raise NotImplementedError("xkern cannot nest is_grads_batched; use torch.func.vmap")
+    count = 0
+
+    def one(replaced: dict[int, Array]) -> dict[int, Array]:
+        nonlocal count
+        gradients = pull([replaced.get(at, x) for at, x in enumerate(seeds)])
+        count = len(gradients)
+        return _given(gradients)
+
+    found = torch.func.vmap(one)(mapped)
+    return [torch._add_batch_dim(found[at], 0, 1) if at in found else None for at in range(count)]
+
+
+def _given(tensors: Operands) -> dict[int, Array]:
+    return {at: x for at, x in enumerate(tensors) if x is not None}
 
 
 def _jvp(ctx: Any, *tangents: Array | None) -> tuple[Array | None, ...]:

@@ -112,15 +112,19 @@ def _contract(
     parts = [x for side in others for x in (side.exponent, side.weight)]
 
     def memory(summed: Labels) -> int:
+        """Elements of the partial sums, and of the copies that flattening may make."""
         sizes = backward.sizes()
         arrays = [{*present} - {*summed}]
-        arrays += [{*x.varying(), *summed} for x in parts if x and {*x.varying()} & {*summed}]
-        return sum(math.prod(sizes[label] for label in labels) for labels in arrays)
+        if len(summed) > 1:
+            arrays += [{*x.varying(), *summed} for x in parts if x and {*x.varying()} & {*summed}]
+        return sum(math.prod([sizes[x] for x in present if x in labels]) for labels in arrays)
 
     # Labels that are not summed here are summed afterwards, by the library.
-    summed = tuple(label for label in absent if label in first and label in second)
-    if summed != absent and (not summed or memory(absent) < memory(summed)):
-        summed = absent
+    summed = absent
+    if len(absent) > 1:
+        shared = tuple(label for label in absent if label in first and label in second)
+        choices = [absent, shared or absent, *((label,) for label in shared or absent)]
+        summed = min(dict.fromkeys(choices), key=memory)
     if len(summed) > 1:
         parts = [x and _flattened(backward, x, summed) for x in parts]
     labels = tuple(x for x in dict.fromkeys(kept + absent) if x in present and x not in summed)

@@ -1,0 +1,156 @@
+"""`torch.compile`, `torch.export` and the operator that they see."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import xkern
+from support.gradients import OPERATIONS, assert_close, inputs, targets_of
+from support.torch_gradients import assert_all_close, gradients, leaves, plain
+from xkern._entry import enter
+from xkern._interop.torch_operator import OPERATOR
+
+every_target = pytest.mark.parametrize("target", targets_of("torch"))
+every_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, **keywords):
+    return torch.compile(function, **{"fullgraph": True, "backend": "aot_eager"} | keywords)
+
+
+def layer(product, log_product, cost):
+    def forward(a, c, d, u):
+        return product(a.T.T * 0.5, c, d, u).sin() + log_product(a, c) * cost(a, c, d)[..., None]
+
+    return forward
+
+
+OURS = layer(*(getattr(xkern, name) for name in OPERATIONS))
+PLAIN = layer(*map(plain, OPERATIONS))
+
+
+@every_target
+@pytest.mark.parametrize("own_a", [False, True], ids=["shared", "per-problem"])
+def test_opcheck(on, own_a):
+    tensors = leaves(inputs(own_a=own_a), on.device)
+    for operation, count in ((xkern.exp_matmul, 4), (xkern.log_exp_matmul, 3)):
+        graph = make_fx(lambda *x, f=operation: f(*x))(*tensors[:count]).graph
+        (node,) = (node for node in graph.nodes if node.target is OPERATOR)
+        a, c, d, u = tensors[:count] + [None] * (4 - count)
+        report = torch.library.opcheck(OPERATOR, ([c, a, d, u, None, None], *node.args[1:]))
+        assert set(report.values()) == {"SUCCESS"}
+
+
+@every_target
+def test_static_shapes(on):
+    tensors = leaves(inputs(), on.device)
+    assert_all_close(gradients(compiled(OURS, dynamic=False), tensors), gradients(PLAIN, tensors))
+
+
+@every_device
+def test_one_graph_of_inductor_serves_every_shape(device):
+    counter = CompileCounterWithBackend("inductor")
+    function = compiled(OURS, backend=counter, dynamic=True)
+    for batch, n, m in ((2, 3, 4), (5, 9, 7), (40, 6, 33)):
+        tensors = leaves(inputs(batch=(batch,), n=n, m=m), device)
+        assert_all_close(gradients(function, tensors), gradients(PLAIN, tensors))
+    assert counter.frame_count == 1
+
+
+def test_dynamic_shapes_with_several_batch_axes():
+    function = compiled(xkern.exp_matmul, dynamic=True)
+    for batch in ((2, 5), (6, 7)):
+        a, c, d, u = inputs(batch=batch)
+        tensors = leaves([a, c[0], d[:, :1], u[0, 0]])
+        assert_all_close(gradients(function, tensors), gradients(plain("exp_matmul"), tensors))
+
+
+def test_transforms_inside_a_compiled_function():
+    def per_problem(operation):
+        gradient = torch.func.grad(lambda a, c: operation(a, c).sum())
+        return torch.func.vmap(gradient, (None, 0))
+
+    a, c = map(torch.tensor, inputs()[:2])
+    expected = per_problem(plain("exp_matmul"))(a, c)
+    assert_close(compiled(per_problem(xkern.exp_matmul))(a, c), expected)
+
+
+def test_a_number_that_changes_is_not_stale():
+    function = compiled(lambda a, c: xkern.log_exp_matmul(a, c))
+    for c in (0.5, 1.5, 2.5, -np.inf):
+        assert function(torch.zeros(1, 1), c).item() == pytest.approx(c)
+
+
+def test_a_compiled_function_keeps_the_options_that_it_was_traced_with():
+    a = torch.zeros(2, 3)
+    function = compiled(lambda a: xkern.exp_matmul(a))
+    with xkern.options(backend="reference"):
+        function(a)
+    with xkern.options(backend="absent"):
+        assert_close(function(a), [3, 3], 1e-6)
+
+
+def test_an_options_block_inside_a_compiled_function():
+    def function(x):
+        with xkern.options(threads=3), xkern.options(max_memory="1KiB"):
+            inside = enter(_chosen, {"compute_dtype": torch.float64}, x)
+        return inside[1:], enter(_chosen, {}, x)[1:]
+
+    assert compiled(function)(torch.ones(1)) == ((3, 1024, "float64"), (None, None, None))
+
+
+def _chosen(options, x):
+    return x, options.threads, options.max_memory, options.compute_dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scaled:
+    value: Any
+    factor: Any
+
+
+def _scale(options, item):
+    return _Scaled(item.value * item.factor(), item.factor)
+
+
+def test_dataclasses_pass_in_and_out_and_closures_are_told_apart():
+    function = compiled(lambda item: enter(_scale, {}, enter(_scale, {}, item)).value)
+    for factor in (2, 3):
+        assert function(_Scaled(torch.ones(()), lambda k=factor: k)) == factor**2
+
+
+def test_numpy_arrays_leave_the_graph():
+    result = compiled(lambda a: xkern.exp_matmul(a), fullgraph=False)(np.zeros((2, 3)))
+    assert isinstance(result, np.ndarray)
+    assert_close(result, [3, 3])
+
+
+def test_export():
+    class Layer(torch.nn.Module):
+        forward = staticmethod(OURS)
+
+    tensors = leaves(inputs())
+    exported = torch.export.export(Layer(), tuple(tensors)).module()
+    assert_all_close(gradients(exported, tensors), gradients(PLAIN, tensors))
+
+
+def test_meta_tensors_give_shapes():
+    tensors = leaves(inputs(), "meta")
+    result, *found = gradients(xkern.exp_matmul, tensors)
+    assert (result.shape, result.device.type) == ((2, 3), "meta")
+    assert [x.shape for x in found] == [x.shape for x in tensors]
