@@ -1,0 +1,141 @@
+"""The record that describes a pair primitive to its kernels, and a worker's memory.
+
+An *item* is a tile of the rows of X against a segment of the rows of Y. The tile is packed once,
+as *panels* of `pitch` points that lie along the lanes of vectors. Y streams past in *blocks* of
+`BLOCK` points, whose coordinates are broadcast. For each panel and block, three stages fill and
+consume buffers that stay in the first-level cache:
+
+    scores     s for each pair
+    profile    φ or φ′ of it
+    consumer   sums over the block, or a copy on its way to the result
+
+Stages are compiled apart and called by address, so their variants add up and do not multiply.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from numba.core import types
+
+from xkern_numba_cpu._pool import Parameters, Task, task
+from xkern_numba_cpu._simd import pointer
+from xkern_numba_cpu._trace import traced
+
+BLOCK = 64
+BLOCKS_PER_FLUSH = 16
+"""Sums take `BLOCK` terms in registers, this many blocks in `partial`, and the rest compensated."""
+
+X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W, RESULT, SECOND_RESULT = range(12)
+MATRIX, MATMUL, LOG, MOMENT = range(4)
+DIFFERENCES, EXPANSION, DOT = range(3)
+DENSE = -1
+
+BUFFERS = (
+    "state",  # the fields of `STATE`
+    "flags",  # for each point of the block, a bit for each lane whose pair was repaired
+    "skipping",  # for each panel, whether it has given up the expansion until the next flush
+    "numbers",  # gamma and beta
+    "inverse",  # 1 / sigma
+    "centre",
+    "staging",
+    "x_rows",
+    "x_panels",
+    "x_centred",
+    "x_norms",
+    "d_offsets",
+    "g_panels",
+    "w_panels",
+    "y_rows",
+    "y_centred",  # negated, and followed by a column of ones
+    "y_norms",
+    "c_offsets",
+    "v_rows",
+    "scores",
+    "values",
+    "weights",
+    "finished",  # a block's rows of the matrix
+    "partial",
+    "total",
+    "error",
+    "tops",  # the power of two that the log form's sums are relative to
+)
+INTEGER_BUFFERS = BUFFERS[:3]
+STATE = (
+    "first_row",
+    "row_count",
+    "first_point",
+    "count",
+    "moderate",  # whether every sigma is so near 1 that scaling can wait until after a sum
+    "uniform",  # whether, moreover, they are equal
+    "repaired",  # the lanes with repaired pairs, or `DENSE` if all pairs took differences
+)
+
+_SIZES = (
+    "kind",
+    "method",
+    "symmetric",
+    "degree",
+    "sharp",  # whether the profile can tell a tiny or huge s from 0 or infinity
+    "i",
+    "j",
+    "k",
+    "t",  # 0 where there is no V
+    "merging",
+    "items",
+    "items_per_task",
+    "tiles",
+    "rows",  # the most in a tile, a multiple of `pitch`
+    "pitch",
+    "segments",
+    "segment",  # its length
+    "k_pitch",
+    "t_pitch",
+    "outputs",  # the sums kept for each row
+    "worker_bytes",
+    "stored_at",  # where in scratch the sums of segments wait
+)
+
+Call = Parameters(
+    addresses=(int, 13),  # the operands and results, then zeros
+    scratch=int,
+    matrices=(int, (12, 5)),  # as `matrix_of` reads them; the lines are points
+    stages=(int, 3),
+    buffers=(int, len(BUFFERS)),  # offsets in bytes
+    s0=float,
+    **dict.fromkeys(_SIZES, int),
+)
+
+
+class Area:
+    """For traced code: the record's sizes, and pointers to one worker's `BUFFERS`, by name."""
+
+    def __init__(self, p: Any, address: Any, dtype: Any) -> None:
+        self.p, self.address, self.dtype = p, address, dtype
+        # Read now, as the compiler cannot know that later stores leave the record alone.
+        self._fields = {name: getattr(p, name) for name in _SIZES}
+        for at, name in enumerate(BUFFERS):
+            kind = types.int64 if name in INTEGER_BUFFERS else dtype
+            self._fields[name] = pointer(address + p.buffers[at], kind)
+
+    def __getattr__(self, name: str) -> Any:
+        return self.state[STATE.index(name)] if name in STATE else self._fields[name]
+
+    def set(self, **state: Any) -> None:
+        for name, value in state.items():
+            self.state[STATE.index(name)] = value
+
+
+def stage(body: Callable[..., None], dtype: Any, *constants: Any) -> Task:
+    """Compile the traced `body(area, first, *constants)`, where `first` is the panel's first row."""
+
+    @traced
+    def traced_stage(p: Any, address: Any, first: Any, like: Any) -> None:
+        body(Area(p, address, like), first, *constants)
+
+    @task(Call)
+    def pair_stage(p: Any, address: int, first: int) -> None:
+        traced_stage(p, address, first, dtype)
+
+    return pair_stage

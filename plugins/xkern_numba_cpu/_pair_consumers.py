@@ -1,0 +1,153 @@
+"""The third stage: what each primitive does with the values of a panel and a block.
+
+A moment keeps k + 2 sums for each row: M, then `Σ w` over the pairs that were expanded, then R.
+Those pairs add `−Σ w·ỹ` to M through a product, and the flush adds `x̃·Σ w`. Repaired pairs would
+cancel there as they did in s, so they take differences.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from xkern_numba_cpu._math import format_of
+from xkern_numba_cpu._pair_blocks import accumulate, fill, panel_lanes, product, set_bits
+from xkern_numba_cpu._pair_call import DENSE, MATMUL, MATRIX, Area, stage
+from xkern_numba_cpu._pair_profiles import largest_s
+from xkern_numba_cpu._pool import Task
+from xkern_numba_cpu._simd import (
+    fma,
+    lanes,
+    load,
+    maximum,
+    minimum,
+    select,
+    splat,
+    store,
+    vectors,
+)
+from xkern_numba_cpu._trace import Variable, either, span, when
+
+
+@functools.cache
+def consumer(kind: int, dtype: Any, dot: bool = False, power: int = 1) -> Task:
+    if kind in (MATRIX, MATMUL):
+        return stage(_keep if kind == MATRIX else _multiply, dtype)
+    return stage(_moment, dtype, dot, power)
+
+
+def _keep(a: Area, first: Any) -> None:
+    for across in panel_lanes(a.pitch, a.dtype):
+        for j in span(0, a.count):
+            for at in across:
+                store(a.finished, j * a.rows + first + at, load(a.values, j * across.stop + at))
+
+
+def _multiply(a: Area, first: Any) -> None:
+    sums = a.partial + first * a.outputs
+    product(a.v_rows, (1, a.t_pitch), a.t, a.count, a.values, a.pitch, sums, True)
+
+
+def _moment(a: Area, first: Any, dot: bool, power: int) -> None:
+    sums = a.partial + first * a.outputs
+    _weigh(a, first, sums + (a.k + 1) * a.pitch, dot)
+    if dot:
+        product(a.y_rows, (1, a.k_pitch), a.k, a.count, a.values, a.pitch, sums, True)
+    elif power == 2:
+        _by_differences(a, first, sums, power)
+    else:
+        with either(a.repaired == DENSE) as (dense, expanded):
+            with dense:
+                _by_differences(a, first, sums, power)
+            with expanded:
+                _take_out_repaired(a, first, sums)
+                strides = 1, a.k_pitch
+                product(a.y_centred, strides, a.k + 1, a.count, a.values, a.pitch, sums, True)
+
+
+def _weigh(a: Area, first: Any, r_sums: Any, dot: bool) -> None:
+    """Turn φ′ into w, and add to R."""
+    count, given, g = a.count, a.t == 0, a.g_panels + first * a.t
+    with when(a.t > 1):
+        product(a.v_rows, (a.t_pitch, 1), count, a.t, g, a.pitch, a.weights, False)
+    weights = select(given, a.w_panels + first * count, a.weights)
+    tiny, largest = format_of(a.dtype).tiny, largest_s(a.dtype)
+
+    def run(across: range, weight: Any) -> None:
+        totals = [Variable(splat(0, a.dtype)) for _ in across]
+        for j in span(0, count):
+            for at, total in zip(across, totals, strict=True):
+                index = j * across.stop + at
+                w, s = weight(j, at, index) * load(a.values, index), load(a.scores, index)
+                w = w if dot else select(s < tiny, 0, w)
+                total.value = total.value + w if dot else fma(w, minimum(largest, s), total.value)
+                store(a.values, index, w)
+        for at, total in zip(across, totals, strict=True):
+            store(r_sums, at, load(r_sums, at) + total.value)
+
+    for across in panel_lanes(a.pitch, a.dtype):
+        with either(a.t == 1) as (outer, stored):
+            with outer:
+                run(across, lambda j, at, index: load(g, at) * a.v_rows[j])
+            with stored:
+                run(across, lambda j, at, index: load(weights, index))
+
+
+def _bounded(delta: Any) -> Any:
+    """Without infinities, which a weight of 0 would turn into NaN."""
+    limit = math.sqrt(largest_s(delta))
+    return maximum(-limit, minimum(limit, delta))
+
+
+def _by_differences(a: Area, first: Any, sums: Any, power: int) -> None:
+    x, count = a.x_panels + first * a.k, a.count
+
+    def scale(k: Any) -> Any:
+        return -a.inverse[k] if power == 1 else a.inverse[k] * a.inverse[k]
+
+    for across in panel_lanes(a.pitch, x):
+
+        def term(k: Any, j: Any, at: int, scaled: bool = False, width: int = across.stop) -> Any:
+            w, delta = load(a.values, j * width + at), (a.y_rows + k)[j * a.k_pitch]
+            delta -= load(x, k * width + at)
+            if scaled:
+                delta = _bounded(delta * -a.inverse[k])
+            return w if power == 1 else w * delta, delta
+
+        add = functools.partial(accumulate, target=sums, across=across, adding=True, spare=True)
+        with either(a.moderate != 0) as (moderate, extreme):
+            with moderate:
+                add(term, a.k, count, scale=scale)
+            with extreme:
+                add(functools.partial(term, scaled=True), a.k, count)
+
+
+def _take_out_repaired(a: Area, first: Any, sums: Any) -> None:
+    """Add the repaired pairs to M by differences, and set their w to 0."""
+    touched = a.repaired
+    with when(touched != 0):
+        for lane in set_bits(touched):
+            fill(a.staging + lane * a.k_pitch, a.k, 0)
+        for j in span(0, a.count):
+            y = a.y_rows + j * a.k_pitch
+            for lane in set_bits(a.flags[j]):
+                x, own = a.x_rows + (first + lane) * a.k_pitch, a.staging + lane * a.k_pitch
+                w = a.values[j * a.pitch + lane]
+                a.values[j * a.pitch + lane] = 0
+                for k, rest in vectors(a.k, x):
+                    delta = (load(x, k, rest) - load(y, k, rest)) * load(a.inverse, k, rest)
+                    store(own, k, fma(_bounded(delta), w, load(own, k)))
+        for lane in set_bits(touched):
+            for k in span(0, a.k):
+                sums[k * a.pitch + lane] += a.staging[lane * a.k_pitch + k]
+
+
+def add_expanded_part(a: Area) -> None:
+    """Complete the `partial` moments of a tile with `x̃·Σ w`."""
+    for first in span(0, a.row_count, a.pitch):
+        sums, x = a.partial + first * a.outputs, a.x_centred + first * a.k
+        for at in span(0, a.pitch, lanes(x)):
+            weight = load(sums, a.k * a.pitch + at)
+            for index in span(at, a.k * a.pitch, a.pitch):
+                store(sums, index, fma(load(x, index), weight, load(sums, index)))

@@ -1,0 +1,197 @@
+"""Brings a tile of X and a block of Y, of any type and strides, into a worker's buffers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from numba.core import types
+
+from xkern_numba_cpu._access import read_row
+from xkern_numba_cpu._exp_dot_call import matrix_of
+from xkern_numba_cpu._pair_blocks import copy_transposed, fill
+from xkern_numba_cpu._pair_call import (
+    BETA,
+    BLOCK,
+    DOT,
+    EXPANSION,
+    GAMMA,
+    SIGMA,
+    Area,
+    C,
+    D,
+    G,
+    V,
+    W,
+    X,
+    Y,
+)
+from xkern_numba_cpu._pair_profiles import largest_s
+from xkern_numba_cpu._panels import Matrix
+from xkern_numba_cpu._simd import (
+    fma,
+    lanes,
+    load,
+    maximum,
+    minimum,
+    reduce_sum,
+    select,
+    splat,
+    store,
+    vectors,
+)
+from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, when
+
+_CENTRE_SAMPLE = 16
+_MODERATE = 2.0**16
+
+
+@outlined
+def _read_rows(source: Matrix, first: Any, lines: Any, count: Any, target: Any, pitch: Any) -> None:
+    """`target[line, k] = source[first + line, k]` for k below `count`."""
+    address, code, line_stride, stride = source
+    stride = select(count == 1, line_stride, stride)
+    joined = (pitch == count) & (line_stride == count * stride)
+    for line in span(0, select(joined, 1, lines)):
+        length = select(joined, lines * count, count)
+        read_row(address, code, (first + line) * line_stride, stride, length, target + line * pitch)
+
+
+@outlined
+def _read_panels(
+    source: Matrix, columns: Any, rows: Any, pitch: Any, staging: Any, target: Any
+) -> None:
+    """Pack ranges (start, count) of rows and columns. The last row repeats to fill its panel."""
+    address, code, line_stride, stride = source
+    (column, count), (first_row, row_count) = columns, rows
+    for first in span(0, row_count, pitch):
+        lines, panel = minimum(row_count - first, pitch), target + first * count
+        index = (first_row + first) * line_stride + column * stride
+        with either((count < lanes(target)) | (abs(line_stride) < abs(stride))) as (down, along):
+            with down:
+                for k in span(0, count):
+                    start = index + k * stride
+                    read_row(address, code, start, line_stride, lines, panel + k * pitch)
+            with along:
+                for line in span(0, lines):
+                    start = index + line * line_stride
+                    read_row(address, code, start, stride, count, staging + line * count)
+                copy_transposed(staging, count, lines, count, panel, pitch)
+        with when(lines < pitch):
+            for k in span(0, count * pitch, pitch):
+                for line in span(lines, pitch):
+                    panel[k + line] = panel[k + lines - 1]
+
+
+def _pack_rows(a: Area, source: Matrix, column: Any, count: Any, target: Any) -> None:
+    _read_panels(source, (column, count), (a.first_row, a.row_count), a.pitch, a.staging, target)
+
+
+def pack_tile(a: Area, g: Any) -> None:
+    """The parameters of problem `g`, and all that belongs to the tile's rows."""
+    p = a.p
+    x, weights = matrix_of(p, X, g), matrix_of(p, G, g)
+    _pack_rows(a, x, 0, a.k, a.x_panels)
+    pack_row_offsets(a, g)
+    with when(weights.address != 0):
+        _pack_rows(a, weights, 0, a.t, a.g_panels)
+    fill(a.c_offsets, BLOCK, 0)
+    with either(a.method == DOT) as (dot, distance):
+        with dot:
+            for at, which in enumerate((GAMMA, BETA)):
+                _read_rows(matrix_of(p, which, g), 0, 1, 1, a.numbers + at, 1)
+        with distance:
+            _invert_sigma(a, g)
+    with when(a.method == EXPANSION):
+        _choose_centre(a, g)
+        _read_rows(x, a.first_row, a.row_count, a.k, a.x_rows, a.k_pitch)
+        _centre_tile(a)
+
+
+def pack_row_offsets(a: Area, g: Any) -> None:
+    d = matrix_of(a.p, D, g)
+    with either(d.address != 0) as (given, omitted):
+        with given:
+            _pack_rows(a, d, 0, 1, a.d_offsets)
+        with omitted:
+            fill(a.d_offsets, a.rows, 0)
+
+
+def _invert_sigma(a: Area, g: Any) -> None:
+    _read_rows(matrix_of(a.p, SIGMA, g), 0, 1, a.k, a.inverse, a.k)
+    moderate, equal = (Variable(cast(True, types.boolean)) for _ in range(2))
+    for k in span(0, a.k):
+        a.inverse[k] = inverse = 1 / a.inverse[k]
+        moderate.value &= (inverse >= 1 / _MODERATE) & (inverse <= _MODERATE)
+        equal.value &= inverse == a.inverse[0]
+    a.set(moderate=moderate.value, uniform=moderate.value & equal.value)
+
+
+def _choose_centre(a: Area, g: Any) -> None:
+    """The mean of the finite coordinates of a few points, which is the same for every tile."""
+    counts = a.y_centred
+    fill(a.centre, a.k, 0)
+    fill(counts, a.k, 0)
+    for which, length in ((X, a.i), (Y, a.j)):
+        points, sample = matrix_of(a.p, which, g), minimum(length, _CENTRE_SAMPLE)
+        for n in span(0, sample):
+            _read_rows(points, (2 * n + 1) * length // (2 * sample), 1, a.k, a.y_rows, a.k)
+            for k in span(0, a.k, lanes(counts)):
+                point, mean = load(a.y_rows, k), load(a.centre, k)
+                finite = abs(point) < math.inf
+                count = load(counts, k) + select(finite, splat(1, point), 0)
+                store(a.centre, k, select(finite, mean + (point - mean) / maximum(count, 1), mean))
+                store(counts, k, count)
+
+
+# A point too far out to be expanded gets a norm of NaN, which flags its pairs, and coordinates of
+# 0, which keep it out of a moment's product.
+
+
+def _centre_tile(a: Area) -> None:
+    width = lanes(a.dtype)
+    for row in span(0, (a.row_count + a.pitch - 1) // a.pitch * a.pitch, width):
+        start = row // a.pitch * a.pitch * a.k + row % a.pitch
+        source, target = a.x_panels + start, a.x_centred + start
+        norm = Variable(splat(0, source))
+        for run in span(0, a.k, 32):
+            part = Variable(splat(0, source))
+            for k in span(run, minimum(run + 32, a.k)):
+                x = (load(source, k * a.pitch) - a.centre[k]) * a.inverse[k]
+                store(target, k * a.pitch, x)
+                part.value = fma(x, x, part.value)
+            norm.value += part.value
+        usable = norm.value < largest_s(source)
+        store(a.x_norms, row, select(usable, norm.value, math.nan))
+        for k in span(0, a.k * a.pitch, a.pitch):
+            store(target, k, select(usable, load(target, k), 0))
+
+
+def pack_block(a: Area, g: Any) -> None:
+    """All that belongs to the block's points."""
+    first, count = a.first_point, a.count
+    y, c, v, w = (matrix_of(a.p, which, g) for which in (Y, C, V, W))
+    _read_rows(y, first, count, a.k, a.y_rows, a.k_pitch)
+    with when(c.address != 0):
+        _read_rows(c, first, count, 1, a.c_offsets, 1)
+    with when(v.address != 0):
+        _read_rows(v, first, count, a.t, a.v_rows, a.t_pitch)
+    with when(w.address != 0):
+        _pack_rows(a, w, first, count, a.w_panels)
+    with when(a.method == EXPANSION):
+        for j in span(0, count):
+            _centre_point(a, j)
+
+
+def _centre_point(a: Area, j: Any) -> None:
+    source, target = a.y_rows + j * a.k_pitch, a.y_centred + j * a.k_pitch
+    total = Variable(splat(0, source))
+    for k, rest in vectors(a.k, source):
+        y = (load(a.centre, k, rest) - load(source, k, rest)) * load(a.inverse, k, rest)
+        store(target, k, y)
+        total.value = fma(y, y, total.value)
+    a.y_norms[j] = norm = reduce_sum(total.value)
+    with when(~(norm < largest_s(source)), likely=False):
+        a.y_norms[j] = math.nan
+        fill(target, a.k, 0)
+    target[a.k] = 1

@@ -1,0 +1,191 @@
+"""The tasks of the pair primitives: they pack items, call the stages, and write the results."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from numba.core import types
+
+from xkern_numba_cpu._access import write_row
+from xkern_numba_cpu._exp_dot_call import matrix_of
+from xkern_numba_cpu._math import LN2, exp2_factors, format_of, log
+from xkern_numba_cpu._pair_blocks import copy_transposed, fill
+from xkern_numba_cpu._pair_call import (
+    BLOCK,
+    BLOCKS_PER_FLUSH,
+    EXPANSION,
+    LOG,
+    MATRIX,
+    MOMENT,
+    RESULT,
+    SECOND_RESULT,
+    Area,
+    Call,
+)
+from xkern_numba_cpu._pair_consumers import add_expanded_part
+from xkern_numba_cpu._pair_packing import pack_block, pack_row_offsets, pack_tile
+from xkern_numba_cpu._pair_profiles import raise_top
+from xkern_numba_cpu._pool import Task, data_address, invoke, task
+from xkern_numba_cpu._simd import (
+    fma,
+    lanes,
+    load,
+    maximum,
+    minimum,
+    pointer,
+    select,
+    splat,
+    store,
+)
+from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
+
+
+@functools.cache
+def worker(dtype: Any) -> Task:
+    """The task that runs items. It returns whether a user's function raised.
+
+    Where Y is cut into segments, a second run with `merging` set joins them, a tile to an item.
+    """
+
+    @task(Call)
+    def pair_items(p: Any, index: int, thread: int) -> bool:
+        return _run_items(p, data_address(p), index, thread, dtype)
+
+    return pair_items
+
+
+@traced
+def _run_items(p: Any, record: Any, index: Any, thread: Any, like: Any) -> Any:
+    a = Area(p, p.scratch + thread * p.worker_bytes, like)
+    failures = Variable(cast(0, types.int64))
+    merging, cut = a.merging != 0, (a.kind != MATRIX) & (a.segments > 1)
+    per_tile = select(merging, 1, a.segments)
+    for item in span(index * a.items_per_task, minimum((index + 1) * a.items_per_task, a.items)):
+        tile, segment = item // per_tile, item % per_tile
+        g, first_row = tile // a.tiles, tile % a.tiles * a.rows
+        row_count = minimum(a.i - first_row, a.rows)
+        a.set(first_row=first_row, row_count=row_count)
+        padded = (row_count + a.pitch - 1) // a.pitch * a.pitch
+        for sums in (a.partial, a.total, a.error):
+            fill(sums, padded * a.outputs, 0)
+        fill(a.tops, padded, -(2.0 ** format_of(like).bias))
+        with either(merging) as (merge, compute):
+            with merge:
+                for stored in span(tile * a.segments, (tile + 1) * a.segments):
+                    _take_segment(a, stored, padded)
+            with compute:
+                failures.value |= _run_segment(a, record, g, segment, padded)
+        for at in span(0, padded * a.outputs, lanes(like)):
+            total, error = load(a.total, at), load(a.error, at)
+            store(a.total, at, select(abs(total) < math.inf, total + error, total))
+        with either(cut & ~merging) as (wait, write):
+            with wait:
+                _store_segment(a, item, padded)
+            with write:
+                _write_sums(a, g)
+    return failures.value != 0
+
+
+def _run_segment(a: Area, record: Any, g: Any, segment: Any, padded: Any) -> Any:
+    failures, stages = Variable(cast(0, types.int64)), [a.p.stages[n] for n in range(3)]
+    # A symmetric matrix is computed where j ≤ i.
+    triangle, first_row = a.symmetric != 0, a.first_row
+    start = segment * a.segment
+    stop = minimum(start + a.segment, select(triangle, first_row + a.row_count, a.j))
+    with when(start < stop):
+        pack_tile(a, g)
+    for group in span(start, stop, BLOCK * BLOCKS_PER_FLUSH):
+        for panel in span(0, padded // a.pitch):
+            a.skipping[panel] = 0
+        for point in span(group, minimum(group + BLOCK * BLOCKS_PER_FLUSH, stop), BLOCK):
+            a.set(first_point=point, count=minimum(stop - point, BLOCK))
+            pack_block(a, g)
+            skipped = select(triangle, maximum(point - first_row, 0) // a.pitch * a.pitch, 0)
+            for first in span(skipped, padded, a.pitch):
+                for function in stages:
+                    with when(function != 0):
+                        failures.value |= invoke(function, record, a.address, first)
+            with when(a.kind == MATRIX):
+                _write_block(a, g)
+        with when((a.kind == MOMENT) & (a.method == EXPANSION)):
+            add_expanded_part(a)
+        _flush(a, padded)
+    return failures.value
+
+
+def _flush(a: Area, padded: Any) -> None:
+    """Move `partial` into `total`, keeping the rounding error."""
+    for at in span(0, padded * a.outputs, lanes(a.dtype)):
+        part, before = load(a.partial, at), load(a.total, at)
+        total = before + part
+        taken = total - before
+        store(a.error, at, load(a.error, at) + ((before - (total - taken)) + (part - taken)))
+        store(a.total, at, total)
+        store(a.partial, at, splat(0, part))
+
+
+def _stored(a: Area, item: Any) -> tuple[Any, Any]:
+    """Where an item's `tops` and sums wait to be merged."""
+    tops = pointer(a.p.scratch + a.stored_at, a.dtype) + item * a.rows * (a.outputs + 1)
+    return tops, tops + a.rows
+
+
+def _store_segment(a: Area, item: Any, padded: Any) -> None:
+    tops, sums = _stored(a, item)
+    for source, target, count in ((a.tops, tops, padded), (a.total, sums, padded * a.outputs)):
+        for at in span(0, count, lanes(tops)):
+            store(target, at, load(source, at))
+
+
+def _take_segment(a: Area, item: Any, padded: Any) -> None:
+    tops, sums = _stored(a, item)
+    for at in span(0, padded * a.outputs, lanes(sums)):
+        part = Variable(load(sums, at))
+        with when(a.kind == LOG):
+            part.value *= exp2_factors(load(tops, at) - raise_top(a, at, load(tops, at)))[1]
+        store(a.partial, at, part.value)
+    _flush(a, padded)
+
+
+def _write_sums(a: Area, g: Any) -> None:
+    result, second = matrix_of(a.p, RESULT, g), matrix_of(a.p, SECOND_RESULT, g)
+    with when(a.kind == LOG):
+        _add_logarithms(a, g)
+    columns = select(a.kind == MOMENT, a.k, a.outputs)
+    for first in span(0, select(a.kind == MATRIX, 0, a.row_count), a.pitch):
+        row, lines = a.first_row + first, minimum(a.row_count - first, a.pitch)
+        sums = a.total + first * a.outputs
+        for column in span(0, columns):
+            index = row * result.line_stride + column * result.stride
+            write_row(*result[:2], index, result.line_stride, lines, sums + column * a.pitch)
+        with when(a.kind == MOMENT):
+            index, last = row * second.line_stride, sums + (a.k + 1) * a.pitch
+            write_row(*second[:2], index, second.line_stride, lines, last)
+
+
+def _add_logarithms(a: Area, g: Any) -> None:
+    pack_row_offsets(a, g)
+    for row in span(0, a.row_count, lanes(a.dtype)):
+        shift = fma(load(a.tops, row), LN2, load(a.d_offsets, row))
+        store(a.total, row, shift + log(load(a.total, row)))
+
+
+def _write_block(a: Area, g: Any) -> None:
+    result, width = matrix_of(a.p, RESULT, g), lanes(a.dtype)
+    first_row, row_count, point, count = a.first_row, a.row_count, a.first_point, a.count
+    triangle = a.symmetric != 0
+    for j in span(0, count):
+        skipped = select(triangle, maximum(point + j - first_row, 0), 0)
+        index = (first_row + skipped) * result.line_stride + (point + j) * result.stride
+        line = a.finished + j * a.rows + skipped
+        write_row(*result[:2], index, result.line_stride, row_count - skipped, line)
+    start = maximum(point - first_row, 0) & -width
+    for first in span(start, select(triangle, row_count, 0), width):
+        copy_transposed(a.finished + first, a.rows, count, width, a.staging, BLOCK)
+        for row in span(first, minimum(first + width, row_count)):
+            index = point * result.line_stride + (first_row + row) * result.stride
+            length = maximum(minimum(first_row + row - point, count), 0)
+            line = a.staging + (row - first) * BLOCK
+            write_row(*result[:2], index, result.line_stride, length, line)
