@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xkern._call import Composition, Primitive
+from xkern._call import Composition, Cuts, Primitive
 from xkern._contract import Array, FrozenMap, Role
 from xkern._primitives.scan_composition import compose
 from xkern._primitives.scan_derivative import first_derivative, second_derivative
@@ -30,6 +30,7 @@ SCAN: Primitive = Primitive(
     operand_axes=(_STEPS, _STEPS, _BATCH),
     result_axes=(_STEPS,),
     reference=reference,
+    cuts=lambda params: Cuts(state=2, reverse=params["reverse"]),
     derivative=lambda backward: first_derivative(SCAN_BACKWARD, backward),
 )
 

@@ -27,7 +27,7 @@ _TEMPORARIES_PER_LEVEL = 12
 
 
 class _Level(NamedTuple):
-    """One level of a backward pass. Each array has a time axis, of length 1 for `initial`, `last`."""
+    """One level of a backward pass. `initial` and `last` have a time axis of length 1."""
 
     gate: Array
     x: Array | None

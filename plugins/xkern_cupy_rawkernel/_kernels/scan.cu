@@ -113,11 +113,11 @@ struct Backward : Inputs<Ring, W, Q, K, Packed, G, X> {
     const Problem& p = this->p;
     W f[K][1], x[K][Base::kWidth] = {}, previous[K][Q], seed[K][Q];
     {
-      const Run<K> none = {0, 0};
-      const auto raw_seed = cotangents.fetch(p.cotangent.present ? run : none);
+      const auto run_if = [&](bool wanted) { return Run<K>{run.first, wanted ? run.valid : 0}; };
+      const auto raw_seed = cotangents.fetch(run_if(p.cotangent.present));
       const auto raw_states = states.fetch(run);
-      const auto raw_x = this->inputs.fetch(kReadsX ? run : none);
-      const auto raw_f = this->gates.fetch(Packed ? none : run);
+      const auto raw_x = this->inputs.fetch(run_if(kReadsX));
+      const auto raw_f = this->gates.fetch(run_if(!Packed));
       S beyond[Q] = {};
 #pragma unroll
       for (int j = 0; j < Q; ++j) {

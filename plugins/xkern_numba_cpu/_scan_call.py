@@ -1,0 +1,57 @@
+"""The record of one sweep through time, which the scan's driver and its steps both read."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from xkern_numba_cpu._pool import Parameters
+
+STREAMS = ("gate", "x", "states", "cotangent", "d_gate", "d_x")
+ARRAYS = (*STREAMS, "initial", "epsilon", "start", "end", "subtotal", "total")
+"""As in `ScanProblem`. `total` starts from `subtotal`; in a summary, both hold a gain and a value."""
+
+AXES = 4
+
+
+class Array(NamedTuple):
+    """An array's fields in the record. Strides count elements, and `levels` is 0 if it is absent."""
+
+    code: Any
+    offset: Any
+    step: Any
+    level: Any
+    levels: Any
+    batch: Any
+    address: Any = None
+
+
+FIELDS = 5 + AXES
+
+Sweep = Parameters(
+    addresses=(int, len(ARRAYS)),
+    scratch=int,
+    arrays=(int, len(ARRAYS) * FIELDS),
+    batch=(int, AXES),
+    steps=int,
+    order=int,
+    backward=int,
+    packed=int,
+    summarised=int,  # The level, in the pass's order, that is summarised; or -1.
+    by_lane=int,
+    width=int,
+    depth=int,
+    worker_elements=int,
+    stepper=int,
+)
+
+
+def array_of(p: Any, index: Any) -> Array:
+    """For traced code: the array at `index` of `ARRAYS`, or of that name."""
+    index = ARRAYS.index(index) if isinstance(index, str) else index
+    fields = p.arrays + index * FIELDS
+    return Array(*(fields[n] for n in range(5)), fields + 5, p.addresses[index])  # type: ignore[call-arg]
+
+
+# A tile is described to the steps by a table of int64: for each stream its address, and its strides
+# between steps and between levels; and then these.
+STEPS, LANES, STATE, EPSILON, SUMS, TABLE_SIZE = range(3 * len(STREAMS), 3 * len(STREAMS) + 6)
