@@ -1,0 +1,46 @@
+// Joins the parts that the blocks of a window left, in float64 and in a fixed order.
+//
+// Lanes threads share an output. Windows that follow each other along the columns hand their sums
+// on through `carry`, and the last one rounds to the result. Memory bounds it.
+#include "pair_problem.cuh"
+
+constexpr int kMergeThreads = 256;
+
+template <class T, bool Log, int Lanes>
+__global__ void __launch_bounds__(kMergeThreads)
+    pair_merge(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 result,
+               i64 width) {
+  const Partials& partials = p.partials[result];
+  const u32 output = (u64(blockIdx.x) * kMergeThreads + threadIdx.x) / Lanes;
+  const u32 line = output / u32(width), k = output % u32(width), lane = threadIdx.x % Lanes;
+  const i64 batch = w.batch + line / u32(p.window_rows), row = w.row + line % u32(p.window_rows);
+  const bool exists = batch < min(p.batches, w.batch + p.window_batches) && row < p.rows;
+
+  const i64 columns = min(p.columns - w.column, p.window_columns);
+  const int segments = (u32(columns) + u32(p.segment_length) - 1) / u32(p.segment_length);
+  const int count = exists ? segments * (p.passes_add ? p.passes : 1) : 0;
+  const i64 step = p.window_batches * p.window_rows * partials.pitch;
+  const T* parts = in_scratch<T>(w, partials.parts) + line * partials.pitch + k;
+  double* carry = in_scratch<double>(w, partials.carry) + output;
+  const bool resumes = exists && w.column > 0 && lane == 0;
+
+  double sum = resumes ? *carry : Log ? -infinity<double>() : 0;
+  if constexpr (Log) {
+    double top = max(sum, -largest<double>());
+    for (int n = lane; n < count; n += Lanes) top = max(top, double(parts[n * step]));
+    top = min(warp_max<Lanes>(top), largest<double>());
+    sum = resumes ? exp(sum - top) : 0;
+    for (int n = lane; n < count; n += Lanes) sum += fast_exp(T(parts[n * step] - top));
+    sum = top + log(warp_sum<Lanes>(sum));
+  } else {
+#pragma unroll 4
+    for (int n = lane; n < count; n += Lanes) sum += parts[n * step];
+    sum = warp_sum<Lanes>(sum);
+  }
+  if (!exists || lane) return;
+  if (w.column + columns < p.columns) {
+    *carry = sum;
+  } else {
+    array_of(w, p, Slot(kResult + result), batch).set(row, k, sum);
+  }
+}

@@ -1,0 +1,147 @@
+// Prepares two clouds for the expansion: `pair_survey` samples them, and `pair_pack` splits them.
+#include "pair_prepare.cuh"
+
+constexpr int kSurveyThreads = 1024;
+constexpr int kPackThreads = 256;
+
+// The nth of a fixed, well-spread sequence of indices below `count`.
+DEVICE i64 sampled(u32 n, i64 count) {
+  n = (n + 1) * 0x9e3779b9u;
+  n = (n ^ n >> 15) * 0x85ebca6bu;
+  return count >> 31 ? i64(n >> 1) : i64(u64(n ^ n >> 13) * u64(count) >> 32);
+}
+
+template <class E>
+DEVICE float element(const Array& array, i64 i, i64 k) {
+  return load<float>(static_cast<const E*>(array.data) + array.index(i, k));
+}
+
+// A block for each problem. Any centre gives right results, so it is the mean of 64 points. If
+// `limit` is not negative, 256 pairs are tried too. When more than `limit` of them would need
+// repair, the verdict leaves the problem to the kernel of differences. Latency bounds it.
+template <class P, class X, class Y>
+__global__ void __launch_bounds__(kSurveyThreads)
+    pair_survey(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 limit) {
+  const i64 batch = w.batch + blockIdx.x;
+  if (batch >= p.batches) return;
+  const Array x = array_of(w, p, kX, batch), y = array_of(w, p, kY, batch);
+  float* centre = in_scratch<float>(w, p.centres) + blockIdx.x * p.padded_features;
+  float* weight = in_scratch<float>(w, p.weights) + blockIdx.x * p.padded_features;
+  // Four lanes share a feature, and later a pair.
+  const int lane = threadIdx.x % 4, quad = threadIdx.x / 4;
+  for (int first = 0; first < p.padded_features; first += kSurveyThreads / 4) {
+    const int k = first + quad;
+    double sum = 0;
+    int count = 0;
+    if (k < p.features) {
+      float values[16];
+#pragma unroll
+      for (int n = 0; n < 8; ++n) {
+        values[2 * n] = element<X>(x, sampled(8 * lane + n, p.rows), k);
+        values[2 * n + 1] = element<Y>(y, sampled(32 + 8 * lane + n, p.columns), k);
+      }
+#pragma unroll
+      for (float value : values) {
+        if (is_finite(value)) sum += value, ++count;
+      }
+    }
+    sum = warp_sum<4>(sum), count = warp_sum<4>(count);
+    if (lane == 0 && k < p.padded_features) {
+      centre[k] = sum / max(count, 1);
+      weight[k] = k < p.features ? weight_of(array_of(w, p, kSigma, batch).get<float>(0, k)) : 0;
+    }
+  }
+  if (limit < 0) return;
+  __syncthreads();  // The centre is whole.
+  const i64 i = sampled(64 + 2 * quad, p.rows), j = sampled(65 + 2 * quad, p.columns);
+  float s = 0, both = 0;
+#pragma unroll 8
+  for (int k = lane; k < p.features; k += 4) {
+    const float a = (element<X>(x, i, k) - centre[k]) * weight[k];
+    const float b = (element<Y>(y, j, k) - centre[k]) * weight[k];
+    s = fma(a - b, a - b, s), both = fma(a, a, fma(b, b, both));
+  }
+  s = warp_sum<4>(s), both = warp_sum<4>(both);
+  const bool fails =
+      !(both < 0x1p100f && (expansion_holds<P>(s, both) || surely_vanishes<P>(s, both)));
+  const int failures = __syncthreads_count(fails && lane == 0);
+  if (threadIdx.x == 0) in_scratch<int>(w, p.verdicts)[blockIdx.x] = failures <= limit;
+}
+
+// Four lanes take a point, eight features at a time. They write a plain float32 copy for repairs;
+// the centred point in two float16 halves, with a scale of its own; and its squared norm. A point
+// out of range gets zeros and a norm of NaN, so that all its pairs are repaired. Memory bounds it.
+//
+// The dot form has no centre. In place of the norm it gets the least product that is not spoilt by
+// the entries too small to keep all their bits.
+template <class E, bool Dot>
+__global__ void __launch_bounds__(kPackThreads)
+    pair_pack(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 cloud,
+              i64 chunk) {
+  const Packed& packed = p.packed[cloud];
+  const u32 place = blockIdx.x * (kPackThreads / 4) + threadIdx.x / 4, lane = threadIdx.x % 4;
+  const u32 local_batch = place / u32(packed.points);
+  const i64 batch = w.batch + local_batch;
+  const i64 point = (cloud == kX ? w.row : w.column) + place % u32(packed.points);
+  if (batch >= p.batches || (p.verdicts >= 0 && !in_scratch<int>(w, p.verdicts)[local_batch]))
+    return;
+  const bool exists = point < (cloud == kX ? p.rows : p.columns);
+  const Array points = array_of(w, p, Slot(cloud), batch);
+  const int features = p.padded_features;
+  float* plain = in_scratch<float>(w, packed.plain) + i64(place) * features;
+
+  auto centre = [&](float (&x)[8], int first) {
+    if (Dot || !exists) return;
+    float middle[8], weight[8];
+    load_vector(middle, in_scratch<float>(w, p.centres) + i64(local_batch) * features + first);
+    load_vector(weight, in_scratch<float>(w, p.weights) + i64(local_batch) * features + first);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) x[e] = (x[e] - middle[e]) * weight[e];
+  };
+
+  double squares = 0;
+  float peak = 0;
+  bool ordinary = true;
+  for (int first = 8 * lane; first < features; first += 32) {
+    float x[8], part = 0;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      x[e] = exists && first + e < p.features ? element<E>(points, point, first + e) : 0;
+    }
+    store_vector(plain + first, x);
+    centre(x, first);
+#pragma unroll
+    for (float value : x) {
+      part = fma(value, value, part), peak = max(peak, fabs(value));
+      ordinary &= fabs(value) < 0x1p45f;
+    }
+    squares += part;
+  }
+  ordinary = warp_sum<4>(int(ordinary)) == 4;
+  const float scale = half_scale(max(warp_max<4>(peak), 0x1p-70f)), factor = inverse_power(scale);
+
+  // The columns of a tile are stored so that a thread's products belong to four neighbours.
+  const u32 slot =
+      cloud == kX ? place % 128 : (place & 0x71) | (place & 2) << 2 | (place & 12) >> 1;
+  u8* halves = w.scratch + packed.halves + i64(place - place % 128) * features * 4 + 16 * slot;
+  int lossy = 0;
+  for (int first = 8 * lane; first < features; first += 32) {
+    float x[8], rest[8];
+    load_vector(x, plain + first);
+    centre(x, first);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      lossy += x[e] != 0 && fabs(x[e] * factor) < 0.25f;
+      x[e] = ordinary ? x[e] * factor : 0;
+      rest[e] = x[e] - half_bits_to_float(half_bits(x[e]));
+    }
+    Half* high = reinterpret_cast<Half*>(halves + (first + first / int(chunk) * chunk) * 256);
+    store_vector(high, x);
+    store_vector(high + chunk * 128, rest);
+  }
+  const float norm = Dot ? 0x1p13f * warp_sum<4>(lossy) : float(warp_sum<4>(squares));
+  if (lane == 0) {
+    in_scratch<float>(w, packed.norms)[place] = ordinary ? norm : not_a_number<float>();
+    in_scratch<float>(w, packed.scales)[place] = ordinary ? scale : 0;
+  }
+}

@@ -1,0 +1,175 @@
+// What the pair kernels are told, and which part of it one block works on.
+#pragma once
+
+#include "common.cuh"
+
+enum Slot { kX, kY, kSigma, kGamma, kBeta, kC, kD, kV, kG, kW, kResult, kRowResult, kSlots };
+
+// The addresses of a call, and the first batch, row and column of the window that a launch covers.
+struct Window {
+  void* arrays[kSlots];
+  u8* scratch;
+  i64 batch, row, column;
+};
+
+struct Strides {
+  DType dtype;
+  i64 batch, row, inner;
+};
+
+// Where the partial sums of a result lie in scratch. If `parts` is negative, there are none.
+struct Partials {
+  i64 parts, carry, pitch;
+};
+
+// Where the prepared copies of one cloud lie in scratch.
+struct Packed {
+  i64 points, halves, plain, norms, scales;
+};
+
+// The fields are described in `_pair_problem.py`.
+struct Problem {
+  Strides strides[kSlots];
+  i64 batches, rows, columns, features, vectors, symmetric;
+  i64 window_batches, window_rows, window_columns;
+  i64 segment_length, segments, band, passes, pass_width, passes_add;
+  Partials partials[2];
+  i64 padded_features, resident, verdicts, centres, weights;
+  Packed packed[2];
+};
+
+// One matrix of a batch, of any dtype.
+struct Array {
+  void* data;
+  DType dtype;
+  i64 origin, row, inner;
+
+  DEVICE i64 index(i64 i, i64 k) const { return origin + i * row + k * inner; }
+
+  template <class T>
+  DEVICE T get(i64 i, i64 k = 0) const {
+    return load_any<T>(data, dtype, index(i, k));
+  }
+
+  template <class T>
+  DEVICE void set(i64 i, i64 k, T x) const {
+    store_any(data, dtype, index(i, k), x);
+  }
+};
+
+DEVICE Array array_of(const Window& w, const Problem& p, Slot slot, i64 batch) {
+  const Strides& s = p.strides[slot];
+  return {w.arrays[slot], s.dtype, batch * s.batch, s.row, s.inner};
+}
+
+template <class T>
+DEVICE T* in_scratch(const Window& w, i64 offset) {
+  return reinterpret_cast<T*>(w.scratch + offset);
+}
+
+// A block's share: `rows` rows from `row`, one segment of columns, and one pass over the vectors.
+struct Task {
+  const Window& w;
+  const Problem& p;
+  i64 batch, row, column;
+  int local_batch, segment, pass, rows, columns;
+
+  // Blocks that run together take `band` segments and as many rows as that leaves, so that both
+  // clouds are mostly found in the L2 cache.
+  DEVICE Task(const Window& w, const Problem& p, int block_rows) : w(w), p(p) {
+    const u32 band = p.band, down = u32(p.window_rows + block_rows - 1) / block_rows;
+    const u32 bands = (u32(p.segments) + band - 1) / band;
+    u32 rest = blockIdx.x;
+    auto next = [&](u32 count) {
+      const u32 digit = rest % count;
+      rest /= count;
+      return digit;
+    };
+    segment = next(band);
+    row = w.row + i64(next(down)) * block_rows;
+    pass = next(p.passes);
+    segment += band * next(bands);
+    local_batch = rest;
+    batch = w.batch + local_batch;
+    column = w.column + segment * p.segment_length;
+    rows = min(min(w.row + p.window_rows, p.rows) - row, i64(block_rows));
+    columns = min(min(w.column + p.window_columns, p.columns) - column, p.segment_length);
+  }
+
+  DEVICE bool is_empty() const { return batch >= p.batches || rows <= 0 || columns <= 0; }
+  DEVICE Array operator[](Slot slot) const { return array_of(w, p, slot, batch); }
+  DEVICE i64 first_vector() const { return pass * p.pass_width; }
+  DEVICE int vectors() const { return min(p.vectors - first_vector(), p.pass_width); }
+
+  // C or D, which is 0 if it is omitted.
+  template <class T>
+  DEVICE T offset(Slot slot, i64 index) const {
+    return w.arrays[slot] ? (*this)[slot].get<T>(index) : T(0);
+  }
+
+  // Where this block's sums go: the result itself, or a part that `pair_merge` will add to it.
+  template <class T>
+  DEVICE Array destination(Slot slot) const {
+    const Partials& partials = p.partials[slot - kResult];
+    if (partials.parts < 0) return (*this)[slot];
+    const i64 part = p.passes_add ? segment * p.passes + pass : segment;
+    const i64 first = (part * p.window_batches + local_batch) * p.window_rows - w.row;
+    return {w.scratch + partials.parts, kSame<T, float> ? kF32 : kF64, first * partials.pitch,
+            partials.pitch, 1};
+  }
+};
+
+template <class T>
+DEVICE T largest() {
+  return kSame<T, float> ? T(3.4028234663852886e38) : T(1.7976931348623157e308);
+}
+
+// The lesser of the two, unless x is NaN.
+template <class T>
+DEVICE T at_most(T x, T limit) {
+  return x > limit ? limit : x;
+}
+
+// 1 / sigma, kept finite so that coincident points stay at distance 0.
+template <class T>
+DEVICE T weight_of(T sigma) {
+  return at_most(T(1) / sigma, largest<T>());
+}
+
+// A scaled difference that may be multiplied by the zero weight of a pair too far apart.
+template <class T>
+DEVICE T clamped(T delta) {
+  return max(min(delta, largest<T>()), -largest<T>());
+}
+
+// log Σ e^x, held as e^top · sum.
+template <class T>
+struct LogSum {
+  T top = -largest<T>(), sum = 0;
+
+  // `exponent(n)` gives each of N values, and must be cheap.
+  template <int N, class F>
+  DEVICE void add(F exponent) {
+    T peak = exponent(0), part = 0;
+#pragma unroll
+    for (int n = 1; n < N; ++n) peak = max(peak, exponent(n));
+    peak = min(max(peak, top), largest<T>());
+#pragma unroll
+    for (int n = 0; n < N; ++n) part += fast_exp(exponent(n) - peak);
+    sum = fma(sum, fast_exp(top - peak), part);
+    top = peak;
+  }
+
+  DEVICE void merge(LogSum other) {
+    const T peak = max(top, other.top);
+    sum = sum * fast_exp(top - peak) + other.sum * fast_exp(other.top - peak);
+    top = peak;
+  }
+
+  // The logarithm for a group of neighbouring lanes. The whole warp must call it.
+  template <int Lanes>
+  DEVICE T across() const {
+    const T peak = warp_max<Lanes>(top);
+    return peak + log(warp_sum<Lanes>(sum * fast_exp(top - peak)));
+  }
+};

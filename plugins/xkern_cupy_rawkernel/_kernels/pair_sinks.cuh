@@ -1,0 +1,342 @@
+// What becomes of a tile once its s is known: it is stored, summed, or weighted for a moment.
+//
+// A sink's `fetch` starts to copy what a tile will need into one of two buffers, `consume` takes
+// the tile, and `finish` writes what the block has summed.
+#pragma once
+
+#include "pair_fragment.cuh"
+
+template <class P, int Columns>
+struct Sink {
+  using T = typename P::T;
+  using Values = Fragment<T, Columns>;
+  static constexpr bool kIsMoment = false, kIsLog = false, kIsMatrix = false;
+
+  const Task& task;
+  const P& profile;
+  T* const shared;
+  T row_offset[2] = {};
+
+  DEVICE Sink(const Task& task, const P& profile, u8* shared)
+      : task(task), profile(profile), shared(reinterpret_cast<T*>(shared)) {
+    if constexpr (P::kOffsets) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) row_offset[r] = task.offset<T>(kD, existing_row(r));
+    }
+  }
+
+  DEVICE i64 existing_row(int r) const { return task.row + min(own_row(r), task.rows - 1); }
+  DEVICE void fetch(const Tile<T>&) const {}
+  DEVICE void finish() const {}
+
+  // Calls f(r, n, offset) for each pair, with the offset as the profile takes it.
+  template <class F>
+  DEVICE void each_pair(const Tile<T>& tile, F f) const {
+    if constexpr (P::kOffsets) {
+      Values::each_with(tile.offsets, [&](int r, int n, T c) {
+        f(r, n, fma(c, P::kOffsetUnit, row_offset[r] * P::kOffsetUnit));
+      });
+    } else {
+      Values::each([&](int r, int n) { f(r, n, T(0)); });
+    }
+  }
+
+  DEVICE void evaluate(Values& s, const Tile<T>& tile) const {
+    each_pair(tile, [&](int r, int n, T offset) { s(r, n) = profile.value(s(r, n), offset); });
+  }
+
+  DEVICE T* vectors(const Tile<T>& tile, int lines) const {
+    return shared + tile.number % 2 * lines * kPitch<Columns>;
+  }
+
+  DEVICE void fetch_vectors(const Tile<T>& tile, int lines) const {
+    stage_panel<Columns>(vectors(tile, lines), task[kV], tile.first, tile.count,
+                         task.first_vector(), task.vectors(), lines);
+  }
+
+  // This thread's part of two rows of K times one vector.
+  static DEVICE void multiply(T (&sums)[2], const Values& k, const T* line) {
+    sums[0] = sums[1] = 0;
+    Values::each_with(line, [&](int r, int n, T v) { sums[r] = fma(k(r, n), v, sums[r]); });
+  }
+};
+
+// Writes K. If it is symmetric, each pair above the diagonal is written twice.
+template <class P, int Columns, class Out>
+struct Matrix : Sink<P, Columns> {
+  using Base = Sink<P, Columns>;
+  using Base::Base;
+  using Base::task;
+  using typename Base::T;
+  using typename Base::Values;
+  static constexpr bool kIsMatrix = true;
+
+  DEVICE void consume(Values& s, const Tile<T>& tile) const {
+    this->evaluate(s, tile);
+    const Array out = task[kResult];
+    Out* const origin = static_cast<Out*>(out.data) + out.origin;
+    const bool symmetric = task.p.symmetric;
+    const bool inside = tile.count == Columns && !(symmetric && tile.first < task.row + kTileRows);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (own_row(r) >= task.rows) continue;
+      const i64 i = task.row + own_row(r);
+      Out* const line = origin + i * out.row + tile.first * out.inner;
+      Out* const mirror = origin + i * out.inner + tile.first * out.row;
+      const int diagonal = symmetric ? max(i - tile.first, i64(-1)) : -1;
+      const bool wide = inside && out.inner == 1 && u64(line) % sizeof(Vector<Out, 4>) == 0;
+#pragma unroll
+      for (int n = 0; n < Values::kWidth; n += 4) {
+        const T four[4] = {s(r, n), s(r, n + 1), s(r, n + 2), s(r, n + 3)};
+        if (wide) store_vector(line + Values::column(n), four);
+        if (wide && !symmetric) continue;
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          const int j = Values::column(n + e);
+          if (j >= tile.count || j < diagonal) continue;
+          if (!wide) store(line + j * out.inner, four[e]);
+          if (symmetric && j > diagonal) store(mirror + j * out.row, four[e]);
+        }
+      }
+    }
+  }
+};
+
+// K V by multiply-adds, for up to Vectors vectors.
+template <class P, int Columns, int Vectors>
+struct Sums : Sink<P, Columns> {
+  using Base = Sink<P, Columns>;
+  using Base::Base;
+  using Base::task;
+  using typename Base::T;
+  using typename Base::Values;
+
+  T totals[Vectors][2] = {};
+
+  DEVICE void fetch(const Tile<T>& tile) const { this->fetch_vectors(tile, Vectors); }
+
+  DEVICE void consume(Values& s, const Tile<T>& tile) {
+    this->evaluate(s, tile);
+#pragma unroll
+    for (int t = 0; t < Vectors; ++t) {
+      if (t > 0 && t >= task.vectors()) break;
+      T sums[2];
+      Base::multiply(sums, s, this->vectors(tile, Vectors) + t * kPitch<Columns>);
+      totals[t][0] += sums[0], totals[t][1] += sums[1];
+    }
+  }
+
+  DEVICE void finish() const {
+    const Array out = task.template destination<T>(kResult);
+#pragma unroll
+    for (int n = 0; n < 2 * Vectors; ++n) {
+      const int t = n / 2, r = n % 2;
+      const T sum = warp_sum<4>(totals[t][r]);
+      if (t % 4 == quad_lane() && t < task.vectors() && own_row(r) < task.rows) {
+        out.set(task.row + own_row(r), task.first_vector() + t, sum);
+      }
+    }
+  }
+};
+
+template <class P, int Columns>
+struct LogSums : Sink<P, Columns> {
+  using Base = Sink<P, Columns>;
+  using Base::Base;
+  using Base::task;
+  using typename Base::T;
+  using typename Base::Values;
+  static constexpr bool kIsLog = true;
+
+  LogSum<T> totals[2];
+
+  DEVICE void consume(Values& s, const Tile<T>& tile) {
+    Values::each_with(tile.offsets,
+                      [&](int r, int n, T c) { s(r, n) = this->profile.exponent(s(r, n), c); });
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      totals[r].template add<Values::kWidth>([&](int n) { return s(r, n); });
+    }
+  }
+
+  DEVICE void finish() const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const T value = totals[r].template across<4>() + this->row_offset[r];
+      if (quad_lane() == 0 && own_row(r) < task.rows) {
+        task.template destination<T>(kResult).set(task.row + own_row(r), 0, value);
+      }
+    }
+  }
+};
+
+enum Weights { kOneVector, kManyVectors, kDense };
+
+// Turns s into the weights w and sums R. The source then sums M, as it has the points.
+template <class P, int Columns, Weights Form>
+struct Moments : Sink<P, Columns> {
+  using Base = Sink<P, Columns>;
+  using Base::task;
+  using typename Base::T;
+  using typename Base::Values;
+  static constexpr bool kIsMoment = true;
+
+  T cotangent[2], totals[2] = {};
+
+  DEVICE Moments(const Task& task, const P& profile, u8* shared) : Base(task, profile, shared) {
+    if constexpr (Form == kOneVector) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        cotangent[r] = P::kSlopeFactor * task[kG].template get<T>(this->existing_row(r));
+      }
+    } else if constexpr (Form == kManyVectors) {
+      stage_panel<kTileRows>(cotangents(), task[kG], task.row, task.rows, task.first_vector(),
+                             task.vectors(), lines());
+    }
+  }
+
+  DEVICE int lines() const { return Form == kOneVector ? 1 : task.p.pass_width; }
+  DEVICE T* cotangents() const { return this->shared + 2 * lines() * kPitch<Columns>; }
+
+  DEVICE void fetch(const Tile<T>& tile) const {
+    if (Form != kDense) this->fetch_vectors(tile, lines());
+  }
+
+  DEVICE void consume(Values& s, const Tile<T>& tile) {
+    Values w = {};
+    const T* v = this->vectors(tile, lines());
+    if constexpr (Form == kOneVector) {
+      Values::each_with(v, [&](int r, int n, T entry) { w(r, n) = cotangent[r] * entry; });
+    } else if constexpr (Form == kManyVectors) {
+      const int count = task.vectors();
+#pragma unroll 1
+      for (int t = 0; t < count; ++t) {
+        w.add_product(cotangents() + t * kPitch<kTileRows>, v + t * kPitch<Columns>);
+      }
+    } else {
+      read_dense(w, tile);
+    }
+    T sums[2] = {};
+    this->each_pair(tile, [&](int r, int n, T offset) {
+      const T raw = s(r, n), factor = Form == kOneVector ? T(1) : P::kSlopeFactor;
+      s(r, n) = w(r, n) * factor * this->profile.slope(raw, offset);
+      sums[r] = fma(s(r, n), P::row_term(raw), sums[r]);
+    });
+    totals[0] += sums[0], totals[1] += sums[1];
+  }
+
+  DEVICE void finish() const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const T sum = warp_sum<4>(totals[r]) * this->profile.row_factor();
+      if (quad_lane() == 0 && own_row(r) < task.rows) {
+        task.template destination<T>(kRowResult).set(task.row + own_row(r), 0, sum);
+      }
+    }
+  }
+
+ private:
+  DEVICE void read_dense(Values& w, const Tile<T>& tile) const {
+    const Array dense = task[kW];
+    auto read = [&](auto element) {
+      Values::each([&](int r, int n) {
+        const int j = Values::column(n);
+        if (j < tile.count) w(r, n) = element(dense.index(this->existing_row(r), tile.first + j));
+      });
+    };
+    if (dense.dtype == (kSame<T, float> ? kF32 : kF64)) {
+      read([&](i64 index) { return static_cast<const T*>(dense.data)[index]; });
+    } else {
+      read([&](i64 index) { return load_uncommon<T>(dense.data, dense.dtype, index); });
+    }
+  }
+};
+
+// The leading 11 bits of x, which TF32 holds exactly, as does float16 within its range.
+DEVICE float leading_part(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); }
+
+#if __CUDA_ARCH__ >= 800
+// K V on tensor cores, for up to 8 · Groups vectors. Both factors are cut into two TF32 parts,
+// which unlike float16 keep the range that tiny entries of K need.
+template <class P, int Columns, int Groups>
+struct Products : Sink<P, Columns> {
+  using Base = Sink<P, Columns>;
+  using Base::Base;
+  using Base::task;
+  using typename Base::Values;
+
+  // Entry n is for row n / 2 and the vector quad_lane() + 4 (n % 2) of its group.
+  float totals[Groups][4] = {};
+
+  DEVICE void fetch(const Tile<float>& tile) const { this->fetch_vectors(tile, 8 * Groups); }
+
+  DEVICE void consume(Values& s, const Tile<float>& tile) {
+    this->evaluate(s, tile);
+    const float* panel = this->vectors(tile, 8 * Groups);
+    // Neighbouring quads read lines four apart, which lie in different banks.
+    const int quad = threadIdx.x % kWarp / 4;
+    const float* line = panel + (quad / 2 + quad % 2 * 4) * kPitch<Columns>;
+    float sums[Groups][4] = {};
+#pragma unroll
+    for (int n = 0; n < Values::kWidth; n += 4) {
+      float high[2][4], low[2][4];
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        high[e / 4][e % 4] = leading_part(s(e % 2, n + e / 2));
+        low[e / 4][e % 4] = s(e % 2, n + e / 2) - high[e / 4][e % 4];
+      }
+#pragma unroll
+      for (int group = 0; group < Groups; ++group) {
+        float v[4], rest[4], part[4] = {};
+        load_vector(v, line + 8 * group * kPitch<Columns> + Values::column(n));
+#pragma unroll
+        for (int e = 0; e < 4; ++e) rest[e] = v[e] - leading_part(v[e]);
+        // Sums on tensor cores truncate, so they are short and take the small terms first.
+#pragma unroll
+        for (int h = 0; h < 2; ++h) {
+          mma_tf32(part, low[h], v[2 * h], v[2 * h + 1]);
+          mma_tf32(part, high[h], rest[2 * h], rest[2 * h + 1]);
+        }
+#pragma unroll
+        for (int h = 0; h < 2; ++h) mma_tf32(part, high[h], v[2 * h], v[2 * h + 1]);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) sums[group][e] += part[e];
+      }
+    }
+    bool doubtful = false;
+#pragma unroll
+    for (int n = 0; n < 4 * Groups; ++n) doubtful |= sums[n / 4][n % 4] != sums[n / 4][n % 4];
+    if (__any_sync(kAllLanes, doubtful)) multiply_plainly(sums, s, panel);
+#pragma unroll
+    for (int n = 0; n < 4 * Groups; ++n) totals[n / 4][n % 4] += sums[n / 4][n % 4];
+  }
+
+  DEVICE void finish() const {
+    const Array out = task.template destination<float>(kResult);
+#pragma unroll
+    for (int n = 0; n < 4 * Groups; ++n) {
+      const int t = n / 4 * 8 + n % 2 * 4 + quad_lane(), r = n % 4 / 2;
+      if (t < task.vectors() && own_row(r) < task.rows) {
+        out.set(task.row + own_row(r), task.first_vector() + t, totals[n / 4][n % 4]);
+      }
+    }
+  }
+
+ private:
+  // Cutting an infinity in two makes a NaN of it. This redoes the sums that are NaN.
+  static DEVICE void multiply_plainly(float (&sums)[Groups][4], const Values& k,
+                                      const float* panel) {
+#pragma unroll 1
+    for (int t = 0; t < 8 * Groups; ++t) {
+      float plain[2];
+      Base::multiply(plain, k, panel + t * kPitch<Columns>);
+      plain[0] = warp_sum<4>(plain[0]), plain[1] = warp_sum<4>(plain[1]);
+#pragma unroll
+      for (int n = 0; n < 4 * Groups; ++n) {
+        float& sum = sums[n / 4][n % 4];
+        if (t == n / 4 * 8 + n % 2 * 4 + quad_lane() && sum != sum) sum = plain[n % 4 / 2];
+      }
+    }
+  }
+};
+#endif

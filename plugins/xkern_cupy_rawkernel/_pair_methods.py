@@ -1,0 +1,242 @@
+"""Chooses and instantiates the kernels for a pair primitive."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xkern.plugin import ITEMSIZE, Spec
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, ceil_div
+
+X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W = range(10)
+
+TILE_ROWS = 128
+_TILE_THREADS = 256
+_ROWS_THREADS = 128
+_ROWS_TILE = 256
+_ROWS_FEATURES = 8
+# Float32 sums run over no more columns than these; `pair_merge` continues them in float64.
+_ROWS_SEGMENT = 8192
+_TILE_SEGMENT = 4096
+
+_KINDS = {
+    "gaussian": "kGaussian",
+    "laplacian": "kLaplacian",
+    "matern32": "kMatern32",
+    "matern52": "kMatern52",
+    "gaussian_cost": "kGaussianCost",
+    "laplacian_cost": "kLaplacianCost",
+    "polynomial": "kPolynomial",
+    "tanh": "kTanh",
+}
+
+
+class Sweep(NamedTuple):
+    """A kernel whose blocks take `rows` rows each, and `columns` columns at a time."""
+
+    kernel: Kernel
+    threads: int
+    shared: int
+    rows: int
+    columns: int
+
+
+class Expansion(NamedTuple):
+    """How the clouds are prepared for tensor cores."""
+
+    chunk: int
+    padded_features: int
+    resident: bool
+    """Whether a block keeps all the features of its rows in shared memory."""
+    survey: Kernel | None
+    packs: tuple[Kernel, Kernel]
+
+
+class Method(NamedTuple):
+    """One way to run a spec. Of two sweeps, the survey's verdict picks one for each problem."""
+
+    name: str
+    sweeps: tuple[Sweep, ...]
+    longest_segment: int
+    pass_width: int
+    """How many vectors a block takes."""
+    expansion: Expansion | None = None
+
+
+class _Sink(NamedTuple):
+    template: str
+    """With `{}` for the profile and the width of a tile."""
+    width: int = 1
+    column_lines: int = 0
+    row_lines: int = 0
+    registers: int = 0
+    """Roughly what it holds beside the tile, in values."""
+
+    def shared(self, columns: int, itemsize: int) -> int:
+        panels = 2 * self.column_lines * (columns + 4) + self.row_lines * (TILE_ROWS + 4)
+        return (2 * columns + panels) * itemsize
+
+
+def is_log(spec: Spec) -> bool:
+    return bool(spec.params.get("log"))
+
+
+def _power(spec: Spec) -> int:
+    return int(spec.params.get("power", 0))
+
+
+def _has_offsets(spec: Spec) -> bool:
+    return is_log(spec) or spec.operands[C] is not None or spec.operands[D] is not None
+
+
+def _is_dense(spec: Spec) -> bool:
+    return spec.primitive == "pair_moment" and spec.operands[W] is not None
+
+
+def vector_count(spec: Spec) -> int:
+    return 1 if _is_dense(spec) else spec.sizes.get("t", 1)
+
+
+def _profile(spec: Spec) -> str:
+    name = spec.params["profile"]
+    degree = spec.params["degree"] if name == "polynomial" else 0
+    offsets = str(_has_offsets(spec)).lower()
+    return f"Profile<{CTYPE[spec.working]}, {_KINDS[name]}, {offsets}, {degree}>"
+
+
+def _next_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def _even_share(total: int, most: int) -> int:
+    return ceil_div(total, ceil_div(total, most))
+
+
+def methods(spec: Spec, gpu: Gpu) -> Iterator[Method]:
+    """The ways to run `spec`, fastest first. The last needs the least memory."""
+    few_vectors = vector_count(spec) <= (4 if _power(spec) else 8)
+    summed = spec.primitive != "pair_matrix" and not _is_dense(spec)
+    if summed and few_vectors and spec.sizes["k"] <= _ROWS_FEATURES:
+        yield _rows(spec, gpu)
+        return
+    if _suits_expansion(spec, gpu) and (method := _expansion(spec, gpu)):
+        yield method
+    sink = _sink(spec, gpu)
+    g, n, m = (spec.sizes[axis] for axis in "gij")
+    tiles = g * ceil_div(n, TILE_ROWS) * ceil_div(m, 64)
+    columns = 16 if m <= 32 or 2 * tiles <= gpu.multiprocessors else 64
+    sweep = _differences(spec, sink, columns)
+    yield Method("tiles of differences", (sweep,), _TILE_SEGMENT * columns // 64, sink.width)
+
+
+def _rows(spec: Spec, gpu: Gpu) -> Method:
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    power, vectors = _power(spec), _next_power_of_two(vector_count(spec))
+    form = "kLog" if is_log(spec) else ("kSum", "kFirstMoment", "kSecondMoment")[power]
+    # What a row costs in registers: its point, and three levels of each sum.
+    cost = d + (20 if is_log(spec) else 3 * (d + 1) + vectors if power else 3 * vectors)
+    cost *= ITEMSIZE[spec.working] // 4
+    rows = next((r for r in (8, 4, 2) if r * cost <= 96), 1)
+    lanes = 1
+    tiles = g * ceil_div(m, _ROWS_TILE)
+    while rows > 1 and (
+        tiles * n < 8 * gpu.multiprocessors * rows * _ROWS_THREADS
+        or -n % (rows * _ROWS_THREADS) > n // 4
+    ):
+        rows //= 2
+    if n <= 32 and m > 32:
+        rows, lanes = 1, 32
+    entry = f"pair_rows<{_profile(spec)}, {form}, {d}, {vectors}, {rows}, {lanes}>"
+    block_rows = rows * _ROWS_THREADS // lanes
+    sweep = Sweep(Kernel("pair_rows.cu", entry), _ROWS_THREADS, 0, block_rows, _ROWS_TILE)
+    return Method("differences in registers", (sweep,), _ROWS_SEGMENT, vectors)
+
+
+def _sink(spec: Spec, gpu: Gpu) -> _Sink:
+    vectors = vector_count(spec)
+    # Cards with little shared memory take fewer vectors at a time.
+    roomy = gpu.max_shared >= 160 * 1024
+    if spec.primitive == "pair_matrix":
+        return _Sink(f"Matrix<{{}}, {CTYPE[spec.results[0].dtype]}>")
+    if is_log(spec):
+        return _Sink("LogSums<{}>")
+    if _is_dense(spec):
+        return _Sink("Moments<{}, kDense>", registers=32)
+    if _power(spec) and vectors == 1:
+        return _Sink("Moments<{}, kOneVector>", column_lines=1)
+    if _power(spec):
+        width = _even_share(vectors, (128 if roomy else 32) // ITEMSIZE[spec.working])
+        return _Sink("Moments<{}, kManyVectors>", width, width, width, registers=32)
+    if vectors > 4 and spec.working == "float32" and gpu.capability >= 80:
+        groups = ceil_div(_even_share(vectors, 64 if roomy else 32), 8)
+        template = f"Products<{{}}, {groups}>"
+        return _Sink(template, 8 * groups, 8 * groups, registers=8 * groups + 16)
+    width = _next_power_of_two(_even_share(vectors, 16 if roomy else 8))
+    return _Sink(f"Sums<{{}}, {width}>", width, width, registers=2 * width)
+
+
+def _tiles(spec: Spec, source: str, sink: _Sink, columns: int, blocks: int) -> Kernel:
+    drain = sink.template.format(f"{_profile(spec)}, {columns}")
+    needs_tensor_cores = source.startswith("Expansion") or drain.startswith("Products")
+    entry = f"pair_tiles<{source}, {drain}, {blocks}>"
+    return Kernel("pair_tiles.cu", entry, since=80 if needs_tensor_cores else 0)
+
+
+def _differences(spec: Spec, sink: _Sink, columns: int) -> Sweep:
+    itemsize = ITEMSIZE[spec.working]
+    # Two stages, each with 128 bytes for every row, column and pad, and for sigma.
+    shared = 2 * 128 * (TILE_ROWS + columns + 9) + sink.shared(columns, itemsize)
+    blocks = 2 if itemsize == 4 and sink.registers <= 48 else 1
+    source = f"Differences<{_profile(spec)}, {columns}, {_power(spec)}>"
+    kernel = _tiles(spec, source, sink, columns, blocks)
+    return Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, columns)
+
+
+def repays_expansion(gpu: Gpu, pairs: int, features: int) -> bool:
+    """Whether so much work is worth the launches that prepare it."""
+    return pairs * features >= gpu.multiprocessors << 19
+
+
+def _suits_expansion(spec: Spec, gpu: Gpu) -> bool:
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    return (
+        spec.working == "float32"
+        and gpu.capability >= 80
+        and _power(spec) < 2
+        and d > _ROWS_FEATURES
+        and min(n, m) > 32
+        and repays_expansion(gpu, g * n * m, d)
+    )
+
+
+def _expansion(spec: Spec, gpu: Gpu) -> Method | None:
+    d, sink = spec.sizes["k"], _sink(spec, gpu)
+    dot = spec.params["form"] == "dot"
+    exact = not (spec.params["profile"] == "gaussian" and _has_offsets(spec))
+    # Each chunk costs its features, and as much as 16 more in barriers and additions.
+    for chunk in sorted((64, 32, 16), key=lambda size: ceil_div(d, size) * (size + 16)):
+        chunks = ceil_div(d, chunk)
+        room = (gpu.max_shared - 2048 - sink.shared(128, 4)) // (512 * chunk)
+        if room >= 2 + min(chunks, 2):
+            break
+    else:
+        return None
+    resident = room >= 2 + chunks
+    shared = 2048 + 512 * chunk * (2 + (chunks if resident else 2)) + sink.shared(128, 4)
+    light = chunks == 1 and not _power(spec) and sink.registers <= 24
+    flags = f"{chunks == 1}, {exact}".lower()
+    source = f"Expansion<{_profile(spec)}, {chunk // 16}, {flags}>"
+    kernel = _tiles(spec, source, sink, 128, 2 if light else 1)
+    sweeps = [Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, 128)]
+    if exact and not dot:
+        sweeps.append(_differences(spec, sink, 64))
+
+    x, y = (CTYPE[layout.dtype] for layout in spec.operands[:2] if layout is not None)
+    survey = Kernel("pair_prepare.cu", f"pair_survey<{_profile(spec)}, {x}, {y}>", since=80)
+    first, second = (
+        Kernel("pair_prepare.cu", f"pair_pack<{dtype}, {str(dot).lower()}>", since=80)
+        for dtype in (x, y)
+    )
+    expansion = Expansion(chunk, chunks * chunk, resident, None if dot else survey, (first, second))
+    name = "split float16 products on tensor cores"
+    return Method(name, tuple(sweeps), _TILE_SEGMENT, sink.width, expansion)

@@ -1,0 +1,98 @@
+"""The plan of all three pair primitives: a loop over windows, with a few launches for each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from xkern.plugin import Decline, Plan, Spec
+from xkern_cupy_rawkernel._pair_methods import Method, W, is_log, methods, repays_expansion
+from xkern_cupy_rawkernel._pair_problem import Arrangement, arrange, widths
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, ceil_div, gpu_for
+
+# `Window` in `pair_problem.cuh`: twelve arrays, the scratch and three indices.
+_WINDOW_FIELDS = 16
+_SURVEY_THREADS = 1024
+_SURVEY_PAIRS = 256
+_PACK_THREADS = 256
+_MERGE_THREADS = 256
+
+
+def plan(spec: Spec) -> Plan | Decline:
+    if spec.params["profile"] == "user":
+        return Decline("it cannot compile a Python function, as numba-cuda does")
+    gpu = gpu_for(spec.device)
+    for method in methods(spec, gpu):
+        sweep = method.sweeps[0]
+        slots = gpu.resident_blocks(sweep.kernel, sweep.threads, sweep.shared)
+        found = arrange(spec, method, slots)
+        fits = spec.max_memory is None or found.scratch_bytes <= spec.max_memory
+        pairs = math.prod(found.problem.window)
+        if fits and (not method.expansion or repays_expansion(gpu, pairs, spec.sizes["k"])):
+            return _bind(spec, gpu, method, found)
+    least = found.scratch_bytes
+    return Decline(f"the sums of one row need {least} bytes", min_memory=least)
+
+
+def _repair_limit(features: int) -> int:
+    """How many of the sampled pairs may need repair before differences are the faster."""
+    return int(_SURVEY_PAIRS * min(1 / 8, features / 400))
+
+
+def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
+    problem, expansion = found.problem, method.expansion
+    window = problem.window
+
+    def bind(kernel: Kernel, grid: int, block: int, *constants: int, shared: int = 0) -> Launch:
+        return gpu.bind(
+            kernel,
+            grid=grid,
+            block=block,
+            pointers=_WINDOW_FIELDS,
+            constants=(problem, *constants),
+            shared=shared,
+            record=True,
+        )
+
+    for_batches, for_rows, for_columns = [], [], []
+    if expansion:
+        if expansion.survey:
+            limit = _repair_limit(spec.sizes["k"]) if problem.verdicts >= 0 else -1
+            for_batches.append(bind(expansion.survey, window.batches, _SURVEY_THREADS, limit))
+        kept = window.columns == spec.sizes["j"]
+        for cloud, launches in enumerate((for_rows, for_batches if kept else for_columns)):
+            grid = window.batches * problem.packed[cloud].points * 4 // _PACK_THREADS
+            launches.append(
+                bind(expansion.packs[cloud], grid, _PACK_THREADS, cloud, expansion.chunk)
+            )
+    for sweep in method.sweeps:
+        grid = problem.blocks(sweep)
+        for_columns.append(bind(sweep.kernel, grid, sweep.threads, shared=sweep.shared))
+    for result, width in enumerate(widths(spec)):
+        if problem.partials[result].parts >= 0:
+            outputs = window.batches * window.rows * width
+            lanes = 32 if problem.segments >= 32 and outputs < 64 * gpu.multiprocessors else 1
+            entry = f"pair_merge<{CTYPE[spec.working]}, {str(is_log(spec)).lower()}, {lanes}>"
+            grid = ceil_div(outputs * lanes, _MERGE_THREADS)
+            merge = Kernel("pair_merge.cu", entry)
+            for_columns.append(bind(merge, grid, _MERGE_THREADS, result, width))
+
+    starts = [range(0, size, step) for size, step in zip(problem.sizes, window, strict=False)]
+    count = len(spec.operands)
+    absent_operands, absent_results = (0,) * (W + 1 - count), (0,) * (2 - len(spec.results))
+
+    def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        head = (*addresses[:count], *absent_operands, *addresses[count:], *absent_results, scratch)
+        for batch in starts[0]:
+            for launch in for_batches:
+                launch(stream, *head, batch, 0, 0)
+            for row in starts[1]:
+                for launch in for_rows:
+                    launch(stream, *head, batch, row, 0)
+                for column in starts[2]:
+                    for launch in for_columns:
+                        launch(stream, *head, batch, row, column)
+
+    windows = math.prod(map(len, starts))
+    description = method.name + (f", in {windows} windows" if windows > 1 else "")
+    return Plan(run, found.scratch_bytes, description)

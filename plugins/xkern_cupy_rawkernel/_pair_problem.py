@@ -1,0 +1,208 @@
+"""Cuts a pair primitive into windows that fit its budget, and lays out their scratch.
+
+A window is a range of batches, rows and columns that one launch covers. Its columns are cut into
+segments, and its vectors into passes, each of which has its own blocks.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from xkern.plugin import ITEMSIZE, Layout, Spec
+from xkern_cupy_rawkernel._pair_methods import TILE_ROWS, Method, Sweep, W, vector_count
+from xkern_cupy_rawkernel._runtime import DTYPE_CODE, ceil_div
+
+_DEFAULT_BUDGET = 512 << 20
+# Kernels number a window's blocks, rows, columns and outputs in 32 bits.
+_MOST = 2**30
+_WAVES = 8
+_BAND = 4
+
+
+class Window(NamedTuple):
+    batches: int
+    rows: int
+    columns: int
+
+
+class Partials(NamedTuple):
+    """Offsets in scratch for one result, or -1 where it is written directly."""
+
+    parts: int = -1
+    """Sums in the working type, by part, batch, row and then `pitch` values."""
+    carry: int = -1
+    """Float64 sums over the earlier windows of the same rows."""
+    pitch: int = 0
+
+
+class Packed(NamedTuple):
+    """A cloud's number of points in a window, in whole tiles, and offsets of what is prepared."""
+
+    points: int = 0
+    halves: int = 0
+    plain: int = 0
+    norms: int = 0
+    scales: int = 0
+
+
+class Problem(NamedTuple):
+    """`Problem` in `pair_problem.cuh`, field for field."""
+
+    strides: tuple[tuple[int, ...], ...]
+    sizes: tuple[int, ...]
+    """Batches, rows, columns, features and vectors."""
+    symmetric: int
+    window: Window
+    segment_length: int
+    segments: int
+    band: int
+    """How many segments neighbouring blocks take."""
+    passes: int
+    pass_width: int
+    passes_add: int
+    """Whether passes give parts of the same sums, rather than different outputs."""
+    partials: tuple[Partials, ...]
+    padded_features: int
+    resident: int
+    verdicts: int
+    centres: int
+    weights: int
+    packed: tuple[Packed, ...]
+
+    def blocks(self, sweep: Sweep) -> int:
+        down = ceil_div(self.window.rows, sweep.rows)
+        return self.window.batches * down * self.passes * _round_up(self.segments, self.band)
+
+
+class Arrangement(NamedTuple):
+    problem: Problem
+    scratch_bytes: int
+
+
+def _round_up(length: int, unit: int) -> int:
+    return ceil_div(length, unit) * unit
+
+
+def widths(spec: Spec) -> tuple[int, ...]:
+    """How many sums a row has in each result."""
+    if spec.primitive == "pair_moment":
+        return spec.sizes["k"], 1
+    return (vector_count(spec),) if spec.primitive == "pair_matmul" else ()
+
+
+def _strides(spec: Spec) -> tuple[tuple[int, ...], ...]:
+    def describe(layout: Layout | None, axes: tuple[str, ...]) -> tuple[int, ...]:
+        if layout is None:
+            return 0, 0, 0, 0
+        batch, *rest = layout.strides
+        row, inner = (0, *rest) if axes == ("g", "k") else (*rest, 0, 0)[:2]
+        return DTYPE_CODE[layout.dtype], batch, row, inner
+
+    operands = list(map(describe, spec.operands, spec.operand_axes))
+    results = list(map(describe, spec.results, spec.result_axes))
+    absent = [describe(None, ())]
+    return (*operands, *absent * (W + 1 - len(operands)), *results, *absent * (2 - len(results)))
+
+
+def _segment_length(method: Method, window: Window, passes: int, slots: int) -> int:
+    """Short enough for several waves of blocks, yet not so short that starting them dominates."""
+    sweep = method.sweeps[0]
+    tiles = ceil_div(window.columns, sweep.columns)
+    work = window.batches * ceil_div(window.rows, sweep.rows) * passes * tiles
+    wanted = max(work // (_WAVES * slots), min(8, ceil_div(work, slots)))
+    count = ceil_div(tiles, min(wanted, method.longest_segment // sweep.columns))
+    return ceil_div(tiles, count) * sweep.columns
+
+
+def _lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> Arrangement:
+    """With `slots`, the number of blocks that run at once, there are segments enough for them."""
+    used = 0
+
+    def take(nbytes: int) -> int:
+        nonlocal used
+        start = _round_up(used, 128)
+        used = start + nbytes
+        return start
+
+    expansion = method.expansion
+    padded = expansion.padded_features if expansion else 0
+    moment = spec.primitive == "pair_moment"
+    passes = ceil_div(vector_count(spec), method.pass_width)
+    length = _segment_length(method, window, passes, slots) if slots else method.longest_segment
+    segments = ceil_div(window.columns, length)
+    parts = segments * (passes if moment else 1)
+    continued = window.columns < spec.sizes["j"]
+
+    partials = [Partials(), Partials()]
+    if parts > 1 or continued or (moment and expansion):
+        lines = window.batches * window.rows
+        for n, width in enumerate(widths(spec)):
+            pitch = padded if moment and expansion and n == 0 else width
+            start = take(parts * lines * pitch * ITEMSIZE[spec.working])
+            partials[n] = Partials(start, take(8 * lines * width) if continued else 0, pitch)
+
+    packed = [Packed(), Packed()]
+    verdicts, centres, weights = -1, 0, 0
+    if expansion:
+        for n, count in enumerate(window[1:]):
+            points = _round_up(count, TILE_ROWS)
+            size = 4 * window.batches * points
+            packed[n] = Packed(points, *map(take, (size * padded, size * padded, size, size)))
+        centres, weights = take(4 * window.batches * padded), take(4 * window.batches * padded)
+        verdicts = take(4 * window.batches) if len(method.sweeps) > 1 else -1
+
+    problem = Problem(
+        strides=_strides(spec),
+        sizes=(*(spec.sizes[axis] for axis in "gijk"), vector_count(spec)),
+        symmetric=int(spec.params.get("symmetric", False)),
+        window=window,
+        segment_length=length,
+        segments=segments,
+        band=min(_BAND, segments) if expansion and not expansion.resident else 1,
+        passes=passes,
+        pass_width=method.pass_width,
+        passes_add=int(moment),
+        partials=tuple(partials),
+        padded_features=padded,
+        resident=int(bool(expansion and expansion.resident)),
+        verdicts=verdicts,
+        centres=centres,
+        weights=weights,
+        packed=tuple(packed),
+    )
+    return Arrangement(problem, used)
+
+
+def _smaller(method: Method, window: Window) -> list[Window]:
+    """The window with one axis halved. A block's rows are cut only if nothing else is left."""
+    if window.batches > 1:
+        return [window._replace(batches=ceil_div(window.batches, 2))]
+    sweep = method.sweeps[0]
+    halves = []
+    if window.rows > sweep.rows:
+        halves.append(window._replace(rows=_round_up(ceil_div(window.rows, 2), sweep.rows)))
+    if window.columns > (sweep.columns if method.expansion else method.longest_segment):
+        columns = _round_up(ceil_div(window.columns, 2), sweep.columns)
+        halves.append(window._replace(columns=columns))
+    if not halves and window.rows > 1 and not method.expansion:
+        halves.append(window._replace(rows=ceil_div(window.rows, 2)))
+    return halves
+
+
+def arrange(spec: Spec, method: Method, slots: int) -> Arrangement:
+    """The largest windows that fit the budget, or else those that need least."""
+    budget = _DEFAULT_BUDGET if spec.max_memory is None else min(spec.max_memory, _DEFAULT_BUDGET)
+    window = Window(spec.sizes["g"], min(spec.sizes["i"], _MOST), min(spec.sizes["j"], _MOST))
+    launchable = []
+    while True:
+        for choice in (slots, None):
+            found = _lay_out(spec, method, window, choice)
+            if max(map(found.problem.blocks, method.sweeps)) > _MOST:
+                continue
+            if found.scratch_bytes <= budget:
+                return found
+            launchable.append(found)
+        halves = _smaller(method, window)
+        if not halves:
+            return min(launchable, key=lambda arrangement: arrangement.scratch_bytes)
+        window = min(halves, key=lambda half: _lay_out(spec, method, half, None).scratch_bytes)

@@ -1,0 +1,15 @@
+"""`pair_matrix`. All three pair primitives share one planner."""
+
+from xkern_cupy_rawkernel._pair_plan import plan
+from xkern_cupy_rawkernel._runtime import Kernel
+
+__all__ = ["KERNELS", "plan"]
+
+_POLYNOMIAL = "Profile<double, kPolynomial, false, 3>"
+
+KERNELS = [
+    Kernel(
+        "pair_tiles.cu",
+        f"pair_tiles<Differences<{_POLYNOMIAL}, 16, 0>, Matrix<{_POLYNOMIAL}, 16, float>, 1>",
+    ),
+]
