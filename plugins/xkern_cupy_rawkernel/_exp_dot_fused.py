@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xkern.plugin import ITEMSIZE, Plan
-from xkern_cupy_rawkernel._exp_dot_problem import THREADS, Problem, Side, power_of_two_above
+from xkern_cupy_rawkernel._exp_dot_problem import Problem, Side
+from xkern_cupy_rawkernel._patches import THREADS, power_of_two_above
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, ceil_div
 
 TILE = 64
@@ -38,7 +39,7 @@ def streams_plan(gpu: Gpu, problem: Problem, budget: int) -> Plan:
     """Teams of threads that each sum a few rows, straight from global memory."""
     short = problem.depth <= 2
     if short and min(problem.rows, problem.columns) >= 32:
-        turn = not problem.result_is_column_major
+        turn = not problem.result.rows_are_adjacent
     else:
         turn = problem.columns > problem.rows
     p = problem.transposed() if turn else problem

@@ -7,37 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from xkern.plugin import ITEMSIZE, Layout, Spec
-from xkern_cupy_rawkernel._runtime import DTYPE_CODE
-
-THREADS = 256
-
-
-class Operand(NamedTuple):
-    """A stack of matrices. `layout` has the axes group, row and column, or is None if omitted."""
-
-    layout: Layout | None
-
-    def transposed(self) -> Operand:
-        if self.layout is None:
-            return self
-        shape, strides = (operator.itemgetter(0, 2, 1)(x) for x in self.layout[:2])
-        return Operand(self.layout._replace(shape=shape, strides=strides))
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        return self.layout.strides if self.layout else (0, 0, 0)
-
-    @property
-    def packed(self) -> bool:
-        """Whether each row is contiguous and starts at a multiple of 16 bytes."""
-        if self.layout is None or self.layout.alignment < 16 or self.strides[2] != 1:
-            return False
-        return not any(n * ITEMSIZE[self.layout.dtype] % 16 for n in self.strides[:2])
-
-    def struct(self) -> tuple[int, ...]:
-        code = DTYPE_CODE[self.layout.dtype] if self.layout else 0
-        return code, *self.strides, int(self.packed)
+from xkern.plugin import Spec
+from xkern_cupy_rawkernel._patches import Operand
 
 
 class Side(NamedTuple):
@@ -52,9 +23,7 @@ class Side(NamedTuple):
 
     @property
     def rows_are_adjacent(self) -> bool:
-        """Whether neighbouring rows lie closer together in memory than neighbouring columns."""
-        _, row, column = max(self.exponent.strides, self.weight.strides, key=lambda s: all(s[1:]))
-        return row != 0 and (column == 0 or abs(row) < abs(column))
+        return max(self.exponent, self.weight, key=lambda x: all(x.strides[1:])).rows_are_adjacent
 
     def struct(self) -> tuple[Any, ...]:
         return self.exponent.struct(), self.weight.struct(), self.sign
@@ -103,10 +72,6 @@ class Problem:
     def results(self) -> int:
         return self.groups * self.rows * self.columns
 
-    @property
-    def result_is_column_major(self) -> bool:
-        return Side(self.result, self.result, 1).rows_are_adjacent
-
     def access(self, *sides: Side) -> str:
         """The strongest `Access` that holds for all these sides."""
         given = [x for side in sides for x in (side.exponent, side.weight) if x.layout]
@@ -123,8 +88,3 @@ class Problem:
         sizes = self.groups, self.rows, self.columns, self.depth
         sides = (x.struct() for x in (self.left, self.right, self.outer, self.result))
         return *sizes, *sides, self.sign, int(self.log)
-
-
-def power_of_two_above(n: int) -> int:
-    """The least power of two that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()

@@ -6,22 +6,14 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from xkern.plugin import Plan
+from xkern_cupy_rawkernel import _tensor_product as tensor
 from xkern_cupy_rawkernel._exp_dot_fused import bind_tiles
-from xkern_cupy_rawkernel._exp_dot_problem import THREADS, Problem, Side, power_of_two_above
+from xkern_cupy_rawkernel._exp_dot_problem import Problem, Side
+from xkern_cupy_rawkernel._patches import THREADS
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, ceil_div
+from xkern_cupy_rawkernel._tensor_product import SINCE, TILE_COLUMNS, TILE_ROWS
 
-SINCE = 80
-"""The first compute capability whose tensor cores take bfloat16 and float64."""
-
-TILE_ROWS = 128
-TILE_COLUMNS = {"float32": 128, "float64": 64}
-
-_CHUNK = 32
-_CHUNK_BYTES = {"float32": 192, "float64": 256}
-_STAGE_BYTES = 48 * 1024
 _MAX_GROUPS = 65_535
 
 
@@ -42,13 +34,9 @@ def product_kernel(working: str, stages: int) -> Kernel:
     return Kernel("exp_dot_product.cu", f"exp_dot_product<{CTYPE[working]}, {stages}>", since=SINCE)
 
 
-def _row_bytes(p: Problem) -> int:
-    return ceil_div(p.depth, _CHUNK) * _CHUNK_BYTES[p.working]
-
-
 def largest_panel(p: Problem, budget: int) -> Panel | None:
     """The panel that needs the fewest passes within `budget`, or None if no tile fits."""
-    room = budget // (_row_bytes(p) + 4)
+    room = budget // (tensor.row_bytes(p.working, p.depth) + 4)
     wide = TILE_COLUMNS[p.working]
     down, across = ceil_div(p.rows, TILE_ROWS), ceil_div(p.columns, wide)
     if room < TILE_ROWS + wide:
@@ -64,12 +52,8 @@ def largest_panel(p: Problem, budget: int) -> Panel | None:
 
 def product_plan(gpu: Gpu, p: Problem, panel: Panel) -> Plan:
     """Factors and their product for each panel, and then one launch of repairs."""
-    info = np.finfo(p.working)
-    # Factors reach 2^(top + 1), so that no sum overflows. Underflow then changes each of a term's
-    # two factors by at most 2·tiny, and so a sum of at least `least` by at most 4ε of itself.
-    top = (info.maxexp - 4 - p.depth.bit_length()) // 2
-    least = p.depth * 2.0 ** (top + 1) * float(info.tiny) / float(info.eps)
-    stages = min(gpu.max_shared // _STAGE_BYTES, 4)
+    top, least = tensor.certificate(p.working, p.depth)
+    stages, row_bytes = tensor.stages(gpu), tensor.row_bytes(p.working, p.depth)
     left = _bind_factors(gpu, p, p.left, p.rows, (panel.groups, panel.rows), top)
     right = _bind_factors(gpu, p, p.right, p.columns, (panel.groups, panel.columns), top)
     product = gpu.bind(
@@ -78,10 +62,10 @@ def product_plan(gpu: Gpu, p: Problem, panel: Panel) -> Plan:
         block=THREADS,
         pointers=14,
         constants=(p.struct(), panel.rows, panel.columns, least),
-        shared=stages * _STAGE_BYTES,
+        shared=stages * tensor.STAGE_BYTES,
     )
     repair, order = bind_tiles(gpu, p, repair=True), p.address_order()
-    sizes = [panel.groups * n * each for n in panel[1:] for each in (_row_bytes(p), 4)]
+    sizes = [panel.groups * n * each for n in panel[1:] for each in (row_bytes, 4)]
     *offsets, scratch_bytes = itertools.accumulate(sizes, initial=0)
     groups, rows, columns = map(range, (0, 0, 0), (p.groups, p.rows, p.columns), panel)
 
@@ -96,7 +80,7 @@ def product_plan(gpu: Gpu, p: Problem, panel: Panel) -> Plan:
             product(stream, *at, *parts, group, row, column)
         repair(stream, *at)
 
-    kind = "float64" if p.working == "float64" else "split bfloat16"
+    kind = tensor.FORMAT_NAMES[p.working]
     description = f"certified {kind} product in panels of {panel.rows} × {panel.columns}"
     return Plan(run, scratch_bytes, description)
 
@@ -105,8 +89,7 @@ def _bind_factors(
     gpu: Gpu, p: Problem, side: Side, rows: int, panel: tuple[int, int], top: int
 ) -> Launch:
     groups, height = panel
-    inner = 8 if side.rows_are_adjacent else 1
-    lanes = min(max(power_of_two_above(p.depth // 16), 8), THREADS // inner)
+    inner, lanes = tensor.factor_teams(side.rows_are_adjacent, p.depth)
     return gpu.bind(
         factors_kernel(p.working, p.access(side)),
         grid=(height * lanes // (2 * THREADS), groups),

@@ -18,36 +18,15 @@ __global__ void __launch_bounds__(kThreads, kSame<W, float> ? 3 + (Known != kAny
   const Side side{exponent, weight, layout};
   const i64 group = first_group + blockIdx.y, base = i64(blockIdx.x) * teams.count() * R;
   if (group >= groups || first_row + base >= rows) return;
-  const i64 row = base + teams.team(), chunks = (depth + kChunk - 1) / kChunk;
-
-  auto scan = [&](auto visit) {
-    for (i64 k = teams.lane() * 4; k < chunks * kChunk; k += teams.lanes * 4) {
-      const Patch patch{group, first_row + row, teams.count(), rows, k, depth};
-      Factors<W, R, 4, Known> x;
-      x.load(side, patch);
-      x.split(side, patch);
-      for_each<R, 1>([&](int r, int) { visit(r, k, x.at[r]); });
-    }
-  };
-  int peak[R] = {kZeroPower, kZeroPower};
-  scan([&](int r, i64, const Scaled<W>(&x)[4]) {
-    for_each<1, 4>([&](int, int n) { peak[r] = max(peak[r], x[n].power); });
+  const i64 row = base + teams.team();
+  const FactorMatrix matrix = FactorMatrix{factors, peaks, height}.next<W>(blockIdx.y, depth);
+  write_factors<W, W, R>(matrix, row, depth, top, teams, [&](i64 k, Scaled<W>(&x)[R][4]) {
+    const Patch patch{group, first_row + row, teams.count(), rows, k, depth};
+    Factors<W, R, 4, Known> found;
+    found.load(side, patch);
+    found.split(side, patch);
+    for_each<R, 4>([&](int r, int n) { x[r][n] = found.at[r][n]; });
   });
-  teams.reduce(peak, [](int x, int y) { return max(x, y); });
-
-  Piece* matrix = factors + blockIdx.y * chunks * Format<W>::kSlabs * height * 4;
-  scan([&](int r, i64 k, const Scaled<W>(&x)[4]) {
-    W y[4];
-    for_each<1, 4>([&](int, int n) {
-      y[n] = x[n].mantissa * power_of_two<W>(x[n].power - peak[r] + int(top));
-    });
-    Format<W>::put(matrix, height, row + r * teams.count(), k, y);
-  });
-  if (teams.lane() == 0) {
-    for_each<R, 1>([&](int r, int) {
-      peaks[blockIdx.y * height + row + r * teams.count()] = peak[r] - int(top);
-    });
-  }
 }
 
 // Rows of the matrices that lie beyond the sides hold anything, and reach no result.

@@ -7,7 +7,8 @@
 #include "exp_dot.cuh"
 
 template <class W, int R, int N, Access Left, Access Right>
-__global__ void __launch_bounds__(kThreads, kSame<W, float> && (Left == kBare || R * N < 16) ? 3 : 2)
+__global__ void __launch_bounds__(kThreads,
+                                  kSame<W, float> && (Left == kBare || R * N < 16) ? 3 : 2)
     exp_dot_streams(EXP_DOT_OPERANDS, Scaled<W>* partial, const __grid_constant__ Layouts is,
                     Teams teams, i64 bands, i64 slice) {
   const Problem p = EXP_DOT_PROBLEM(is);

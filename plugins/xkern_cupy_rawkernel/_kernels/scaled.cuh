@@ -117,9 +117,9 @@ struct ScaledSum {
 template <class W>
 DEVICE Scaled<W> operator+(Scaled<W> a, Scaled<W> b) {
   const int power = max(a.power, b.power);
-  return {a.mantissa * power_of_two<W>(a.power - power) +
-              b.mantissa * power_of_two<W>(b.power - power),
-          power};
+  return {
+      a.mantissa * power_of_two<W>(a.power - power) + b.mantissa * power_of_two<W>(b.power - power),
+      power};
 }
 
 template <class W>

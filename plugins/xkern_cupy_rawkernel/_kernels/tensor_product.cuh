@@ -5,7 +5,7 @@
 // conflicts. A chunk is the slabs of 32 steps of the depth.
 #pragma once
 
-#include "scaled.cuh"
+#include "patches.cuh"
 
 constexpr int kChunk = 32;
 
@@ -101,7 +101,7 @@ struct Format<double> {
     const int lane = threadIdx.x % kWarp;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      auto read = [&](double(&pair)[2], const Piece* side, int rows, int first) {
+      auto read = [&](double (&pair)[2], const Piece* side, int rows, int first) {
         const Piece* piece = side + piece_index(slab, rows, first + lane / 4, lane % 4);
         load_vector(pair, reinterpret_cast<const double*>(piece));
       };
@@ -121,11 +121,54 @@ struct Format<double> {
   }
 };
 
+// Where one group's factors go: a matrix of `height` rows, and the power of two of each row.
+struct FactorMatrix {
+  Piece* pieces;
+  int* powers;
+  i64 height;
+
+  // The matrix number `n` of a stack in format F that starts at this one.
+  template <class F>
+  DEVICE FactorMatrix next(i64 n, i64 depth) const {
+    const i64 slabs = (depth + kChunk - 1) / kChunk * Format<F>::kSlabs;
+    return {pieces + n * slabs * height * 4, powers + n * height, height};
+  }
+};
+
+// Writes R rows for each team of the block, from `row` on. `read(k, x)` gives steps k to k + 3 of
+// them, as zeros beyond the depth. Each row is scaled to bring its largest power to `top`.
+template <class F, class W, int R, class Read>
+DEVICE void write_factors(const FactorMatrix& matrix, i64 row, i64 depth, int top,
+                          const Teams& teams, Read read) {
+  const i64 padded = (depth + kChunk - 1) / kChunk * kChunk;
+  Scaled<W> x[R][4];
+  int peak[R];
+  for_each<R, 1>([&](int r, int) { peak[r] = kZeroPower; });
+  for (i64 k = teams.lane() * 4; k < depth; k += teams.lanes * 4) {
+    read(k, x);
+    for_each<R, 4>([&](int r, int n) { peak[r] = max(peak[r], x[r][n].power); });
+  }
+  teams.reduce(peak, [](int a, int b) { return max(a, b); });
+  for (i64 k = teams.lane() * 4; k < padded; k += teams.lanes * 4) {
+    read(k, x);
+    for_each<R, 1>([&](int r, int) {
+      F y[4];
+      for_each<1, 4>([&](int, int n) {
+        y[n] = x[r][n].mantissa * power_of_two<F>(x[r][n].power - peak[r] + top);
+      });
+      Format<F>::put(matrix.pieces, matrix.height, row + r * teams.count(), k, y);
+    });
+  }
+  if (teams.lane() == 0) {
+    for_each<R, 1>([&](int r, int) { matrix.powers[row + r * teams.count()] = peak[r] - top; });
+  }
+}
+
 // Eight warps multiply 128 rows by kColumns columns, with `Stages - 1` chunks in flight.
 template <class W, int Stages>
 struct TileProduct {
   using F = Format<W>;
-  static constexpr int kRows = 128, kColumns = F::kColumns, kPitch = kColumns + 8, kBlock = 256;
+  static constexpr int kRows = 128, kColumns = F::kColumns, kPitch = kColumns + 8;
   static constexpr int kLeftPieces = F::kSlabs * kRows * 4;
   static constexpr int kStagePieces = F::kSlabs * (kRows + kColumns) * 4;
 
@@ -135,7 +178,7 @@ struct TileProduct {
     for (int slab = 0; slab < F::kSlabs; ++slab) {
       const Piece* source = from + (chunk * F::kSlabs + slab) * rows * 4 + threadIdx.x;
 #pragma unroll
-      for (int n = 0; n < Count * 4; n += kBlock) {
+      for (int n = 0; n < Count * 4; n += kThreads) {
         copy_async(to + slab * Count * 4 + n + threadIdx.x, source + n);
       }
     }

@@ -7,11 +7,9 @@ import math
 from xkern.plugin import Plan, Spec
 from xkern_cupy_rawkernel import _exp_dot_fused as fused
 from xkern_cupy_rawkernel import _exp_dot_product as product
+from xkern_cupy_rawkernel import _tensor_product as tensor
 from xkern_cupy_rawkernel._exp_dot_problem import Problem
 from xkern_cupy_rawkernel._runtime import Gpu, ceil_div, gpu_for
-
-DEFAULT_SCRATCH = 256 * 2**20
-"""The most scratch that a plan takes, whatever the budget."""
 
 KERNELS = [
     fused.streams_kernel("float32", 4, 4, "kBare", "kPacked"),
@@ -37,9 +35,9 @@ _LAUNCH = 8000
 
 def plan(spec: Spec) -> Plan:
     gpu, problem = gpu_for(spec.device), Problem.of(spec)
-    budget = DEFAULT_SCRATCH if spec.max_memory is None else min(spec.max_memory, DEFAULT_SCRATCH)
-    tiled = problem.transposed() if problem.result_is_column_major else problem
-    panel = product.largest_panel(tiled, budget) if gpu.capability >= product.SINCE else None
+    budget = tensor.factor_budget(spec.max_memory)
+    tiled = problem.transposed() if problem.result.rows_are_adjacent else problem
+    panel = product.largest_panel(tiled, budget) if gpu.capability >= tensor.SINCE else None
     streams, tiles = _streams_cycles(gpu, problem), _tiles_cycles(gpu, tiled)
     if panel and _product_cycles(gpu, tiled, panel) < min(streams, tiles):
         return product.product_plan(gpu, tiled, panel)
@@ -59,7 +57,7 @@ def _tiles_cycles(gpu: Gpu, p: Problem) -> float:
 
 
 def _product_cycles(gpu: Gpu, p: Problem, panel: product.Panel) -> float:
-    area = product.TILE_ROWS * product.TILE_COLUMNS[p.working]
+    area = tensor.TILE_ROWS * tensor.TILE_COLUMNS[p.working]
     waves = ceil_div(math.prod(panel) // area, gpu.multiprocessors)
     multiplying = waves * area * (max(p.depth, 32) * _PRODUCT_TERM[p.working] + _RESULT)
     factors = panel.groups * (min(panel.rows, p.rows) + min(panel.columns, p.columns)) * p.depth

@@ -1,0 +1,151 @@
+// Reads small patches of strided matrices of any dtype, and shares rows among a block's threads.
+#pragma once
+
+#include "scaled.cuh"
+
+constexpr int kThreads = 256;
+
+// Strides in elements. `packed` says that every aligned run of four columns is one aligned vector.
+struct Strided {
+  DType dtype;
+  i64 group, row, column, packed;
+};
+
+struct SideLayout {
+  Strided exponent, weight;
+  i64 sign;
+};
+
+// An omitted operand has a null pointer.
+struct Side {
+  const void *exponent, *weight;
+  const SideLayout& layout;
+};
+
+// Rows `row + r * step` and columns `column + n` of a matrix with `rows` rows and `columns`
+// columns. Places beyond an edge read the last row or column, and are not written.
+struct Patch {
+  i64 group, row, step, rows, column, columns;
+
+  DEVICE i64 row_at(int r) const { return row + r * step; }
+  DEVICE bool holds(int r, int n) const { return row_at(r) < rows && column + n < columns; }
+  DEVICE i64 row_offset(const Strided& s, int r) const {
+    return group * s.group + min(row_at(r), rows - 1) * s.row;
+  }
+  DEVICE i64 offset(const Strided& s, int r, int n) const {
+    return row_offset(s, r) + min(column + n, columns - 1) * s.column;
+  }
+};
+
+template <int R, int N, class Body>
+DEVICE void for_each(Body body) {
+#pragma unroll
+  for (int r = 0; r < R; ++r) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) body(r, n);
+  }
+}
+
+template <class W>
+constexpr DType kCode = kSame<W, float> ? kF32 : kF64;
+
+// The branches are outside the loops, so that all of a patch's loads are in flight together.
+template <class W, int R, int N>
+DEVICE void load_patch(W (&x)[R][N], const void* data, const Strided& s, const Patch& at, W fill) {
+  if (!data) {
+    for_each<R, N>([&](int r, int n) { x[r][n] = fill; });
+  } else if (s.dtype == kCode<W>) {
+    const W* p = static_cast<const W*>(data);
+    if (N % 4 == 0 && s.packed && at.column + N <= at.columns) {
+      for_each<R, 1>([&](int r, int) { load_vector(x[r], p + at.row_offset(s, r) + at.column); });
+    } else {
+      for_each<R, N>([&](int r, int n) { x[r][n] = p[at.offset(s, r, n)]; });
+    }
+  } else if (kSame<W, float> && (s.dtype == kF16 || s.dtype == kBF16)) {
+    for_each<R, N>([&](int r, int n) {
+      const u16 bits = static_cast<const u16*>(data)[at.offset(s, r, n)];
+      x[r][n] = s.dtype == kF16 ? convert<W>(Half{bits}) : convert<W>(BFloat16{bits});
+    });
+  } else {
+    W slow[R * N];
+#pragma unroll 1
+    for (int e = 0; e < R * N; ++e) {
+      slow[e] = load_uncommon<W>(data, s.dtype, at.offset(s, e / N, e % N));
+    }
+    for_each<R, N>([&](int r, int n) { x[r][n] = slow[r * N + n]; });
+  }
+}
+
+// What is known of a side when its kernel is compiled, which saves many registers. A kPacked one
+// has packed operands of the working type, with whole vectors to a row. kBare has no weight either.
+enum Access { kAny, kPacked, kBare };
+
+// A patch of one side, from its loads to its factors `weight * exp(sign * exponent)`.
+template <class W, int R, int N, Access Known>
+struct Factors {
+  W exponent[R][N], weight[R][N];
+  Scaled<W> at[R][N];
+
+  static DEVICE void read(W (&x)[R][N], const void* data, const Strided& s, const Patch& patch) {
+    if constexpr (Known != kAny) {
+      const W* p = static_cast<const W*>(data) + min(patch.column, patch.columns - N);
+      for_each<R, 1>([&](int r, int) { load_vector(x[r], p + patch.row_offset(s, r)); });
+    } else {
+      load_patch(x, data, s, patch, W(0));
+    }
+  }
+
+  DEVICE void load(const Side& side, const Patch& patch) {
+    for_each<R, N>([&](int r, int n) { exponent[r][n] = 0; });
+    if (side.exponent) read(exponent, side.exponent, side.layout.exponent, patch);
+    if (Known != kBare && side.weight) read(weight, side.weight, side.layout.weight, patch);
+  }
+
+  // Columns beyond the edge become zeros.
+  DEVICE void split(const Side& side, const Patch& patch) {
+    const W sign = side.layout.sign < 0 ? -1 : 1;
+    bool moderate = kSame<W, float>;
+    for_each<R, N>([&](int r, int n) { moderate &= fabs(exponent[r][n]) <= kHighExponent<W>; });
+    if (moderate) {
+      for_each<R, N>([&](int r, int n) { at[r][n] = split_moderate_exp(exponent[r][n], sign); });
+    } else {
+      for_each<R, N>([&](int r, int n) { at[r][n] = split_exp(sign * exponent[r][n]); });
+    }
+    if (Known != kBare && side.weight) {
+      for_each<R, N>([&](int r, int n) { at[r][n] = weighted(at[r][n], weight[r][n]); });
+    }
+    if (patch.column + N > patch.columns) {
+      for_each<R, N>([&](int r, int n) {
+        if (Known != kAny || patch.column + n >= patch.columns) at[r][n] = {0, kZeroPower};
+      });
+    }
+  }
+};
+
+// How a block's threads share rows and the depth: `lanes` threads sum one row together, and
+// `inner` neighbouring threads take neighbouring rows. Both are powers of two.
+struct Teams {
+  i64 inner, lanes;
+
+  DEVICE int count() const { return kThreads / int(lanes); }
+  DEVICE int lane() const { return threadIdx.x / int(inner) & int(lanes - 1); }
+  DEVICE int team() const {
+    return threadIdx.x / int(inner * lanes) * int(inner) + (threadIdx.x & int(inner - 1));
+  }
+
+  // Combines each team's values in a fixed tree. The whole block calls it.
+  template <class T, int R, class Op>
+  DEVICE void reduce(T (&x)[R], Op op) const {
+    __shared__ T exchange[R][kThreads];
+    for (int step = int(inner * lanes) / 2; step >= inner; step /= 2) {
+      if (step < kWarp) {
+        for_each<R, 1>([&](int r, int) { x[r] = op(x[r], shuffle_xor(x[r], step)); });
+        continue;
+      }
+      __syncthreads();  // The last step has been read.
+      for_each<R, 1>([&](int r, int) { exchange[r][threadIdx.x] = x[r]; });
+      __syncthreads();  // This one has been written.
+      for_each<R, 1>([&](int r, int) { x[r] = op(x[r], exchange[r][threadIdx.x ^ step]); });
+    }
+  }
+};

@@ -1,0 +1,58 @@
+"""Plans that give each Sinkhorn problem one block, and run all iterations in one launch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xkern.plugin import ITEMSIZE, Plan
+from xkern_cupy_rawkernel._patches import THREADS, power_of_two_above
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
+from xkern_cupy_rawkernel._sinkhorn_problem import POINTERS, RUN, Teams, Transport, padded
+
+# More than the kernels' static shared memory.
+_RESERVED = 8192
+
+
+def block_kernel(name: str, working: str, cached: bool) -> Kernel:
+    entry = f"sinkhorn_block_{name}<{CTYPE[working]}, {int(cached)}>"
+    return Kernel("sinkhorn_blocks.cu", entry)
+
+
+def fits(gpu: Gpu, p: Transport) -> bool:
+    """Whether a block can hold a problem's state."""
+    return p.state_bytes + _RESERVED <= gpu.max_shared
+
+
+def is_cached(gpu: Gpu, p: Transport) -> bool:
+    """Whether a block can hold the cost too, in both orientations."""
+    return p.state_bytes + _cost_bytes(p) + _RESERVED <= gpu.max_shared
+
+
+def _cost_bytes(p: Transport) -> int:
+    n, m = p.sizes
+    return (n * padded(m) + m * padded(n)) * ITEMSIZE[p.spec.working] + 16 * (n + m)
+
+
+def bind(gpu: Gpu, p: Transport, name: str, pointers: int, *constants: Any) -> Launch:
+    """The kernel `sinkhorn_block_{name}`, whose last parameters are `constants`."""
+    cached = is_cached(gpu, p)
+
+    def teams(side: int) -> Teams:
+        if not cached:
+            return p.teams(side, THREADS)
+        most = max(THREADS // power_of_two_above(p.sizes[side]), 1)
+        return 1, min(most, power_of_two_above(padded(p.sizes[1 - side]) // RUN), 32)
+
+    return gpu.bind(
+        block_kernel(name, p.spec.working, cached),
+        grid=p.groups,
+        block=THREADS,
+        pointers=pointers,
+        constants=(p.struct(teams), *constants),
+        shared=p.state_bytes + cached * _cost_bytes(p),
+    )
+
+
+def steps_plan(gpu: Gpu, p: Transport) -> Plan:
+    launch = bind(gpu, p, "steps", POINTERS, p.spec.params["steps"])
+    return Plan(lambda at, _, stream: launch(stream, *at), 0, "one block to a problem")
