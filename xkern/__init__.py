@@ -6,6 +6,7 @@ from typing import Any as _Any
 from xkern._errors import BackendError, ConvergenceWarning
 from xkern._explain import explain
 from xkern._ops.exp_products import exp_cost_sum, exp_matmul, log_exp_matmul
+from xkern._ops.prefetching import prefetch
 from xkern._options import options
 from xkern._registry import list_backends
 
@@ -20,6 +21,7 @@ __all__ = [
     "list_backends",
     "log_exp_matmul",
     "options",
+    "prefetch",
 ]
 
 _LAZY = {

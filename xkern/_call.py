@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from xkern._contract import Array, FrozenMap, Role, Spec, TileKernel
 
@@ -26,6 +26,21 @@ class Composition(NamedTuple):
     options: Options
 
 
+class Cuts(NamedTuple):
+    """How a primitive can be made of smaller calls of itself, besides along its parallel axes."""
+
+    join: Literal["sum", "log-sum"] | None = None
+    """What joins the results for ranges of the reduced axis; None if it must stay whole."""
+    wide: bool = False
+    """Whether partial results need float64, as they may overflow where the total does not."""
+    state: int | None = None
+    """The operand that takes the first result's last step along the carried axis."""
+    reverse: bool = False
+    """Whether the carried axis runs from its end."""
+    mirrored: tuple[str, str] | None = None
+    """Two axes in which the result is symmetric. Off the diagonal, `params["symmetric"]` is not."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Primitive:
     """A computation on arrays of fixed rank that a backend can offer."""
@@ -41,8 +56,13 @@ class Primitive:
     takes the primitive whole, also if one was named, as the name passes on to the inner calls."""
     derivative: Callable[[Backward], Sequence[Labelled | None]] | None = None
     """Its gradients, made of primitives. Without it, differentiating raises."""
+    cuts: Callable[[FrozenMap[Any]], Cuts] = lambda params: Cuts()
     empty_value: Callable[[FrozenMap[Any]], float] = lambda params: 0.0
     """What fills the results if some axis has length 0, given the params."""
+    may_be_empty: frozenset[str] = frozenset()
+    """Axes that reach the backend even with length 0."""
+    in_place: bool = False
+    """Whether a result may lie on an operand, element for element."""
 
     def __repr__(self) -> str:
         return self.name

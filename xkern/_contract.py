@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import pkgutil
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 CONTRACT_VERSION = 1
@@ -98,6 +98,9 @@ class Spec:
     requested: bool = False
     """Whether the caller named this backend."""
     progress: bool = False
+    targets: tuple[Device, ...] = ()
+    """The devices to compute on, if not the arrays' own. Only a scheduler gets such a spec."""
+    _origin: Any = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,8 @@ class Backend:
     """Returns why the backend cannot run on this machine, with the fix; None if it can."""
     fallback: bool = False
     """Whether choosing it unasked for GPU arrays deserves a warning, as it is much slower."""
+    scheduler: Planner | str | None = None
+    """A planner for any primitive whose spec has `targets`."""
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def options(**keywords: Unpack[OptionKeywords]) -> Iterator[None]:
     backend
         A backend's name, or "reference". It runs the call, or `BackendError` says why it cannot.
     device
-        Where to compute.
+        Where to compute: "cuda", "cuda:1" or a list. Host arrays stream through it in tiles.
     max_memory
         A bound on scratch and copies, results aside: bytes, or a text such as "512MiB".
     compute_dtype

@@ -73,8 +73,7 @@ def why_unavailable(backend: Backend) -> str | None:
         return f"its check for availability raised {type(error).__name__}: {error}"
 
 
-def load_planner(backend: Backend, primitive: str) -> Planner:
-    planner = backend.planners[primitive]
+def load_planner(planner: Planner | str) -> Planner:
     return pkgutil.resolve_name(planner) if isinstance(planner, str) else planner
 
 

@@ -44,17 +44,19 @@ def prepare(
     options: Options,
 ) -> Runner:
     """A runner for arrays with these layouts. Results are contiguous unless they are given."""
-    _check_options(options, device)
+    _check_backend(options)
+    targets = _targets(options, device)
     shapes = [view and view.shape for view in operands]
     if results is None:
         results = list(map(View.contiguous, call.result_shapes(shapes), call.result_dtypes))
-    if 0 in call.label_sizes(shapes).values():
+    lengths = call.label_sizes(shapes)
+    if any(n == 0 and label not in call.primitive.may_be_empty for label, n in lengths.items()):
         if options.explain:
             name = options.backend or REFERENCE
             raise Explained(Explanation(name, call.primitive.name, device, "an empty call"))
         return FillingRunner(results, call.primitive.empty_value(call.params), library)
 
-    search = _Search(call, operands, results, library, device, options)
+    search = _Search(call, operands, results, library, device, targets, options)
     choice = search.among_backends() or search.reference()
     copied = search.copied if choice.name != REFERENCE else []
     if options.explain:
@@ -80,13 +82,20 @@ def prepare(
     return CopyingRunner(runner, library, copied) if any(copied) else runner
 
 
-def _check_options(options: Options, device: Device) -> None:
-    for wanted in options.device or ():
-        if wanted.kind != device.kind or wanted.ordinal not in (-1, device.ordinal):
-            raise NotImplementedError(
-                f"device names another device than the arrays' {device}, and xkern does not "
-                "stream between devices; move the arrays there, or leave out device"
-            )
+def _targets(options: Options, device: Device) -> tuple[Device, ...]:
+    """The devices to stream through; none if the arrays are computed on where they are."""
+    wanted = options.device or ()
+    if all(d.kind == device.kind and d.ordinal in (-1, device.ordinal) for d in wanted):
+        return ()
+    if device.kind != "cpu":
+        raise ValueError(
+            f"device names another device than the arrays' {device}, and only host arrays are "
+            "streamed; move the arrays, or leave out device"
+        )
+    return wanted
+
+
+def _check_backend(options: Options) -> None:
     found = registry()
     if options.backend in (None, REFERENCE, *found.backends):
         return
@@ -107,8 +116,10 @@ class _Search:
         results: Sequence[View],
         library: Library,
         device: Device,
+        targets: tuple[Device, ...],
         options: Options,
     ) -> None:
+        self.targets = targets
         self.call, self.operands, self.results = call, operands, results
         self.library, self.device, self.options = library, device, options
         self.namespace = options.namespace or library.name
@@ -122,21 +133,32 @@ class _Search:
 
     def among_backends(self) -> _Choice | None:
         named, budget = self.options.backend, self.options.max_memory
-        backends = [b for b in registry().backends.values() if named in (None, b.name)]
+        # When a call is streamed, the name is that of the backend for its tiles.
+        backends = [
+            backend
+            for backend in registry().backends.values()
+            if (backend.scheduler if self.targets else named in (None, backend.name))
+        ]
         backends.sort(key=lambda backend: self.namespace not in backend.first_for)
         # What the core itself takes out of the budget.
         taken = self.copy_bytes + (SCRATCH_ALIGNMENT if self.device.kind == "cpu" else 0)
+        taken = 0 if self.targets else taken
         wiring = Wiring(self.call, [view and _plain(view) for view in self.operands], self.results)
         spec = self._spec(wiring, None if budget is None else max(budget - taken, 0))
         for backend in backends:
             reason = self._mismatch(backend)
-            plan = Decline(reason) if reason else load_planner(backend, spec.primitive)(spec)
+            planner = backend.scheduler if self.targets else backend.planners.get(spec.primitive)
+            plan = Decline(reason or "") if reason or not planner else load_planner(planner)(spec)
             if isinstance(plan, Decline):
                 least = None if plan.min_memory is None else plan.min_memory + taken
                 self.declined[backend.name] = Decline(plan.reason, least)
             elif isinstance(plan, ArrayPlan) and not self.library.has_namespace:
                 self.declined[backend.name] = Decline("it needs arrays with a namespace")
-            elif budget is not None and (need := self._need(plan, taken)) > budget:
+            elif (
+                budget is not None
+                and not self.targets
+                and (need := self._need(plan, taken)) > budget
+            ):
                 self.declined[backend.name] = Decline(f"it needs {need} bytes", need)
             else:
                 return _Choice(backend.name, plan, spec, wiring)
@@ -154,7 +176,7 @@ class _Search:
             inner = Composition(spec, library, options)
             plan = ArrayPlan(lambda operands, _: compose(inner, operands), 0, "other primitives")
             return _Choice(REFERENCE, plan, spec, wiring)
-        elif options.backend not in (None, REFERENCE):
+        elif self.targets or options.backend not in (None, REFERENCE):
             raise self._failure()
         elif primitive.reference is None:
             plan = Decline(f"{primitive} needs a compiler")
@@ -176,6 +198,9 @@ class _Search:
         return plan.scratch_bytes + taken if plan.scratch_bytes else self.copy_bytes
 
     def _mismatch(self, backend: Backend) -> str | None:
+        if self.targets:
+            hidden = f"{self.library.title} arrays do not expose their memory"
+            return why_unavailable(backend) if self.library.addressable else hidden
         if backend.devices is not None and self.device.kind not in backend.devices:
             kinds = " or ".join(sorted(backend.devices))
             absent = self.options.backend and why_unavailable(backend)
@@ -206,6 +231,8 @@ class _Search:
             threads=self.options.threads or usable_cores(),
             requested=self.options.backend is not None,
             progress=self.options.progress,
+            targets=self.targets,
+            _origin=(primitive, self.options),
         )
 
     def _failure(self) -> Exception:
@@ -213,7 +240,8 @@ class _Search:
         if needs:
             return BudgetError(self.options.max_memory, self.call.primitive.name, min(needs))
         reasons = "; ".join(f"{name}: {why.reason}" for name, why in self.declined.items())
-        who = f"the backend {self.options.backend!r} cannot" if self.options.backend else ""
+        named = self.options.backend and not self.targets
+        who = f"the backend {self.options.backend!r} cannot" if named else ""
         return BackendError(f"{who or 'no backend can'} run this call ({reasons})")
 
 

@@ -39,13 +39,15 @@ class PointerRunner(Runner):
     def __init__(
         self, plan: Plan, spec: Spec, wiring: Wiring, library: Library, stream: Stream | None
     ) -> None:
-        self.scratch_bytes = plan.scratch_bytes
+        # A scheduler's scratch is on its targets, where it allocates for itself.
+        self.scratch_bytes = 0 if spec.targets else plan.scratch_bytes
         self._plan, self._spec, self._wiring = plan, spec, wiring
         self._library, self._stream = library, stream
         self._results = [(array.view.shape, array.view.dtype) for array in wiring.results]
         self._on_host = spec.device.kind == "cpu"
+        self._bar = spec.progress and not spec.targets
         # `launch(addresses, scratch, stream)` runs the whole call on memory that is allocated.
-        self.launch = self._launch_loops if wiring.loops or spec.progress else plan.run
+        self.launch = self._launch_loops if wiring.loops or self._bar else plan.run
 
     def __call__(
         self, operands: Operands, addresses: list[int], like: Array, out: Sequence[Array] | None
@@ -86,7 +88,7 @@ class PointerRunner(Runner):
         ]
         count = wiring.length(wiring.loops)
         spec = self._spec
-        for at in with_progress(wiring.positions(), count, spec.primitive, spec.progress):
+        for at in with_progress(wiring.positions(), count, spec.primitive, self._bar):
             pairs = zip(addresses, steps, strict=True)
             moved = [address + sum(map(operator.mul, at, step)) for address, step in pairs]
             self._plan.run(moved, scratch, stream)

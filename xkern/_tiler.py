@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from xkern._contract import Array, ArrayPlan, Decline, Spec, TileKernel
@@ -34,14 +34,14 @@ def tiled_plan(spec: Spec, kernel: TileKernel) -> ArrayPlan | Decline:
     def run(operands: Sequence[Array | None], results: Sequence[Array] | None) -> Sequence[Array]:
         def part(window: Window) -> Any:
             pairs = zip(operands, spec.operand_axes, strict=True)
-            return kernel.compute([None if x is None else _cut(x, a, window) for x, a in pairs])
+            return kernel.compute([None if x is None else cut(x, a, window) for x, a in pairs])
 
         pieces = []
-        windows = _windows(spec, tile, "parallel")
-        count = _count(spec, tile, "parallel")
-        for outer in with_progress(windows, count, spec.primitive, spec.progress):
-            parts = (part({**outer, **inner}) for inner in _windows(spec, tile, "reduced"))
-            values = kernel.finish(_merge_pairwise(kernel, parts))
+        outers = windows(spec, tile, "parallel")
+        count = tile_count(spec, tile, "parallel")
+        for outer in with_progress(outers, count, spec.primitive, spec.progress):
+            parts = (part({**outer, **inner}) for inner in windows(spec, tile, "reduced"))
+            values = kernel.finish(merge_pairwise(kernel.merge, parts))
             if results is None:
                 pieces.append(values)
                 continue
@@ -49,7 +49,7 @@ def tiled_plan(spec: Spec, kernel: TileKernel) -> ArrayPlan | Decline:
                 result[(*(outer.get(axis, slice(None)) for axis in axes), ...)] = value
         return _concatenate(spec, tile, pieces) if results is None else results
 
-    tiles = _count(spec, tile, "parallel") * _count(spec, tile, "reduced")
+    tiles = tile_count(spec, tile, "parallel") * tile_count(spec, tile, "reduced")
     shape = " × ".join(f"{axis}={length}" for axis, length in tile.items())
     return ArrayPlan(run, needed, f"{tiles} tile{'s' * (tiles != 1)} of {shape}")
 
@@ -70,7 +70,7 @@ def _choose_tile(spec: Spec, kernel: TileKernel, budget: int) -> dict[str, int]:
 
 
 def _peak_bytes(spec: Spec, kernel: TileKernel, tile: Mapping[str, int]) -> int:
-    pending = (_count(spec, tile, "reduced") - 1).bit_length()
+    pending = (tile_count(spec, tile, "reduced") - 1).bit_length()
     outputs = sum(math.prod(tile[axis] for axis in axes) for axes in spec.result_axes)
     return kernel.tile_bytes(tile) + pending * outputs * _PARTIAL_BYTES
 
@@ -79,11 +79,11 @@ def _starts(spec: Spec, tile: Mapping[str, int], role: str) -> dict[str, range]:
     return {a: range(0, n, tile[a]) for a, n in spec.sizes.items() if spec.roles[a] == role}
 
 
-def _count(spec: Spec, tile: Mapping[str, int], role: str) -> int:
+def tile_count(spec: Spec, tile: Mapping[str, int], role: str) -> int:
     return math.prod(map(len, _starts(spec, tile, role).values()))
 
 
-def _windows(spec: Spec, tile: Mapping[str, int], role: str) -> Iterable[Window]:
+def windows(spec: Spec, tile: Mapping[str, int], role: str) -> Iterable[Window]:
     starts = _starts(spec, tile, role)
     for corner in itertools.product(*starts.values()):
         yield {
@@ -92,7 +92,7 @@ def _windows(spec: Spec, tile: Mapping[str, int], role: str) -> Iterable[Window]
         }
 
 
-def _cut(x: Array, axes: tuple[str, ...], window: Window) -> Array:
+def cut(x: Array, axes: tuple[str, ...], window: Window) -> Array:
     index = [
         window[axis] if length != 1 and axis in window else slice(None)
         for axis, length in zip(axes, x.shape, strict=True)
@@ -100,18 +100,18 @@ def _cut(x: Array, axes: tuple[str, ...], window: Window) -> Array:
     return x[(*index, ...)]
 
 
-def _merge_pairwise(kernel: TileKernel, parts: Iterable[Any]) -> Any:
+def merge_pairwise(merge: Callable[[Any, Any], Any] | None, parts: Iterable[Any]) -> Any:
     stack: list[Any] = []
     for done, part in enumerate(parts):
         while done & 1:
-            assert kernel.merge is not None
-            part = kernel.merge(stack.pop(), part)
+            assert merge is not None
+            part = merge(stack.pop(), part)
             done >>= 1
         stack.append(part)
     total = stack.pop()
     while stack:
-        assert kernel.merge is not None
-        total = kernel.merge(stack.pop(), total)
+        assert merge is not None
+        total = merge(stack.pop(), total)
     return total
 
 

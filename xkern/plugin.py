@@ -23,6 +23,7 @@ from xkern._contract import (
 )
 from xkern._dtypes import ITEMSIZE
 from xkern._scan_layout import ScanArray, ScanProblem, ScanTiling
+from xkern._streaming import streamed_plan
 from xkern._tiler import tiled_plan
 from xkern._ufuncs import nest
 from xkern._ufuncs.function import UserFunction
@@ -46,6 +47,7 @@ __all__ = [
     "emitter",
     "nest",
     "planners_in",
+    "streamed_plan",
     "tiled_plan",
 ]
 

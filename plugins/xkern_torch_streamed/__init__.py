@@ -1,14 +1,24 @@
-"""The `torch-streamed` backend: tiles computed in torch, under a memory budget, on any device."""
+"""The `torch-streamed` backend: tiles under a memory budget.
+
+It computes tiles in torch, on any device. It also schedules host arrays through a GPU, where each
+tile goes to the best backend there.
+"""
 
 import importlib.util
 
-from xkern.plugin import Backend, planners_in
+from xkern.plugin import Backend, Decline, Plan, Spec, planners_in, streamed_plan
 
 
 def _probe() -> str | None:
     if importlib.util.find_spec("torch") is None:
         return "PyTorch is not installed; install xkern's `torch` extra"
     return None
+
+
+def _schedule(spec: Spec) -> Plan | Decline:
+    if len({target.kind for target in spec.targets}) > 1:
+        return Decline("it does not share one call between the host and a GPU")
+    return streamed_plan(spec)
 
 
 backend = Backend(
@@ -18,6 +28,7 @@ backend = Backend(
     devices=None,
     namespaces=frozenset({"torch", "numpy"}),
     planners=planners_in("xkern_torch_streamed._planners"),
+    scheduler=_schedule,
     probe=_probe,
     fallback=True,
 )

@@ -145,7 +145,5 @@ def test_the_reference_refuses_a_budget_of_one_byte():
         xkern.exp_cost_sum(A, backend="reference", max_memory=1)
 
 
-def test_a_device_that_the_arrays_are_not_on_is_refused():
-    np.testing.assert_allclose(xkern.exp_matmul(A, device="cpu"), [3, 3])
-    with pytest.raises(NotImplementedError, match="move the arrays"):
-        xkern.exp_matmul(A, device="cuda")
+def test_the_arrays_own_device_may_be_named():
+    assert chosen(device="cpu") == "numba-cpu"

@@ -41,7 +41,7 @@ def adopt(name: str, x: Any, *, own_namespace: bool, arithmetic: bool) -> Adopte
     With `own_namespace`, arrays of the array API standard stay what they are. With `arithmetic`,
     arrays that have no namespace are viewed as CuPy's.
     """
-    _refuse_by_type(name, x)
+    refuse_by_type(name, x)
     if isinstance(x, np.ndarray):
         return Adopted(np.asarray(x), NUMPY)
     if isinstance(x, numbers.Number | np.generic | list | tuple | range):
@@ -84,7 +84,7 @@ def converter(origin: Library, sample: Array) -> Callable[[Array], Array]:
     return origin.xp.from_dlpack
 
 
-def _refuse_by_type(name: str, x: object) -> None:
+def refuse_by_type(name: str, x: object) -> None:
     for cls in type(x).__mro__:
         module = str(cls.__module__).split(".")
         if module[:2] in (["numpy", "ma"], ["torch", "masked"]):
@@ -108,7 +108,7 @@ def _numbers(name: str, x: Any) -> np.ndarray:
         leaf = leaf[0]
     if find_library(leaf) not in (None, NUMPY):
         raise TypeError(f"{name} is a sequence of arrays; stack them into one array first")
-    _refuse_by_type(name, leaf)
+    refuse_by_type(name, leaf)
     try:
         return np.asarray(x)
     except ValueError:

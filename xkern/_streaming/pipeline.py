@@ -1,0 +1,252 @@
+"""The copy pipeline: pageable memory, a ring of pinned buffers, and a stream for each direction."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from xkern._contract import Device
+from xkern._dtypes import ITEMSIZE
+
+CHUNK_BYTES = 4 << 20
+# Two chunks for each of 16 threads: one being filled, and one on the bus.
+_RING = 32
+# A smaller copy takes less time than handing it to a thread.
+_INLINE_BYTES = 256 << 10
+
+
+class HostArray(NamedTuple):
+    """Host memory with any strides. NumPy has no bfloat16, so that is seen as int16."""
+
+    values: np.ndarray
+    dtype: str
+
+    def memory_order(self) -> list[int]:
+        """The axes, from the longest stride to the shortest."""
+        return sorted(range(self.values.ndim), key=lambda axis: -abs(self.values.strides[axis]))
+
+
+def storage_dtype(name: str) -> np.dtype:
+    return np.dtype("int16" if name == "bfloat16" else name)
+
+
+class _Slot:
+    """A pinned buffer, and the event after which the bus no longer uses it."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self.tensor = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self.bytes = self.tensor.numpy()
+        self.idle = torch.cuda.Event()
+
+    def shaped(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return np.ndarray(shape, dtype, self.bytes)
+
+
+class _Lane:
+    """One direction: a stream, and buffers that are made as they are needed and used in turn."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device)
+        self._slots: collections.deque[_Slot] = collections.deque()
+
+    def take(self, held: int) -> _Slot:
+        """An idle slot, other than the last `held` that were taken; `held` is below the limit."""
+        slots = self._slots
+        if len(slots) < _RING and (len(slots) <= held or not slots[0].idle.query()):
+            slots.append(_Slot())
+        else:
+            slots.rotate(-1)
+            slots[-1].idle.synchronize()
+        return slots[-1]
+
+
+class Pipeline:
+    """Moves arrays to and from one device for one thread, beside the work on `self.stream`.
+
+    On the host there is no bus and no stream, and both directions are plain copies.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.on_gpu = device.kind == "cuda"
+        self.device = torch.device(str(device))
+        if self.on_gpu:
+            self.stream = torch.cuda.Stream(self.device)
+            self._up, self._down = _Lane(self.device), _Lane(self.device)
+
+    @contextlib.contextmanager
+    def running(self, threads: int) -> Iterator[None]:
+        """Make `self.stream` current. At the end, even after an error, nothing is in flight."""
+        self._depth = min(threads, _RING // 2)
+        with contextlib.ExitStack() as stack:
+            if self.on_gpu:
+                stack.enter_context(torch.cuda.device(self.device))
+                stack.enter_context(torch.cuda.stream(self.stream))
+                for stream in (self._up.stream, self.stream, self._down.stream):
+                    stack.callback(stream.synchronize)
+            self._copiers = stack.enter_context(ThreadPoolExecutor(self._depth, "xkern-stage"))
+            self._fetcher = stack.enter_context(ThreadPoolExecutor(1, "xkern-fetch"))
+            yield
+
+    def upload(self, source: HostArray, dtype: str) -> torch.Tensor:
+        """A copy of `source` as `dtype`, in the same memory order, ready on `self.stream`.
+
+        The source may change once this returns. The copy belongs to the uploading stream, so keep
+        it until the work that reads it has ended.
+        """
+        order = source.memory_order()
+        values = source.values.transpose(order)
+        if self.on_gpu:
+            with torch.cuda.stream(self._up.stream):
+                copy = self._empty(values.shape, dtype)
+                self._send(values, storage_dtype(dtype), _bytes(copy))
+            self.stream.wait_stream(self._up.stream)
+        else:
+            copy = self._empty(values.shape, dtype)
+            _copy(np.ndarray(values.shape, storage_dtype(dtype), _bytes(copy).numpy()), values)
+        return copy.permute(np.argsort(order).tolist())
+
+    def download(self, x: torch.Tensor, target: HostArray) -> Future[None]:
+        """Start to copy `x`, as `self.stream` will leave it, into `target`."""
+        order = target.memory_order()
+        values = target.values.transpose(order)
+        dtype = getattr(torch, target.dtype)
+        raw = _bytes(x.permute(order).to(dtype, memory_format=torch.contiguous_format).contiguous())
+        if self.on_gpu:
+            return self._fetcher.submit(self._fetch, raw, self.mark(), values)
+        return self._fetcher.submit(
+            _copy, values, np.ndarray(values.shape, values.dtype, raw.numpy())
+        )
+
+    def mark(self) -> torch.cuda.Event | None:
+        """An event that follows the work now on `self.stream`."""
+        return self.stream.record_event() if self.on_gpu else None
+
+    def _empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+
+    def _send(self, values: np.ndarray, dtype: np.dtype, raw: torch.Tensor) -> None:
+        staged: collections.deque[tuple[Future[None] | None, _Slot, int, int]] = collections.deque()
+
+        def send_oldest() -> None:
+            filling, slot, start, size = staged.popleft()
+            if filling:
+                filling.result()
+            raw[start : start + size].copy_(slot.tensor[:size], non_blocking=True)
+            slot.idle.record(self._up.stream)
+
+        start = 0
+        for chunk in _chunks(values, CHUNK_BYTES // dtype.itemsize):
+            slot, size = self._up.take(len(staged)), chunk.size * dtype.itemsize
+            staged.append((self._start(slot.shaped(chunk.shape, dtype), chunk), slot, start, size))
+            start += size
+            if len(staged) > self._depth:
+                send_oldest()
+        while staged:
+            send_oldest()
+
+    def _fetch(self, raw: torch.Tensor, ready: torch.cuda.Event, values: np.ndarray) -> None:
+        def unpack(chunk: np.ndarray, slot: _Slot) -> None:
+            slot.idle.synchronize()
+            _copy(chunk, slot.shaped(chunk.shape, chunk.dtype))
+
+        # Waiting here keeps the copying threads free for uploads while the kernel runs.
+        ready.synchronize()
+        unpacking: collections.deque[Future[None]] = collections.deque()
+        start = 0
+        with torch.cuda.device(self.device), torch.cuda.stream(self._down.stream):
+            for chunk in _chunks(values, CHUNK_BYTES // values.itemsize):
+                slot = self._down.take(len(unpacking))
+                slot.tensor[: chunk.nbytes].copy_(raw[start : start + chunk.nbytes], True)
+                slot.idle.record(self._down.stream)
+                unpacking.append(self._copiers.submit(unpack, chunk, slot))
+                start += chunk.nbytes
+                if len(unpacking) > self._depth:
+                    unpacking.popleft().result()
+        for future in unpacking:
+            future.result()
+
+    def _start(self, target: np.ndarray, source: np.ndarray) -> Future[None] | None:
+        if target.nbytes > _INLINE_BYTES:
+            return self._copiers.submit(_copy, target, source)
+        _copy(target, source)
+        return None
+
+
+_idle: dict[Device, list[Pipeline]] = collections.defaultdict(list)
+
+
+@contextlib.contextmanager
+def pipeline(device: Device, threads: int) -> Iterator[Pipeline]:
+    """A running pipeline. Its streams and buffers serve later calls."""
+    try:
+        found = _idle[device].pop()
+    except IndexError:
+        found = Pipeline(device)
+    try:
+        with found.running(threads):
+            yield found
+    finally:
+        _idle[device].append(found)
+
+
+def resolve_device(device: Device) -> Device:
+    """`device` with its ordinal, once torch is seen to have it."""
+    if device.kind == "cpu":
+        return Device("cpu")
+    count = torch.cuda.device_count() if device.kind == "cuda" else 0
+    if count == 0 or device.ordinal >= count:
+        name = device.kind if device.ordinal < 0 else str(device)
+        raise ValueError(
+            f"device is {name!r}, but torch sees {count} CUDA devices; name one of them, install "
+            "a CUDA build of torch, or compute on the host"
+        )
+    return device if device.ordinal >= 0 else Device("cuda", torch.cuda.current_device())
+
+
+def free_bytes(device: Device) -> int:
+    """What torch could allocate on a GPU now."""
+    cached = torch.cuda.memory_reserved(device.ordinal) - torch.cuda.memory_allocated(
+        device.ordinal
+    )
+    return int(torch.cuda.mem_get_info(device.ordinal)[0] + cached)
+
+
+def allocation(count: int, dtype: str) -> int:
+    """The bytes that an array can take from torch's allocator.
+
+    Small blocks are rounded to 512 bytes. A large one keeps a remainder of up to 1 MiB.
+    """
+    size = -(-count * ITEMSIZE[dtype] // 512) * 512
+    return size + (1 << 20) * (size > 1 << 20)
+
+
+def _bytes(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+
+
+def _copy(target: np.ndarray, source: np.ndarray) -> None:
+    with np.errstate(all="ignore"):
+        np.copyto(target, source, casting="unsafe")
+
+
+def _chunks(values: np.ndarray, limit: int) -> Iterator[np.ndarray]:
+    """Views of at most `limit` elements that cover `values` in C order."""
+    if values.size <= limit:
+        yield values
+    elif step := limit // (values.size // len(values)):
+        yield from (values[start : start + step] for start in range(0, len(values), step))
+    else:
+        for row in values:
+            yield from _chunks(row, limit)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
