@@ -37,6 +37,7 @@ from xkern_numba_cpu._simd import (
     load,
     maximum,
     minimum,
+    prefetch,
     reduce_max,
     reduce_sum,
     select,
@@ -188,6 +189,11 @@ def multiply(
     for s in span(1, strips):
         survivors.value = maximum(survivors.value, strip_at(y, count, s).survivors[0])
     for row in span(0, rows, ROWS):
+        # The sums are too large for the nearer caches, and arrive while the product runs.
+        for i in span(row, row + ROWS):
+            for plane in (sums.mantissas, sums.exponents, sums.errors):
+                for s in range(VECTORS):
+                    prefetch(plane, i * sums.pitch + s * width)
         # Where the factors that survived are too few to be likely to meet, all is left to repair.
         hopeful = strip_at(x, count, row // width).survivors[0] * survivors.value >= count
         with when(hopeful):
