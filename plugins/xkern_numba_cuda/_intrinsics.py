@@ -92,6 +92,23 @@ def log(typing: Any, x: Any) -> Any:
     return _libdevice("log", x, 1)
 
 
+@intrinsic(np.log1p)
+def log1p(typing: Any, x: Any) -> Any:
+    """log(1 + x), accurate for small x."""
+    return _libdevice("log1p", x, 1)
+
+
+@intrinsic(np.multiply)
+def rounded_product(typing: Any, x: Any, y: Any) -> Any:
+    """x·y, never fused with a sum that follows."""
+    text, registers = ("f32", "=f,f,f") if x == types.float32 else ("f64", "=d,d,d")
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return ptx(builder, args[0].type, f"mul.rn.{text} $0, $1, $2;", registers, *args)
+
+    return (x(x, x), generate) if x == y else None
+
+
 @intrinsic(lambda x, n: np.ldexp(x, int(n)))
 def ldexp(typing: Any, x: Any, n: Any) -> Any:
     """x·2^n. Unlike `math.ldexp`, it does not raise in the simulator."""
