@@ -67,13 +67,46 @@ class Output:
 
     def fill(self, call: Call, operands: Operands) -> Any:
         """Write the result of `call`, and return the user's object."""
-        args, library = self._args, self._args.library
-        if self._foreign or not self._view.direct or self._overlaps(operands):
-            return self.assign(run(call, operands, args.options)[0])
-        self._order(before=True)
-        execute(library, args.like, call, operands, args.options, [self._array])
-        library.wrote(self._array)
-        return self._finish()
+        return Output.fill_all(self._args, call, operands, [self])[0]
+
+    @staticmethod
+    def fill_all(
+        args: Arguments, call: Call, operands: Operands, outputs: Sequence[Output | None]
+    ) -> list[Any]:
+        """The results of `call` for the user, each in its output where that is not None."""
+        library = args.library
+        given = [(at, output) for at, output in enumerate(outputs) if output]
+        if not given or not all(x._takes(call, at, operands, outputs) for at, x in given):
+            pairs = zip(outputs, run(call, operands, args.options), strict=True)
+            return [output.assign(x) if output else args.restore(x) for output, x in pairs]
+        arrays = [output and output._array for output in outputs]
+        if len(given) < len(outputs):
+            shapes = call.result_shapes(None if x is None else x.shape for x in operands)
+            triples = zip(outputs, shapes, call.result_dtypes, strict=True)
+            arrays = [x._array if x else library.empty(s, t, args.like) for x, s, t in triples]
+        for _, output in given:
+            output._order(before=True)
+        execute(library, args.like, call, operands, args.options, arrays)
+        for _, output in given:
+            library.wrote(output._array)
+        pairs = zip(outputs, arrays, strict=True)
+        return [output._finish() if output else args.restore(x) for output, x in pairs]
+
+    def _takes(
+        self, call: Call, at: int, operands: Operands, outputs: Sequence[Output | None]
+    ) -> bool:
+        """Whether a kernel can write result `at` straight into this array."""
+        if self._foreign or not self._view.direct:
+            return False
+        others = [x._array for x in outputs if x and x is not self]
+        for x, labels in zip(operands, call.operands, strict=True):
+            if not (call.primitive.in_place and labels == call.results[at] and self._is(x)):
+                others.append(x)
+        return not self._overlaps(others)
+
+    def _is(self, x: Array) -> bool:
+        library = self._args.library
+        return library.address(x) == library.address(self._array) and library.view(x) == self._view
 
     def assign(self, result: Array) -> Any:
         """Copy `result` in, and return the user's object."""

@@ -25,7 +25,7 @@ DTYPE_CODE = {name: code for code, name in enumerate(_NAMES)}
 
 _REALS = tuple(name for name in _NAMES if not name.startswith("complex"))
 _HALVES = ("float16", "bfloat16")
-_GLOBAL = 1
+GLOBAL = 1
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _F32, _F64 = ir.FloatType(), ir.DoubleType()
 
@@ -38,14 +38,14 @@ def _host_view(address: int, index: int, dtype: Any, count: int = 1) -> np.ndarr
     return np.frombuffer((ctypes.c_char * (size * count)).from_address(start), dtype)
 
 
-def _host_load(kind: Any, address: int, index: int, code: int) -> Any:
+def host_load(kind: Any, address: int, index: int, code: int) -> Any:
     if _NAMES[code] == "bfloat16":
         bits = _host_view(address, index, np.uint16).astype(np.uint32) << 16
         return bits.view(np.float32).astype(kind)[0]
     return _host_view(address, index, _NAMES[code]).astype(kind)[0]
 
 
-def _host_store(address: int, index: int, code: int, value: Any) -> None:
+def host_store(address: int, index: int, code: int, value: Any) -> None:
     if _NAMES[code] == "bfloat16":
         spacing = np.ldexp(1.0, max(np.frexp(np.float64(value))[1], -125) - 8)
         rounded = np.float32(np.rint(np.float64(value) / spacing) * spacing)
@@ -73,7 +73,7 @@ def _numba_type(name: str) -> Any:
 
 
 def _pointer(builder: Any, element: Any, address: Any, index: Any) -> Any:
-    return builder.gep(builder.inttoptr(address, element.as_pointer(_GLOBAL)), [index])
+    return builder.gep(builder.inttoptr(address, element.as_pointer(GLOBAL)), [index])
 
 
 def _stored_type(context: Any, name: str) -> Any:
@@ -166,7 +166,7 @@ def _code_type(code: Any) -> Any:
     return code if isinstance(code, types.IntegerLiteral) else types.int64
 
 
-@intrinsic(_host_load)
+@intrinsic(host_load)
 def load(typing: Any, kind: Any, address: Any, index: Any, code: Any) -> Any:
     scalar = kind.instance_type
 
@@ -181,7 +181,7 @@ def load(typing: Any, kind: Any, address: Any, index: Any, code: Any) -> Any:
     return scalar(kind, types.int64, types.int64, _code_type(code)), generate
 
 
-@intrinsic(_host_store)
+@intrinsic(host_store)
 def store(typing: Any, address: Any, index: Any, code: Any, value: Any) -> Any:
     scalar = types.unliteral(value)
 
@@ -207,7 +207,7 @@ def _to_vector(builder: Any, values: Any) -> Any:
 
 def _vector_pointer(builder: Any, element: Any, count: int, address: Any, index: Any) -> Any:
     first = _pointer(builder, element, address, index)
-    return builder.bitcast(first, ir.VectorType(element, count).as_pointer(_GLOBAL))
+    return builder.bitcast(first, ir.VectorType(element, count).as_pointer(GLOBAL))
 
 
 @intrinsic(_host_load_vector)

@@ -78,9 +78,13 @@ if not SIMULATED:
         cuda_target.target_context.refresh()
 
 
-def device(function: _F) -> _F:
+def device(function: _F, fastmath: Any = False, locals: Any = None) -> _F:
     """Make `function` callable from kernels. It is always inlined."""
-    return function if SIMULATED else _cuda.jit(device=True, forceinline=True)(function)
+    if SIMULATED:
+        return function
+    dispatcher = _cuda.jit(device=True, forceinline=True, fastmath=fastmath)(function)
+    dispatcher.locals = dict(locals or {})
+    return dispatcher
 
 
 def intrinsic(simulated: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:

@@ -2,7 +2,7 @@
 
 Each module `_check_*.py` of this package names in `PRIMITIVES` what a backend must offer for the
 module to apply, and has functions `check_*(target)`. A function's own `primitives` attribute
-replaces the module's.
+replaces the module's. A module that sets `NEEDS_COMPILER` does not apply to the reference.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ def checks(backend: str) -> dict[str, Check]:
         if not entry.name.startswith("_check_"):
             continue
         module = importlib.import_module(f"{__package__}.{entry.name}")
+        if offered is None and getattr(module, "NEEDS_COMPILER", False):
+            continue
         for name, check in vars(module).items():
             if name.startswith("check_") and callable(check):
                 needed = getattr(check, "primitives", module.PRIMITIVES)

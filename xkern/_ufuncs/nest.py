@@ -1,0 +1,144 @@
+"""How a backend walks the arrays of a user function's spec."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xkern._contract import Layout, Role, Spec
+from xkern._dtypes import ITEMSIZE
+
+# Short rows get code of their own for each length, once there are enough of them to repay it.
+_SHORT_ROW = 32
+_MANY_ROWS = 1 << 15
+
+
+class Loop(NamedTuple):
+    """One axis: its length, and the stride in bytes of each operand and then each result."""
+
+    length: int
+    strides: tuple[int, ...]
+
+
+class Row(NamedTuple):
+    """What a gufunc's code may assume of one argument. It is part of the key of that code."""
+
+    stored: str
+    seen: str
+    """The type that the function gets."""
+    shape: tuple[int | None, ...]
+    """The core dimensions; None for a length that is known only at run time."""
+    scalar: bool
+    """Whether the function gets a number, and not an array."""
+    contiguous: bool
+    output: bool
+    width: int = 0
+    """If not 0, the row is copied to the stack, this many elements to an access."""
+
+    @property
+    def in_scratch(self) -> bool:
+        return self.stored != self.seen and not self.width
+
+
+class Rows(NamedTuple):
+    """The arguments of a gufunc."""
+
+    rows: tuple[Row, ...]
+    geometry: tuple[int, ...]
+    """For each argument in turn: its lengths, its strides in bytes, and its offset in scratch."""
+    scratch_bytes: int
+    """What one thread needs for converted rows."""
+    elements: int
+    """How many one call of the function gets."""
+
+
+def arrays_of(spec: Spec) -> list[Layout]:
+    """The operands and then the results."""
+    return [x for x in (*spec.operands, *spec.results) if x is not None]
+
+
+def loops(spec: Spec, role: Role, *, by: int = -1, rank: int = 1) -> list[Loop]:
+    """The axes of a role, merged where memory allows and padded in front to `rank`.
+
+    The last is the one along which the array at position `by` is densest.
+    """
+    axes = (*spec.operand_axes, *spec.result_axes)
+    strides = [
+        {name: stride * ITEMSIZE[x.dtype] for name, stride in zip(names, x.strides, strict=True)}
+        for x, names in zip(arrays_of(spec), axes, strict=True)
+    ]
+    found = [
+        Loop(length, tuple(of.get(name, 0) for of in strides))
+        for name, length in spec.sizes.items()
+        if spec.roles[name] == role and length != 1
+    ]
+    merged: list[Loop] = []
+    for loop in sorted(found, key=lambda loop: -(abs(loop.strides[by]) or math.inf)):
+        if merged and merged[-1].strides == tuple(x * loop.length for x in loop.strides):
+            loop = Loop(merged.pop().length * loop.length, loop.strides)
+        merged.append(loop)
+    return [Loop(1, (0,) * len(strides))] * (rank - len(merged)) + merged
+
+
+def positions(nest: Sequence[Loop]) -> int:
+    return math.prod(loop.length for loop in nest)
+
+
+def flattened(nest: Sequence[Loop]) -> list[int]:
+    """The lengths and then the strides, as `Emitter.locate` takes them."""
+    return [*(loop.length for loop in nest), *(x for loop in nest for x in loop.strides)]
+
+
+def retargeted(kept: Sequence[Loop], itemsize: int) -> list[Loop]:
+    """A fold's parallel loops, writing to dense scratch in place of the result."""
+    return [
+        Loop(loop.length, (loop.strides[0], itemsize * positions(kept[at + 1 :])))
+        for at, loop in enumerate(kept)
+    ]
+
+
+def resumed(written: Sequence[Loop], kept: Sequence[Loop]) -> list[Loop]:
+    """The parallel loops of the pass that folds such scratch into the result."""
+    pairs = zip(written, kept, strict=True)
+    return [Loop(loop.length, (loop.strides[1], final.strides[1])) for loop, final in pairs]
+
+
+def words(initial: bytes | None) -> tuple[int, ...]:
+    """A fold's initial value as `Emitter.unpacker` takes it."""
+    return struct.unpack("2q", (initial or b"").ljust(16, b"\0"))
+
+
+def alignment(layout: Layout, position: int, nest: Sequence[Loop]) -> int:
+    """What the address of the array at `position` is a multiple of, anywhere in `nest`."""
+    return math.gcd(layout.alignment, *(loop.strides[position] for loop in nest))
+
+
+def gufunc_rows(spec: Spec, nest: Sequence[Loop]) -> Rows:
+    params, rows, geometry = spec.params, [], []
+    seen, split = (*params["inputs"], *params["outputs"]), len(params["inputs"])
+    axes = (*spec.operand_axes, *spec.result_axes)
+    scratch = elements = 0
+    for at, (layout, names) in enumerate(zip(arrays_of(spec), axes, strict=True)):
+        size = ITEMSIZE[layout.dtype]
+        core = [n for n, name in enumerate(names) if spec.roles[name] == "whole"]
+        shape = tuple(layout.shape[n] for n in core)
+        strides = [layout.strides[n] * size for n in core]
+        count = math.prod(shape)
+        dense = all(
+            length <= 1 or stride == size * math.prod(shape[n + 1 :])
+            for n, (length, stride) in enumerate(zip(shape, strides, strict=True))
+        )
+        scalar = not core and at < split and not params["boxed"][at]
+        row = Row(layout.dtype, seen[at], (None,) * len(core), scalar, dense, at >= split)
+        if not core or (0 < count <= _SHORT_ROW and positions(nest) >= _MANY_ROWS):
+            wide = dense and "complex" not in layout.dtype
+            width = math.gcd(count, alignment(layout, at, nest) // size) if wide else 1
+            row = row._replace(shape=shape, width=width)
+        rows.append(row)
+        geometry += [*shape, *strides, scratch]
+        elements += count
+        if row.in_scratch:
+            scratch += -(-count * ITEMSIZE[row.seen] // 16) * 16
+    return Rows(tuple(rows), tuple(geometry), scratch, elements)
