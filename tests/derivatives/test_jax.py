@@ -2,6 +2,9 @@
 
 import functools
 import math
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -169,3 +172,33 @@ def test_what_jax_cannot_take_is_refused():
         xkern.exp_matmul(a, np.zeros(3))
     with pytest.raises(xkern.BackendError, match="absent"):
         jit(functools.partial(xkern.exp_matmul, backend="absent"))(a)
+
+
+def test_a_transformation_may_be_given_numpy_arrays_and_numbers():
+    a = inputs(dtype="float32")[0]
+    actual = grad(loss(xkern.exp_matmul), (0, 1))(a, 0.5)
+    assert_trees_close(actual, grad(loss(plain("exp_matmul")), (0, 1))(a, jnp.array(0.5)), 1e-5)
+    assert_close(vmap(xkern.exp_matmul)(a[None]), np.exp(-a[None]).sum(-1), 1e-5)
+
+
+def test_gradients_over_two_devices():
+    """In a process of its own, as JAX fixes the number of devices when it starts."""
+    settings = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    settings["PYTHONPATH"] = os.pathsep.join(sys.path)
+    subprocess.run([sys.executable, __file__], env=os.environ | settings, check=True)
+
+
+def check_two_devices():
+    arrays = inputs(batch=(4,), dtype="float32")
+    expected = jit(gradient(plain("exp_matmul")))(*arrays)
+    specs = (jax.P(), *[jax.P("batch")] * 3)
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        with jax.set_mesh(jax.make_mesh((2,), ("batch",), (kind,))):
+            sharded = list(map(jax.device_put, arrays, specs))
+            per_device = jax.shard_map(xkern.exp_matmul, in_specs=specs, out_specs=specs[1])
+            for function in (xkern.exp_matmul, per_device):
+                assert_trees_close(jit(gradient(function))(*sharded), expected, 1e-4)
+
+
+if __name__ == "__main__":
+    check_two_devices()

@@ -44,12 +44,43 @@ def bind(call: Call, operands: Operands, options: Options) -> Sequence[Array]:
     """The results of `call`, under whatever transformations are active."""
     if options.stream is not None:
         raise ValueError("stream is given, but JAX chooses its own streams; leave it out")
-    arrays = [x for x in operands if x is not None]
+    arrays = _laid_out_alike([x for x in operands if x is not None])
     if not jax.config.jax_enable_x64:
         call = call._replace(result_dtypes=_narrowed(call.result_dtypes))
     if options.explain:
         runner_for(call, views_of(call, arrays), LIBRARY.device(_leader(arrays)), options)
     return _call_p.bind(*arrays, call=call, options=options)
+
+
+def _laid_out_alike(arrays: Sequence[Array]) -> Sequence[Array]:
+    """`arrays`, whole on each device of a mesh, and in `shard_map` varying over the same axes.
+
+    JAX tracks both in types. Its casts carry the sums over devices that a gradient then needs.
+    """
+    types = list(map(jax.typeof, arrays))
+    if all(x.sharding.mesh.empty for x in types):
+        return arrays
+    axes = [x.manual_axis_type.varying for x in types]
+    alike = []
+    for x, kind, own in zip(arrays, types, axes, strict=True):
+        if any(kind.sharding.spec):
+            x = jax.sharding.reshard(x, _whole(kind))
+        if missing := sorted(frozenset().union(*axes) - own):
+            x = jax.lax.pcast(x, tuple(missing), to="varying")
+        alike.append(x)
+    return alike
+
+
+def _whole(kind: Any) -> Any:
+    return kind.sharding.update(spec=jax.sharding.PartitionSpec())
+
+
+def _as_jax(values: Sequence[Any]) -> list[Any]:
+    """A transformation passes the NumPy arrays and numbers that it was given on to the rules."""
+    return [
+        x if x is None or isinstance(x, jax.Array | ad.UndefinedPrimal) else jnp.asarray(x)
+        for x in values
+    ]
 
 
 @functools.cache
@@ -65,7 +96,7 @@ def _leader(arrays: Sequence[Array]) -> Array:
 def _evaluate(*arrays: Array, call: Call, options: Options) -> Sequence[Array]:
     if call.primitive.compose:
         # Not compiled as a whole, so that a solver can look at its values.
-        arrays = tuple(map(jnp.asarray, arrays))
+        arrays = tuple(_as_jax(arrays))
         runner = runner_for(call, views_of(call, arrays), LIBRARY.device(_leader(arrays)), options)
         if isinstance(runner, ArrayRunner):
             return array_code(call, runner, *arrays)
@@ -82,14 +113,17 @@ def _compiled(call: Call, options: Options) -> Callable[..., Sequence[Array]]:
 
 
 def _abstract(*avals: Any, call: Call, **_: Any) -> list[Any]:
-    count = sum(labels is not None for labels in call.operands)
-    return [jax.core.ShapedArray(x.shape, x.dtype) for x in result_types(call, avals[:count])]
+    like = next((x for x in avals if not x.sharding.mesh.empty), avals[0])
+    return [
+        like.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=_whole(like))
+        for x in result_types(call, avals)
+    ]
 
 
 def _batch(
     arrays: Sequence[Array], axes: Sequence[int | None], *, call: Call, options: Options
 ) -> tuple[Sequence[Array], list[int]]:
-    results = bind(call.mapped(spread(call, axes)), spread(call, arrays), options)
+    results = bind(call.mapped(spread(call, axes)), spread(call, _as_jax(arrays)), options)
     return results, [0] * len(results)
 
 
@@ -98,7 +132,7 @@ def _is_inexact(x: Array) -> bool:
 
 
 def _is_zero(x: Any) -> bool:
-    return isinstance(x, ad.Zero) or x.dtype == jax.dtypes.float0
+    return isinstance(x, ad.Zero) or jax.typeof(x).dtype == jax.dtypes.float0
 
 
 def _zero_tangent(x: Array) -> Any:
@@ -132,9 +166,9 @@ def _parts(args: Sequence[Any], call: Call, moving: tuple[bool, ...]) -> tuple[A
 def _transpose(
     cotangents: Sequence[Any], *args: Any, call: Call, options: Options, moving: tuple[bool, ...]
 ) -> list[Any]:
-    operands, results, tangents = _parts(args, call, moving)
+    operands, results, tangents = _parts(_as_jax(args), call, moving)
     given = (None if _is_zero(x) else x for x in cotangents)
-    seeds = [next(given) if _is_inexact(x) else None for x in results]
+    seeds = _as_jax([next(given) if _is_inexact(x) else None for x in results])
     needed = list(map(ad.is_undefined_primal, tangents))
     gradients = pull_back(LIBRARY, call, operands, results, seeds, needed, options)
     return [None] * (len(moving) + len(results)) + [
@@ -146,7 +180,7 @@ def _transpose(
 
 def _push(*args: Array, call: Call, options: Options, moving: tuple[bool, ...]) -> list[Array]:
     """Forward mode. Reverse mode never evaluates the tangent primitive, but transposes it."""
-    operands, results, tangents = _parts(args, call, moving)
+    operands, results, tangents = _parts(_as_jax(args), call, moving)
     pushed = push_forward(LIBRARY, jax.vjp, call, operands, results, tangents, options)
     return [x for x in pushed if x is not None]
 
