@@ -55,9 +55,9 @@ def test_the_device_peak_is_within_the_budget(operation, target):
     budget = 4 << 20
     expected = operation(a.double(), c.double(), backend="reference")
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     got = operation(a, c, backend=target.backend, max_memory=budget)
-    assert torch.cuda.max_memory_allocated() - before <= budget + got.nbytes + 1024
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= budget + got.nbytes
     torch.testing.assert_close(got.double(), expected, rtol=1e-5, atol=0)
 
 

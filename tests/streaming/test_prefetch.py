@@ -1,6 +1,8 @@
 import collections
+import gc
 import itertools
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -98,6 +100,15 @@ def test_it_loads_while_the_consumer_works(device):
     batches = iter(xkern.prefetch(source(), device))
     next(batches)
     assert reached.wait(60)
+
+
+def test_a_batch_is_freed_without_the_collector(device):
+    gc.disable()
+    try:
+        seen = [weakref.ref(x["image"]) for x in xkern.prefetch([{"image": IMAGES}] * 9, device)]
+        assert [reference() for reference in seen] == [None] * 9
+    finally:
+        gc.enable()
 
 
 def test_an_empty_loader_yields_nothing(device):

@@ -86,7 +86,10 @@ class _PlainForm(_Form):
         return first[0] + second[0], first[1] + second[1]
 
     def finish(self, partial: tuple[Array, Array]) -> tuple[Array]:
-        total = self.xp.where(self.xp.isfinite(partial[0]), partial[0], partial[1] * self.headroom)
+        xp, (plain, scaled) = self.xp, partial
+        if self.spec.results[0].dtype == "float64":
+            plain, scaled = xp.astype(plain, xp.float64), xp.astype(scaled, xp.float64)
+        total = xp.where(xp.isfinite(plain), plain, scaled * self.headroom)
         return self.rounded(total if self.spec.params["sign"] > 0 else -total)
 
 

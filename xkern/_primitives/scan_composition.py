@@ -191,7 +191,8 @@ def compose(
     """The results of a composed primitive. Half of a budget is left to the scans."""
     spec, library, options = inner
     budget = options.max_memory
-    if budget is None:
+    # When the scans are streamed, the budget is for their device and not for the host.
+    if budget is None or spec.targets:
         return _results(scan, inner, operands)
     inner = inner._replace(options=options._replace(max_memory=budget // 2, progress=False))
 

@@ -155,22 +155,24 @@ def _moved(batch: Any, lane: Pipeline, normalise: Callable[..., Any] | None) -> 
     tensors: list[torch.Tensor] = []
 
     def move(x: Any) -> Any:
-        if isinstance(x, Mapping):
-            moved = copy.copy(x) if isinstance(x, MutableMapping) else {}
-            moved.update({key: move(value) for key, value in x.items()})
-            return moved
-        if isinstance(x, tuple | list):
-            items = [move(item) for item in x]
-            return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
         if (tensor := _copied(x, lane)) is None:
             return x
-        if normalise and not tensors:
-            tensor = normalise(tensor)
-        tensors.append(tensor)
-        return tensor
+        tensors.append(normalise(tensor) if normalise and not tensors else tensor)
+        return tensors[-1]
 
-    value = move(batch)
+    value = _mapped(move, batch)
     return _Batch(value, tensors, lane.mark())
+
+
+def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
+    if isinstance(x, Mapping):
+        mapped = copy.copy(x) if isinstance(x, MutableMapping) else {}
+        mapped.update({key: _mapped(function, value) for key, value in x.items()})
+        return mapped
+    if isinstance(x, tuple | list):
+        items = [_mapped(function, item) for item in x]
+        return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
+    return function(x)
 
 
 def _copied(x: Any, lane: Pipeline) -> torch.Tensor | None:

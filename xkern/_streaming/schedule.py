@@ -18,6 +18,7 @@ from xkern._errors import BudgetError
 from xkern._explain import Explained, Explanation
 from xkern._interop.torch_arrays import LIBRARY as TORCH
 from xkern._progress import with_progress
+from xkern._registry import REFERENCE
 from xkern._routing import prepare
 from xkern._streaming.pipeline import HostArray, free_bytes, pipeline, resolve_device, storage_dtype
 from xkern._streaming.tiling import Tile, Tiling
@@ -47,6 +48,8 @@ def plan(spec: Spec) -> Plan | Decline:
     else:
         least = sharers * _least_share(tiling, min(tiles, key=tiling.held_bytes), devices[0])
         return Decline(f"its smallest tile needs {least} bytes", least)
+    if inner.backend == REFERENCE and primitive.compose and "carried" in spec.roles.values():
+        return Decline("its parts can be cut in time, so they are streamed one by one")
 
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
         pairs = zip((*spec.operands, *spec.results), addresses, strict=True)

@@ -183,6 +183,14 @@ def check_known_answers(target: Target) -> None:
         np.testing.assert_allclose(got, answer, rtol=1e-4, strict=True, err_msg=str(values))
 
 
+def check_a_result_wider_than_the_working_type(target: Target) -> None:
+    """Partial sums travel in float64, and may pass the end of float32's range."""
+    for batch, n in [(1, 1), (70, 130)]:
+        a, u = np.zeros((n, 3000), np.float32), np.full((batch, 3000), 2.0**127)
+        got = target.call(xkern.exp_matmul, a, None, None, u, compute_dtype="float32")
+        np.testing.assert_allclose(got, 3000 * 2.0**127, rtol=1e-5)
+
+
 def check_launch_limits(target: Target) -> None:
     """More problems, and then more rows, than a grid's shorter axes can count."""
     long = 2_100_000
