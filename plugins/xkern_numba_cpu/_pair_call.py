@@ -128,7 +128,7 @@ class Area:
 
 
 def stage(body: Callable[..., None], dtype: Any, *constants: Any) -> Task:
-    """Compile the traced `body(area, first, *constants)`, where `first` is the panel's first row."""
+    """Compile the traced `body(area, first, *constants)`; `first` is the panel's first row."""
 
     @traced
     def traced_stage(p: Any, address: Any, first: Any, like: Any) -> None:

@@ -7,9 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numba
-from numba.core import errors
-
+from xkern.plugin import UserFunction
 from xkern_numba_cpu._math import LOG2E, exp2, exp2_factors, format_of, polynomial, power_of_two
 from xkern_numba_cpu._pair_blocks import panel_lanes
 from xkern_numba_cpu._pair_call import Area, Call, stage
@@ -30,6 +28,7 @@ from xkern_numba_cpu._simd import (
     store,
 )
 from xkern_numba_cpu._trace import Variable, Vector, cast, element, span, traced
+from xkern_numba_cpu._user_code import callable_form, compiled
 
 # An exponential is one long chain, so several vectors go through it side by side.
 _SIDE_BY_SIDE = 1 if AVX512 else 4
@@ -56,27 +55,16 @@ def log_sums(name: str, dtype: Any) -> Task:
 @functools.lru_cache(maxsize=256)
 def user_profile(function: Callable[[float], float], dtype: Any) -> Task:
     """The stage for a function of the user's. Raises `TypeError` if Numba cannot compile it."""
-    compiled = numba.njit(function, error_model="numpy", forceinline=True)
+    user = UserFunction(function, {})
+    linked = callable_form(user)
 
     @task(Call)
     def apply_function(p: Any, address: int, first: int) -> None:
         scores, values, count = _flat(p, address, dtype)
         for at in range(count):
-            values[at] = compiled(scores[at])
+            values[at] = float(linked(scores[at]))
 
-    try:
-        compiled.compile((numba.from_dtype(dtype),))
-        returned = compiled.nopython_signatures[0].return_type
-    except (errors.NumbaError, errors.UnsupportedBytecodeError, TypeError) as error:
-        returned = error
-    if isinstance(returned, numba.types.Float | numba.types.Integer | numba.types.Boolean):
-        return apply_function
-    cause = returned if isinstance(returned, Exception) else None
-    problem = "cannot be compiled" if cause else f"returns {returned}"
-    raise TypeError(
-        f"the kernel's function {function.__name__} {problem}; expected a function from one float "
-        "to one float that uses only arithmetic, `math` and functions decorated with numba.njit"
-    ) from cause
+    return compiled(apply_function, user, [dtype.__name__])
 
 
 @traced

@@ -1,0 +1,5 @@
+"""Offers `pair_moment`."""
+
+from xkern_torch_streamed._pairs import plan
+
+__all__ = ["plan"]
