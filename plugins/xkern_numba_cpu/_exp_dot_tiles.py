@@ -6,6 +6,8 @@
     "dots"     few rows and a long k      k              the same
     "outer"    k = 1                      j              reading the outer matrix, and writing
 
+With a single row, "strips" and "dots" first try the shorter way of `_exp_dot_direct`.
+
 A long k is cut into segments, which are tasks of their own. Their sums are stored, and `merger`
 adds them in order. The arithmetic of an output does not depend on the tile that it falls in.
 """
@@ -112,9 +114,9 @@ def _strips(p: Any, tile: _Tile, segment: Any, sums: Sums, x: Any, y: Any) -> No
             part = right, tile.column + j, minimum(tile.columns - j, width), start, count
             done = Variable(direct)
             with when(direct):
-                done.value, *total = across_lines(_line(x, count), *part, y)
+                done.value, mantissa, exponent = across_lines(_line(x, count), *part, y)
                 with when(done.value):
-                    add(sums, j, *total, first, last)
+                    add(sums, j, mantissa, exponent, first, last)
             with when(~done.value):
                 split_strip(*part, strip)
                 for i in span(0, tile.rows):
@@ -133,9 +135,9 @@ def _dots(p: Any, tile: _Tile, segment: Any, sums: Sums, x: Any, y: Any) -> None
             part = right, tile.column + j, start, count
             done = Variable(direct)
             with when(direct):
-                done.value, *total = along_line(_line(x, count), *part, y)
+                done.value, mantissa, exponent = along_line(_line(x, count), *part, y)
                 with when(done.value):
-                    add(sums, j, *total, first, last)
+                    add(sums, j, mantissa, exponent, first, last)
             with when(~done.value):
                 split_row(*part, *_line(y, count))
                 for i in span(0, tile.rows):

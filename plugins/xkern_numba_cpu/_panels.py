@@ -7,6 +7,7 @@ lane, so that a vector is one k. All exponentials of a product are taken here.
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 from numba.core import types
@@ -137,7 +138,7 @@ def split_row(
     sign, weighted = splat(factors.sign, x), factors.weight.address != 0
     for k, rest in vectors(count, x):
         prefetch(x, k + factors.exponent.line_stride)
-        m, n = split(load(x, k, rest) * sign, weighted, lambda k=k, rest=rest: load(w, k, rest))
+        m, n = split(load(x, k, rest) * sign, weighted, functools.partial(load, w, k, rest))
         store(mantissas, k, m)
         store(exponents, k, n if rest is None else select(first_lanes(rest, n), n, MASKED))
 

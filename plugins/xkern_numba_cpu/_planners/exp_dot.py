@@ -150,7 +150,8 @@ def _tilings(problem: _Problem) -> Iterator[_Tiling]:
     method, lanes = _method(problem), problem.lanes
     while True:
         rows, columns, chunk = {
-            "product": (256, 1152, MAX_CHUNK),
+            # A long k gets narrower tiles, as Ctrl-C waits for the tiles in progress.
+            "product": (256, 1152 if problem.k * problem.itemsize <= 2**14 else 576, MAX_CHUNK),
             "strips": (8, 2048, 8 * lanes if problem.along_k else 32),
             "dots": (8, 256, 8192 // problem.itemsize if problem.i == 1 else 64 * lanes),
             "outer": (256, 2048, 1),
