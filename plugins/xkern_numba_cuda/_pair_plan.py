@@ -1,0 +1,108 @@
+"""The plan of all three pair primitives: one kernel, and a merge if the columns are cut."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+
+from xkern.plugin import ITEMSIZE, Layout, Plan, Spec, UserFunction
+from xkern_numba_cuda._kernel import grid, multiprocessors
+from xkern_numba_cuda._memory import DTYPE_CODE
+from xkern_numba_cuda._pair_operands import OPERANDS, THREADS, Variant, merge
+from xkern_numba_cuda._pair_rows import rows, span_of
+
+_X, _Y, _SIGMA, _GAMMA, _BETA, _C, _D, _V, _G, _W, _RESULT = range(11)
+_FEW = 8
+_MOST_OUTPUTS = 128
+_BLOCKS_PER_MULTIPROCESSOR = 64
+_MAX_SEGMENTS = 1024
+_LEAST_SEGMENT = 128
+
+
+@functools.lru_cache(maxsize=256)
+def _user_function(python: Callable[[float], float]) -> UserFunction:
+    return UserFunction(python, {})
+
+
+def _variant(spec: Spec, form: str, vectors: int, width: int) -> Variant:
+    params, features = spec.params, spec.sizes["k"]
+    few = features <= _FEW and vectors <= _FEW
+    return Variant(
+        form,
+        _user_function(params["function"]) if params["profile"] == "user" else params["profile"],
+        spec.working,
+        dot=params["form"] == "dot",
+        degree=params["degree"],
+        offsets=form == "log" or any(spec.operands[n] is not None for n in (_C, _D)),
+        power=params.get("power", 1),
+        dense=form == "moment" and spec.operands[_W] is not None,
+        features=features if few else 0,
+        vectors=vectors if few else 0,
+        outputs=width if few or width == 1 else 16 if width <= 16 else _MOST_OUTPUTS,
+    )
+
+
+def _operand(layout: Layout | None, axes: tuple[str, ...]) -> list[int]:
+    if layout is None:
+        return [0] * 5
+    batch, *rest = layout.strides
+    row, inner = (0, *rest) if axes == ("g", "k") else (*rest, 0, 0)[:2]
+    return [0, DTYPE_CODE[layout.dtype], batch, row, inner]
+
+
+def plan(spec: Spec) -> Plan:
+    form = {"pair_matrix": "matrix", "pair_matmul": "sum", "pair_moment": "moment"}[spec.primitive]
+    form = "log" if spec.params.get("log") else form
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    vectors = spec.sizes.get("t", 1)
+    width = d if form == "moment" else vectors
+    variant = _variant(spec, form, vectors, width)
+
+    # Each of the call's addresses, and the kernel's operand that it belongs to.
+    slots = [*range(len(spec.operands)), *range(_RESULT, _RESULT + len(spec.results))]
+    operands = [_operand(None, ()) for _ in range(OPERANDS)]
+    layouts, axes = (*spec.operands, *spec.results), (*spec.operand_axes, *spec.result_axes)
+    if form == "matrix" and abs(spec.results[0].strides[2]) < abs(spec.results[0].strides[1]):
+        # The formula is symmetric in its two clouds, and neighbouring threads store along i.
+        slots[_X], slots[_Y], slots[_C], slots[_D], n, m = _Y, _X, _D, _C, m, n
+        batch, down, across = spec.results[0].strides
+        layouts = (*spec.operands, spec.results[0]._replace(strides=(batch, across, down)))
+    for slot, layout, own_axes in zip(slots, layouts, axes, strict=True):
+        operands[slot] = _operand(layout, own_axes)
+
+    tasks = g * -(-n // THREADS) * -(-width // variant.outputs)
+    segment_bytes = 0 if form == "matrix" else ITEMSIZE[spec.working] * g * n * (width + 1)
+    wanted = _BLOCKS_PER_MULTIPROCESSOR * multiprocessors(spec.device)
+    segments = min(-(-wanted // tasks), _MAX_SEGMENTS, m // _LEAST_SEGMENT)
+    if spec.max_memory is not None and segment_bytes:
+        segments = min(segments, spec.max_memory // segment_bytes)
+    span = span_of(variant)
+    length = -(-m // (max(segments, 1) * span)) * span
+    segments = -(-m // length)
+
+    user = variant.profile
+    with (
+        user.compiling([spec.working])
+        if isinstance(user, UserFunction)
+        else contextlib.nullcontext()
+    ):
+        launches = [(rows(variant).launcher(spec.device), grid(tasks * segments))]
+    merged = segments > 1 and form != "matrix"
+    if merged:
+        launch = merge(spec.working, form == "log").launcher(spec.device)
+        launches.append((launch, grid(g * n * (width + 1), THREADS)))
+    template = [value for operand in operands for value in operand]
+    template += [g, n, m, d, vectors, width, spec.params.get("symmetric", 0), segments, length]
+
+    def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        values = [*template, scratch]
+        for slot, address in zip(slots, addresses, strict=True):
+            values[5 * slot] = address
+        for launch, blocks in launches:
+            launch(stream, blocks, *values)
+
+    description = f"a thread for each row, in {spec.working}"
+    if not merged:
+        return Plan(run, 0, description)
+    return Plan(run, segments * segment_bytes, f"{description}, columns in {segments} segments")
