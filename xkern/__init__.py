@@ -30,6 +30,7 @@ _LAZY = {
         "sinkhorn_divergence",
         "barycenter",
         "Transport",
+        "Barycenter",
         "Grid",
     ),
     "xkern._transport.point_cloud": ("PointCloud",),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from xkern._dispatch import run
 from xkern._interop.library import Library
 from xkern._options import Options
 
-_State = TypeVar("_State")
+_State = TypeVar("_State", bound=tuple[Any, ...])
 
 
 class Context(NamedTuple):
@@ -32,8 +33,19 @@ class Context(NamedTuple):
         """The machine epsilon of the working type."""
         return float(np.finfo(self.working).eps)
 
+    @property
+    def eager(self) -> bool:
+        """Whether values can be read now."""
+        return self.library.concrete(self.like)
+
     def run(self, call: Call, operands: Sequence[Array | None]) -> Sequence[Array]:
-        return run(call, operands, self.options)
+        return run(call, operands, self.options._replace(progress=False))
+
+    def tracks(self, x: Array) -> bool:
+        """Whether a derivative in `x` may be asked for."""
+        if self.library.name == "jax":
+            return not self.library.concrete(x)
+        return self.library.intercepts([x])
 
     def full(self, shape: Sequence[int], value: float, dtype: str | None = None) -> Array:
         return self.library.full(tuple(shape), value, dtype or self.working, self.like)
@@ -46,13 +58,20 @@ class Context(NamedTuple):
         return self.xp.astype(x, self.library.native_dtype(dtype))
 
     def where(self, condition: Array, x: Array | float, y: Array | float) -> Array:
-        """`xp.where`, in which a number takes the working type without a copy from the host."""
-        x, y = (self.full((), z) if isinstance(z, float | int) else z for z in (x, y))
+        """`xp.where`, in which two numbers take the working type without a copy from the host."""
+        if isinstance(x, float) and isinstance(y, float):
+            x = self.full((), x)
         return self.xp.where(condition, x, y)
 
     def finite(self, x: Array) -> Array:
         """`x`, with 0 where it is infinite."""
         return self.where(self.xp.isinf(x), 0.0, x)
+
+    def divide(self, x: Array, by: Array) -> Array:
+        """`x / by` for a positive `by`, to whose gradient an infinite `x` adds nothing."""
+        if not self.tracks(by):
+            return x / by
+        return self.where(self.xp.isinf(x), x, self.finite(x) / by)
 
     def log_weighted(self, exponent: Array, weights: Array) -> Array:
         """`exponent + log(weights)`: −inf at a zero weight, whatever the exponent."""
@@ -61,13 +80,25 @@ class Context(NamedTuple):
 
     def dot(self, weights: Array, x: Array) -> Array:
         """`Σ weights · x` over the last axis, to which a zero weight adds nothing."""
-        return self.xp.sum(weights * self.where(weights == 0, 0.0, x), axis=-1)
+        if self.tracks(weights):
+            x = self.where((weights == 0) & ~self.xp.isfinite(x), 0.0, x)
+        else:
+            x = self.where(weights == 0, 0.0, x)
+        return self.xp.sum(weights * x, axis=-1)
+
+    def choose(self, condition: Array, first: _State, second: _State) -> _State:
+        """For each problem, its entries of the arrays `first` or of the arrays `second`."""
+        chosen = [
+            self.xp.where(condition[(..., *[None] * (x.ndim - condition.ndim))], x, y)
+            for x, y in zip(first, second, strict=True)
+        ]
+        return getattr(first, "_make", tuple)(chosen)
 
     def loop(
         self, going: Callable[[_State], Array], step: Callable[[_State], _State], state: _State
     ) -> _State:
         """Apply `step` while `going`. The state is a tuple of arrays of fixed shapes and types."""
-        if self.library.name == "jax":
+        if not self.eager:
             from jax import lax
 
             return lax.while_loop(going, step, state)
@@ -77,10 +108,21 @@ class Context(NamedTuple):
 
     def repeat(self, count: int, step: Callable[[_State], _State], state: _State) -> _State:
         """Apply `step` `count` times, without waiting for the device."""
-        if self.library.name == "jax" and count > 1:
+        if count > 1 and not self.eager:
             from jax import lax
 
             return lax.fori_loop(0, count, lambda _, state: step(state), state)
         for _ in range(count):
             state = step(state)
         return state
+
+    @contextlib.contextmanager
+    def bar(self, total: int, label: str) -> Iterator[Callable[[int], object]]:
+        """A function that adds iterations to a progress bar, if one is wanted."""
+        if not (self.options.progress and self.eager):
+            yield lambda count: None
+            return
+        from tqdm.auto import tqdm
+
+        with tqdm(total=total, desc=label) as shown:
+            yield shown.update

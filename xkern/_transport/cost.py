@@ -56,7 +56,7 @@ class Cost(abc.ABC):
 
     @abc.abstractmethod
     def bounds(self) -> tuple[Array, Array]:
-        """Roughly the least and the greatest finite entry, (...); NaN if an entry is NaN or −inf."""
+        """Roughly the least and greatest finite entry, (...); NaN if an entry is NaN or −inf."""
 
     @abc.abstractmethod
     def log_apply(self, c: Array, eps: Array) -> Array:
@@ -71,8 +71,8 @@ class Cost(abc.ABC):
         """`Σ_j P_ij C_ij`, of shape (..., n)."""
 
     @abc.abstractmethod
-    def matrix(self) -> Array:
-        """C itself."""
+    def plan(self, d: Array, c: Array, eps: Array) -> Array:
+        """P itself."""
 
     @abc.abstractmethod
     def gradients(

@@ -107,14 +107,6 @@ class PointCloudCost(Cost):
         call = matrix_call(Profile(self.profile), labels, (*batch, "i", "j"), *types)
         return self.context.run(call, operands)[0]
 
-    def matrix(self) -> Array:
-        x, y = map(self.context.cast, self.points)
-        squares = sum((x[..., :, None, k] - y[..., None, :, k]) ** 2 for k in range(x.shape[-1]))
-        if self.settings != "euclidean":
-            return squares / 2 if self.settings == "cosine" else squares
-        where = self.context.where
-        return where(squares == 0, 0.0, self.context.xp.sqrt(where(squares == 0, 1.0, squares)))
-
     def gradients(
         self, d: Array, c: Array, left: Array, eps: Array, needed: Sequence[bool]
     ) -> Sequence[Array | None]:

@@ -1,0 +1,260 @@
+"""Checks what the transport operations are given, and explains a solve that failed."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import sys
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xkern._arguments import Arguments, gather
+from xkern._call import Call, Labels, Primitive, Shape, batch_labels
+from xkern._contract import Array, FrozenMap
+from xkern._dispatch import run
+from xkern._dtypes import FLOATS
+from xkern._errors import ConvergenceWarning
+from xkern._explain import Explained
+from xkern._options import Options
+from xkern._registry import REFERENCE
+from xkern._transport.context import Context
+from xkern._transport.cost import Cost, Geometry
+from xkern._transport.dense import ArrayCost
+
+_PRECISION = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
+_PARAMETERS = ("eps", "rho_a", "rho_b", "init[0]", "init[1]")
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+class Stopping(NamedTuple):
+    """When a solver stops, as the user gave it."""
+
+    tol: float | None
+    max_iter: int
+    n_iter: int | None
+
+    def check(self) -> None:
+        counts = [("max_iter", self.max_iter, 1)]
+        counts += [] if self.n_iter is None else [("n_iter", self.n_iter, 0)]
+        for name, count, least in counts:
+            if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+                raise TypeError(f"{name} is {count!r}; expected an integer")
+            if count < least:
+                raise ValueError(f"{name} is {count}; expected at least {least}")
+        if self.tol is not None and not isinstance(self.tol, numbers.Real):
+            raise TypeError(f"tol is {self.tol!r}; expected a number, or None for the default")
+        if self.tol is not None and not self.tol >= 0:
+            raise ValueError(f"tol is {self.tol}; expected 0 or more, or None for the default")
+
+    def params(self, working: str) -> dict[str, Any]:
+        default = 1e-4 if working == "float64" else 1e-3
+        tol = default if self.tol is None else float(self.tol)
+        return {"tol": tol, "floor": self.tol is None, "max_iter": min(int(self.max_iter), 2**30)}
+
+
+class Inputs(NamedTuple):
+    """An operation's arrays in one library. The cost's keep their types."""
+
+    args: Arguments
+    context: Context
+    kind: type[Cost]
+    settings: Hashable
+    arrays: Sequence[Array]
+    others: dict[str, Any]
+    """The other arguments by name, in the working type."""
+    sizes: tuple[int, int]
+    slack: float
+    """How far masses that must be equal may differ, relatively."""
+
+    def cost(self) -> Cost:
+        return self.kind(self.context, self.arrays, self.settings)
+
+    def constant_cost(self) -> Cost:
+        arrays = [self.context.library.detach(x) for x in self.arrays]
+        return self.kind(self.context, arrays, self.settings)
+
+    def cost_batches(self) -> dict[str, Shape]:
+        triples = zip(self.kind.names, self.arrays, self.kind.axes, strict=True)
+        return {name: tuple(x.shape[: -len(axes)]) for name, x, axes in triples}
+
+    def result(self, x: Array) -> Array:
+        """A floating result as the user's kind of array."""
+        return finished(self.args, self.context, x, self.args.dtype)
+
+    def may_read(self, stopping: Stopping) -> bool:
+        """Whether the values of the arguments may be looked at."""
+        library = self.context.library
+        arrays = [x for x in (*self.arrays, *self.others.values()) if x is not None]
+        on_host = library.device(self.context.like).kind == "cpu"
+        return (on_host or stopping.n_iter is None) and all(map(library.concrete, arrays))
+
+
+def finished(args: Arguments, context: Context, x: Array, dtype: str) -> Array:
+    x = context.cast(x, dtype)
+    return args.restore(np.asarray(x) if isinstance(x, np.generic) else x)
+
+
+def collect(
+    options: Options, cost: Any, others: Mapping[str, Any], weights: Sequence[str]
+) -> Inputs:
+    """Gather the cost and `others`, of which those named in `weights` are histograms."""
+    if cost is None:
+        raise TypeError("cost is None; expected an array (..., n, m), a PointCloud or a Grid")
+    if others["eps"] is None:
+        raise TypeError("eps is None; expected a positive number")
+    kind, arrays, settings = (
+        cost._parts() if isinstance(cost, Geometry) else (ArrayCost, (cost,), None)
+    )
+    names, values = (*kind.names, *others), (*arrays, *others.values())
+    args = gather(names, values, options, parameters=_PARAMETERS, arithmetic=True)
+    context = Context(args.library, args.like, args.working, args.options)
+    arrays = args.arrays[: len(kind.names)]
+    given = dict(zip(others, args.arrays[len(arrays) :], strict=True))
+    n, m = kind.check([x.shape for x in arrays], settings)
+    if n == 0 or m == 0:
+        raise ValueError(f"cost is between {n} and {m} points; expected at least one on each side")
+    types = {args.library.dtype(given[name]) for name in weights if given[name] is not None}
+    coarsest = max(_PRECISION[dtype] for dtype in (types & FLOATS) | {args.working})
+    slack = max(1e-6, math.sqrt(coarsest))
+    given = {name: x if x is None else context.cast(x) for name, x in given.items()}
+    for name in _PARAMETERS[:3]:
+        if (x := given.get(name)) is not None and x.ndim:
+            raise ValueError(
+                f"{_title(name)} has shape {tuple(x.shape)}; expected one number: for one "
+                "value of eps per problem, divide the costs by it"
+            )
+        if isinstance(others.get(name), numbers.Real):
+            _check_positive(name, others[name])
+    return Inputs(args, context, kind, settings, arrays, given, (n, m), slack)
+
+
+def penalties(rho: Any) -> dict[str, Any]:
+    """`rho` for each side, with None for a constraint."""
+    if not isinstance(rho, tuple | list):
+        rho = (rho[0], rho[1]) if getattr(rho, "shape", ()) == (2,) else (rho, rho)
+    if len(rho) != 2:
+        raise ValueError(f"rho has {len(rho)} entries; expected one number, or a pair")
+    return {
+        name: None if isinstance(x, numbers.Real) and x == math.inf else x
+        for name, x in zip(("rho_a", "rho_b"), rho, strict=True)
+    }
+
+
+def check_length(name: str, x: Array, length: int, what: str, axes: str) -> None:
+    if x.ndim == 0 or x.shape[-1] != length:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)} but {what}; expected (..., {axes}) with the last "
+            f"axis of length {length}"
+        )
+
+
+def require_symmetry(inputs: Inputs, stopping: Stopping, purpose: str) -> None:
+    """The costs from each support to itself must be known."""
+    (n, m), remedy = inputs.sizes, "for two supports, pass a PointCloud"
+    if len(inputs.arrays) == 1 and n != m:
+        raise ValueError(f"cost is {n} × {m}; {purpose} needs a symmetric array: {remedy}")
+    if inputs.may_read(stopping) and not inputs.constant_cost().is_symmetric():
+        raise ValueError(f"cost is not symmetric, as {purpose} needs it to be; {remedy}")
+
+
+def run_solver(
+    inputs: Inputs,
+    primitive: Primitive,
+    operands: Sequence[Array | None],
+    batch: Shape,
+    flags: Sequence[str],
+    params: Mapping[str, Any],
+) -> Sequence[Array]:
+    """The primitive's results for that batch. The last ones have the types `flags`."""
+
+    def labels(ndim: int, axes: Labels) -> Labels:
+        return (*batch_labels(ndim - len(axes) + 1), *axes[1:]) if axes else ()
+
+    context, results = inputs.context, primitive.result_axes
+    pairs = zip(operands, primitive.operand_axes, strict=True)
+    call = Call(
+        primitive,
+        tuple(None if x is None else labels(x.ndim, axes) for x, axes in pairs),
+        tuple((*batch_labels(len(batch)), *axes[1:]) for axes in results),
+        (*[context.working] * (len(results) - len(flags)), *flags),
+        context.working,
+        FrozenMap(params, settings=inputs.settings),
+        () if inputs.arrays else tuple(zip("nm", inputs.sizes, strict=True)),
+    )
+    try:
+        return run(call, operands, context.options)
+    except Explained as stop:
+        if stop.explanation.backend == REFERENCE != context.options.backend:
+            # The solver is composed, so what matters is who applies the kernel.
+            zeros = context.full((*batch, inputs.sizes[1]), 0.0)
+            inputs.cost().log_apply(zeros, inputs.others["eps"])
+        raise
+
+
+def explain_failure(inputs: Inputs, weights: Sequence[str], balanced: bool) -> None:
+    """Raise for the argument that made a problem invalid, if there is one."""
+    xp, detach = inputs.context.xp, inputs.context.library.detach
+    given = {name: detach(x) for name, x in inputs.others.items() if x is not None}
+    for name in _PARAMETERS[:3]:
+        if name in given:
+            _check_positive(name, float(given[name]))
+    for name in weights:
+        if name in given and not xp.all((given[name] >= 0) & (given[name] < math.inf)):
+            least = float(xp.min(given[name]))
+            fault = "NaN" if math.isnan(least) else least if least < 0 else "inf"
+            raise ValueError(f"{name} contains {fault}; expected finite weights that are 0 or more")
+    if xp.any(xp.isnan(inputs.constant_cost().bounds()[0])):
+        if inputs.kind is ArrayCost:
+            raise ValueError("cost contains NaN or -inf; expected real costs: +inf forbids a pair")
+        raise ValueError(f"{' or '.join(inputs.kind.names)} contains NaN or inf; expected numbers")
+    if "a" in weights:
+        one = inputs.context.full((), 1.0)
+        masses = [xp.sum(given[name], axis=-1) if name in given else one for name in "ab"]
+        _check_masses(xp, *masses, inputs.slack if balanced else math.inf)
+    for name in _PARAMETERS[3:]:
+        if name in given and xp.any(xp.isnan(given[name])):
+            raise ValueError(f"{name} contains NaN; expected potentials, as from an earlier solve")
+
+
+def _check_masses(xp: Any, a: Array, b: Array, slack: float) -> None:
+    a, b = (xp.reshape(x, (-1,)) for x in xp.broadcast_arrays(a, b))
+    if xp.any(a + b == 0):
+        raise ValueError("a and b both have mass 0; expected some positive weight")
+    gaps = xp.abs(a - b) / xp.maximum(a, b)
+    if gaps[worst := int(xp.argmax(gaps))] > slack:
+        raise ValueError(
+            f"a has mass {float(a[worst]):.8g} but b has mass {float(b[worst]):.8g}; a balanced "
+            "problem needs equal masses: normalise them, or pass rho for unbalanced transport"
+        )
+
+
+def warn_unconverged(
+    context: Context, name: str, converged: Array, error: Array, count: int
+) -> None:
+    xp, total = context.xp, math.prod(converged.shape)
+    missed = int(xp.sum(context.cast(~converged, "int32")))
+    worst = float(xp.max(context.where(converged, 0.0, context.library.detach(error))))
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(
+        f"{name} did not converge for {missed} of {total} problems in {count} iterations, leaving "
+        f"an error of {worst:.3g}; raise eps, tol or max_iter, compute in float64, or check that "
+        "the forbidden pairs leave a feasible plan",
+        ConvergenceWarning,
+        stacklevel=level,
+    )
+
+
+def _title(name: str) -> str:
+    return name.partition("_")[0]
+
+
+def _check_positive(name: str, value: float) -> None:
+    if not 0 < value < math.inf:
+        remedy = "" if name == "eps" else ", or None for a constraint"
+        raise ValueError(f"{_title(name)} is {value}; expected a positive, finite number{remedy}")

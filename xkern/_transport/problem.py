@@ -1,0 +1,206 @@
+"""A batch of transport problems, and Sinkhorn's iteration on it in array code.
+
+Arrays have one batch axis, of length 1 if shared. docs/transport-primitives.md has the formulas.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xkern._contract import Array
+from xkern._transport.context import Context
+from xkern._transport.cost import Cost
+
+LOOSEST_TOLERANCE = 0.1
+"""The rounding floor raises no tolerance beyond this."""
+
+
+class Solution(NamedTuple):
+    f: Array
+    g: Array
+    value: Array
+    error: Array
+
+
+class Side:
+    """One marginal, with the cost from its support to the other's."""
+
+    def __init__(self, cost: Cost, weights: Array, rho: Array | None) -> None:
+        self.cost, self.weights, self.rho = cost, weights, rho
+        self.context, self.xp = cost.context, cost.context.xp
+        self.empty = weights == 0
+        self.log_weights = self.xp.log(self.context.where(self.empty, 1.0, weights))
+
+    def exponents(self, x: Array) -> Array:
+        """`x + log(weights)`: −inf at a zero weight, whatever `x` is."""
+        return self.context.where(self.empty, -math.inf, x + self.log_weights)
+
+    def damped(self, x: Array, eps: Array) -> Array:
+        """`τ·x`."""
+        return x if self.rho is None else x / (1 + eps / self.rho)
+
+    def utility(self, potential: Array) -> Array:
+        """φ, by which a potential enters the dual objective."""
+        return potential if self.rho is None else -self.rho * self.xp.expm1(-potential / self.rho)
+
+    def target(self, potential: Array) -> Array:
+        """The marginal of the optimal plan, if `potential` is optimal."""
+        if self.rho is None:
+            return self.weights
+        return self.xp.exp(self.exponents(-potential / self.rho))
+
+    def marginal(self, x: Array, log_sums: Array) -> Array:
+        """The plan's marginal, from the potential over eps and the log of the kernel's sums."""
+        exponent = self.context.where(log_sums == -math.inf, -math.inf, x + log_sums)
+        return self.xp.exp(self.exponents(exponent))
+
+    def log_mass(self, potential: Array) -> Array:
+        """The logarithm of the sum of `target`."""
+        xp = self.xp
+        if self.rho is None:
+            return xp.log(xp.sum(self.weights, axis=-1))
+        exponents = self.exponents(-potential / self.rho)
+        peak = xp.max(exponents, axis=-1, keepdims=True)
+        return peak[:, 0] + xp.log(xp.sum(xp.exp(exponents - peak), axis=-1))
+
+    def largest(self, potential: Array) -> Array:
+        """The greatest finite magnitude at a positive weight."""
+        size = self.xp.abs(potential)
+        return self.xp.max(self.context.where(self.empty | self.xp.isinf(size), 0.0, size), axis=-1)
+
+
+def matched(context: Context, a: Array, b: Array) -> Array:
+    """`b` with the mass of `a`."""
+    masses = [context.xp.sum(x, axis=-1, keepdims=True) for x in (a, b)]
+    return b * (masses[0] / masses[1])
+
+
+def relaxed(context: Context, old: Array, new: Array, gain: Array) -> Array:
+    """A step past `new`, by `gain` times the way from `old` when that is short."""
+    xp, step = context.xp, new - old
+    step = context.where(xp.isfinite(step), step, 0.0)
+    return new + xp.log1p(gain * xp.copysign(xp.expm1(-xp.abs(step)), step))
+
+
+class Problem:
+    """Built from the operands of the primitives that follow the cost's arrays."""
+
+    def __init__(self, cost: Cost, sizes: Sequence[int], operands: Sequence[Array | None]) -> None:
+        self.context = context = cost.context
+        self.xp, self.cost = context.xp, cost
+        self.batch, n, m = sizes
+        a, b, self.f, self.g, eps, rho_a, rho_b = operands[:7]
+        self.eps: Array = eps
+        self.a = context.full((1, n), 1 / n) if a is None else a
+        self.b = context.full((1, m), 1 / m) if b is None else b
+        self.balanced = rho_a is None and rho_b is None
+        self.first = Side(cost, self.a, rho_a)
+        b = matched(context, self.a, self.b) if self.balanced else self.b
+        self.second = Side(cost.transposed(), b, rho_b)
+        self.masses = self.xp.sum(self.a, axis=-1), self.xp.sum(b, axis=-1)
+
+    def start(self) -> tuple[Array, Array]:
+        """The given potentials, or zeros, for every problem of the batch."""
+        f, g = (
+            self.context.full((self.batch, weights.shape[-1]), 0.0) + (0.0 if x is None else x)
+            for x, weights in ((self.f, self.a), (self.g, self.b))
+        )
+        return f, g
+
+    def valid(self, slack: float) -> Array:
+        xp = self.xp
+        first, second = self.masses[0], xp.sum(self.b, axis=-1)
+        valid = xp.all(self.a >= 0, axis=-1) & xp.all(self.b >= 0, axis=-1)
+        for x in (first + second, self.eps, self.first.rho, self.second.rho):
+            valid = valid if x is None else valid & (x > 0) & (x < math.inf)
+        if self.balanced:
+            valid = valid & (xp.abs(first - second) <= slack * xp.maximum(first, second))
+        return xp.broadcast_to(valid, (self.batch,))
+
+    def iterate(self, steps: int, omega: Array | None) -> Solution:
+        """`steps` iterations from `start`, and their outcome."""
+        context, first, second, eps = self.context, self.first, self.second, self.eps
+        gains = [
+            None if omega is None else context.where(side.empty, 0.0, omega[:, None] - 1)
+            for side in (first, second)
+        ]
+
+        def update(side: Side, old: Array, log_sums: Array, gain: Array | None) -> Array:
+            new = side.damped(-log_sums, eps)
+            return new if gain is None else relaxed(context, old, new, gain)
+
+        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            x = update(first, state[0], self._log_sums(first, second, state[1]), gains[0])
+            columns = self._log_sums(second, first, x)
+            return x, update(second, state[1], columns, gains[1]), columns
+
+        f, g = self.start()
+        x, y = f / eps, g / eps
+        if steps:
+            x, y, columns = context.repeat(steps, step, (x, y, y))
+            f, g = x * eps, y * eps
+        else:
+            columns = self._log_sums(second, first, x)
+        r, c = first.marginal(x, self._log_sums(first, second, y)), second.marginal(y, columns)
+        return Solution(f, g, self._value(f, g, r), self._error(f, g, r, c))
+
+    def symmetric_guess(self, steps: int) -> Array:
+        """For equal sides, a potential that is nearly optimal for both: each step halves the
+        distance, however slowly the alternating iteration would converge."""
+        side, eps = self.first, self.eps
+
+        def step(state: tuple[Array]) -> tuple[Array]:
+            return ((state[0] - side.damped(self._log_sums(side, side, state[0]), eps)) / 2,)
+
+        return eps * self.context.repeat(steps, step, self.start()[:1])[0]
+
+    def shifted(self, f: Array, g: Array) -> tuple[Array, Array]:
+        """The same plan with the best constant moved from `g` to `f`, or else centred."""
+        context, xp, first, second = self.context, self.xp, self.first, self.second
+        if self.balanced:
+            gap = context.dot(second.weights, g) - context.dot(first.weights, f)
+            shift = gap / (2 * self.masses[0])
+        else:
+            gap = first.log_mass(f) - second.log_mass(g)
+            gap = context.where(xp.abs(gap) > 8 * context.precision, gap, 0.0)
+            shift = gap / sum(1 / side.rho for side in (first, second) if side.rho is not None)
+        shift = context.where(xp.isfinite(shift), shift, 0.0)[:, None]
+        return f + shift, g - shift
+
+    def floor(self, f: Array, g: Array, eps: Array, bounds: Sequence[Array]) -> Array:
+        """The error that rounding alone may leave."""
+        xp = self.xp
+        potentials = self.first.largest(f) + self.second.largest(g)
+        size = xp.maximum(xp.abs(bounds[0]), xp.abs(bounds[1]))
+        # A cost far above the potentials carries no mass, so its rounding is harmless.
+        size = xp.minimum(size, 4 * potentials) if self.cost.exact else size
+        size = size if self.balanced else xp.maximum(size, potentials)
+        return at_most(self.context, self.context.precision * size / eps, LOOSEST_TOLERANCE)
+
+    def _log_sums(self, side: Side, other: Side, x: Array) -> Array:
+        return side.cost.log_apply(other.exponents(x), self.eps)
+
+    def _value(self, f: Array, g: Array, r: Array) -> Array:
+        dot, first, second = self.context.dot, self.first, self.second
+        gain = dot(first.weights, first.utility(f)) + dot(second.weights, second.utility(g))
+        return gain - self.eps * (self.xp.sum(r, axis=-1) - self.masses[0] * self.masses[1])
+
+    def _error(self, f: Array, g: Array, r: Array, c: Array) -> Array:
+        gaps = (r - self.first.target(f), c - self.second.target(g))
+        rows, columns = (self.xp.sum(self.xp.abs(gap), axis=-1) for gap in gaps)
+        return 2 * (rows + columns) / (self.masses[0] + self.masses[1])
+
+
+def at_most(context: Context, x: Array, limit: float) -> Array:
+    return context.where(x > limit, limit, x)
+
+
+def at_least(context: Context, x: Array, limit: float) -> Array:
+    return context.where(x < limit, limit, x)
+
+
+def masked(context: Context, valid: Array, arrays: Sequence[Array]) -> list[Array]:
+    """`arrays`, with NaN for the problems that are not valid."""
+    return [context.where(valid[(..., *[None] * (x.ndim - 1))], x, math.nan) for x in arrays]
