@@ -44,7 +44,10 @@ class Labelled(NamedTuple):
 
     def varying(self) -> Labels:
         """The labels of its axes that are not of length 1."""
-        return tuple(x for x, n in zip(self.labels, self.array.shape, strict=True) if n != 1)
+        shape = self.array.shape
+        if 1 not in shape:
+            return self.labels
+        return tuple(x for x, n in zip(self.labels, shape, strict=True) if n != 1)
 
 
 class Backward(NamedTuple):
@@ -81,6 +84,8 @@ class Backward(NamedTuple):
 
     def align(self, x: Labelled, labels: Labels) -> Array:
         """`x` with one axis for each of `labels`, of length 1 where it does not vary."""
+        if x.labels == labels:
+            return x.array
         lengths = dict(zip(x.labels, x.array.shape, strict=True))
         position = {label: at for at, label in enumerate(labels)}
         order = sorted(range(len(x.labels)), key=lambda at: position.get(x.labels[at], -1))

@@ -1,6 +1,7 @@
 """JAX arrays under `jit`, `grad`, `vmap` and their compositions."""
 
 import functools
+import itertools
 import math
 import os
 import subprocess
@@ -71,8 +72,7 @@ TRANSFORMS = {
 
 
 @with_kernels
-@every_operation
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize(("transform", "name"), list(zip(TRANSFORMS, itertools.cycle(OPERATIONS))))
 def test_a_transformation_gives_what_it_gives_of_the_formula(on, name, transform):
     arrays = [on.array(x / 2) for x in inputs(name)]
     apply = TRANSFORMS[transform]

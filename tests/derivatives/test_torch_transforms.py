@@ -13,7 +13,10 @@ from support.gradients import OPERATIONS, inputs, targets_of
 from support.torch_gradients import assert_all_close, gradients, leaves, plain
 from xkern import _dispatch
 
-every_target = pytest.mark.parametrize("target", targets_of("torch"))
+# Transforms act above the backends, so one backend on each device is enough.
+every_device = pytest.mark.parametrize(
+    "target", targets_of("torch", without=["reference", "torch-streamed", "numba-cuda"])
+)
 every_operation = pytest.mark.parametrize("name", OPERATIONS)
 
 
@@ -43,7 +46,7 @@ TRANSFORMS = {
 }
 
 
-@every_target
+@every_device
 @every_operation
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_a_transform_gives_what_it_gives_of_the_formula(on, name, transform):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import mmap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from xkern._call import Call, Shape
     from xkern._options import Options
 
+_HUGE_PAGE = 2**21
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -85,7 +88,10 @@ class Torch(Library):
         return torch._C._cuda_getCurrentRawStream(like.get_device())
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+        x = torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+        if type(x) is torch.Tensor and x.is_cpu and x.nbytes >= 2 * _HUGE_PAGE:
+            _ask_for_huge_pages(x)
+        return x
 
     def from_host(self, value: np.ndarray, like: Array) -> Array:
         if value.ndim == 0:
@@ -144,6 +150,14 @@ class Torch(Library):
         from xkern._interop.torch_autograd import run_intercepted
 
         return run_intercepted(call, operands, options)
+
+
+def _ask_for_huge_pages(x: Array) -> None:
+    """As NumPy does. Faulting in small pages can take longer than the kernel that fills them."""
+    if hasattr(mmap, "MADV_HUGEPAGE") and not LIBRARY.intercepts([x]):
+        skipped = -x.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
 def is_traced(arrays: Sequence[Array | None]) -> bool:

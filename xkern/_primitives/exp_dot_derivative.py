@@ -7,6 +7,7 @@ operand's side becomes the result's, and the axis that this side lacks is the on
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,8 +26,17 @@ class _Side(NamedTuple):
     weight: Labelled | None
 
     def labels(self) -> Labels:
-        parts = [x.varying() for x in (self.exponent, self.weight) if x]
-        return tuple(dict.fromkeys(label for part in parts for label in part))
+        first = self.exponent.varying() if self.exponent else ()
+        return _union(first, self.weight.varying()) if self.weight else first
+
+
+def _union(first: Labels, second: Labels) -> Labels:
+    return first if first == second else tuple(dict.fromkeys(first + second))
+
+
+@functools.cache
+def _params(signs: tuple[int, int, int], sign: int) -> FrozenMap[object]:
+    return FrozenMap[object](signs=signs, sign=sign, log=False)
 
 
 def derivative(backward: Backward) -> list[Labelled | None]:
@@ -37,22 +47,24 @@ def derivative(backward: Backward) -> list[Labelled | None]:
     sides = [_Side(operands[at], signs[at], operands[at + 3]) for at in range(3)]
     gradients: list[Labelled | None] = [None] * 6
 
+    outer = sides[_RESULT_SIDE]
     if call.params["log"] or needed[_RESULT_SIDE]:
         result = _precise_result(backward)
-    if needed[_RESULT_SIDE]:
-        gradients[_RESULT_SIDE] = _of_result_exponent(backward, result, cotangent)
-    if needed[_RESULT_SIDE + 3]:
-        labels, dtype = cotangent.labels, _intermediate_type(backward)
-        weighted = call._replace(results=(labels,), result_dtypes=(dtype,))
-        (gradients[_RESULT_SIDE + 3],) = backward.run(weighted, [*operands[:5], cotangent])
-
-    outer = sides[_RESULT_SIDE]
     if call.params["log"]:
         outer = _Side(_normalised(backward, outer, result), 1, cotangent)
     else:
         outer = outer._replace(weight=_product(backward, cotangent, outer.weight))
-    for at in (0, 1, 3, 4):
-        if needed[at] and (operand := operands[at]):
+
+    # A product comes first, so that a GPU is busy while the host launches the small kernels.
+    for at in (1, 2, 0, 3, 4, 5):
+        if not (needed[at] and (operand := operands[at])):
+            continue
+        if at == _RESULT_SIDE:
+            gradients[at] = _of_result_exponent(backward, result, cotangent)
+        elif at == _RESULT_SIDE + 3:
+            weighted = call._replace(result_dtypes=(_intermediate_type(backward),))
+            (gradients[at],) = backward.run(weighted, [*operands[:5], cotangent])
+        else:
             own, other = sides[at % 3], sides[1 - at % 3]
             sign = call.params["sign"] * (own.sign if at < 3 else 1)
             own = own if at < 3 else own._replace(weight=None)
@@ -105,9 +117,9 @@ def _contract(
     backward: Backward, operand: Labelled, own: _Side, others: Sequence[_Side], sign: int
 ) -> Labelled:
     """The terms summed over labels that `operand` and its side `own` lack."""
-    first, second = (side.labels() for side in others)
-    kept = tuple(dict.fromkeys(operand.varying() + own.labels()))
-    present = tuple(dict.fromkeys(first + second + own.labels()))
+    first, second, third = others[0].labels(), others[1].labels(), own.labels()
+    kept = _union(operand.varying(), third)
+    present = _union(first + second, third)
     absent = tuple(label for label in present if label not in kept)
     parts = [x for side in others for x in (side.exponent, side.weight)]
 
@@ -127,14 +139,12 @@ def _contract(
         summed = min(dict.fromkeys(choices), key=memory)
     if len(summed) > 1:
         parts = [x and _flattened(backward, x, summed) for x in parts]
-    labels = tuple(x for x in dict.fromkeys(kept + absent) if x in present and x not in summed)
+    labels = tuple(x for x in kept + absent if x in present and x not in summed)
     final = {*labels} <= {*operand.varying()}
     dtype = backward.library.dtype(operand.array) if final else _intermediate_type(backward)
     signs = (others[0].sign, others[1].sign, own.sign)
     call = backward.call._replace(
-        results=(labels,),
-        result_dtypes=(dtype,),
-        params=FrozenMap[object](signs=signs, sign=sign, log=False),
+        results=(labels,), result_dtypes=(dtype,), params=_params(signs, sign)
     )
     return backward.run(call, [*parts[::2], own.exponent, *parts[1::2], own.weight])[0]
 
