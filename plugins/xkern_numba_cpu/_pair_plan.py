@@ -221,7 +221,8 @@ def _tiling(problem: _Problem, threads: int, budget: float) -> _Tiling:
         tiling = tiling.with_tiles(2 * tiling.tiles)
     if tiling.worker_bytes + tiling.stored_bytes > budget:
         tiling = dataclasses.replace(tiling, segment=problem.j)
-    if threads == 1 or tiling.items >= 16 * threads:
+    small = tiling.items * tiling.item_cost < 2 * _TASK_COST
+    if threads == 1 or small or tiling.items >= 16 * threads:
         return tiling
 
     def duration(candidate: _Tiling) -> float:

@@ -18,6 +18,7 @@ from xkern._ops.shapes import broadcast_batches, cached_by_shape
 from xkern._options import OptionKeywords, Options
 from xkern._output import Output, deliver
 from xkern._primitives.pairs import Profile, matmul_call, matrix_call
+from xkern._primitives.pairs_derivative import EXCHANGE
 from xkern.kernels import Kernel
 
 if TYPE_CHECKING:
@@ -184,7 +185,7 @@ def _normal_calls(profile: Profile, shapes: Shapes, dtype: str, working: str) ->
     inner = matmul_call(
         profile, (*points, *_NO_OFFSETS, v), (*inner_batch, "i", *columns), working, working
     )
-    x, y = (tuple({"i": "j", "j": "i"}.get(label, label) for label in z) for z in points[:2])  # type: ignore[arg-type, union-attr]
+    x, y = (tuple(EXCHANGE.get(label, label) for label in z or ()) for z in points[:2])
     u = (*(batch if v else (w or ())[: -1 - len(columns)]), "j", *columns)
     operands = (y, x, *points[2:], *_NO_OFFSETS, u)
     return inner, matmul_call(profile, operands, (*batch, "i", *columns), dtype, working)
@@ -203,10 +204,12 @@ class _NormalProduct:
         self.tail = (sizes["columns"],) if self.columns else ()
         self.shape = (*self.batch, sizes["j"], *self.tail)
         self.rows = sizes["i"]
-        # Half of a budget holds K v and K v + w, and half is for the kernels.
+        # Half of a budget holds K v and K v + w, unless they stay on the host of a streamed call.
         budget = args.options.max_memory
-        self.share = None if budget is None else budget // 2
-        self.options = args.options._replace(max_memory=self.share)
+        kinds = {device.kind for device in args.options.device or ()}
+        streamed = bool(kinds - {args.library.device(args.like).kind})
+        self.share = None if budget is None or streamed else budget // 2
+        self.options = args.options._replace(max_memory=budget if streamed else self.share)
         self.row_bytes = 2 * math.prod((*self.batch, *self.tail)) * ITEMSIZE[args.working]
 
     def deliver(self, out: Any) -> Array:
@@ -220,6 +223,8 @@ class _NormalProduct:
                 return output.fill(self.outer, operands)
             result = self.in_pieces(self.share)
         except BudgetError as error:
+            if self.share is None:
+                raise
             raise self.refusal(error) from None
         return args.restore(result) if output is None else output.assign(result)
 

@@ -17,7 +17,7 @@ from xkern._derivatives import Backward, Labelled
 
 _X, _Y, _SIGMA, _GAMMA, _BETA, _C, _D, _V, _G, _W = range(10)
 _MIRROR = (_Y, _X, _SIGMA, _GAMMA, _BETA, _D, _C, _G, _V, _W)
-_EXCHANGE: dict[Any, Any] = {"i": "j", "j": "i"}
+EXCHANGE: dict[Any, Any] = {"i": "j", "j": "i"}
 
 
 def derivative(backward: Backward, moment: Primitive) -> list[Labelled | None]:
@@ -36,7 +36,7 @@ def derivative(backward: Backward, moment: Primitive) -> list[Labelled | None]:
 
     log = backward.call.params["log"]
     if needed[_C] or needed[_V]:
-        labels = tuple(_EXCHANGE.get(x, x) for x in cotangent.labels)
+        labels = tuple(EXCHANGE.get(x, x) for x in cotangent.labels)
         transposed = _transposed_product(backward, operands, labels)
         gradients[_V], v = transposed, operands[_V]
         if needed[_C] and v:
@@ -68,7 +68,7 @@ def _moment_operands(backward: Backward, cotangent: Labelled) -> list[Labelled |
 
 
 def _exchanged(x: Labelled) -> Labelled:
-    return Labelled(x.array, tuple(_EXCHANGE.get(label, label) for label in x.labels))
+    return Labelled(x.array, tuple(EXCHANGE.get(label, label) for label in x.labels))
 
 
 def _mirrored(operands: Sequence[Labelled | None]) -> list[Labelled | None]:
