@@ -54,6 +54,13 @@ class ScanTiling(NamedTuple):
     scratch_bytes: int
     """For each channel and segment, two float64 for each level and two more."""
 
+    def phases(self, order: int) -> list[tuple[int, int]]:
+        """The phase and the blocks of each launch: `order` summaries, the results, and the end."""
+        if self.segments == 1:
+            return [(order, self.groups)]
+        parts = [(phase, self.groups * self.segments) for phase in range(order + 1)]
+        return [*parts, (order + 1, self.groups)]
+
     def describe(self, run: int) -> str:
         text = f"tiles of {self.slots * run} steps, {run} for each thread"
         return text if self.segments == 1 else f"{text}, time in {self.segments} segments"

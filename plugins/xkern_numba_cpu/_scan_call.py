@@ -8,13 +8,13 @@ from xkern_numba_cpu._pool import Parameters
 
 STREAMS = ("gate", "x", "states", "cotangent", "d_gate", "d_x")
 ARRAYS = (*STREAMS, "initial", "epsilon", "start", "end", "subtotal", "total")
-"""As in `ScanProblem`. `total` starts from `subtotal`; in a summary, both hold a gain and a value."""
+"""As in `ScanProblem`. `total` starts from `subtotal`; in a summary, both hold two values."""
 
 AXES = 4
 
 
 class Array(NamedTuple):
-    """An array's fields in the record. Strides count elements, and `levels` is 0 if it is absent."""
+    """An array's fields in the record. Strides count elements. `levels` is 0 if it is absent."""
 
     code: Any
     offset: Any

@@ -139,7 +139,7 @@ def _move_lanes(
 
 
 class _Group:
-    """Traces one task. Its scratch holds the sums, the state, epsilon, a spare tile and the tiles."""
+    """Traces one task. Its scratch holds the sums, the state, epsilon, a spare and the tiles."""
 
     def __init__(self, p: Any, index: Any, worker: Any, real: Any) -> None:
         self.p, self.real, self.by_lane = p, real, p.by_lane != 0

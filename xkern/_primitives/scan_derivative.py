@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from xkern._call import Call, Labels, Primitive
+from xkern._call import Call, Label, Labels, Primitive
 from xkern._contract import Array
 from xkern._derivatives import Backward, Labelled
 from xkern._dtypes import FLOATS, ITEMSIZE
+from xkern._errors import BudgetError
 from xkern._primitives.scan_composition import Formulas
 
 Gradients = Sequence[Labelled | None]
@@ -15,29 +19,132 @@ Gradients = Sequence[Labelled | None]
 
 def first_derivative(fused: Primitive, backward: Backward) -> Gradients:
     """Runs `fused`, which takes the operands, the states and the cotangents."""
+    library, budget = backward.library, backward.options.max_memory
+    arrays = [x.array for x in (*backward.operands, *backward.cotangents) if x]
+    # A compiler plans memory itself, and a streamed call's budget is not for the host.
+    bounded = budget is not None and library.mutable and not backward.options.device
+    if bounded and all(map(library.concrete, arrays)):
+        return _within_budget(fused, backward)
+    return _fused(fused, backward)
+
+
+def _fused(fused: Primitive, backward: Backward) -> list[Labelled]:
+    call = _fused_call(fused, backward)
+    operands, states = list(backward.operands), backward.results[0]
+    if _needs_precise_states(backward.call):
+        dtypes = (call.working,) * len(backward.results)
+        states = backward.run(backward.call._replace(result_dtypes=dtypes), operands)[0]
+    if backward.call.primitive.name == "scan" and call.params["semiring"] == "real":
+        operands[1] = None
+    found = backward.run(call, [*operands, states, *backward.cotangents])
+    return [Labelled(x.array, _renamed(x.labels, "s", "t")) for x in found]
+
+
+def _fused_call(fused: Primitive, backward: Backward) -> Call:
     call, sizes = backward.call, backward.sizes()
-    operands = list(backward.operands)
     labels = call.results[0]
     batch = _batch(labels)
-    named = [(label, sizes[label]) for label in ("q",) if label in sizes]
     if call.primitive.name == "scan":
-        gate = operands[0]
-        assert gate is not None
+        gate = backward.operands[0]
         # The kernel sums the gradient over time if the gate does not vary, or it is not wanted.
-        each_step = backward.needed[0] and "t" in gate.varying()
-        named.append(("s", sizes["t"] if each_step else 1))
+        each_step = backward.needed[0] and gate is not None and "t" in gate.varying()
+        named = ("s", sizes["t"] if each_step else 1)
         results = (_renamed(labels, "t", "s"), labels, batch)
     else:
+        named = ("q", sizes["q"])
         results = (_renamed(labels, "q", "k"), (*batch, "q"), batch)
-    dtypes = tuple(
-        _gradient_type(backward, operand, batch + timed)
-        for operand, timed in zip(operands, _summed_later(call), strict=True)
+    # A gradient that needs no more summing has its operand's type, so that it is rounded once.
+    dtypes = [
+        backward.library.dtype(x.array) if x and _is_final(x, own, sizes) else call.working
+        for x, own in zip(backward.operands, results, strict=True)
+    ]
+    floats = tuple(dtype if dtype in FLOATS else call.working for dtype in dtypes)
+    return Call(fused, (), results, floats, call.working, call.params, (named,))
+
+
+def _is_final(operand: Labelled, labels: Labels, sizes: Mapping[Label, int]) -> bool:
+    varying = operand.varying()
+    return all(label in varying or label == "s" or sizes[label] == 1 for label in labels)
+
+
+def _needs_precise_states(call: Call) -> bool:
+    """Whether the rounding of the stored states would do more than round the gradient once more.
+
+    Outside the real semiring, the states decide which way a gradient flows.
+    """
+    harmless = call.params["semiring"] == "real" and call.working == "float32"
+    return not harmless and ITEMSIZE[call.result_dtypes[0]] < ITEMSIZE[call.working]
+
+
+def _within_budget(fused: Primitive, backward: Backward) -> Gradients:
+    """The gradients, a part of the batch at a time if the whole would exceed half the budget.
+
+    The fused pass gives a shared operand one gradient for each sequence, to be summed.
+    """
+    call, xp, budget = _fused_call(fused, backward), backward.xp, backward.options.max_memory or 0
+    sizes = backward.sizes() | dict(call.sizes)
+    finals = [
+        need and x is not None and _is_final(x, labels, sizes)
+        for need, x, labels in zip(backward.needed, backward.operands, call.results, strict=True)
+    ]
+    states = backward.call.results if _needs_precise_states(backward.call) else ()
+    itemsize = max(ITEMSIZE[dtype] for dtype in (call.working, *call.result_dtypes))
+
+    def size(arrays: Iterable[Labels], lengths: Mapping[Label, int]) -> int:
+        return itemsize * sum(math.prod(lengths[x] for x in labels) for labels in arrays)
+
+    passing = [labels for labels, final in zip(call.results, finals, strict=True) if not final]
+    whole = size([*passing, *states], sizes)
+    tile, batch = dict(sizes), _batch(call.results[0])
+    # Each piece is held once as it is computed, and once as it is summed.
+    while whole > budget // 2 and 2 * size([*call.results, *states], tile) > budget // 2:
+        longest = max(batch, key=tile.__getitem__, default=None)
+        if longest is None or tile[longest] == 1:
+            least = 2 * min(whole, 2 * size([*call.results, *states], tile))
+            raise BudgetError(budget, call.primitive.name, least)
+        tile[longest] = -(-tile[longest] // 2)
+    backward = backward._replace(options=backward.options._replace(max_memory=budget // 2))
+    if whole <= budget // 2:
+        return _fused(fused, backward)
+
+    totals = [
+        Labelled(xp.zeros_like(x.array, dtype=backward.library.native_dtype(dtype)), x.labels)
+        if need and x
+        else None
+        for need, x, dtype in zip(
+            backward.needed, backward.operands, call.result_dtypes, strict=True
+        )
+    ]
+    for corner in itertools.product(*(range(0, sizes[x], tile[x]) for x in batch)):
+        window = {x: slice(at, at + tile[x]) for x, at in zip(batch, corner, strict=True)}
+        _add_part(fused, backward, totals, window)
+    return totals
+
+
+def _add_part(
+    fused: Primitive, backward: Backward, totals: Gradients, window: Mapping[Label, slice]
+) -> None:
+    def index(x: Labelled) -> tuple[Any, ...]:
+        varying = x.varying()
+        return (
+            *(window.get(a, slice(None)) if a in varying else slice(None) for a in x.labels),
+            ...,
+        )
+
+    def cut(arrays: Gradients) -> list[Any]:
+        return [x and Labelled(x.array[index(x)], x.labels) for x in arrays]
+
+    part = backward._replace(
+        operands=cut(backward.operands),
+        results=cut(backward.results),
+        cotangents=cut(backward.cotangents),
     )
-    if call.primitive.name == "scan" and call.params["semiring"] == "real":
-        operands[1] = None
-    fused_call = Call(fused, (), results, dtypes, call.working, call.params, tuple(named))
-    found = backward.run(fused_call, [*operands, _states(backward), *backward.cotangents])
-    return [Labelled(x.array, _renamed(x.labels, "s", "t")) for x in found]
+    for total, found in zip(totals, _fused(fused, part), strict=True):
+        if total:
+            axes = tuple(at for at, x in enumerate(found.labels) if x not in total.varying())
+            if axes:
+                found = Labelled(part.xp.sum(found.array, axis=axes, keepdims=True), found.labels)
+            total.array[index(total)] += part.align(found, total.labels)
 
 
 def second_derivative(scan: Primitive, backward: Backward) -> Gradients:
@@ -89,30 +196,3 @@ def _own(axes: tuple[str, ...]) -> Labels:
 
 def _renamed(labels: Labels, old: str, new: str) -> Labels:
     return tuple(new if label == old else label for label in labels)
-
-
-def _summed_later(call: Call) -> tuple[Labels, ...]:
-    """For each operand, the labels besides the batch's over which the core may sum its gradient."""
-    return ((), ("t",), ()) if call.primitive.name == "scan" else ((), ("q",), ())
-
-
-def _gradient_type(backward: Backward, operand: Labelled | None, labels: Labels) -> str:
-    """The operand's own type if its gradient needs no more summing, so that it is rounded once."""
-    sizes = backward.sizes()
-    if operand is None or any(sizes[x] != 1 and x not in operand.varying() for x in labels):
-        return backward.call.working
-    dtype = backward.library.dtype(operand.array)
-    return dtype if dtype in FLOATS else backward.call.working
-
-
-def _states(backward: Backward) -> Labelled:
-    """The states, computed again where their rounding would do more than round the gradient.
-
-    Outside the real semiring, the states decide which way a gradient flows.
-    """
-    call = backward.call
-    harmless = call.params["semiring"] == "real" and call.working == "float32"
-    if harmless or ITEMSIZE[call.result_dtypes[0]] >= ITEMSIZE[call.working]:
-        return backward.results[0]
-    precise = call._replace(result_dtypes=(call.working,) * len(call.results))
-    return backward.run(precise, backward.operands)[0]

@@ -64,6 +64,18 @@ class Team {
     return lane >= lanes_ ? Of::then_checked(before, earlier) : before;
   }
 
+  // Appends `count` maps in memory to `running`. The whole block calls it.
+  template <class R>
+  DEVICE void fold(const Map* maps, int count, int slot, Map& running) {
+    const int each = (count * lanes_ + span_ - 1) / span_;
+    Map own = Maps<R, W>::identity();
+#pragma unroll 4
+    for (int n = slot * each; n < min(count, slot * each + each); ++n) {
+      own = Maps<R, W>::then_checked(own, maps[n]);
+    }
+    append<R>(own, running);
+  }
+
   // The states before and after each of a run's steps, given the state in `carry.value`.
   // Summaries only find the state in which the run begins; the steps themselves are the loop's.
   template <int K>
@@ -141,16 +153,6 @@ DEVICE void drive(const Addresses& at, Map* scratch, int phase, const Problem& p
   const auto record = [&](int level) {
     return scratch + (level * p.channels + index) * p.segments;
   };
-  // Appends the first `count` segments' records to `running`.
-  const auto fold = [&](auto ring, const Map* records, int count, Map& running) {
-    using Of = Maps<decltype(ring), W>;
-    const int each = ((count - 1) >> slot_bits) + 1;
-    Map own = Of::identity();
-    for (int n = slot * each; n < min(count, slot * each + each); ++n) {
-      own = Of::then_checked(own, records[n]);
-    }
-    team.template append<decltype(ring)>(own, running);
-  };
 
   int stride = K << slot_bits;
   i64 begin = segment * p.segment_steps;
@@ -165,7 +167,8 @@ DEVICE void drive(const Addresses& at, Map* scratch, int phase, const Problem& p
       if (p.start.present) {
         carry[j].value = load_any<W>(at.start, DType(p.start.dtype), channel.in(p.start) + level);
       }
-      if (Segmented && segment && !again) fold(Ring(), record(j), segment, carry[j]);
+      if (Segmented && segment && !again)
+        team.template fold<Ring>(record(j), segment, slot, carry[j]);
     }
     double total = 0;
     for (i64 tile = begin; tile < end; tile += stride) {
@@ -187,7 +190,7 @@ DEVICE void drive(const Addresses& at, Map* scratch, int phase, const Problem& p
     if (!again && slot_bits && (__syncthreads_or(team.doubtful) || Segmented || p.total.present)) {
       Map sum = {1, 0};
       if (Segmented && phase > Q) {
-        fold(Real(), record(Q), p.segments, sum);
+        team.template fold<Real>(record(Q), p.segments, slot, sum);
       } else {
         team.template append<Real>({1, team.doubtful ? not_a_number<double>() : total}, sum);
       }

@@ -58,16 +58,15 @@ def plan(spec: Spec) -> Plan | Decline:
         *(_fields(arrays.get(name)) for name in _ARRAYS),
     )
     pick = operator.itemgetter(*(arrays.get(name, problem.written).position for name in _ARRAYS))
-    each_segment, each_channel = (
-        gpu.bind(
-            kernel, grid=grid, block=_THREADS, pointers=len(_ARRAYS) + 2, constants=[constants]
+    phases = [
+        (
+            phase,
+            gpu.bind(
+                kernel, grid=grid, block=_THREADS, pointers=len(_ARRAYS) + 2, constants=[constants]
+            ),
         )
-        for grid in (tiling.groups * tiling.segments, tiling.groups)
-    )
-    launches = [each_channel]
-    if tiling.segments > 1:
-        launches = [each_segment] * (problem.order + 1) + launches
-    phases = list(enumerate(launches))
+        for phase, grid in tiling.phases(problem.order)
+    ]
 
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
         for phase, launch in phases:
