@@ -15,6 +15,7 @@ _TILE_THREADS = 256
 _ROWS_THREADS = 128
 _ROWS_TILE = 256
 _ROWS_FEATURES = 8
+_EXPANSION_VECTORS = 64
 # Float32 sums run over no more columns than these; `pair_merge` continues them in float64.
 _ROWS_SEGMENT = 8192
 _TILE_SEGMENT = 4096
@@ -61,6 +62,11 @@ class Method(NamedTuple):
     pass_width: int
     """How many vectors a block takes."""
     expansion: Expansion | None = None
+    vector_pack: Kernel | None = None
+
+    @property
+    def prepares(self) -> bool:
+        return bool(self.expansion or self.vector_pack)
 
 
 class _Sink(NamedTuple):
@@ -69,12 +75,10 @@ class _Sink(NamedTuple):
     width: int = 1
     column_lines: int = 0
     row_lines: int = 0
+    """How many lines it keeps in shared memory, along a tile's columns and along its rows."""
     registers: int = 0
     """Roughly what it holds beside the tile, in values."""
-
-    def shared(self, columns: int, itemsize: int) -> int:
-        panels = 2 * self.column_lines * (columns + 4) + self.row_lines * (TILE_ROWS + 4)
-        return (2 * columns + panels) * itemsize
+    vector_pack: Kernel | None = None
 
 
 def is_log(spec: Spec) -> bool:
@@ -119,14 +123,29 @@ def methods(spec: Spec, gpu: Gpu) -> Iterator[Method]:
     if summed and few_vectors and spec.sizes["k"] <= _ROWS_FEATURES:
         yield _rows(spec, gpu)
         return
-    if _suits_expansion(spec, gpu) and (method := _expansion(spec, gpu)):
-        yield method
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    tensor_cores = spec.working == "float32" and gpu.capability >= 80 and min(n, m) > 32
+    tensor_cores = tensor_cores and repays_preparing(spec, gpu, g * n * m)
+    many_vectors = tensor_cores and spec.primitive == "pair_matmul" and vector_count(spec) > 8
+    if tensor_cores and d > _ROWS_FEATURES and _power(spec) < 2:
+        sink = _products(spec, gpu, _EXPANSION_VECTORS) if many_vectors else _sink(spec, gpu)
+        if method := _expansion(spec, gpu, sink):
+            yield method
+    elif many_vectors:
+        sink = _products(spec, gpu, 2 * _EXPANSION_VECTORS)
+        name = "tiles of differences, times the vectors on tensor cores"
+        sweeps = (_differences(spec, sink, 64),)
+        yield Method(name, sweeps, _TILE_SEGMENT, sink.width, None, sink.vector_pack)
     sink = _sink(spec, gpu)
-    g, n, m = (spec.sizes[axis] for axis in "gij")
     tiles = g * ceil_div(n, TILE_ROWS) * ceil_div(m, 64)
     columns = 16 if m <= 32 or 2 * tiles <= gpu.multiprocessors else 64
     sweep = _differences(spec, sink, columns)
     yield Method("tiles of differences", (sweep,), _TILE_SEGMENT * columns // 64, sink.width)
+
+
+def repays_preparing(spec: Spec, gpu: Gpu, pairs: int) -> bool:
+    """Whether so many pairs are worth the launches that pack their operands."""
+    return pairs * (spec.sizes["k"] + vector_count(spec)) >= gpu.multiprocessors << 19
 
 
 def _rows(spec: Spec, gpu: Gpu) -> Method:
@@ -134,7 +153,7 @@ def _rows(spec: Spec, gpu: Gpu) -> Method:
     power, vectors = _power(spec), _next_power_of_two(vector_count(spec))
     form = "kLog" if is_log(spec) else ("kSum", "kFirstMoment", "kSecondMoment")[power]
     # What a row costs in registers: its point, and three levels of each sum.
-    cost = d + (20 if is_log(spec) else 3 * (d + 1) + vectors if power else 3 * vectors)
+    cost = d + (20 if is_log(spec) else 2 * (d + 2) + vectors if power else 3 * vectors)
     cost *= ITEMSIZE[spec.working] // 4
     rows = next((r for r in (8, 4, 2) if r * cost <= 96), 1)
     lanes = 1
@@ -152,10 +171,13 @@ def _rows(spec: Spec, gpu: Gpu) -> Method:
     return Method("differences in registers", (sweep,), _ROWS_SEGMENT, vectors)
 
 
+def _is_roomy(gpu: Gpu) -> bool:
+    """Cards with little shared memory take fewer vectors at a time."""
+    return gpu.max_shared >= 160 * 1024
+
+
 def _sink(spec: Spec, gpu: Gpu) -> _Sink:
     vectors = vector_count(spec)
-    # Cards with little shared memory take fewer vectors at a time.
-    roomy = gpu.max_shared >= 160 * 1024
     if spec.primitive == "pair_matrix":
         return _Sink(f"Matrix<{{}}, {CTYPE[spec.results[0].dtype]}>")
     if is_log(spec):
@@ -163,80 +185,80 @@ def _sink(spec: Spec, gpu: Gpu) -> _Sink:
     if _is_dense(spec):
         return _Sink("Moments<{}, kDense>", registers=32)
     if _power(spec) and vectors == 1:
-        return _Sink("Moments<{}, kOneVector>", column_lines=1)
+        return _Sink("Moments<{}, kOneVector>", column_lines=3)
     if _power(spec):
-        width = _even_share(vectors, (128 if roomy else 32) // ITEMSIZE[spec.working])
-        return _Sink("Moments<{}, kManyVectors>", width, width, width, registers=32)
-    if vectors > 4 and spec.working == "float32" and gpu.capability >= 80:
-        groups = ceil_div(_even_share(vectors, 64 if roomy else 32), 8)
-        template = f"Products<{{}}, {groups}>"
-        return _Sink(template, 8 * groups, 8 * groups, registers=8 * groups + 16)
-    width = _next_power_of_two(_even_share(vectors, 16 if roomy else 8))
-    return _Sink(f"Sums<{{}}, {width}>", width, width, registers=2 * width)
+        width = _even_share(vectors, (128 if _is_roomy(gpu) else 32) // ITEMSIZE[spec.working])
+        return _Sink("Moments<{}, kManyVectors>", width, 3 * width, width, registers=32)
+    width = _next_power_of_two(_even_share(vectors, 16 if _is_roomy(gpu) else 8))
+    return _Sink(f"Sums<{{}}, {width}>", width, 2 * width, registers=2 * width)
+
+
+def _products(spec: Spec, gpu: Gpu, most: int) -> _Sink:
+    most //= 1 if gpu.max_shared >= 220 * 1024 else 2 if _is_roomy(gpu) else 4
+    width = max(16, _next_power_of_two(_even_share(vector_count(spec), most)))
+    pack = _preparing(f"pair_pack_vectors<{_type_of(spec, V)}>")
+    return _Sink(f"Products<{{}}, {width}>", width, 4 * width, 0, width + 32, pack)
+
+
+def _type_of(spec: Spec, operand: int) -> str:
+    layout = spec.operands[operand]
+    assert layout is not None
+    return CTYPE[layout.dtype]
+
+
+def _preparing(entry: str) -> Kernel:
+    return Kernel("pair_prepare.cu", entry, since=80)
+
+
+def _shared_beside_source(spec: Spec, sink: _Sink, columns: int, stages: int) -> int:
+    """The header, the offsets and the sink. Only lines that are not packed have padding."""
+    values = sink.column_lines * (columns if sink.vector_pack else columns + 4)
+    values += sink.row_lines * (TILE_ROWS + 4) + _has_offsets(spec) * stages * columns
+    return 128 + values * ITEMSIZE[spec.working]
 
 
 def _tiles(spec: Spec, source: str, sink: _Sink, columns: int, blocks: int) -> Kernel:
     drain = sink.template.format(f"{_profile(spec)}, {columns}")
-    needs_tensor_cores = source.startswith("Expansion") or drain.startswith("Products")
+    tensor_cores = source.startswith("Expansion") or sink.vector_pack
     entry = f"pair_tiles<{source}, {drain}, {blocks}>"
-    return Kernel("pair_tiles.cu", entry, since=80 if needs_tensor_cores else 0)
+    return Kernel("pair_tiles.cu", entry, since=80 if tensor_cores else 0)
 
 
 def _differences(spec: Spec, sink: _Sink, columns: int) -> Sweep:
-    itemsize = ITEMSIZE[spec.working]
     # Two stages, each with 128 bytes for every row, column and pad, and for sigma.
-    shared = 2 * 128 * (TILE_ROWS + columns + 9) + sink.shared(columns, itemsize)
-    blocks = 2 if itemsize == 4 and sink.registers <= 48 else 1
+    shared = 2 * 128 * (TILE_ROWS + columns + 9) + _shared_beside_source(spec, sink, columns, 2)
+    blocks = 2 if spec.working == "float32" and sink.registers <= 64 else 1
     source = f"Differences<{_profile(spec)}, {columns}, {_power(spec)}>"
     kernel = _tiles(spec, source, sink, columns, blocks)
     return Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, columns)
 
 
-def repays_expansion(gpu: Gpu, pairs: int, features: int) -> bool:
-    """Whether so much work is worth the launches that prepare it."""
-    return pairs * features >= gpu.multiprocessors << 19
-
-
-def _suits_expansion(spec: Spec, gpu: Gpu) -> bool:
-    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    return (
-        spec.working == "float32"
-        and gpu.capability >= 80
-        and _power(spec) < 2
-        and d > _ROWS_FEATURES
-        and min(n, m) > 32
-        and repays_expansion(gpu, g * n * m, d)
-    )
-
-
-def _expansion(spec: Spec, gpu: Gpu) -> Method | None:
-    d, sink = spec.sizes["k"], _sink(spec, gpu)
-    dot = spec.params["form"] == "dot"
+def _expansion(spec: Spec, gpu: Gpu, sink: _Sink) -> Method | None:
+    d, dot = spec.sizes["k"], spec.params["form"] == "dot"
     exact = not (spec.params["profile"] == "gaussian" and _has_offsets(spec))
     # Each chunk costs its features, and as much as 16 more in barriers and additions.
     for chunk in sorted((64, 32, 16), key=lambda size: ceil_div(d, size) * (size + 16)):
         chunks = ceil_div(d, chunk)
-        room = (gpu.max_shared - 2048 - sink.shared(128, 4)) // (512 * chunk)
-        if room >= 2 + min(chunks, 2):
+        stages = 3 if _power(spec) and chunks == 1 else 2
+        fixed = 1024 * stages + _shared_beside_source(spec, sink, 128, stages)
+        room = (gpu.max_shared - fixed) // (512 * chunk) - stages
+        if room >= min(chunks, stages):
             break
     else:
         return None
-    resident = room >= 2 + chunks
-    shared = 2048 + 512 * chunk * (2 + (chunks if resident else 2)) + sink.shared(128, 4)
-    light = chunks == 1 and not _power(spec) and sink.registers <= 24
+    resident = room >= chunks
+    shared = fixed + 512 * chunk * (stages + (chunks if resident else stages))
+    light = chunks == 1 and not _power(spec) and sink.registers <= 16
     flags = f"{chunks == 1}, {exact}".lower()
-    source = f"Expansion<{_profile(spec)}, {chunk // 16}, {flags}>"
+    source = f"Expansion<{_profile(spec)}, {chunk // 16}, {flags}, {stages}>"
     kernel = _tiles(spec, source, sink, 128, 2 if light else 1)
     sweeps = [Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, 128)]
     if exact and not dot:
         sweeps.append(_differences(spec, sink, 64))
 
-    x, y = (CTYPE[layout.dtype] for layout in spec.operands[:2] if layout is not None)
-    survey = Kernel("pair_prepare.cu", f"pair_survey<{_profile(spec)}, {x}, {y}>", since=80)
-    first, second = (
-        Kernel("pair_prepare.cu", f"pair_pack<{dtype}, {str(dot).lower()}>", since=80)
-        for dtype in (x, y)
-    )
-    expansion = Expansion(chunk, chunks * chunk, resident, None if dot else survey, (first, second))
+    x, y = _type_of(spec, X), _type_of(spec, Y)
+    survey = None if dot else _preparing(f"pair_survey<{_profile(spec)}, {x}, {y}>")
+    packs = [_preparing(f"pair_pack<{dtype}, {str(dot).lower()}>") for dtype in (x, y)]
+    expansion = Expansion(chunk, chunks * chunk, resident, survey, (packs[0], packs[1]))
     name = "split float16 products on tensor cores"
-    return Method(name, tuple(sweeps), _TILE_SEGMENT, sink.width, expansion)
+    return Method(name, tuple(sweeps), _TILE_SEGMENT, sink.width, expansion, sink.vector_pack)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from xkern.plugin import Decline, Plan, Spec
-from xkern_cupy_rawkernel._pair_methods import Method, W, is_log, methods, repays_expansion
+from xkern_cupy_rawkernel._pair_methods import Method, W, is_log, methods, repays_preparing
 from xkern_cupy_rawkernel._pair_problem import Arrangement, arrange, widths
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, ceil_div, gpu_for
 
@@ -28,7 +28,7 @@ def plan(spec: Spec) -> Plan | Decline:
         found = arrange(spec, method, slots)
         fits = spec.max_memory is None or found.scratch_bytes <= spec.max_memory
         pairs = math.prod(found.problem.window)
-        if fits and (not method.expansion or repays_expansion(gpu, pairs, spec.sizes["k"])):
+        if fits and (not method.prepares or repays_preparing(spec, gpu, pairs)):
             return _bind(spec, gpu, method, found)
     least = found.scratch_bytes
     return Decline(f"the sums of one row need {least} bytes", min_memory=least)
@@ -36,7 +36,7 @@ def plan(spec: Spec) -> Plan | Decline:
 
 def _repair_limit(features: int) -> int:
     """How many of the sampled pairs may need repair before differences are the faster."""
-    return int(_SURVEY_PAIRS * min(1 / 8, features / 400))
+    return int(_SURVEY_PAIRS * min(1 / 12, features / 600))
 
 
 def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
@@ -54,17 +54,25 @@ def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
             record=True,
         )
 
-    for_batches, for_rows, for_columns = [], [], []
+    for_batches: list[Launch] = []
+    for_rows: list[Launch] = []
+    for_columns: list[Launch] = []
+    # What is prepared for all the columns serves every window of rows.
+    preparing_columns = for_batches if window.columns == spec.sizes["j"] else for_columns
     if expansion:
         if expansion.survey:
             limit = _repair_limit(spec.sizes["k"]) if problem.verdicts >= 0 else -1
             for_batches.append(bind(expansion.survey, window.batches, _SURVEY_THREADS, limit))
-        kept = window.columns == spec.sizes["j"]
-        for cloud, launches in enumerate((for_rows, for_batches if kept else for_columns)):
+        for cloud, launches in enumerate((for_rows, preparing_columns)):
             grid = window.batches * problem.packed[cloud].points * 4 // _PACK_THREADS
             launches.append(
                 bind(expansion.packs[cloud], grid, _PACK_THREADS, cloud, expansion.chunk)
             )
+    if method.vector_pack:
+        values = window.batches * problem.packed_columns * problem.passes * problem.pass_width
+        preparing_columns.append(
+            bind(method.vector_pack, values // 4 // _PACK_THREADS, _PACK_THREADS)
+        )
     for sweep in method.sweeps:
         grid = problem.blocks(sweep)
         for_columns.append(bind(sweep.kernel, grid, sweep.threads, shared=sweep.shared))

@@ -68,6 +68,9 @@ class Problem(NamedTuple):
     centres: int
     weights: int
     packed: tuple[Packed, ...]
+    packed_columns: int
+    """A window's columns, in whole tiles."""
+    packed_vectors: int
 
     def blocks(self, sweep: Sweep) -> int:
         down = ceil_div(self.window.rows, sweep.rows)
@@ -151,6 +154,10 @@ def _lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> A
         centres, weights = take(4 * window.batches * padded), take(4 * window.batches * padded)
         verdicts = take(4 * window.batches) if len(method.sweeps) > 1 else -1
 
+    columns, vectors = _round_up(window.columns, TILE_ROWS), 0
+    if method.vector_pack:
+        vectors = take(8 * window.batches * columns * passes * method.pass_width)
+
     problem = Problem(
         strides=_strides(spec),
         sizes=(*(spec.sizes[axis] for axis in "gijk"), vector_count(spec)),
@@ -169,6 +176,8 @@ def _lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> A
         centres=centres,
         weights=weights,
         packed=tuple(packed),
+        packed_columns=columns,
+        packed_vectors=vectors,
     )
     return Arrangement(problem, used)
 
@@ -181,10 +190,10 @@ def _smaller(method: Method, window: Window) -> list[Window]:
     halves = []
     if window.rows > sweep.rows:
         halves.append(window._replace(rows=_round_up(ceil_div(window.rows, 2), sweep.rows)))
-    if window.columns > (sweep.columns if method.expansion else method.longest_segment):
+    if window.columns > (sweep.columns if method.prepares else method.longest_segment):
         columns = _round_up(ceil_div(window.columns, 2), sweep.columns)
         halves.append(window._replace(columns=columns))
-    if not halves and window.rows > 1 and not method.expansion:
+    if not halves and window.rows > 1 and not method.prepares:
         halves.append(window._replace(rows=ceil_div(window.rows, 2)))
     return halves
 

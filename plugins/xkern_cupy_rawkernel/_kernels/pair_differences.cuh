@@ -12,7 +12,7 @@ struct Differences {
   using P = Profile;
   using T = typename P::T;
   using Values = Fragment<T, Columns>;
-  static constexpr int kColumns = Columns;
+  static constexpr int kColumns = Columns, kStages = 2;
   static constexpr bool kExpands = false;
   static constexpr bool kMayDefer = Power == 0 || (Power == 1 && !P::kSingular);
   static constexpr int kChunk = 128 / sizeof(T);

@@ -8,6 +8,8 @@ constexpr int kTileRows = 128;
 
 // Four lanes, a quad, share two rows of the tile. This is how tensor cores leave their results.
 DEVICE int quad_lane() { return threadIdx.x % 4; }
+// The shuffle tells the compiler that the whole warp has the same value.
+DEVICE int warpgroup() { return __shfl_sync(kAllLanes, int(threadIdx.x) / 128, 0); }
 DEVICE int warp_row() { return threadIdx.x / kWarp * 16; }
 DEVICE int own_row(int r) { return warp_row() + threadIdx.x % kWarp / 4 + 8 * r; }
 
@@ -55,20 +57,34 @@ struct Fragment {
 template <int Points>
 constexpr int kPitch = Points + 4;
 
+// Starts to copy an element, or zero unless `valid`. Only the working type goes without waiting.
+template <class T>
+DEVICE void stage_element(T* to, const Array& array, i64 index, bool valid) {
+  if (array.dtype == (kSame<T, float> ? kF32 : kF64)) {
+    copy_async<sizeof(T)>(to, static_cast<const T*>(array.data) + (valid ? index : 0), valid);
+  } else {
+    *to = valid ? load_uncommon<T>(array.data, array.dtype, index) : T(0);
+  }
+}
+
+// Starts to fill one line with `points` values of an operand from `row`, and zeros after them.
+template <int Points, class T>
+DEVICE void stage_line(T* line, const Task& task, Slot slot, i64 row, int points) {
+  const int point = threadIdx.x;
+  if (point >= Points) return;
+  if (task.w.arrays[slot]) {
+    stage_element(line + point, task[slot], task[slot].index(row + point, 0), point < points);
+  } else {
+    line[point] = 0;
+  }
+}
+
 // Starts to fill `lines` lines of a panel from `array`, of which `points` rows from `row` and
-// `count` entries from `inner` exist. The rest is zero. Only the working type is copied without
-// waiting.
+// `count` entries from `inner` exist. The rest is zero.
 template <int Points, class T>
 DEVICE void stage_panel(T* panel, const Array& array, i64 row, int points, i64 inner, int count,
                         int lines) {
-  const bool native = array.dtype == (kSame<T, float> ? kF32 : kF64);
-  auto stage = [&](T* to, i64 index, bool valid) {
-    if (native) {
-      copy_async<sizeof(T)>(to, static_cast<const T*>(array.data) + (valid ? index : 0), valid);
-    } else {
-      *to = valid ? load_uncommon<T>(array.data, array.dtype, index) : T(0);
-    }
-  };
+  auto stage = [&](T* to, i64 index, bool valid) { stage_element(to, array, index, valid); };
   // Neighbouring threads read along whichever axis is the denser.
   if (lines > 1 && max(array.inner, -array.inner) <= max(array.row, -array.row)) {
     const int shift = 32 - __clz(lines - 1), k = threadIdx.x & ((1 << shift) - 1);
@@ -90,10 +106,11 @@ DEVICE void stage_panel(T* panel, const Array& array, i64 row, int points, i64 i
   }
 }
 
-// One tile of a task: `count` columns from `first`, the tile's number, and its offsets C.
+// One tile of a task: `count` columns from `first`, its number, which buffer holds what is staged
+// for it, and its offsets C.
 template <class T>
 struct Tile {
   i64 first;
-  int count, number;
+  int count, number, buffer;
   const T* offsets;
 };

@@ -1,4 +1,5 @@
-// Prepares two clouds for the expansion: `pair_survey` samples them, and `pair_pack` splits them.
+// Prepares operands for tensor cores, in the layouts that `pair_tensor.cuh` describes.
+// `pair_survey` samples the two clouds, `pair_pack` splits one, and `pair_pack_vectors` splits V.
 #include "pair_prepare.cuh"
 
 constexpr int kSurveyThreads = 1024;
@@ -144,4 +145,27 @@ __global__ void __launch_bounds__(kPackThreads)
     in_scratch<float>(w, packed.norms)[place] = ordinary ? norm : not_a_number<float>();
     in_scratch<float>(w, packed.scales)[place] = ordinary ? scale : 0;
   }
+}
+
+// A thread takes one vector's part of one slab: four columns. Memory bounds it.
+template <class E>
+__global__ void __launch_bounds__(kPackThreads)
+    pair_pack_vectors(const __grid_constant__ Window w, const __grid_constant__ Problem p) {
+  const u32 width = p.pass_width, groups = p.packed_columns / 16, passes = p.passes;
+  const u32 place = blockIdx.x * kPackThreads + threadIdx.x, group = place / (4 * width);
+  const i64 batch = w.batch + group / groups / passes;
+  if (batch >= p.batches) return;
+  const i64 vector = i64(group / groups % passes) * width + place % width;
+  const i64 column = w.column + i64(group % groups) * 16 + place / width % 4;
+  const Array v = array_of(w, p, kV, batch);
+  float values[4], rest[4];
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    const bool exists = vector < p.vectors && column + 4 * n < p.columns;
+    values[n] = exists ? element<E>(v, column + 4 * n, vector) : 0;
+    rest[n] = values[n] - leading_part(values[n]);
+  }
+  float* to = in_scratch<float>(w, p.packed_vectors) + 4 * (place + i64(group) * 4 * width);
+  store_vector(to, values);
+  store_vector(to + 16 * width, rest);
 }

@@ -23,3 +23,6 @@ DEVICE float half_scale(float peak) {
 DEVICE float inverse_power(float scale) {
   return __int_as_float(0x7f000000 - __float_as_int(scale));
 }
+
+// The leading 11 bits of x, which TF32 holds exactly, as does float16 within its range.
+DEVICE float leading_part(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); }

@@ -36,6 +36,7 @@ struct Problem {
   Partials partials[2];
   i64 padded_features, resident, verdicts, centres, weights;
   Packed packed[2];
+  i64 packed_columns, packed_vectors;
 };
 
 // One matrix of a batch, of any dtype.
@@ -145,18 +146,22 @@ DEVICE T clamped(T delta) {
 // log Σ e^x, held as e^top · sum.
 template <class T>
 struct LogSum {
-  T top = -largest<T>(), sum = 0;
+  T top, sum;
 
-  // `exponent(n)` gives each of N values, and must be cheap.
-  template <int N, class F>
+  DEVICE LogSum() : top(-largest<T>()), sum(0) {}
+
+  // `exponent(n)` gives each of N values, and must be cheap. If Binary, they and `top` are in
+  // base 2.
+  template <int N, bool Binary = false, class F>
   DEVICE void add(F exponent) {
+    auto raise = [](T x) { return Binary ? fast_exp2(x) : fast_exp(x); };
     T peak = exponent(0), part = 0;
 #pragma unroll
     for (int n = 1; n < N; ++n) peak = max(peak, exponent(n));
     peak = min(max(peak, top), largest<T>());
 #pragma unroll
-    for (int n = 0; n < N; ++n) part += fast_exp(exponent(n) - peak);
-    sum = fma(sum, fast_exp(top - peak), part);
+    for (int n = 0; n < N; ++n) part += raise(exponent(n) - peak);
+    sum = fma(sum, raise(top - peak), part);
     top = peak;
   }
 

@@ -2,8 +2,11 @@
 //
 // A thread keeps Rows points of X and their sums in registers, and the block shares 256 columns at
 // a time through shared memory, so that one wide load serves many pairs. With Lanes above 1, that
-// many threads divide each tile between them, which suits few rows. The instruction rate bounds
-// it: two for each feature and three for the Gaussian, beside one exponential.
+// many threads divide each tile between them, which suits few rows.
+//
+// Differences take two instructions for each feature, and are bound by the instruction rate. Where
+// all of a tile's points lie near the block's centre, the Gaussian's exponent is expanded instead.
+// That takes one, and is bound by the exponential unit.
 //
 // Sums have three levels, of at most 32 terms each: a run of columns, a tile and the segment.
 #include "pair_profiles.cuh"
@@ -14,23 +17,36 @@ constexpr int kRun = 32;
 
 enum Form { kSum, kLog, kFirstMoment, kSecondMoment };
 
+// Differences are scaled one by one, or the scale is deferred to their sum, or there are none.
+enum Way { kScaled, kDeferred, kExpanded };
+
 template <class P, Form F, int Features, int Vectors, int Rows, int Lanes>
 struct RowSums {
   using T = typename P::T;
   static constexpr bool kMoment = F == kFirstMoment || F == kSecondMoment;
-  static constexpr int kSums = kMoment ? Features + 1 : Vectors;
-  // A column's record holds its coordinates, its offset, and then its entries of V.
-  static constexpr int kFirstVector = Features + P::kOffsets;
-  static constexpr int kFields = kFirstVector + (F == kLog ? 0 : Vectors);
+  static constexpr bool kMayExpand = P::kIsGaussian && F != kSecondMoment && Lanes == 1;
+  // The greatest squared norm that is expanded. With offsets, errors may grow with the diameter.
+  static constexpr T kNear = P::kOffsets ? 4096 : 12;
+  // A moment sums M and R, or when expanded w ỹ, w ‖ỹ‖² and w.
+  static constexpr int kSums = kMoment ? Features + 2 : Vectors;
+  // A column's record holds its coordinates, its offset, its entries of V, and its squared norm.
+  static constexpr int kFirstVector = Features + (P::kOffsets || kMayExpand);
+  static constexpr int kFields = kFirstVector + (F == kLog ? 0 : Vectors) + (kMoment && kMayExpand);
   static constexpr int kPitch = kFields <= 2 ? kFields : (kFields + 3) / 4 * 4;
   static constexpr int kSpan = kRowsTile / Lanes;
   static constexpr int kStride = kRowsThreads / Lanes;
 
+  using Point = T[Features];
+  using Record = T[kPitch];
+  using Sums = T[Rows][kSums];
+
   const Task& task;
   const P profile;
   T* const records;
-  T x[Rows][Features], weight[Features], row_offset[Rows], cotangent[Rows][Vectors];
-  T total[Rows][kSums] = {};
+  Point x[Rows], weight, centre;
+  T row_offset[Rows], cotangent[Rows][Vectors];
+  bool rows_are_near = true;
+  Sums total = {};
   LogSum<T> log_total[Rows];
 
   DEVICE RowSums(const Task& task, T* records)
@@ -40,6 +56,9 @@ struct RowSums {
 #pragma unroll
     for (int k = 0; k < Features; ++k) {
       weight[k] = P::kDot ? T(1) : weight_of(task[kSigma].get<T>(0, k));
+      // Every warp takes the mean of the same 32 rows.
+      const i64 sample = task.row + threadIdx.x % kWarp * task.rows / kWarp;
+      if (kMayExpand) centre[k] = warp_sum(task[kX].get<T>(sample, k)) / kWarp;
     }
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
@@ -52,149 +71,247 @@ struct RowSums {
         const bool present = kMoment && t < task.vectors();
         cotangent[r][t] = present ? P::kSlopeFactor * task[kG].get<T>(i, t) : 0;
       }
+      Point centred;
+      if (kMayExpand) rows_are_near &= centre_point(centred, x[r]) <= kNear;
     }
   }
 
   static DEVICE int own_row(int r) { return threadIdx.x / Lanes + r * kStride; }
 
-  DEVICE void stage(i64 first, int count) {
-#pragma unroll
-    for (int n = 0; n < kRowsTile / kRowsThreads; ++n) {
-      const int slot = threadIdx.x + n * kRowsThreads;
-      const i64 j = first + min(slot, count - 1);
-      T record[kPitch] = {};
-#pragma unroll
-      for (int k = 0; k < Features; ++k) record[k] = task[kY].get<T>(j, k);
-      if constexpr (F == kLog) {
-        record[Features] = slot < count ? task.offset<T>(kC, j) : -infinity<T>();
-      } else {
-        if constexpr (P::kOffsets) record[Features] = task.offset<T>(kC, j) * P::kOffsetUnit;
-#pragma unroll
-        for (int t = 0; t < Vectors; ++t) {
-          if (t < task.vectors()) record[kFirstVector + t] = task[kV].get<T>(j, t);
-        }
-      }
-      store_vector(records + slot * kPitch, record);
+  DEVICE void add_tile(i64 first, int count) {
+    const bool expanded = stage(first, count);
+    const int begin = threadIdx.x % Lanes * kSpan, end = min(begin + kSpan, count);
+    if (own_row(0) >= task.rows) return;
+    if (expanded) {
+      if constexpr (kMayExpand) add_columns<kExpanded>(begin, end);
+    } else if (P::kDot || profile.shared_weight) {
+      add_columns<kDeferred>(begin, end);
+    } else {
+      add_columns<kScaled>(begin, end);
     }
   }
 
-  template <bool Deferred>
-  DEVICE T measure(int r, const T (&record)[kPitch], T (&delta)[Features]) const {
-    T raw;
+  DEVICE void finish() const {
+    const Array out = task.destination<T>(kResult);
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+      const bool writes = own_row(r) < task.rows && threadIdx.x % Lanes == 0;
+      const i64 i = task.row + own_row(r);
+#pragma unroll
+      for (int n = 0; n < kSums - kMoment; ++n) {
+        const T sum = F == kLog ? log_total[r].template across<Lanes>() + row_offset[r]
+                                : warp_sum<Lanes>(total[r][n]);
+        if (kMoment && n == Features) {
+          if (writes) task.destination<T>(kRowResult).set(i, 0, sum);
+        } else if (writes && (kMoment || n < task.vectors())) {
+          out.set(i, n, sum);
+        }
+      }
+    }
+  }
+
+ private:
+  // The rows as one way of measuring takes them.
+  struct Own {
+    Point x[Rows];
+    T offset[Rows];
+  };
+
+  // Returns the squared norm.
+  DEVICE T centre_point(Point& centred, const T* point) const {
+    T norm = 0;
 #pragma unroll
     for (int k = 0; k < Features; ++k) {
-      delta[k] = P::kDot ? record[k] : x[r][k] - record[k];
-      if (!P::kDot && !Deferred) delta[k] *= weight[k];
-      const T other = P::kDot ? x[r][k] : delta[k];
-      raw = k ? fma(delta[k], other, raw) : delta[k] * other;
+      centred[k] = (point[k] - centre[k]) * weight[k];
+      norm = fma(centred[k], centred[k], norm);
+    }
+    return norm;
+  }
+
+  // Fills the records, and returns whether they are expanded. Those past the end repeat the last.
+  DEVICE bool stage(i64 first, int count) {
+    constexpr int kEach = kRowsTile / kRowsThreads;
+    Record own[kEach] = {};
+    Point centred[kEach];
+    T norms[kEach], offsets[kEach];
+    bool near = kMayExpand && rows_are_near;
+#pragma unroll
+    for (int n = 0; n < kEach; ++n) {
+      const int slot = threadIdx.x + n * kRowsThreads;
+      const i64 j = first + min(slot, count - 1);
+#pragma unroll
+      for (int k = 0; k < Features; ++k) own[n][k] = task[kY].get<T>(j, k);
+#pragma unroll
+      for (int t = 0; t < (F == kLog ? 0 : Vectors); ++t) {
+        if (t < task.vectors()) own[n][kFirstVector + t] = task[kV].get<T>(j, t);
+      }
+      offsets[n] = slot >= count ? -infinity<T>() : P::kOffsets ? task.offset<T>(kC, j) : 0;
+      if (kMayExpand) norms[n] = centre_point(centred[n], own[n]);
+      // The expanded log form changes the unit of its offsets, which must not overflow.
+      const bool huge = F == kLog && is_finite(offsets[n]) && fabs(offsets[n]) > largest<T>() / 4;
+      if (kMayExpand) near &= norms[n] <= kNear && !huge;
+    }
+    const bool expanded = __syncthreads_and(near) && kMayExpand;  // Also: the last tile is read.
+#pragma unroll
+    for (int n = 0; n < kEach; ++n) {
+      if (expanded) {
+#pragma unroll
+        for (int k = 0; k < Features; ++k) own[n][k] = centred[n][k];
+        own[n][kFirstVector - 1] = fma(norms[n], T(-0.5), offsets[n]) * P::kOffsetUnit;
+        if (kMoment) own[n][kFields - 1] = norms[n];
+      } else if (P::kOffsets) {
+        own[n][kFirstVector - 1] = offsets[n] * (F == kLog ? 1 : P::kOffsetUnit);
+      }
+      store_vector(records + (threadIdx.x + n * kRowsThreads) * kPitch, own[n]);
+    }
+    __syncthreads();  // The tile is whole.
+    return expanded;
+  }
+
+  // Returns `raw`, or when expanded the exponent in base 2, and sets δ.
+  template <Way W>
+  DEVICE T measure(const Own& own, int r, const Record& record, Point& delta) const {
+    constexpr bool kProducts = P::kDot || W == kExpanded;
+    T raw = F == kLog ? record[kFirstVector - 1] : record[kFirstVector - 1] + own.offset[r];
+#pragma unroll
+    for (int k = 0; k < Features; ++k) {
+      delta[k] = kProducts ? record[k] : own.x[r][k] - record[k];
+      if (W == kScaled) delta[k] *= weight[k];
+      const T other = kProducts ? own.x[r][k] : delta[k];
+      raw = k || W == kExpanded ? fma(delta[k], other, raw) : delta[k] * other;
     }
     return raw;
   }
 
-  template <bool Deferred>
-  DEVICE void add_column(const T* at, T (&sums)[Rows][kSums]) const {
-    T record[kPitch], delta[Features];
-    load_vector(record, at);
+  template <Way W>
+  DEVICE void add_column(const Own& own, int j, Sums& sums) const {
+    Record record;
+    Point delta;
+    load_vector(record, records + j * kPitch);
+    const T* v = record + kFirstVector;
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
-      const T raw = measure<Deferred>(r, record, delta);
-      const T offset = P::kOffsets ? record[kFirstVector - 1] + row_offset[r] : 0;
-      const T* v = record + kFirstVector;
+      const T raw = measure<W>(own, r, record, delta);
+      const T offset = P::kOffsets ? record[kFirstVector - 1] + own.offset[r] : 0;
       if constexpr (kMoment) {
         T w = cotangent[r][0] * v[0];
 #pragma unroll
         for (int t = 1; t < Vectors; ++t) w = fma(cotangent[r][t], v[t], w);
-        w *= profile.slope(raw, offset);
+        w *= W == kExpanded ? fast_exp2(raw) : profile.slope(raw, offset);
 #pragma unroll
         for (int k = 0; k < Features; ++k) {
-          const T d = P::kDot || Deferred ? delta[k] : clamped(delta[k]);
+          const T d = W == kScaled ? clamped(delta[k]) : delta[k];
           sums[r][k] = fma(F == kSecondMoment ? w * d : w, d, sums[r][k]);
         }
-        sums[r][Features] = fma(w, P::row_term(raw), sums[r][Features]);
+        const T term = W == kExpanded ? record[kFields - 1] : P::row_term(raw);
+        sums[r][Features] = fma(w, term, sums[r][Features]);
+        if (W == kExpanded) sums[r][Features + 1] += w;
       } else {
-        const T value = profile.value(raw, offset);
+        const T value = W == kExpanded ? fast_exp2(raw) : profile.value(raw, offset);
 #pragma unroll
         for (int t = 0; t < Vectors; ++t) sums[r][t] = fma(value, v[t], sums[r][t]);
       }
     }
   }
 
-  static DEVICE void add_to(T (&sums)[Rows][kSums], const T (&part)[Rows][kSums]) {
+  static DEVICE void add_to(Sums& sums, const Sums& part) {
 #pragma unroll
     for (int n = 0; n < Rows * kSums; ++n) sums[n / kSums][n % kSums] += part[n / kSums][n % kSums];
   }
 
-  template <bool Deferred>
-  DEVICE void add_sums(int begin, int end) {
-    T tile[Rows][kSums] = {};
+  // Turns one row's sums over a tile into M and R.
+  template <Way W>
+  DEVICE void complete_moment(T (&sums)[kSums], int r) const {
+    if constexpr (W == kExpanded) {
+      Point centred;
+      const T all = sums[Features + 1];
+      sums[Features] = fma(centre_point(centred, x[r]), all, sums[Features]);
+#pragma unroll
+      for (int k = 0; k < Features; ++k) {
+        sums[Features] = fma(-2 * centred[k], sums[k], sums[Features]);
+        sums[k] = fma(centred[k], all, -sums[k]);
+      }
+    } else if constexpr (W == kDeferred && !P::kDot) {
+      sums[Features] *= profile.row_factor();
+#pragma unroll
+      for (int k = 0; k < Features; ++k) sums[k] *= profile.shared_weight;
+    }
+  }
+
+  template <Way W>
+  DEVICE void add_sums(const Own& own, int begin, int end) {
+    constexpr int kUnroll = kSame<T, double> ? 1 : W == kScaled || kMoment || Vectors > 2 ? 4 : 8;
+    Sums tile = {};
     for (int run = begin; run < end; run += kRun) {
-      T part[Rows][kSums] = {};
+      Sums part = {};
       const int stop = min(run + kRun, end);
       int j = run;
-      constexpr int kUnroll = kSame<T, double> ? 1 : Rows * kFields <= 32 && !kMoment ? 8 : 4;
 #pragma unroll 1
-      for (; j + kUnroll <= stop; j += kUnroll) {
+      for (; kUnroll > 1 && j + kUnroll <= stop; j += kUnroll) {
 #pragma unroll
-        for (int n = 0; n < kUnroll; ++n) add_column<Deferred>(records + (j + n) * kPitch, part);
+        for (int n = 0; n < kUnroll; ++n) add_column<W>(own, j + n, part);
       }
 #pragma unroll 1
-      for (; j < stop; ++j) add_column<Deferred>(records + j * kPitch, part);
+      for (; j < stop; ++j) add_column<W>(own, j, part);
       add_to(tile, part);
+    }
+    if constexpr (kMoment) {
+#pragma unroll
+      for (int r = 0; r < Rows; ++r) complete_moment<W>(tile[r], r);
     }
     add_to(total, tile);
   }
 
-  template <bool Deferred>
-  DEVICE void add_logs(int begin, int end) {
-    constexpr int kGroup = kSame<T, double> || kSpan < 16 ? 8 : 16;
+  template <Way W>
+  DEVICE void add_logs(const Own& own, int begin, int end) {
+    constexpr int kGroup = kSame<T, double> || kSpan < 16 || W != kExpanded ? 8 : 16;
     LogSum<T> tile[Rows];
 #pragma unroll 1
     for (int j = begin; j < end; j += kGroup) {
-      T exponents[Rows][kGroup], record[kPitch], delta[Features];
+      T exponents[Rows][kGroup];
 #pragma unroll
       for (int n = 0; n < kGroup; ++n) {
+        Record record;
+        Point delta;
         load_vector(record, records + (j + n) * kPitch);
 #pragma unroll
         for (int r = 0; r < Rows; ++r) {
-          exponents[r][n] = profile.exponent(measure<Deferred>(r, record, delta), record[Features]);
+          const T raw = measure<W>(own, r, record, delta);
+          exponents[r][n] = W == kExpanded ? raw : profile.exponent(raw, record[Features]);
         }
       }
 #pragma unroll
       for (int r = 0; r < Rows; ++r) {
-        tile[r].template add<kGroup>([&](int n) { return exponents[r][n]; });
+        tile[r].template add<kGroup, W == kExpanded>([&](int n) { return exponents[r][n]; });
       }
     }
-#pragma unroll
-    for (int r = 0; r < Rows; ++r) log_total[r].merge(tile[r]);
-  }
-
-  template <bool Deferred>
-  DEVICE void add_tile(int count) {
-    const int begin = threadIdx.x % Lanes * kSpan, end = min(begin + kSpan, count);
-    if constexpr (F == kLog) {
-      add_logs<Deferred>(begin, end);
-    } else {
-      add_sums<Deferred>(begin, end);
-    }
-  }
-
-  DEVICE void finish() const {
-    const Array out = task.destination<T>(kResult);
-    const T factor = kMoment && profile.shared_weight ? profile.shared_weight : 1;
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
-      const bool writes = own_row(r) < task.rows && threadIdx.x % Lanes == 0;
-      const i64 i = task.row + own_row(r);
+      if (W == kExpanded && tile[r].sum != 0)
+        tile[r].top = fma(tile[r].top, T(kLn2), own.offset[r]);
+      log_total[r].merge(tile[r]);
+    }
+  }
+
+  template <Way W>
+  DEVICE void add_columns(int begin, int end) {
+    Own own;
 #pragma unroll
-      for (int n = 0; n < kSums; ++n) {
-        const T sum = F == kLog ? log_total[r].template across<Lanes>() + row_offset[r]
-                                : warp_sum<Lanes>(total[r][n]);
-        if (kMoment && n == Features) {
-          if (writes) task.destination<T>(kRowResult).set(i, 0, sum * profile.row_factor());
-        } else if (writes && (kMoment || n < task.vectors())) {
-          out.set(i, n, sum * factor);
-        }
+    for (int r = 0; r < Rows; ++r) {
+      own.offset[r] = row_offset[r];
+      if constexpr (W == kExpanded) {
+        const T half = T(-0.5) * centre_point(own.x[r], x[r]);
+        own.offset[r] = F == kLog ? half : fma(half, P::kOffsetUnit, row_offset[r]);
       }
+#pragma unroll
+      for (int k = 0; k < Features; ++k) {
+        own.x[r][k] = W == kExpanded ? own.x[r][k] * P::kOffsetUnit : x[r][k];
+      }
+    }
+    if constexpr (F == kLog) {
+      add_logs<W>(own, begin, end);
+    } else {
+      add_sums<W>(own, begin, end);
     }
   }
 };
@@ -207,17 +324,9 @@ __global__ void __launch_bounds__(kRowsThreads)
   const Task task(window, problem, Rows * Sums::kStride);
   if (task.is_empty()) return;
   Sums sums(task, records);
+#pragma unroll 1
   for (int done = 0; done < task.columns; done += kRowsTile) {
-    const int count = min(task.columns - done, kRowsTile);
-    __syncthreads();  // Everyone has read the last tile.
-    sums.stage(task.column + done, count);
-    __syncthreads();  // This one is whole.
-    if (Sums::own_row(0) >= task.rows) continue;
-    if (P::kDot || sums.profile.shared_weight) {
-      sums.template add_tile<true>(count);
-    } else {
-      sums.template add_tile<false>(count);
-    }
+    sums.add_tile(task.column + done, min(task.columns - done, kRowsTile));
   }
   sums.finish();
 }

@@ -1,6 +1,6 @@
 // What becomes of a tile once its s is known: it is stored, summed, or weighted for a moment.
 //
-// A sink's `fetch` starts to copy what a tile will need into one of two buffers, `consume` takes
+// A sink's `fetch` starts to copy what a tile will need into a buffer, `consume` takes
 // the tile, and `finish` writes what the block has summed.
 #pragma once
 
@@ -10,7 +10,7 @@ template <class P, int Columns>
 struct Sink {
   using T = typename P::T;
   using Values = Fragment<T, Columns>;
-  static constexpr bool kIsMoment = false, kIsLog = false, kIsMatrix = false;
+  static constexpr bool kIsMoment = false, kIsMatrix = false, kUsesTensorCores = false;
 
   const Task& task;
   const P& profile;
@@ -46,18 +46,13 @@ struct Sink {
   }
 
   DEVICE T* vectors(const Tile<T>& tile, int lines) const {
-    return shared + tile.number % 2 * lines * kPitch<Columns>;
+    return shared + tile.buffer * lines * kPitch<Columns>;
   }
 
   DEVICE void fetch_vectors(const Tile<T>& tile, int lines) const {
+    if (lines == 1) return stage_line<Columns>(vectors(tile, 1), task, kV, tile.first, tile.count);
     stage_panel<Columns>(vectors(tile, lines), task[kV], tile.first, tile.count,
                          task.first_vector(), task.vectors(), lines);
-  }
-
-  // This thread's part of two rows of K times one vector.
-  static DEVICE void multiply(T (&sums)[2], const Values& k, const T* line) {
-    sums[0] = sums[1] = 0;
-    Values::each_with(line, [&](int r, int n, T v) { sums[r] = fma(k(r, n), v, sums[r]); });
   }
 };
 
@@ -120,8 +115,9 @@ struct Sums : Sink<P, Columns> {
 #pragma unroll
     for (int t = 0; t < Vectors; ++t) {
       if (t > 0 && t >= task.vectors()) break;
-      T sums[2];
-      Base::multiply(sums, s, this->vectors(tile, Vectors) + t * kPitch<Columns>);
+      T sums[2] = {};
+      Values::each_with(this->vectors(tile, Vectors) + t * kPitch<Columns>,
+                        [&](int r, int n, T v) { sums[r] = fma(s(r, n), v, sums[r]); });
       totals[t][0] += sums[0], totals[t][1] += sums[1];
     }
   }
@@ -146,7 +142,6 @@ struct LogSums : Sink<P, Columns> {
   using Base::task;
   using typename Base::T;
   using typename Base::Values;
-  static constexpr bool kIsLog = true;
 
   LogSum<T> totals[2];
 
@@ -196,7 +191,8 @@ struct Moments : Sink<P, Columns> {
   }
 
   DEVICE int lines() const { return Form == kOneVector ? 1 : task.p.pass_width; }
-  DEVICE T* cotangents() const { return this->shared + 2 * lines() * kPitch<Columns>; }
+  // It follows the three buffers of V.
+  DEVICE T* cotangents() const { return this->shared + 3 * lines() * kPitch<Columns>; }
 
   DEVICE void fetch(const Tile<T>& tile) const {
     if (Form != kDense) this->fetch_vectors(tile, lines());
@@ -236,107 +232,20 @@ struct Moments : Sink<P, Columns> {
   }
 
  private:
+  template <class F>
+  DEVICE void read_each(Values& w, const Tile<T>& tile, F element) const {
+    Values::each([&](int r, int n) {
+      const int j = Values::column(n);
+      if (j < tile.count) w(r, n) = element(task[kW].index(this->existing_row(r), tile.first + j));
+    });
+  }
+
   DEVICE void read_dense(Values& w, const Tile<T>& tile) const {
     const Array dense = task[kW];
-    auto read = [&](auto element) {
-      Values::each([&](int r, int n) {
-        const int j = Values::column(n);
-        if (j < tile.count) w(r, n) = element(dense.index(this->existing_row(r), tile.first + j));
-      });
-    };
     if (dense.dtype == (kSame<T, float> ? kF32 : kF64)) {
-      read([&](i64 index) { return static_cast<const T*>(dense.data)[index]; });
+      read_each(w, tile, [&](i64 at) { return static_cast<const T*>(dense.data)[at]; });
     } else {
-      read([&](i64 index) { return load_uncommon<T>(dense.data, dense.dtype, index); });
+      read_each(w, tile, [&](i64 at) { return load_uncommon<T>(dense.data, dense.dtype, at); });
     }
   }
 };
-
-// The leading 11 bits of x, which TF32 holds exactly, as does float16 within its range.
-DEVICE float leading_part(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); }
-
-#if __CUDA_ARCH__ >= 800
-// K V on tensor cores, for up to 8 · Groups vectors. Both factors are cut into two TF32 parts,
-// which unlike float16 keep the range that tiny entries of K need.
-template <class P, int Columns, int Groups>
-struct Products : Sink<P, Columns> {
-  using Base = Sink<P, Columns>;
-  using Base::Base;
-  using Base::task;
-  using typename Base::Values;
-
-  // Entry n is for row n / 2 and the vector quad_lane() + 4 (n % 2) of its group.
-  float totals[Groups][4] = {};
-
-  DEVICE void fetch(const Tile<float>& tile) const { this->fetch_vectors(tile, 8 * Groups); }
-
-  DEVICE void consume(Values& s, const Tile<float>& tile) {
-    this->evaluate(s, tile);
-    const float* panel = this->vectors(tile, 8 * Groups);
-    // Neighbouring quads read lines four apart, which lie in different banks.
-    const int quad = threadIdx.x % kWarp / 4;
-    const float* line = panel + (quad / 2 + quad % 2 * 4) * kPitch<Columns>;
-    float sums[Groups][4] = {};
-#pragma unroll
-    for (int n = 0; n < Values::kWidth; n += 4) {
-      float high[2][4], low[2][4];
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        high[e / 4][e % 4] = leading_part(s(e % 2, n + e / 2));
-        low[e / 4][e % 4] = s(e % 2, n + e / 2) - high[e / 4][e % 4];
-      }
-#pragma unroll
-      for (int group = 0; group < Groups; ++group) {
-        float v[4], rest[4], part[4] = {};
-        load_vector(v, line + 8 * group * kPitch<Columns> + Values::column(n));
-#pragma unroll
-        for (int e = 0; e < 4; ++e) rest[e] = v[e] - leading_part(v[e]);
-        // Sums on tensor cores truncate, so they are short and take the small terms first.
-#pragma unroll
-        for (int h = 0; h < 2; ++h) {
-          mma_tf32(part, low[h], v[2 * h], v[2 * h + 1]);
-          mma_tf32(part, high[h], rest[2 * h], rest[2 * h + 1]);
-        }
-#pragma unroll
-        for (int h = 0; h < 2; ++h) mma_tf32(part, high[h], v[2 * h], v[2 * h + 1]);
-#pragma unroll
-        for (int e = 0; e < 4; ++e) sums[group][e] += part[e];
-      }
-    }
-    bool doubtful = false;
-#pragma unroll
-    for (int n = 0; n < 4 * Groups; ++n) doubtful |= sums[n / 4][n % 4] != sums[n / 4][n % 4];
-    if (__any_sync(kAllLanes, doubtful)) multiply_plainly(sums, s, panel);
-#pragma unroll
-    for (int n = 0; n < 4 * Groups; ++n) totals[n / 4][n % 4] += sums[n / 4][n % 4];
-  }
-
-  DEVICE void finish() const {
-    const Array out = task.template destination<float>(kResult);
-#pragma unroll
-    for (int n = 0; n < 4 * Groups; ++n) {
-      const int t = n / 4 * 8 + n % 2 * 4 + quad_lane(), r = n % 4 / 2;
-      if (t < task.vectors() && own_row(r) < task.rows) {
-        out.set(task.row + own_row(r), task.first_vector() + t, totals[n / 4][n % 4]);
-      }
-    }
-  }
-
- private:
-  // Cutting an infinity in two makes a NaN of it. This redoes the sums that are NaN.
-  static DEVICE void multiply_plainly(float (&sums)[Groups][4], const Values& k,
-                                      const float* panel) {
-#pragma unroll 1
-    for (int t = 0; t < 8 * Groups; ++t) {
-      float plain[2];
-      Base::multiply(plain, k, panel + t * kPitch<Columns>);
-      plain[0] = warp_sum<4>(plain[0]), plain[1] = warp_sum<4>(plain[1]);
-#pragma unroll
-      for (int n = 0; n < 4 * Groups; ++n) {
-        float& sum = sums[n / 4][n % 4];
-        if (t == n / 4 * 8 + n % 2 * 4 + quad_lane() && sum != sum) sum = plain[n % 4 / 2];
-      }
-    }
-  }
-};
-#endif

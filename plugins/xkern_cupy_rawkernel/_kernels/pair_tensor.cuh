@@ -1,10 +1,14 @@
-// Products of split float16 tiles: by warpgroup instructions on Hopper, else by mma.sync.
+// Copies and products of packed tiles: by Hopper's own instructions there, else by mma.sync.
 //
-// A chunk holds 16 · Steps features of 128 points: a plane of high halves, then one of low halves.
-// A plane has a slab for every 8 features, and a slab has 16 bytes for each point. Both kinds of
-// instruction read that without bank conflicts, in either direction.
+// A chunk holds 16 · Steps features of 128 points: a plane of high float16 halves, then one of low
+// halves. A plane has a slab for every 8 features, and a slab has 16 bytes for each point. Both
+// kinds of instruction read that without bank conflicts, in either direction.
 //
-// Sums on tensor cores truncate. So each call starts from zero, and adds the two small products
+// A group holds Width vectors at 16 columns: a plane of float32 values, then one of what TF32 drops
+// of them. A plane has four slabs, and slab u has the columns u, u + 4, u + 8, u + 12 of each
+// vector.
+//
+// Sums on tensor cores truncate. So each product starts from zero, and adds its two small parts
 // before the large one.
 #pragma once
 
@@ -13,24 +17,56 @@
 constexpr int kSlab = 16 * kTileRows;
 template <int Steps>
 constexpr int kPlane = 2 * Steps * kSlab;
+template <int Width>
+constexpr int kGroupBytes = 128 * Width;
+
+// Shared memory starts with room for the barrier that bulk copies report to.
+constexpr int kHeaderBytes = 128;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Lets tensor cores see what this thread has put in shared memory. It goes before a barrier.
-DEVICE void publish_to_tensor_cores() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+constexpr int kCopyingThread = kTileThreads - 1;
+
+DEVICE u32 copy_barrier() { return shared_address(dynamic_shared<u8>()); }
+
+DEVICE void prepare_bulk_copies() {
+  if (threadIdx.x == kCopyingThread) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\nfence.proxy.async.shared::cta;" ::"r"(
+                     copy_barrier())
+                 : "memory");
+  }
+  __syncthreads();  // Nobody waits at the barrier before it exists.
 }
 
-// An unswizzled matrix whose 8 x 8 blocks are `along` bytes apart along the sum, else `across`.
+// Starts to copy a multiple of 16 bytes. The whole block must call it.
+DEVICE void copy_bulk(void* shared, const void* global, int bytes) {
+  if (threadIdx.x != kCopyingThread) return;
+  asm volatile(
+      "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(copy_barrier())
+      : "memory");
+}
+
+// Closes a group of bulk copies. Everyone must have awaited the group before it.
+DEVICE void commit_bulk() {
+  if (threadIdx.x != kCopyingThread) return;
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(copy_barrier()) : "memory");
+}
+
+// `parity` is that of the number of earlier groups.
+DEVICE void await_bulk(int parity) {
+  asm volatile(
+      "{\n.reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again;\n}" ::"r"(copy_barrier()),
+      "r"(parity)
+      : "memory");
+}
+
+// An unswizzled matrix whose 128-byte blocks are `along` bytes apart along the sum, else `across`.
 DEVICE u64 descriptor(const u8* shared, int along, int across) {
   return u64(across / 16) << 32 | u32(along / 16 << 16 | shared_address(shared) / 16 % 0x4000);
-}
-
-// Keeps the compiler from moving a use of `d` across the instructions that bracket a product.
-template <int N>
-DEVICE void pin(float (&d)[N]) {
-#pragma unroll
-  for (int n = 0; n < N; ++n) asm volatile("" : "+f"(d[n])::"memory");
 }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -38,7 +74,9 @@ DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "mem
 template <int N>
 DEVICE void await_products(float (&d)[N]) {
   asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin(d);
+  // This keeps the compiler from reading the results any earlier.
+#pragma unroll
+  for (int n = 0; n < N; ++n) asm volatile("" : "+f"(d[n])::"memory");
 }
 
 // clang-format off
@@ -49,35 +87,44 @@ DEVICE void await_products(float (&d)[N]) {
 #define XKERN_64(c, n) XKERN_32(c, n), XKERN_32(c, n + 32)
 #define XKERN_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define XKERN_NAMES_16 XKERN_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define XKERN_NAMES_32 XKERN_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define XKERN_NAMES_64 XKERN_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                                      ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define XKERN_NAMES_32 XKERN_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23" \
+                                      ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define XKERN_NAMES_64 XKERN_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42" \
+                                      ",%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53" \
+                                      ",%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 // d = a b if `fresh`, else d += a b.
-#define XKERN_WGMMA(shape, count, factors, transposes, ...)                                      \
-  if (fresh) {                                                                                   \
-    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" XKERN_NAMES_##count "}," \
-                 factors ",0,1,1," transposes ";" : XKERN_##count("=f", 0) : __VA_ARGS__);       \
-  } else {                                                                                       \
-    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" XKERN_NAMES_##count "}," \
-                 factors ",1,1,1," transposes ";" : XKERN_##count("+f", 0) : __VA_ARGS__);       \
+#define XKERN_WGMMA(kind, count, factors, transposes, ...)                                  \
+  if (fresh) {                                                                              \
+    asm volatile("wgmma.mma_async.sync.aligned." kind " {" XKERN_NAMES_##count "}," factors \
+                 ",0,1,1" transposes ";" : XKERN_##count("=f", 0) : __VA_ARGS__);           \
+  } else {                                                                                  \
+    asm volatile("wgmma.mma_async.sync.aligned." kind " {" XKERN_NAMES_##count "}," factors \
+                 ",1,1,1" transposes ";" : XKERN_##count("+f", 0) : __VA_ARGS__);           \
   }
-#define XKERN_FROM_REGISTERS(shape, count, factors)                                              \
-  DEVICE void wgmma(float (&d)[count], const u32 (&a)[4], u64 b, bool fresh) {                   \
-    XKERN_WGMMA(shape, count, factors, "1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))  \
+// With a in registers: pairs of float16 times a transposed b, or TF32.
+#define XKERN_FROM_REGISTERS(shape, count, factors)                                         \
+  DEVICE void wgmma(float (&d)[count], const u32 (&a)[4], u64 b, bool fresh) {              \
+    XKERN_WGMMA(shape "k16.f32.f16.f16", count, factors, ",1",                              \
+                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))                         \
+  }                                                                                         \
+  DEVICE void wgmma(float (&d)[count], const float (&a)[4], u64 b, bool fresh) {            \
+    XKERN_WGMMA(shape "k8.f32.tf32.tf32", count, factors, "",                               \
+                "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])),                     \
+                "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])), "l"(b))             \
   }
+XKERN_FROM_REGISTERS("m64n16", 8, "{%8,%9,%10,%11},%12")
+XKERN_FROM_REGISTERS("m64n32", 16, "{%16,%17,%18,%19},%20")
+XKERN_FROM_REGISTERS("m64n64", 32, "{%32,%33,%34,%35},%36")
+XKERN_FROM_REGISTERS("m64n128", 64, "{%64,%65,%66,%67},%68")
 DEVICE void wgmma(float (&d)[64], u64 a, u64 b, bool fresh) {
-  XKERN_WGMMA("m64n128k16", 64, "%64,%65", "0,0", "l"(a), "l"(b))
+  XKERN_WGMMA("m64n128k16.f32.f16.f16", 64, "%64,%65", ",0,0", "l"(a), "l"(b))
 }
-XKERN_FROM_REGISTERS("m64n16k16", 8, "{%8,%9,%10,%11},%12")
-XKERN_FROM_REGISTERS("m64n32k16", 16, "{%16,%17,%18,%19},%20")
-XKERN_FROM_REGISTERS("m64n64k16", 32, "{%32,%33,%34,%35},%36")
-    // clang-format on
+// clang-format on
 
-    // d = X Yᵀ over one chunk, for this warp's 16 rows. The whole warpgroup must call it.
-    template <int Steps>
-    DEVICE void multiply_points(float (&d)[64], const u8* x, const u8* y) {
-  const u64 a = descriptor(x + threadIdx.x / 128 * 64 * 16, kSlab, 128);
-  const u64 b = descriptor(y, kSlab, 128);
+// d = X Yᵀ over one chunk, for this warp's 16 rows. The whole warpgroup must call each product.
+template <int Steps>
+DEVICE void multiply_points(float (&d)[64], const u8* x, const u8* y) {
+  const u64 a = descriptor(x + warpgroup() * 64 * 16, kSlab, 128), b = descriptor(y, kSlab, 128);
   constexpr int kLow = kPlane<Steps> / 16, kStep = 2 * kSlab / 16;
   begin_products();
 #pragma unroll
@@ -90,40 +137,72 @@ XKERN_FROM_REGISTERS("m64n64k16", 32, "{%32,%33,%34,%35},%36")
   await_products(d);
 }
 
-// d = w Y over one chunk, with w in fragments of 16 columns. The whole warpgroup must call it.
+// `offset(n)` is that of step n in b, and `second` that of its low plane, both in bytes.
+template <int Count, int N, class A, class Offset>
+DEVICE void multiply_fragments(float (&d)[Count], const A (&high)[N][4], const A (&low)[N][4],
+                               u64 b, int second, Offset offset) {
+  begin_products();
+#pragma unroll
+  for (int n = 0; n < N; ++n) {
+    wgmma(d, low[n], b + offset(n) / 16, n == 0);
+    wgmma(d, high[n], b + (offset(n) + second) / 16, false);
+  }
+#pragma unroll
+  for (int n = 0; n < N; ++n) wgmma(d, high[n], b + offset(n) / 16, false);
+  await_products(d);
+}
+
+// d = w Y over one chunk, with w in fragments of 16 columns.
 template <int Steps>
 DEVICE void multiply_weights(float (&d)[8 * Steps], const u32 (&high)[8][4], const u32 (&low)[8][4],
                              const u8* y) {
-  const u64 b = descriptor(y, 128, kSlab);
-  begin_products();
-#pragma unroll
-  for (int h = 0; h < 8; ++h) {
-    wgmma(d, low[h], b + 16 * h, h == 0);
-    wgmma(d, high[h], b + 16 * h + kPlane<Steps> / 16, false);
-  }
-#pragma unroll
-  for (int h = 0; h < 8; ++h) wgmma(d, high[h], b + 16 * h, false);
-  await_products(d);
+  multiply_fragments(d, high, low, descriptor(y, 128, kSlab), kPlane<Steps>,
+                     [](int n) { return 256 * n; });
+}
+
+// d = K V over N / 2 groups, with K in fragments of 8 columns.
+template <int Width, int N>
+DEVICE void multiply_vectors(float (&d)[Width / 2], const float (&high)[N][4],
+                             const float (&low)[N][4], const u8* v) {
+  multiply_fragments(d, high, low, descriptor(v, 16 * Width, 128), kGroupBytes<Width> / 2,
+                     [](int n) { return n / 2 * kGroupBytes<Width> + n % 2 * 32 * Width; });
 }
 
 #else
 
-DEVICE void publish_to_tensor_cores() {}
+DEVICE void prepare_bulk_copies() {}
+DEVICE void commit_bulk() {}
+DEVICE void await_bulk(int) {}
+
+DEVICE void copy_bulk(void* shared, const void* global, int bytes) {
+  for (int n = 16 * threadIdx.x; n < bytes; n += 16 * kTileThreads) {
+    copy_async(static_cast<u8*>(shared) + n, static_cast<const u8*>(global) + n);
+  }
+}
+
+DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma_f16(d, a, b0, b1); }
+
+#if __CUDA_ARCH__ >= 800
+DEVICE void mma(float (&d)[4], const float (&a)[4], u32 b0, u32 b1) {
+  mma_tf32(d, a, __uint_as_float(b0), __uint_as_float(b1));
+}
+#endif
 
 // Adds a times the four matrices of b, two to each of the fragments that start at d.
-DEVICE void mma_twice(float* d, const u32 (&a)[4], const u32 (&b)[4]) {
+template <class A>
+DEVICE void mma_twice(float* d, const A (&a)[4], const u32 (&b)[4]) {
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
     float c[4] = {d[4 * n], d[4 * n + 1], d[4 * n + 2], d[4 * n + 3]};
-    mma_f16(c, a, b[2 * n], b[2 * n + 1]);
+    mma(c, a, b[2 * n], b[2 * n + 1]);
 #pragma unroll
     for (int e = 0; e < 4; ++e) d[4 * n + e] = c[e];
   }
 }
 
-// d[0..8) = Σ over N steps of a b, where `load(r, n, plane)` gives the fragments of b.
-template <int N, class Load>
-DEVICE void multiply_halves(float* d, const u32 (&high)[N][4], const u32 (&low)[N][4], Load load) {
+// 16 columns of d, summed over N steps. `load(r, n, plane)` gives the fragments of b.
+template <int N, class A, class Load>
+DEVICE void multiply_fragments(float* d, const A (&high)[N][4], const A (&low)[N][4], Load load) {
   u32 kept[N][4], rest[4];
 #pragma unroll
   for (int e = 0; e < 8; ++e) d[e] = 0;
@@ -138,11 +217,17 @@ DEVICE void multiply_halves(float* d, const u32 (&high)[N][4], const u32 (&low)[
   for (int n = 0; n < N; ++n) mma_twice(d, high[n], kept[n]);
 }
 
+// Where a lane points when `load_matrices` takes 16 lines from two neighbouring slabs.
+DEVICE int lane_offset(int slab) {
+  const int lane = threadIdx.x % kWarp;
+  return (lane / 16 * 8 + lane % 8) * 16 + lane / 8 % 2 * slab;
+}
+
 template <int Steps>
 DEVICE void multiply_points(float (&d)[64], const u8* x, const u8* y) {
   const int lane = threadIdx.x % kWarp;
   x += (warp_row() + lane % 16) * 16 + lane / 16 * kSlab;
-  y += (lane / 16 * 8 + lane % 8) * 16 + lane / 8 % 2 * kSlab;
+  y += lane_offset(kSlab);
   u32 high[Steps][4], low[Steps][4];
 #pragma unroll
   for (int n = 0; n < Steps; ++n) {
@@ -151,7 +236,7 @@ DEVICE void multiply_points(float (&d)[64], const u8* x, const u8* y) {
   }
 #pragma unroll
   for (int h = 0; h < 8; ++h) {
-    multiply_halves(d + 8 * h, high, low, [&](u32(&r)[4], int n, int plane) {
+    multiply_fragments(d + 8 * h, high, low, [&](u32(&r)[4], int n, int plane) {
       load_matrices(r, y + 256 * h + 2 * n * kSlab + plane * kPlane<Steps>);
     });
   }
@@ -164,8 +249,20 @@ DEVICE void multiply_weights(float (&d)[8 * Steps], const u32 (&high)[8][4], con
   y += lane % 16 * 16 + lane / 16 * kSlab;
 #pragma unroll
   for (int n = 0; n < Steps; ++n) {
-    multiply_halves(d + 8 * n, high, low, [&](u32(&r)[4], int h, int plane) {
+    multiply_fragments(d + 8 * n, high, low, [&](u32(&r)[4], int h, int plane) {
       load_transposed(r, y + 256 * h + 2 * n * kSlab + plane * kPlane<Steps>);
+    });
+  }
+}
+
+template <int Width, int N>
+DEVICE void multiply_vectors(float (&d)[Width / 2], const float (&high)[N][4],
+                             const float (&low)[N][4], const u8* v) {
+  v += lane_offset(16 * Width);
+#pragma unroll
+  for (int h = 0; h < Width / 16; ++h) {
+    multiply_fragments(d + 8 * h, high, low, [&](u32(&r)[4], int n, int plane) {
+      load_matrices(r, v + 256 * h + (n / 2 * 2 + plane) * (64 * Width) + n % 2 * 32 * Width);
     });
   }
 }

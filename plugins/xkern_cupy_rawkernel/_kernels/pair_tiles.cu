@@ -1,20 +1,41 @@
 // The pair primitives for any number of features and vectors.
 //
 // A block of 256 threads takes 128 rows and walks along a segment of columns, a tile at a time. A
-// source leaves each tile's s in registers, and a sink turns it into the result. The tile's
-// features come in chunks through two stages of shared memory: one is read while the other fills. A
-// moment walks through the chunks a second time, to multiply by the points.
+// source leaves each tile's s in registers, and a sink turns it into the result. The features come
+// in chunks through stages of shared memory: one is read while the next fills. A moment walks
+// through the chunks a second time, to multiply by the points.
+//
+// A source with three stages has a single chunk, and its two warpgroups take turns: they meet the
+// barrier at different points, so that one evaluates the profile while the other multiplies.
 #include "pair_differences.cuh"
 #include "pair_expansion.cuh"
+#include "pair_products.cuh"
 #include "pair_sinks.cuh"
+
+// Sets what the source cannot know: a symmetric matrix's diagonal, and the columns past the end.
+template <class Source, bool Matrix, class Values, class T>
+DEVICE void set_edges(Values& s, const Task& task, const Tile<T>& tile) {
+  using P = typename Source::P;
+  if (Matrix && Source::kExpands && !P::kDot && task.p.symmetric && tile.first == task.row) {
+    Values::each([&](int r, int n) {
+      if (Values::column(n) == own_row(r) && s(r, n) == s(r, n)) s(r, n) = 0;
+    });
+  }
+  if (tile.count < Source::kColumns) {
+    Values::each([&](int r, int n) {
+      if (Values::column(n) >= tile.count) s(r, n) = P::padding();
+    });
+  }
+}
 
 template <class Source, class Drain, int Blocks>
 __global__ void __launch_bounds__(kTileThreads, Blocks)
     pair_tiles(const __grid_constant__ Window window, const __grid_constant__ Problem problem) {
   using P = typename Source::P;
   using T = typename P::T;
-  using Values = typename Source::Values;
-  constexpr int kColumns = Source::kColumns;
+  constexpr int kColumns = Source::kColumns, kStages = Source::kStages;
+  constexpr bool kTensorCores = Source::kExpands || Drain::kUsesTensorCores;
+  constexpr bool kTakeTurns = kStages == 3;
 
   Task task(window, problem, kTileRows);
   if (Drain::kIsMatrix && problem.symmetric && task.column < task.row) {
@@ -27,8 +48,9 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
     return;
   }
 
-  T* const offsets = dynamic_shared<T>();
-  u8* const shared = reinterpret_cast<u8*>(offsets + 2 * kColumns);
+  T* const offsets = reinterpret_cast<T*>(dynamic_shared<u8>() + kHeaderBytes);
+  u8* const shared = reinterpret_cast<u8*>(offsets + (P::kOffsets ? kStages * kColumns : 0));
+  if (kTensorCores) prepare_bulk_copies();
   const P profile(task, Source::kMayDefer);
   Source source(task, profile, shared);
   Drain sink(task, profile, shared + source.shared_bytes());
@@ -36,66 +58,61 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
   const int chunks = source.chunks(), tiles = (task.columns + kColumns - 1) / kColumns;
   const int steps = Drain::kIsMoment && chunks > 1 ? 2 * chunks : chunks;
   auto tile_at = [&](int number) {
-    return Tile<T>{task.column + number * kColumns, min(task.columns - number * kColumns, kColumns),
-                   number, offsets + number % 2 * kColumns};
+    const int first = number * kColumns, buffer = u32(number) % kStages;
+    return Tile<T>{task.column + first, min(task.columns - first, kColumns), number, buffer,
+                   offsets + buffer * kColumns};
   };
   auto fetch = [&](int number, int step, int slot) {
     const Tile<T> tile = tile_at(number);
-    source.fetch(tile, step < chunks ? step : step - chunks, slot, step < chunks);
-    if (step == 0) {
-      sink.fetch(tile);
-      if (P::kOffsets && window.arrays[kC]) {
-        stage_panel<kColumns>(offsets + number % 2 * kColumns, task[kC], tile.first, tile.count, 0,
-                              1, 1);
-      }
+    source.fetch(tile, step < chunks ? step : step - chunks, kTakeTurns ? tile.buffer : slot,
+                 step < chunks);
+    if (step == 0) sink.fetch(tile);
+    if (step == 0 && P::kOffsets) {
+      stage_line<kColumns>(offsets + tile.buffer * kColumns, task, kC, tile.first, tile.count);
     }
     copy_commit();
+    if (kTensorCores) commit_bulk();
   };
 
   int slot = 1;
   // Waits for the given step, and starts to fetch the one after it.
   auto advance = [&](int number, int step) {
     copy_wait<0>();
-    if (Source::kExpands) publish_to_tensor_cores();
-    __syncthreads();  // This stage is whole, and everyone has left the other.
+    if (kTensorCores) await_bulk(slot ^ 1);
+    named_barrier(1, kTileThreads);  // This stage is whole, and everyone has left the next.
     const bool last = step + 1 == steps;
     if (number + last < tiles) fetch(number + last, last ? 0 : step + 1, slot);
     slot ^= 1;
   };
 
-  if (P::kOffsets && !window.arrays[kC] && threadIdx.x < 2 * kColumns) offsets[threadIdx.x] = 0;
   fetch(0, 0, 0);
+  if (kTakeTurns) advance(0, 0);
 #pragma unroll 1
   for (int number = 0; number < tiles; ++number) {
     const Tile<T> tile = tile_at(number);
-    Values s;
-    advance(number, 0);
-    source.add(s, 0, slot);
+    auto stage = [&] { return kTakeTurns ? tile.buffer : slot; };
+    auto take_turn = [&](int group) {
+      if (kTakeTurns && warpgroup() == group && number + 1 < tiles) advance(number + 1, 0);
+    };
+    typename Source::Values s;
+    if (!kTakeTurns) advance(number, 0);
+    source.add(s, 0, stage());
 #pragma unroll 1
     for (int chunk = 1; chunk < chunks; ++chunk) {
       advance(number, chunk);
       source.add(s, chunk, slot);
     }
+    take_turn(0);
     source.complete(s, tile);
-    if constexpr (Drain::kIsMatrix && Source::kExpands && !P::kDot) {
-      if (problem.symmetric && tile.first == task.row) {
-        Values::each([&](int r, int n) {
-          if (Values::column(n) == own_row(r) && s(r, n) == s(r, n)) s(r, n) = 0;
-        });
-      }
-    }
-    if (tile.count < kColumns) {
-      Values::each([&](int r, int n) {
-        if (Values::column(n) >= tile.count) s(r, n) = P::padding();
-      });
-    }
-    if (Source::kExpands || warp_row() < task.rows) sink.consume(s, tile);
+    set_edges<Source, Drain::kIsMatrix>(s, task, tile);
+    if (kTensorCores || warp_row() < task.rows) sink.consume(s, tile);
+    if constexpr (Drain::kIsMoment) source.begin_moment(s, tile);
+    take_turn(1);
     if constexpr (Drain::kIsMoment) {
-      source.begin_moment(s, tile);
 #pragma unroll 1
       for (int chunk = 0; chunk < chunks; ++chunk) {
         if (chunks > 1) advance(number, chunks + chunk);
-        source.add_moment(s, tile, chunk, slot);
+        source.add_moment(s, tile, chunk, stage());
       }
     }
   }

@@ -17,10 +17,11 @@ KERNELS = [
     ),
     Kernel(
         "pair_tiles.cu",
-        f"pair_tiles<Expansion<{_GAUSSIAN}, 2, true, true>, Products<{_GAUSSIAN}, 128, 1>, 2>",
+        f"pair_tiles<Expansion<{_GAUSSIAN}, 2, true, true>, Products<{_GAUSSIAN}, 128, 16>, 1>",
         since=80,
     ),
     Kernel("pair_prepare.cu", f"pair_survey<{_GAUSSIAN}, float, Half>", since=80),
     Kernel("pair_prepare.cu", "pair_pack<float, false>", since=80),
+    Kernel("pair_prepare.cu", "pair_pack_vectors<float>", since=80),
     Kernel("pair_merge.cu", "pair_merge<float, true, 32>"),
 ]
