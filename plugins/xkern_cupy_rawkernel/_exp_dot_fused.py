@@ -43,7 +43,9 @@ def streams_plan(gpu: Gpu, problem: Problem, budget: int) -> Plan:
     else:
         turn = problem.columns > problem.rows
     p = problem.transposed() if turn else problem
-    rows, steps = (1, 4) if p.rows < 3 else (4, 1) if short else (4, 4)
+    # Four rows of four float64 would not fit in the registers.
+    most = 4 if p.working == "float32" else 2
+    rows, steps = (1, 4) if p.rows < 3 else (4, 1) if short else (most, 4)
     inner = 1
     if short or p.left.rows_are_adjacent:
         inner = min(32, power_of_two_above(ceil_div(p.rows, rows)))
@@ -51,9 +53,9 @@ def streams_plan(gpu: Gpu, problem: Problem, budget: int) -> Plan:
     teams = p.groups * bands * p.columns * inner
 
     passes = ceil_div(p.depth, steps)
-    wanted = 3 * gpu.multiprocessors * THREADS
+    wanted = 2 * gpu.multiprocessors * THREADS
     # Fewer than 8 lanes would use only part of each cache line.
-    lanes = max(passes // _PASSES, wanted // (2 * teams), 8 if inner == 1 else 1)
+    lanes = max(passes // _PASSES, wanted // teams // 2 + 1, 8 if inner == 1 else 1)
     lanes = min(power_of_two_above(min(lanes, passes)), THREADS // inner)
     blocks = ceil_div(teams * lanes, THREADS)
     slice_bytes = p.results * 2 * ITEMSIZE[p.working]

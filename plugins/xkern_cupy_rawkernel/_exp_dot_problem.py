@@ -78,7 +78,9 @@ class Problem:
         native = all(x.packed and x.layout and x.layout.dtype == self.working for x in given)
         if self.depth % 4 or not native:
             return "kAny"
-        return "kPacked" if any(side.weight.layout for side in sides) else "kBare"
+        return (
+            "kBare" if all(x.exponent.layout and not x.weight.layout for x in sides) else "kPacked"
+        )
 
     def address_order(self) -> Callable[[Sequence[int]], Sequence[int]]:
         """Puts a plan's addresses in the order of the kernels' parameters."""

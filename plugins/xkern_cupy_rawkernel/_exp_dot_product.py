@@ -30,10 +30,6 @@ def factors_kernel(working: str, access: str) -> Kernel:
     return Kernel("exp_dot_product.cu", entry, since=SINCE)
 
 
-def product_kernel(working: str, stages: int) -> Kernel:
-    return Kernel("exp_dot_product.cu", f"exp_dot_product<{CTYPE[working]}, {stages}>", since=SINCE)
-
-
 def largest_panel(p: Problem, budget: int) -> Panel | None:
     """The panel that needs the fewest passes within `budget`, or None if no tile fits."""
     room = budget // (tensor.row_bytes(p.working, p.depth) + 4)
@@ -53,16 +49,16 @@ def largest_panel(p: Problem, budget: int) -> Panel | None:
 def product_plan(gpu: Gpu, p: Problem, panel: Panel) -> Plan:
     """Factors and their product for each panel, and then one launch of repairs."""
     top, least = tensor.certificate(p.working, p.depth)
-    stages, row_bytes = tensor.stages(gpu), tensor.row_bytes(p.working, p.depth)
+    core, row_bytes = tensor.Core.best(gpu, p.working), tensor.row_bytes(p.working, p.depth)
     left = _bind_factors(gpu, p, p.left, p.rows, (panel.groups, panel.rows), top)
     right = _bind_factors(gpu, p, p.right, p.columns, (panel.groups, panel.columns), top)
     product = gpu.bind(
-        product_kernel(p.working, stages),
+        core.kernel("exp_dot", p.working),
         grid=(panel.rows // TILE_ROWS * panel.columns // TILE_COLUMNS[p.working], panel.groups),
         block=THREADS,
         pointers=14,
         constants=(p.struct(), panel.rows, panel.columns, least),
-        shared=stages * tensor.STAGE_BYTES,
+        shared=core.shared_bytes,
     )
     repair, order = bind_tiles(gpu, p, repair=True), p.address_order()
     sizes = [panel.groups * n * each for n in panel[1:] for each in (row_bytes, 4)]

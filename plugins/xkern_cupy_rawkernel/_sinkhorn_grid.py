@@ -20,9 +20,9 @@ def grid_kernel(name: str, working: str) -> Kernel:
     return Kernel("sinkhorn_grid.cu", f"sinkhorn_{name}<{CTYPE[working]}>")
 
 
-def product_kernel(name: str, *arguments: str | int) -> Kernel:
-    listed = ", ".join(CTYPE.get(str(x), str(x)) for x in arguments)
-    return Kernel("sinkhorn_product.cu", f"sinkhorn_{name}<{listed}>", since=tensor.SINCE)
+def product_kernel(name: str, working: str, format_: str) -> Kernel:
+    entry = f"sinkhorn_{name}<{CTYPE[working]}, {CTYPE[format_]}>"
+    return Kernel("sinkhorn_product.cu", entry, since=tensor.SINCE)
 
 
 def _half_steps(p: Transport) -> Iterator[tuple[int, int]]:
@@ -117,7 +117,7 @@ class Products:
 
     def _bind(self, side: int) -> tuple[Launch, Launch, Launch]:
         gpu, p, shape = self._gpu, self._p, self._shapes[side]
-        types, stages = (p.spec.working, self.format), tensor.stages(gpu)
+        types, core = (p.spec.working, self.format), tensor.Core.best(gpu, self.format)
         layouts = p.struct(lambda side: p.teams(side, 8 * p.sizes[side]))
         inner, lanes = tensor.factor_teams(p.cost(side).rows_are_adjacent, p.sizes[1 - side])
         tile = tensor.TILE_ROWS * tensor.TILE_COLUMNS[self.format]
@@ -129,12 +129,12 @@ class Products:
             constants=(layouts, side, shape, (inner, lanes)),
         )
         product = gpu.bind(
-            product_kernel("product", self.format, stages),
+            core.kernel("sinkhorn", p.spec.working),
             grid=(shape.height * shape.width // tile, shape.slices),
             block=THREADS,
             pointers=3,
             constants=(shape,),
-            shared=stages * tensor.STAGE_BYTES,
+            shared=core.shared_bytes,
         )
         update = gpu.bind(
             product_kernel("update", *types),

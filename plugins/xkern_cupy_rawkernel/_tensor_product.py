@@ -1,11 +1,13 @@
-"""The host's side of `tensor_product.cuh`. A format is named by the type whose values it holds."""
+"""The host's side of `factors.cuh` and `tensor_product.cuh`. A format is named by its type."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 
 from xkern_cupy_rawkernel._patches import THREADS, power_of_two_above
-from xkern_cupy_rawkernel._runtime import Gpu, ceil_div
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, ceil_div
 
 SINCE = 80
 """The first compute capability whose tensor cores take bfloat16 and float64."""
@@ -14,8 +16,9 @@ TILE_ROWS = 128
 TILE_COLUMNS = {"float32": 128, "float64": 64}
 FORMAT_NAMES = {"float32": "split bfloat16", "float64": "float64"}
 CHUNK = 32
-STAGE_BYTES = 48 * 1024
 
+_WARPGROUPS = "SplitByWarpgroups"
+_STAGE_BYTES = 48 * 1024
 _CHUNK_BYTES = {"float32": 192, "float64": 256}
 _MOST_SCRATCH = 256 * 2**20
 
@@ -30,9 +33,27 @@ def row_bytes(format_: str, depth: int) -> int:
     return ceil_div(depth, CHUNK) * _CHUNK_BYTES[format_]
 
 
-def stages(gpu: Gpu) -> int:
-    """How many chunks a block holds in shared memory."""
-    return min(gpu.max_shared // STAGE_BYTES, 4)
+class Core(NamedTuple):
+    """The struct that multiplies a chunk, and how many chunks a block holds in shared memory."""
+
+    name: str
+    stages: int
+
+    @classmethod
+    def best(cls, gpu: Gpu, format_: str) -> Core:
+        split = _WARPGROUPS if gpu.capability == 90 else "SplitByWarps"
+        stages = min(gpu.max_shared // _STAGE_BYTES, 4)
+        return cls("DoubleByWarps" if format_ == "float64" else split, stages)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * _STAGE_BYTES
+
+    def kernel(self, primitive: str, working: str) -> Kernel:
+        """The kernel `{primitive}_product` on this core."""
+        entry = f"{primitive}_product<{CTYPE[working]}, {self.name}, {self.stages}>"
+        kernel = Kernel(f"{primitive}_product.cu", entry, since=SINCE)
+        return kernel._replace(since=90, until=90) if self.name == _WARPGROUPS else kernel
 
 
 def certificate(format_: str, depth: int) -> tuple[int, float]:

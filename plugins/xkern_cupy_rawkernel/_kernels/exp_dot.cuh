@@ -31,16 +31,17 @@ DEVICE W finish(const Layouts& is, Scaled<W> sum, W exponent, W weight) {
   if (exponent == -infinity<W>() || weight == 0 || sum.power < kZeroBand) {
     return is.log ? -infinity<W>() : 0;
   }
-  int power;
-  W mantissa = frexp(sum.mantissa, &power);
+  auto [mantissa, power] = split_number(sum.mantissa);
   power += sum.power;
   if (is.log) {
     if (sum.power < -2 * kHighPower<W>) return not_a_number<W>();
     return fma(W(power), W(kLn2), log(mantissa)) + exponent;
   }
   const Scaled<W> outer = weighted(split_exp(exponent), is.sign < 0 ? -weight : weight);
-  mantissa *= outer.mantissa;
-  return is_finite(mantissa) ? ldexp(mantissa, power + outer.power) : not_a_number<W>();
+  const W value = ldexp(sum.mantissa == 0 ? 0 : mantissa * outer.mantissa, power + outer.power);
+  // A result that is wider than the working type may hold what has overflowed here.
+  const bool known = is_finite(outer.mantissa) && (is_finite(value) || is.result.dtype != kF64);
+  return known ? value : not_a_number<W>();
 }
 
 // Writes a patch of results, and returns bit `r * N + n` set for each that is not yet known.

@@ -23,19 +23,19 @@ __global__ void __launch_bounds__(kThreads, kSame<W, float> ? 3 + (Known != kAny
   write_factors<W, W, R>(matrix, row, depth, top, teams, [&](i64 k, Scaled<W>(&x)[R][4]) {
     const Patch patch{group, first_row + row, teams.count(), rows, k, depth};
     Factors<W, R, 4, Known> found;
-    found.load(side, patch);
-    found.split(side, patch);
+    Reader<W, R, 4, Known>(side, patch).next(found);
+    found.split(side, depth - k);
     for_each<R, 4>([&](int r, int n) { x[r][n] = found.at[r][n]; });
   });
 }
 
 // Rows of the matrices that lie beyond the sides hold anything, and reach no result.
-template <class W, int Stages>
+template <class W, class Core, int Stages>
 __global__ void __launch_bounds__(kThreads, 1)
     exp_dot_product(EXP_DOT_OPERANDS, const Piece* left, const int* left_peaks, const Piece* right,
                     const int* right_peaks, i64 first_group, i64 first_row, i64 first_column,
                     const __grid_constant__ Layouts is, i64 height, i64 width, double least) {
-  using Tile = TileProduct<W, Stages>;
+  using Tile = TileProduct<W, Core, Stages>;
   const Problem p = EXP_DOT_PROBLEM(is);
   const u32 down = height / Tile::kRows;
   const i64 row = i64(blockIdx.x % down) * Tile::kRows;

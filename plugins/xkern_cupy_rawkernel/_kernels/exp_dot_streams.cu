@@ -7,8 +7,7 @@
 #include "exp_dot.cuh"
 
 template <class W, int R, int N, Access Left, Access Right>
-__global__ void __launch_bounds__(kThreads,
-                                  kSame<W, float> && (Left == kBare || R * N < 16) ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, kSame<W, float> && R * N < 16 ? 3 : 2)
     exp_dot_streams(EXP_DOT_OPERANDS, Scaled<W>* partial, const __grid_constant__ Layouts is,
                     Teams teams, i64 bands, i64 slice) {
   const Problem p = EXP_DOT_PROBLEM(is);
@@ -20,15 +19,23 @@ __global__ void __launch_bounds__(kThreads,
 
   ScaledSum<W> sums[R];
   const i64 stop = active ? min(is.depth, (blockIdx.y + 1) * slice) : 0;
-  for (i64 k = blockIdx.y * slice + teams.lane() * N; k < stop; k += teams.lanes * N) {
-    const Patch rows{group, row, teams.inner, is.rows, k, is.depth};
-    const Patch one{group, column, 1, is.columns, k, is.depth};
-    Factors<W, R, N, Left> left;
-    Factors<W, 1, N, Right> right;
-    left.load(p.left, rows);
-    right.load(p.right, one);
-    right.split(p.right, one);
-    left.split(p.left, rows);
+  const i64 first = blockIdx.y * slice + teams.lane() * N, step = teams.lanes * N;
+  Reader<W, R, N, Left> rows(p.left, {group, row, teams.inner, is.rows, first, is.depth});
+  Reader<W, 1, N, Right> one(p.right, {group, column, 1, is.columns, first, is.depth});
+  // Where the registers suffice, the next loads are in flight during the arithmetic.
+  constexpr bool kAhead = kSame<W, float> && Left == kBare;
+  Factors<W, R, N, Left> left, next_left;
+  Factors<W, 1, N, Right> right, next_right;
+  if (kAhead && first < stop) rows.next(next_left, step), one.next(next_right, step);
+  for (i64 k = first; k < stop; k += step) {
+    if constexpr (kAhead) {
+      left = next_left, right = next_right;
+      if (k + step < stop) rows.next(next_left, step), one.next(next_right, step);
+    } else {
+      rows.next(left, step), one.next(right, step);
+    }
+    right.split(p.right, Right == kAny ? is.depth - k : N);
+    left.split(p.left, Left == kAny ? is.depth - k : N);
 #pragma unroll
     for (int r = 0; r < R; ++r) {
       auto power = [&](int n) { return left.at[r][n].power + right.at[0][n].power; };
@@ -42,20 +49,30 @@ __global__ void __launch_bounds__(kThreads,
     }
   }
 
-  Scaled<W> totals[R], results[R][1];
+  Scaled<W> totals[R];
   for_each<R, 1>([&](int r, int) { totals[r] = sums[r].value(); });
-  teams.reduce(totals, [](Scaled<W> x, Scaled<W> y) { return x + y; });
-  const Patch at{group, row, teams.inner, is.rows, column, is.columns};
-  u32 unknown = 0;
-  if (active && teams.lane() == 0) {
+  teams.add_up(totals);
+  // A team's lanes share its results between them. Where there is no depth to speak of, a team is
+  // one thread, which finishes them together so that their loads overlap.
+  constexpr int kOwn = N == 1 ? R : 1;
+  for (int done = 0; done < R; done += teams.lanes * kOwn) {
+    const int own = done + teams.lane() * kOwn;
+    const Patch at{group, row + own * teams.inner, teams.inner, is.rows, column, is.columns};
+    Scaled<W> results[kOwn][1];
     for_each<R, 1>([&](int r, int) {
-      results[r][0] = totals[r];
-      const i64 result = (group * is.rows + at.row_at(r)) * is.columns + column;
-      if (gridDim.y > 1 && at.holds(r, 0)) partial[result * gridDim.y + blockIdx.y] = totals[r];
+      if (r < kOwn || r == own) results[r % kOwn][0] = totals[r];
     });
-    if (gridDim.y == 1) unknown = finish_patch(p, at, results);
+    u32 unknown = 0;
+    if (active && own < R && at.holds(0, 0)) {
+      const i64 result = (group * is.rows + at.row) * is.columns + column;
+      if (N > 1 && gridDim.y > 1) {
+        partial[result * gridDim.y + blockIdx.y] = results[0][0];
+      } else {
+        unknown = finish_patch(p, at, results);
+      }
+    }
+    settle<1>(p, at, unknown);
   }
-  settle<1>(p, at, unknown);
 }
 
 // One warp for each result.

@@ -44,6 +44,9 @@ DEVICE void add_run(ScaledSum<W> (&sums)[4][4], const Panel<W>& left, const Pane
     for_each<4, 4>(
         [&](int r, int n) { peak[r][n] = max(peak[r][n], left_power[r] + right_power[n]); });
   }
+  bool ignored = true;
+  for_each<4, 4>([&](int r, int n) { ignored &= sums[r][n].ignores(peak[r][n]); });
+  if (ignored) return;
   for_each<4, 4>([&](int r, int n) { sums[r][n].raise(peak[r][n]); });
 #pragma unroll 4
   for (int k = 0; k < kRun; ++k) {
@@ -84,12 +87,12 @@ __global__ void __launch_bounds__(kThreads, kSame<W, float> ? 2 : 1)
       const Patch rows = Panel<W>::patch(group, row, is.rows, k, is.depth);
       const Patch columns = Panel<W>::patch(group, column, is.columns, k, is.depth);
       Factors<W, 2, 4, Known> left, right;
-      left.load(p.left, rows);
-      right.load(p.right, columns);
+      Reader<W, 2, 4, Known>(p.left, rows).next(left);
+      Reader<W, 2, 4, Known>(p.right, columns).next(right);
       __syncthreads();  // The last run has been summed.
-      left.split(p.left, rows);
+      left.split(p.left, is.depth - rows.column);
       panels[0].put(left);
-      right.split(p.right, columns);
+      right.split(p.right, is.depth - columns.column);
       panels[1].put(right);
       __syncthreads();  // Both panels are whole.
       add_run(sums, panels[0], panels[1], i, j);

@@ -49,23 +49,35 @@ DEVICE void for_each(Body body) {
 template <class W>
 constexpr DType kCode = kSame<W, float> ? kF32 : kF64;
 
+template <class T, int R, int N>
+DEVICE void load_bits(T (&x)[R][N], const T* p, const Strided& s, const Patch& at) {
+  if (at.column + N > at.columns) {
+    for_each<R, N>([&](int r, int n) { x[r][n] = p[at.offset(s, r, n)]; });
+  } else if (N % 4 == 0 && s.packed) {
+    for_each<R, 1>([&](int r, int) { load_vector(x[r], p + at.row_offset(s, r) + at.column); });
+  } else {
+    for_each<R, 1>([&](int r, int) {
+      const T* element = p + at.offset(s, r, 0);
+      for_each<1, N>([&](int, int n) { x[r][n] = *element, element += s.column; });
+    });
+  }
+}
+
 // The branches are outside the loops, so that all of a patch's loads are in flight together.
 template <class W, int R, int N>
 DEVICE void load_patch(W (&x)[R][N], const void* data, const Strided& s, const Patch& at, W fill) {
   if (!data) {
     for_each<R, N>([&](int r, int n) { x[r][n] = fill; });
   } else if (s.dtype == kCode<W>) {
-    const W* p = static_cast<const W*>(data);
-    if (N % 4 == 0 && s.packed && at.column + N <= at.columns) {
-      for_each<R, 1>([&](int r, int) { load_vector(x[r], p + at.row_offset(s, r) + at.column); });
-    } else {
-      for_each<R, N>([&](int r, int n) { x[r][n] = p[at.offset(s, r, n)]; });
-    }
+    load_bits(x, static_cast<const W*>(data), s, at);
   } else if (kSame<W, float> && (s.dtype == kF16 || s.dtype == kBF16)) {
-    for_each<R, N>([&](int r, int n) {
-      const u16 bits = static_cast<const u16*>(data)[at.offset(s, r, n)];
-      x[r][n] = s.dtype == kF16 ? convert<W>(Half{bits}) : convert<W>(BFloat16{bits});
-    });
+    u16 bits[R][N];
+    load_bits(bits, static_cast<const u16*>(data), s, at);
+    if (s.dtype == kF16) {
+      for_each<R, N>([&](int r, int n) { x[r][n] = convert<W>(Half{bits[r][n]}); });
+    } else {
+      for_each<R, N>([&](int r, int n) { x[r][n] = convert<W>(BFloat16{bits[r][n]}); });
+    }
   } else {
     W slow[R * N];
 #pragma unroll 1
@@ -77,7 +89,8 @@ DEVICE void load_patch(W (&x)[R][N], const void* data, const Strided& s, const P
 }
 
 // What is known of a side when its kernel is compiled, which saves many registers. A kPacked one
-// has packed operands of the working type, with whole vectors to a row. kBare has no weight either.
+// has packed operands of the working type, with whole vectors to a row. A kBare one is
+// also just an exponent.
 enum Access { kAny, kPacked, kBare };
 
 // A patch of one side, from its loads to its factors `weight * exp(sign * exponent)`.
@@ -86,25 +99,10 @@ struct Factors {
   W exponent[R][N], weight[R][N];
   Scaled<W> at[R][N];
 
-  static DEVICE void read(W (&x)[R][N], const void* data, const Strided& s, const Patch& patch) {
-    if constexpr (Known != kAny) {
-      const W* p = static_cast<const W*>(data) + min(patch.column, patch.columns - N);
-      for_each<R, 1>([&](int r, int) { load_vector(x[r], p + patch.row_offset(s, r)); });
-    } else {
-      load_patch(x, data, s, patch, W(0));
-    }
-  }
-
-  DEVICE void load(const Side& side, const Patch& patch) {
-    for_each<R, N>([&](int r, int n) { exponent[r][n] = 0; });
-    if (side.exponent) read(exponent, side.exponent, side.layout.exponent, patch);
-    if (Known != kBare && side.weight) read(weight, side.weight, side.layout.weight, patch);
-  }
-
-  // Columns beyond the edge become zeros.
-  DEVICE void split(const Side& side, const Patch& patch) {
+  // Only the first `columns` are real. The others become zeros.
+  DEVICE void split(const Side& side, i64 columns) {
     const W sign = side.layout.sign < 0 ? -1 : 1;
-    bool moderate = kSame<W, float>;
+    bool moderate = true;
     for_each<R, N>([&](int r, int n) { moderate &= fabs(exponent[r][n]) <= kHighExponent<W>; });
     if (moderate) {
       for_each<R, N>([&](int r, int n) { at[r][n] = split_moderate_exp(exponent[r][n], sign); });
@@ -114,23 +112,66 @@ struct Factors {
     if (Known != kBare && side.weight) {
       for_each<R, N>([&](int r, int n) { at[r][n] = weighted(at[r][n], weight[r][n]); });
     }
-    if (patch.column + N > patch.columns) {
+    if (columns < N) {
       for_each<R, N>([&](int r, int n) {
-        if (Known != kAny || patch.column + n >= patch.columns) at[r][n] = {0, kZeroPower};
+        if (Known != kAny || n >= columns) at[r][n] = {0, kZeroPower};
       });
     }
   }
 };
+
+// Loads patches of the same rows of a side at ever later columns, `step` apart.
+template <class W, int R, int N, Access Known>
+struct Reader {
+  const Side& side;
+  Patch at;
+  const W *exponents[R], *weights[R];
+
+  DEVICE Reader(const Side& side, const Patch& first) : side(side), at(first) {
+    const i64 column = min(at.column, at.columns - N);
+    for_each<R, 1>([&](int r, int) {
+      auto start = [&](const void* data, const Strided& s) {
+        return static_cast<const W*>(data) + at.row_offset(s, r) + column;
+      };
+      exponents[r] = start(side.exponent, side.layout.exponent);
+      weights[r] = start(side.weight, side.layout.weight);
+    });
+  }
+
+  // Only the first patch may lie wholly beyond the edge.
+  DEVICE void next(Factors<W, R, N, Known>& x, i64 step = 0) {
+    auto read = [&](W(&to)[R][N], const void* data, const Strided& s, const W*(&rows)[R]) {
+      if constexpr (Known == kAny) {
+        load_patch(to, data, s, at, W(0));
+      } else {
+        for_each<R, 1>([&](int r, int) { load_vector(to[r], rows[r]), rows[r] += step; });
+      }
+    };
+    if (Known == kBare || side.exponent) {
+      read(x.exponent, side.exponent, side.layout.exponent, exponents);
+    } else {
+      for_each<R, N>([&](int r, int n) { x.exponent[r][n] = 0; });
+    }
+    if (Known != kBare && side.weight) read(x.weight, side.weight, side.layout.weight, weights);
+    at.column += step;
+  }
+};
+
+template <class T>
+DEVICE T shuffle_xor(T x, int step) {
+  return __shfl_xor_sync(kAllLanes, x, step);
+}
 
 // How a block's threads share rows and the depth: `lanes` threads sum one row together, and
 // `inner` neighbouring threads take neighbouring rows. Both are powers of two.
 struct Teams {
   i64 inner, lanes;
 
-  DEVICE int count() const { return kThreads / int(lanes); }
-  DEVICE int lane() const { return threadIdx.x / int(inner) & int(lanes - 1); }
+  static DEVICE int over(int x, i64 power_of_two) { return x >> (__ffs(int(power_of_two)) - 1); }
+  DEVICE int count() const { return over(kThreads, lanes); }
+  DEVICE int lane() const { return over(threadIdx.x, inner) & int(lanes - 1); }
   DEVICE int team() const {
-    return threadIdx.x / int(inner * lanes) * int(inner) + (threadIdx.x & int(inner - 1));
+    return over(threadIdx.x, inner * lanes) * int(inner) + (threadIdx.x & int(inner - 1));
   }
 
   // Combines each team's values in a fixed tree. The whole block calls it.
@@ -147,5 +188,17 @@ struct Teams {
       __syncthreads();  // This one has been written.
       for_each<R, 1>([&](int r, int) { x[r] = op(x[r], exchange[r][threadIdx.x ^ step]); });
     }
+  }
+
+  template <class W, int R>
+  DEVICE void add_up(Scaled<W> (&x)[R]) const {
+    int powers[R];
+    W sums[R];
+    for_each<R, 1>([&](int r, int) { powers[r] = x[r].power; });
+    reduce(powers, [](int a, int b) { return max(a, b); });
+    for_each<R, 1>(
+        [&](int r, int) { sums[r] = x[r].mantissa * power_of_two<W>(x[r].power - powers[r]); });
+    reduce(sums, [](W a, W b) { return a + b; });
+    for_each<R, 1>([&](int r, int) { x[r] = {sums[r], powers[r]}; });
   }
 };

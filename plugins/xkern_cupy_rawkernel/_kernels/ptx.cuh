@@ -60,6 +60,13 @@ DEVICE u32 half_pair(float first, float second) {
 #endif
 }
 
+// a * b + c, which the compiler cannot rearrange into more instructions.
+DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+  u32 d;
+  asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
 // Belongs in the body of every loop that waits for another thread's write.
 DEVICE void spin_pause() { asm volatile("nanosleep.u32 20;" ::: "memory"); }
 

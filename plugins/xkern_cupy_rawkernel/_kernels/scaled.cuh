@@ -23,20 +23,23 @@ constexpr int kHighPower = kSame<W, float> ? 1 << 20 : 1 << 25;
 constexpr int kZeroPower = -(1 << 29);
 constexpr int kZeroBand = kZeroPower + (1 << 27);
 
-// 2^(biased - kBias) for `biased` from 1 to twice kBias, and 0 for 0.
+// The last place of the exponent, in the 32 bits that hold it.
 template <class W>
-DEVICE W from_biased(u32 biased) {
+constexpr u32 kUnit = kSame<W, float> ? 1 << 23 : 1 << 20;
+
+template <class W>
+DEVICE W from_high_word(u32 word) {
   if constexpr (kSame<W, float>) {
-    return __uint_as_float(biased << 23);
+    return __uint_as_float(word);
   } else {
-    return __hiloint2double(biased << 20, 0);
+    return __hiloint2double(word, 0);
   }
 }
 
 // 2^power for a power up to kBias, or 0 where that is subnormal.
 template <class W>
 DEVICE W power_of_two(int power) {
-  return from_biased<W>(max(power + kBias<W>, 0));
+  return from_high_word<W>(max(power + kBias<W>, 0) * kUnit<W>);
 }
 
 template <class W>
@@ -54,7 +57,13 @@ DEVICE Scaled<float> split_moderate_exp(float x, float sign = 1) {
 DEVICE Scaled<double> split_moderate_exp(double x, double sign = 1) {
   constexpr double magic = 0x1.8p52, ln2_rest = 2.3190468138462996e-17;
   const double rounded = fma(x, sign * kLog2E, magic), n = magic - rounded;
-  return {exp(fma(n, ln2_rest, fma(n, kLn2, sign * x))), __double2loint(rounded)};
+  const double rest = fma(n, ln2_rest, fma(n, kLn2, sign * x));
+  // Taylor's series, whose next term is under a tenth of the last place.
+  double sum = 0, factorial = 6227020800;
+#pragma unroll
+  for (int degree = 13; degree >= 0; factorial /= max(degree--, 1))
+    sum = fma(sum, rest, 1 / factorial);
+  return {sum, __double2loint(rounded)};
 }
 
 // exp(x), for any x.
@@ -67,13 +76,33 @@ DEVICE Scaled<W> split_exp(W x) {
   return y;
 }
 
+// As frexp, in fewer instructions: the mantissa of 0 is arbitrary, and that of an infinity is NaN.
+template <class W>
+DEVICE Scaled<W> split_number(W x) {
+  constexpr u32 field = (2 * kBias<W> + 1) * kUnit<W>;
+  const bool subnormal = fabs(x) < from_high_word<W>(kUnit<W>);
+  const W normal = x * (subnormal ? W(0x1p64) : W(1));
+  auto halved = [](u32 word) { return (word & ~field) | (kBias<W> - 1) * kUnit<W>; };
+  u32 word;
+  W mantissa;
+  if constexpr (kSame<W, float>) {
+    word = __float_as_uint(normal);
+    mantissa = __uint_as_float(halved(word));
+  } else {
+    word = __double2hiint(normal);
+    mantissa = __hiloint2double(halved(word), __double2loint(normal));
+  }
+  return {fma(x, W(0), mantissa),
+          int((word & field) / kUnit<W>) - kBias<W> + (subnormal ? -63 : 1)};
+}
+
 // x times a weight. A zero stays one whatever the weight, and a weight of 0 makes one.
 template <class W>
 DEVICE Scaled<W> weighted(Scaled<W> x, W weight) {
-  int power;
-  const W mantissa = frexp(weight, &power);
-  if (weight == 0 || x.power == kZeroPower) return {0, kZeroPower};
-  return {x.mantissa * mantissa, x.power + power};
+  const Scaled<W> y = split_number(weight);
+  const Scaled<W> product{x.mantissa * y.mantissa, x.power + y.power};
+  const bool zero = (weight == 0) | (x.power == kZeroPower);
+  return {zero ? 0 : product.mantissa, zero ? kZeroPower : product.power};
 }
 
 // Moves `recent` into `total`, and leaves in it what the rounding lost: Kahan's summation.
@@ -88,8 +117,14 @@ DEVICE void carry_over(W& total, W& recent) {
 // then `end_run`. A term more than kBias powers under the largest so far counts as 0.
 template <class W>
 struct ScaledSum {
-  int floor = 2 * kZeroPower - kBias<W>;
-  W total = 0, recent = 0;
+  int floor;
+  W total, recent;
+
+  // NVRTC applies default member initialisers only to the first row of a two-dimensional array.
+  DEVICE ScaledSum() : floor(2 * kZeroPower - kBias<W>), total(0), recent(0) {}
+
+  // Whether terms up to this power are too small to matter, however many there are.
+  DEVICE bool ignores(int power) const { return power < floor + kBias<W> - 96; }
 
   DEVICE void raise(int power) {
     const int raised = max(floor, power - kBias<W>);
@@ -100,7 +135,9 @@ struct ScaledSum {
   }
 
   DEVICE void add(W mantissa, int power) {
-    recent = fma(mantissa, from_biased<W>(max(power, floor) - floor), recent);
+    // The second product is the same for a whole run, and wraps around harmlessly.
+    const u32 word = multiply_add(max(power, floor), kUnit<W>, -u32(floor) * kUnit<W>);
+    recent = fma(mantissa, from_high_word<W>(word), recent);
   }
 
   DEVICE void end_run() { carry_over(total, recent); }
@@ -114,25 +151,9 @@ struct ScaledSum {
   DEVICE Scaled<W> value() const { return {total + recent, floor + kBias<W>}; }
 };
 
-template <class W>
-DEVICE Scaled<W> operator+(Scaled<W> a, Scaled<W> b) {
-  const int power = max(a.power, b.power);
-  return {
-      a.mantissa * power_of_two<W>(a.power - power) + b.mantissa * power_of_two<W>(b.power - power),
-      power};
-}
-
-template <class W>
-DEVICE Scaled<W> shuffle_xor(Scaled<W> x, int step) {
-  return {__shfl_xor_sync(kAllLanes, x.mantissa, step), __shfl_xor_sync(kAllLanes, x.power, step)};
-}
-
-DEVICE int shuffle_xor(int x, int step) { return __shfl_xor_sync(kAllLanes, x, step); }
-
 // The sum over the warp, in every lane.
 template <class W>
 DEVICE Scaled<W> warp_total(Scaled<W> x) {
-#pragma unroll
-  for (int step = kWarp / 2; step > 0; step /= 2) x = x + shuffle_xor(x, step);
-  return x;
+  const int power = warp_max(x.power);
+  return {warp_sum(x.mantissa * power_of_two<W>(x.power - power)), power};
 }

@@ -30,10 +30,12 @@ __global__ void __launch_bounds__(kThreads)
   write_factors<F, W, 1>({pieces, powers, shape.width}, row, depth, shape.top, teams, read);
 }
 
-template <class F, int Stages>
+template <class W, class Core, int Stages>
 __global__ void __launch_bounds__(kThreads, 1)
-    sinkhorn_product(const Piece* scalings, const Piece* kernel, F* sums, ProductShape shape) {
-  using Tile = TileProduct<F, Stages>;
+    sinkhorn_product(const Piece* scalings, const Piece* kernel, typename Core::Type* sums,
+                     ProductShape shape) {
+  using F = typename Core::Type;
+  using Tile = TileProduct<W, Core, Stages>;
   const u32 down = shape.height / Tile::kRows;
   const i64 row = i64(blockIdx.x % down) * Tile::kRows;
   const i64 column = i64(blockIdx.x / down) * Tile::kColumns;

@@ -1,229 +1,180 @@
 // A block's tile of a product of two matrices of factors, on tensor cores, at full precision.
-//
-// In memory a matrix is a sequence of slabs. A slab has 64 bytes of each row, as four pieces of
-// 16 whose order depends on the row, so that a plain copy in shared memory is read without bank
-// conflicts. A chunk is the slabs of 32 steps of the depth.
 #pragma once
 
-#include "patches.cuh"
+#include "factors.cuh"
+#include "warpgroups.cuh"
 
-constexpr int kChunk = 32;
+constexpr int kTileRows = 128;
 
-struct alignas(16) Piece {
-  u32 words[4];
-};
-
-template <class Index>
-DEVICE Index piece_index(Index slab, Index rows, Index row, int piece) {
-  return (slab * rows + row) * 4 + (piece ^ (int(row) >> 1 & 3));
+// Of the nine products of two split float32, the three that lie below the last place are left out.
+// Tensor cores truncate their sums, so the small products go first, while the sum is small.
+template <class Body>
+DEVICE void for_each_product(Body body) {
+#pragma unroll
+  for (int order = 2; order >= 0; --order) {
+#pragma unroll
+    for (int part = 0; part <= order; ++part) body(part, order - part);
+  }
 }
 
-// How factors of each working type are stored and multiplied. A warp holds kDown x 4 fragments of
-// 16 x 8 results.
-template <class W>
-struct Format;
+// Each of these three multiplies one chunk. A warp holds kDown by kAcross fragments of 16 x 8 sums,
+// the first of them at (row, column) in the tile.
+struct SplitByWarps {
+  using Type = float;
+  using F = Format<float>;
+  static constexpr int kDown = 4, kAcross = 4;
+  static constexpr bool kAsynchronous = false;
 
-// A float32 is the exact sum of three bfloat16, one slab each. Of their nine products, the three
-// that lie below the last place are left out.
-template <>
-struct Format<float> {
-  static constexpr int kSlabs = 3, kDown = 4, kColumns = 128;
-
-  // Stores steps k to k + 3 of a row.
-  static DEVICE void put(Piece* matrix, i64 rows, i64 row, i64 k, float (&x)[4]) {
-#pragma unroll
-    for (int part = 0; part < kSlabs; ++part) {
-      u32 bits[4];
-#pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        // The last part is exact without rounding, and so keeps a NaN.
-        bits[n] = (__float_as_uint(x[n]) + (part < 2 ? 0x8000 : 0)) & 0xffff0000;
-        x[n] -= __uint_as_float(bits[n]);
-      }
-      Piece* piece = matrix + piece_index((k >> 5) * kSlabs + part, rows, row, int(k) >> 3 & 3);
-      const u32 words[2] = {bits[0] >> 16 | bits[1], bits[2] >> 16 | bits[3]};
-      store_vector(piece->words + (k >> 1 & 2), words);
-    }
-  }
-
-  // Tensor cores truncate their sums, so the small products go first, while the sum is small.
-  template <int Rows>
-  static DEVICE void multiply(float (&sums)[kDown][4][4], const Piece* left, const Piece* right,
-                              int row, int column) {
+  static DEVICE void multiply(float (&sums)[16][4], const Piece* left, const Piece* right, int row,
+                              int column) {
     const int lane = threadIdx.x % kWarp;
-    u32 y[kSlabs][4][4];
-#pragma unroll
-    for (int e = 0; e < kSlabs * 4; ++e) {
-      const int own = column + e % 4 * 8 + lane % 8;
-      load_matrices(y[e / 4][e % 4], right + piece_index(e / 4, kColumns, own, lane / 8));
-    }
+    u32 y[3][kAcross][4];
+    right += (column + lane % 8) * 4 + F::place(lane, lane / 8);
+    left += (row + lane % 16) * 4;
+    for_each<3, kAcross>([&](int part, int n) {
+      load_matrices(y[part][n], right + (part * F::kColumns + n * 8) * 4);
+    });
 #pragma unroll
     for (int m = 0; m < kDown; ++m) {
-      u32 x[kSlabs][2][4];
-#pragma unroll
-      for (int e = 0; e < kSlabs * 2; ++e) {
-        const int own = row + m * 16 + lane % 16;
-        load_matrices(x[e / 2][e % 2], left + piece_index(e / 2, Rows, own, e % 2 * 2 + lane / 16));
-      }
-#pragma unroll
-      for (int order = 2; order >= 0; --order) {
-#pragma unroll
-        for (int part = 0; part <= order; ++part) {
-#pragma unroll
-          for (int e = 0; e < 8; ++e) {
-            const u32(&other)[4] = y[order - part][e % 4];
-            mma_bf16(sums[m][e % 4], x[part][e / 4], other[e / 4 * 2], other[e / 4 * 2 + 1]);
-          }
-        }
-      }
-    }
-  }
-};
-
-template <>
-struct Format<double> {
-  static constexpr int kSlabs = 4, kDown = 2, kColumns = 64;
-
-  static DEVICE void put(Piece* matrix, i64 rows, i64 row, i64 k, double (&x)[4]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const double pair[2] = {x[2 * half], x[2 * half + 1]};
-      Piece* piece = matrix + piece_index(k >> 3, rows, row, (int(k) >> 1 & 2) + half);
-      store_vector(reinterpret_cast<double*>(piece), pair);
-    }
-  }
-
-  // A lane takes neighbouring steps where the instruction means steps four apart. Both sides do,
-  // so only the order of the sum changes.
-  template <int Rows>
-  static DEVICE void multiply(double (&sums)[kDown][4][4], const Piece* left, const Piece* right,
-                              int row, int column) {
-    const int lane = threadIdx.x % kWarp;
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      auto read = [&](double (&pair)[2], const Piece* side, int rows, int first) {
-        const Piece* piece = side + piece_index(slab, rows, first + lane / 4, lane % 4);
-        load_vector(pair, reinterpret_cast<const double*>(piece));
-      };
-      double y[4][2];
-#pragma unroll
-      for (int n = 0; n < 4; ++n) read(y[n], right, kColumns, column + n * 8);
-#pragma unroll
-      for (int m = 0; m < kDown; ++m) {
-        double upper[2], lower[2];
-        read(upper, left, Rows, row + m * 16);
-        read(lower, left, Rows, row + m * 16 + 8);
-        const double x[4] = {upper[0], lower[0], upper[1], lower[1]};
-#pragma unroll
-        for (int n = 0; n < 4; ++n) mma_f64(sums[m][n], x, y[n][0], y[n][1]);
-      }
-    }
-  }
-};
-
-// Where one group's factors go: a matrix of `height` rows, and the power of two of each row.
-struct FactorMatrix {
-  Piece* pieces;
-  int* powers;
-  i64 height;
-
-  // The matrix number `n` of a stack in format F that starts at this one.
-  template <class F>
-  DEVICE FactorMatrix next(i64 n, i64 depth) const {
-    const i64 slabs = (depth + kChunk - 1) / kChunk * Format<F>::kSlabs;
-    return {pieces + n * slabs * height * 4, powers + n * height, height};
-  }
-};
-
-// Writes R rows for each team of the block, from `row` on. `read(k, x)` gives steps k to k + 3 of
-// them, as zeros beyond the depth. Each row is scaled to bring its largest power to `top`.
-template <class F, class W, int R, class Read>
-DEVICE void write_factors(const FactorMatrix& matrix, i64 row, i64 depth, int top,
-                          const Teams& teams, Read read) {
-  const i64 padded = (depth + kChunk - 1) / kChunk * kChunk;
-  Scaled<W> x[R][4];
-  int peak[R];
-  for_each<R, 1>([&](int r, int) { peak[r] = kZeroPower; });
-  for (i64 k = teams.lane() * 4; k < depth; k += teams.lanes * 4) {
-    read(k, x);
-    for_each<R, 4>([&](int r, int n) { peak[r] = max(peak[r], x[r][n].power); });
-  }
-  teams.reduce(peak, [](int a, int b) { return max(a, b); });
-  for (i64 k = teams.lane() * 4; k < padded; k += teams.lanes * 4) {
-    read(k, x);
-    for_each<R, 1>([&](int r, int) {
-      F y[4];
-      for_each<1, 4>([&](int, int n) {
-        y[n] = x[r][n].mantissa * power_of_two<F>(x[r][n].power - peak[r] + top);
+      u32 x[3][2][4];
+      for_each<3, 2>([&](int part, int half) {
+        const int place = F::place(lane, half * 2 + lane / 16);
+        load_matrices(x[part][half], left + place + (part * kTileRows + m * 16) * 4);
       });
-      Format<F>::put(matrix.pieces, matrix.height, row + r * teams.count(), k, y);
+      for_each_product([&](int p, int q) {
+        for_each<2, kAcross>([&](int half, int n) {
+          mma_bf16(sums[m * kAcross + n], x[p][half], y[q][n][2 * half], y[q][n][2 * half + 1]);
+        });
+      });
+    }
+  }
+};
+
+struct SplitByWarpgroups {
+  using Type = float;
+  static constexpr int kDown = 1, kAcross = 16;
+  static constexpr bool kAsynchronous = true;
+
+  static DEVICE void multiply(float (&sums)[16][4], const Piece* left, const Piece* right, int row,
+                              int) {
+    warpgroup_begin(sums);
+    for_each_product([&](int p, int q) {
+      for_each<2, 1>([&](int half, int) {
+        warpgroup_bf16(sums, left + (p * kTileRows + row / 64 * 64) * 4 + 2 * half,
+                       right + q * Format<float>::kColumns * 4 + 2 * half);
+      });
     });
+    warpgroup_commit();
   }
-  if (teams.lane() == 0) {
-    for_each<R, 1>([&](int r, int) { matrix.powers[row + r * teams.count()] = peak[r] - top; });
-  }
-}
+};
 
-// Eight warps multiply 128 rows by kColumns columns, with `Stages - 1` chunks in flight.
-template <class W, int Stages>
-struct TileProduct {
-  using F = Format<W>;
-  static constexpr int kRows = 128, kColumns = F::kColumns, kPitch = kColumns + 8;
-  static constexpr int kLeftPieces = F::kSlabs * kRows * 4;
-  static constexpr int kStagePieces = F::kSlabs * (kRows + kColumns) * 4;
+struct DoubleByWarps {
+  using Type = double;
+  using F = Format<double>;
+  static constexpr int kDown = 2, kAcross = 4;
+  static constexpr bool kAsynchronous = false;
 
-  template <int Count>
-  static DEVICE void fetch(Piece* to, const Piece* from, i64 rows, i64 chunk) {
+  static DEVICE void multiply(double (&sums)[8][4], const Piece* left, const Piece* right, int row,
+                              int column) {
+    const int lane = threadIdx.x % kWarp;
+    // This lane's element in one half of the steps, for the eight rows from `first + more` on.
+    auto read = [&](const Piece* side, int first, int more, int half) {
+      const Piece* piece =
+          side + (first + lane / 4) * 4 + F::place(lane / 4, half * 2 + lane / 2 % 2);
+      return (reinterpret_cast<const double*>(piece) + lane % 2)[more * 8];
+    };
 #pragma unroll
     for (int slab = 0; slab < F::kSlabs; ++slab) {
-      const Piece* source = from + (chunk * F::kSlabs + slab) * rows * 4 + threadIdx.x;
+      double x[4], y[kAcross][2];
+      for_each<kAcross, 2>([&](int n, int half) {
+        y[n][half] = read(right, column, slab * F::kColumns + n * 8, half);
+      });
 #pragma unroll
-      for (int n = 0; n < Count * 4; n += kThreads) {
-        copy_async(to + slab * Count * 4 + n + threadIdx.x, source + n);
+      for (int m = 0; m < kDown; ++m) {
+        for_each<2, 2>([&](int half, int lower) {
+          x[half * 2 + lower] = read(left, row, slab * kTileRows + m * 16 + lower * 8, half);
+        });
+        for_each<kAcross, 1>(
+            [&](int n, int) { mma_f64(sums[m * kAcross + n], x, y[n][0], y[n][1]); });
       }
+    }
+  }
+};
+
+// Eight warps compute a tile, with `Stages` chunks in shared memory. The sums are compensated
+// after each chunk, unless their type is wider than the working type W.
+template <class W, class Core, int Stages>
+struct TileProduct {
+  using F = typename Core::Type;
+  static constexpr int kSlabs = Format<F>::kSlabs, kFragments = Core::kDown * Core::kAcross;
+  static constexpr int kRows = kTileRows, kColumns = Format<F>::kColumns, kPitch = kColumns + 8;
+  static constexpr int kLeftPieces = kSlabs * kRows * 4;
+  static constexpr int kStagePieces = kSlabs * (kRows + kColumns) * 4;
+  // An asynchronous product still reads its stage at the next barrier.
+  static constexpr int kAhead = Stages - Core::kAsynchronous;
+
+  // Starts to copy the next chunk of `Count` rows, and moves `from` on.
+  template <int Count>
+  static DEVICE void fetch(Piece* to, const Piece*& from, i64 rows) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab, from += rows * 4) {
+#pragma unroll
+      for (int n = 0; n < Count * 4; n += kThreads) copy_async(to + slab * Count * 4 + n, from + n);
     }
   }
 
   // `left` and `right` point at the tile's first rows in matrices of `rows` and `columns` rows.
   // Returns the results, in dynamic shared memory, with kPitch elements to a row.
-  static DEVICE const W* run(const Piece* left, i64 rows, const Piece* right, i64 columns,
-                             i64 chunks) {
+  static DEVICE const F* run(const Piece* left, i64 rows, const Piece* right, i64 columns,
+                             int chunks) {
     Piece* stages = dynamic_shared<Piece>();
-    auto start = [&](i64 chunk, int stage) {
+    left += threadIdx.x, right += threadIdx.x;
+    auto start = [&](int chunk) {
+      Piece* to = stages + u32(chunk) % Stages * kStagePieces + threadIdx.x;
       if (chunk < chunks) {
-        fetch<kRows>(stages + stage * kStagePieces, left, rows, chunk);
-        fetch<kColumns>(stages + stage * kStagePieces + kLeftPieces, right, columns, chunk);
+        fetch<kRows>(to, left, rows);
+        fetch<kColumns>(to + kLeftPieces, right, columns);
       }
       copy_commit();
     };
-    for (int stage = 0; stage < Stages - 1; ++stage) start(stage, stage);
+    auto meet = [] {
+      if constexpr (Core::kAsynchronous) publish_to_warpgroups();
+      __syncthreads();  // The next chunk has arrived, and the oldest stage is free.
+    };
+    for (int chunk = 0; chunk < kAhead; ++chunk) start(chunk);
+    copy_wait<kAhead - 1>();
+    meet();
 
-    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, across = kColumns / 32;
-    const int row = warp / across * F::kDown * 16, column = warp % across * 32;
-    W total[F::kDown][4][4] = {}, recent[F::kDown][4][4] = {};
-    int stage = 0;
-    for (i64 chunk = 0; chunk < chunks; ++chunk) {
-      copy_wait<Stages - 2>();
-      __syncthreads();  // This chunk has arrived, and the last one's stage is free.
-      start(chunk + Stages - 1, (stage ? stage : Stages) - 1);
-      const Piece* own = stages + stage * kStagePieces;
-      F::template multiply<kRows>(recent, own, own + kLeftPieces, row, column);
-#pragma unroll
-      for (int e = 0; e < F::kDown * 16; ++e) {
-        carry_over(total[e / 16][e / 4 % 4][e % 4], recent[e / 16][e / 4 % 4][e % 4]);
+    constexpr int wide = Core::kAcross * 8, across = kColumns / wide;
+    const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
+    const int row = warp / across * Core::kDown * 16, column = warp % across * wide;
+    F total[kFragments][4] = {}, recent[kFragments][4] = {};
+    auto carry = [&] {
+      if constexpr (kSame<W, F>) {
+        for_each<kFragments, 4>([&](int n, int e) { carry_over(total[n][e], recent[n][e]); });
       }
-      stage = stage + 1 == Stages ? 0 : stage + 1;
+    };
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const Piece* own = stages + u32(chunk) % Stages * kStagePieces;
+      Core::multiply(recent, own, own + kLeftPieces, row, column);
+      if constexpr (!Core::kAsynchronous) carry();
+      copy_wait<kAhead - 2>();
+      meet();
+      start(chunk + kAhead);
+      if constexpr (Core::kAsynchronous) {
+        warpgroup_wait(recent);
+        carry();
+      }
     }
 
     __syncthreads();  // The stages are free to take the results.
-    W* results = dynamic_shared<W>();
-#pragma unroll
-    for (int e = 0; e < F::kDown * 8; ++e) {
-      const int m = e / 8, n = e / 2 % 4, half = e % 2;
-      const W pair[2] = {total[m][n][2 * half], total[m][n][2 * half + 1]};
-      const int own = row + m * 16 + half * 8 + lane / 4;
-      store_vector(results + own * kPitch + column + n * 8 + lane % 4 * 2, pair);
-    }
+    F* results = dynamic_shared<F>();
+    for_each<kFragments, 2>([&](int n, int half) {
+      const F(&sums)[4] = kSame<W, F> ? total[n] : recent[n];
+      const F pair[2] = {sums[2 * half], sums[2 * half + 1]};
+      const int own = row + n / Core::kAcross * 16 + half * 8 + lane / 4;
+      store_vector(results + own * kPitch + column + n % Core::kAcross * 8 + lane % 4 * 2, pair);
+    });
     __syncthreads();  // All results are written.
     return results;
   }

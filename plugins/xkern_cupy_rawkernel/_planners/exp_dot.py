@@ -19,15 +19,16 @@ KERNELS = [
     fused.tiles_kernel("float32", "kPacked"),
     product.factors_kernel("float32", "kBare"),
     product.factors_kernel("float64", "kAny"),
-    product.product_kernel("float32", 4),
-    product.product_kernel("float64", 2),
+    tensor.Core("SplitByWarpgroups", 4).kernel("exp_dot", "float32"),
+    tensor.Core("SplitByWarps", 3).kernel("exp_dot", "float32"),
+    tensor.Core("DoubleByWarps", 2).kernel("exp_dot", "float64"),
 ]
 
 # Cycles of one multiprocessor: for a term in each kernel, for splitting and storing a factor, for
 # a result, and for the host to make a launch. Only their ratios matter.
-_STREAM_TERM = {"float32": 0.25, "float64": 1.0}
-_TILE_TERM = {"float32": 0.05, "float64": 0.09}
-_PRODUCT_TERM = {"float32": 0.005, "float64": 0.011}
+_STREAM_TERM = {"float32": 0.22, "float64": 1.0}
+_TILE_TERM = {"float32": 0.07, "float64": 0.12}
+_PRODUCT_TERM = {"float32": 0.005, "float64": 0.012}
 _FACTOR = 1.0
 _RESULT = 1.5
 _LAUNCH = 8000

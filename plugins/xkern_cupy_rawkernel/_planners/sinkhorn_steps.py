@@ -18,7 +18,7 @@ KERNELS = [
     grid.grid_kernel("ends", "float32"),
     grid.grid_kernel("half_step", "float32"),
     grid.product_kernel("factors", "float32", "float64"),
-    grid.product_kernel("product", "float64", 4),
+    tensor.Core("DoubleByWarps", 4).kernel("sinkhorn", "float32"),
     grid.product_kernel("update", "float32", "float64"),
 ]
 
@@ -34,6 +34,8 @@ _COMPOSED_LAUNCHES = 50
 
 
 def plan(spec: Spec) -> Plan | Decline:
+    if spec.progress:
+        return Decline("it shows no progress")
     gpu, p = gpu_for(spec.device), Transport(spec)
     budget = float("inf") if spec.max_memory is None else spec.max_memory
     ways: list[tuple[float, Callable[[], Plan]]] = []

@@ -19,6 +19,8 @@ inline float half_bits_to_float(unsigned short h) { return __builtin_bit_cast(_F
 inline unsigned short half_bits(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
 inline unsigned half_pair(float a, float b) { return half_bits(a) | unsigned(half_bits(b)) << 16; }
 
+inline unsigned multiply_add(unsigned a, unsigned b, unsigned c) { return a * b + c; }
+
 inline void spin_pause() { emulator::pause(); }
 inline void named_barrier(int id, int threads) { emulator::barrier(id, threads, false); }
 
@@ -149,4 +151,31 @@ inline void mma_f64(double (&d)[4], const double (&a)[4], double b0, double b1) 
       }
     }
   });
+}
+
+// Stand-ins for warpgroups.cuh. A product is done as soon as it is started.
+inline void publish_to_warpgroups() {}
+inline void warpgroup_begin(float (&)[16][4]) {}
+inline void warpgroup_commit() {}
+inline void warpgroup_wait(float (&)[16][4]) {}
+
+inline void warpgroup_bf16(float (&d)[16][4], const void* a, const void* b) {
+  const unsigned char* shared = emulator::place.shared;
+  auto read = [=](float(&x)[16], const void* start, int row) {
+    for (int k = 0; k < 16; ++k) {
+      const size_t at = static_cast<const unsigned char*>(start) - shared + row * 64 + k * 2;
+      const auto* bits = reinterpret_cast<const unsigned short*>(shared + (at ^ (at >> 3 & 0x30)));
+      x[k] = __uint_as_float(unsigned(*bits) << 16);
+    }
+  };
+  const int lane = emulator::place.lane, row = emulator::place.warp % 4 * 16 + lane / 4;
+  float x[2][16], y[16];
+  for (int half = 0; half < 2; ++half) read(x[half], a, row + 8 * half);
+  for (int n = 0; n < 32; ++n) {
+    read(y, b, n / 2 * 8 + lane % 4 * 2 + n % 2);
+    for (int half = 0; half < 2; ++half) {
+      float& sum = d[n / 2][2 * half + n % 2];
+      sum = truncating_sum(sum, x[half], y);
+    }
+  }
 }
