@@ -11,21 +11,27 @@ from xkern_cupy_rawkernel._sinkhorn_problem import POINTERS, RUN, Teams, Transpo
 
 # More than the kernels' static shared memory.
 _RESERVED = 8192
+_DESCRIPTION = "one block to a problem"
 
 
 def block_kernel(name: str, working: str, cached: bool) -> Kernel:
     entry = f"sinkhorn_block_{name}<{CTYPE[working]}, {int(cached)}>"
-    return Kernel("sinkhorn_blocks.cu", entry)
+    return Kernel(f"sinkhorn_{name}.cu", entry)
 
 
 def fits(gpu: Gpu, p: Transport) -> bool:
     """Whether a block can hold a problem's state."""
-    return p.state_bytes + _RESERVED <= gpu.max_shared
+    return _vector_bytes(p) + _RESERVED <= gpu.max_shared
 
 
 def is_cached(gpu: Gpu, p: Transport) -> bool:
     """Whether a block can hold the cost too, in both orientations."""
-    return p.state_bytes + _cost_bytes(p) + _RESERVED <= gpu.max_shared
+    return _vector_bytes(p) + _cost_bytes(p) + _RESERVED <= gpu.max_shared
+
+
+def _vector_bytes(p: Transport) -> int:
+    """The state, and for a solve two copies of the potentials."""
+    return p.state_bytes * 3 // 2 if p.spec.primitive == "sinkhorn_solve" else p.state_bytes
 
 
 def _cost_bytes(p: Transport) -> int:
@@ -33,7 +39,7 @@ def _cost_bytes(p: Transport) -> int:
     return (n * padded(m) + m * padded(n)) * ITEMSIZE[p.spec.working] + 16 * (n + m)
 
 
-def bind(gpu: Gpu, p: Transport, name: str, pointers: int, *constants: Any) -> Launch:
+def _bind(gpu: Gpu, p: Transport, name: str, pointers: int, *constants: Any) -> Launch:
     """The kernel `sinkhorn_block_{name}`, whose last parameters are `constants`."""
     cached = is_cached(gpu, p)
 
@@ -49,10 +55,21 @@ def bind(gpu: Gpu, p: Transport, name: str, pointers: int, *constants: Any) -> L
         block=THREADS,
         pointers=pointers,
         constants=(p.struct(teams), *constants),
-        shared=p.state_bytes + cached * _cost_bytes(p),
+        shared=_vector_bytes(p) + cached * _cost_bytes(p),
     )
 
 
 def steps_plan(gpu: Gpu, p: Transport) -> Plan:
-    launch = bind(gpu, p, "steps", POINTERS, p.spec.params["steps"])
-    return Plan(lambda at, _, stream: launch(stream, *at), 0, "one block to a problem")
+    launch = _bind(gpu, p, "steps", POINTERS, p.spec.params["steps"])
+    return Plan(lambda at, _, stream: launch(stream, *at), 0, _DESCRIPTION)
+
+
+def solve_plan(gpu: Gpu, p: Transport) -> Plan:
+    params = p.spec.params
+    symmetric = bool(params.get("symmetric")) and p.sizes[0] == p.sizes[1]
+    limits = float(params["tol"]), bool(params["floor"]), params["max_iter"], symmetric
+    launch = _bind(
+        gpu, p, "solve", POINTERS + 2, (*limits, *(x.strides for x in p.spec.results[4:]))
+    )
+    # The kernel's ninth operand, omega, is omitted.
+    return Plan(lambda at, _, stream: launch(stream, *at[:8], 0, *at[8:]), 0, _DESCRIPTION)

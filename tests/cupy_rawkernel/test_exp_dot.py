@@ -7,43 +7,34 @@ import pytest
 
 import xkern
 from support import cuda_emulator
-from support.backends import installed
-from support.targets import EXAMPLES, require
+from support.cupy_ways import MACHINES, forced
 from xkern import testing
 from xkern.testing._drawing import laid_out
 from xkern.testing._exp_problems import make_problem
 from xkern_cupy_rawkernel import _exp_dot_fused as fused
 from xkern_cupy_rawkernel import _exp_dot_product as product
+from xkern_cupy_rawkernel import _tensor_product as tensor
 from xkern_cupy_rawkernel._exp_dot_problem import Problem
-from xkern_cupy_rawkernel._runtime import gpu_for
+
+
+def by_product(gpu, p, budget):
+    return product.product_plan(gpu, p, product.largest_panel(p, budget))
+
 
 WAYS = {
     "streams": fused.streams_plan,
     "tiles": lambda gpu, p, budget: fused.tiles_plan(gpu, p),
-    "product": lambda gpu, p, budget: product.product_plan(
-        gpu, p, product.largest_panel(p, budget)
-    ),
+    "product": by_product,
 }
-EMULATED = [pytest.mark.cuda_toolchain, cuda_emulator.needs_emulator]
 
 
-@pytest.fixture(
-    params=[pytest.param("emulated", marks=EMULATED), pytest.param("real", marks=pytest.mark.gpu)]
-)
+@pytest.fixture(params=MACHINES)
 def target(request, way):
-    real = request.param == "real"
-
-    def plan(spec):
-        gpu = gpu_for(spec.device) if real else cuda_emulator.HOPPER
+    def plan(gpu, spec):
         return WAYS[way](gpu, Problem.of(spec), spec.max_memory or 2**26)
 
-    name = f"{request.param}-{way}"
-    if real:
-        base = require(testing.Target("cupy-rawkernel", "cupy", "cuda", EXAMPLES))
-    else:
-        base = testing.Target(name, examples=EXAMPLES // 4)
-    with installed(name, plan, devices=None, namespaces=None):
-        yield dataclasses.replace(base, backend=name)
+    with forced(request.param, "exp_dot", plan) as target:
+        yield target
 
 
 def shared_a(batch, n, m, dtype, *values, operation="exp_matmul"):
@@ -98,6 +89,12 @@ def test_panels_under_a_budget(target):
 def test_moderate_ranges_need_no_repair(target, monkeypatch, dtype, spread):
     monkeypatch.setattr(product, "bind_tiles", lambda *_, repair: lambda *_: None)
     shared_a(17, 19, 93, dtype, spread, "positive", "masks").verify(target)
+
+
+@pytest.mark.parametrize("way", ["product"])
+def test_the_product_of_other_generations(target, monkeypatch):
+    monkeypatch.setattr(tensor.Core, "best", lambda *_: tensor.Core("SplitByWarps", 2))
+    shared_a(131, 136, 164, "float32", 1.0).verify_sample(target, np.random.default_rng(0))
 
 
 @pytest.mark.cuda_toolchain

@@ -85,6 +85,12 @@ DEVICE double block_sum(double x) {
   return block_reduce(x, [](double p, double q) { return p + q; }, partial);
 }
 
+// Ignores NaN.
+DEVICE double block_max(double x) {
+  __shared__ double partial[kThreads / kWarp];
+  return block_reduce(x, [](double p, double q) { return max(p, q); }, partial);
+}
+
 struct Masses {
   Pair<double> total, scale;  // `scale` turns a given weight into the one that is meant.
   bool valid;
@@ -272,15 +278,13 @@ DEVICE Quality evaluate(const Transport<W>& p, const Masses& masses, W* state) {
   return {block_sum(value) + p.eps * a * b, block_sum(error) / ((a + b) / 2)};
 }
 
-// Writes the results, with `shift` added to f and taken from g.
 template <class W>
-DEVICE void deliver(const Transport<W>& p, W* state, Quality quality, bool valid, W shift = 0) {
+DEVICE void deliver(const Transport<W>& p, W* state, Quality quality, bool valid) {
   const W nan = not_a_number<W>();
   for (int s = 0; s < 2; ++s) {
     const State<W> own(state, p.is, s);
     for (i64 i = threadIdx.x; i < p.is.side[s].size; i += kThreads) {
-      const W potential = own.potential[i] + (s ? -shift : shift);
-      p.result[s][p.index(p.is.side[s].result, i)] = valid ? potential : nan;
+      p.result[s][p.index(p.is.side[s].result, i)] = valid ? own.potential[i] : nan;
     }
   }
   if (threadIdx.x == 0) {

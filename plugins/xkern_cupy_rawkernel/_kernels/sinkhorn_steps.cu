@@ -1,0 +1,15 @@
+// Sinkhorn with one block to a problem and all iterations in one launch. The state stays in shared
+// memory, and so does a small cost. The latency of a half-step bounds it, or else the exponentials.
+#include "sinkhorn_sweeps.cuh"
+
+template <class W, bool Cached>
+__global__ void __launch_bounds__(kThreads, 2)
+    sinkhorn_block_steps(SINKHORN_OPERANDS(W), const __grid_constant__ TransportLayouts is,
+                         i64 steps) {
+  const Transport<W> p = SINKHORN_PROBLEM(W, is, i64(blockIdx.x));
+  W* state = dynamic_shared<W>();
+  const Masses masses(p);
+  prepare(p, masses, state);
+  const auto rows = sweep_of<Cached>(p, state, 0), columns = sweep_of<Cached>(p, state, 1);
+  deliver(p, state, iterate(p, masses, state, rows, columns, steps), masses.valid);
+}

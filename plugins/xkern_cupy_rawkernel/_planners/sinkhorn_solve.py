@@ -1,0 +1,28 @@
+"""Solves small transport problems whole, each in one block."""
+
+from __future__ import annotations
+
+from xkern.plugin import Decline, Plan, Spec
+from xkern_cupy_rawkernel import _sinkhorn_blocks as blocks
+from xkern_cupy_rawkernel._runtime import gpu_for
+from xkern_cupy_rawkernel._sinkhorn_problem import Transport
+from xkern_cupy_rawkernel._sinkhorn_times import block_cycles, steps_ways
+
+KERNELS = [blocks.block_kernel("solve", "float32", cached=True)]
+
+# The core's schedule looks at the error after this many steps, and the look takes as long as this
+# many cycles for each of their half-steps.
+_STEPS = 10
+_LOOK = 100_000
+
+
+def plan(spec: Spec) -> Plan | Decline:
+    if spec.progress:
+        return Decline("it shows no progress")
+    gpu, p = gpu_for(spec.device), Transport(spec)
+    if not blocks.fits(gpu, p):
+        return Decline("a problem does not fit in one block")
+    # Here each problem stops by itself, so a batch takes far fewer iterations than its slowest.
+    if block_cycles(gpu, p) > 2 * min(cycles for cycles, _ in steps_ways(gpu, p, _STEPS)) + _LOOK:
+        return Decline("a loop over sinkhorn_steps is faster on this shape")
+    return blocks.solve_plan(gpu, p)
