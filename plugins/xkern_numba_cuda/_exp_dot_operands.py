@@ -20,12 +20,23 @@ from xkern_numba_cuda._numba import device
 from xkern_numba_cuda._scaled import scaled_arithmetic
 
 THREADS = 256
+TILE = 64
+FLAG = DTYPE_CODE["int32"]
 
 
 class Side(NamedTuple):
     exponent: Any
     weight: Any
     sign: Any
+
+
+class Areas(NamedTuple):
+    """The addresses of the matrix product's scratch; 0 if there is no product."""
+
+    flags: Any
+    """For each tile, whether the product has left it to the fused kernel."""
+    tops: Any
+    factors: Any
 
 
 class Problem(NamedTuple):
@@ -43,13 +54,25 @@ class Problem(NamedTuple):
     """Into how many ranges k is cut. With several, their sums go to scratch to be merged."""
     segment_length: Any
     scratch: Any
+    areas: Any
+
+
+@device
+def is_pending(problem: Any, g: int, i: int, j: int) -> bool:
+    """Whether an output still has to be computed."""
+    if problem.areas.flags == 0:
+        return True
+    down, across = (problem.i + TILE - 1) // TILE, (problem.j + TILE - 1) // TILE
+    tile = (g * down + i // TILE) * across + j // TILE
+    return load(np.int32, problem.areas.flags, tile, FLAG) != 0
 
 
 def exp_dot_kernel(work: Callable[..., None], working: str, min_blocks: int = 1) -> Kernel:
     """A kernel that calls the device function `work(problem, tuning)`.
 
     Its values are the operands A, U, B, V, C, W and the result; the signs of A, B, C and the sum;
-    the fields of `Problem` from `log` to `segment_length`; two integers of tuning; the scratch.
+    the fields of `Problem` from `log` to `segment_length`; two integers of tuning; the
+    addresses of the segments' scratch and of the `Areas`.
     """
     real = np.dtype(working).type
 
@@ -64,21 +87,22 @@ def exp_dot_kernel(work: Callable[..., None], working: str, min_blocks: int = 1)
         signs: Any,
         sizes: Any,
         tuning: Any,
-        scratch: int,
+        scratch: Any,
     ) -> None:
         left = Side(a, u, real(signs[0]))
         right = Side(b, v, real(signs[1]))
         outer = Side(c, w, real(signs[2]))
         log, g, i, j, k, segments, length = sizes
         sign = real(signs[3])
+        parts, areas = scratch[0], Areas(scratch[1], scratch[2], scratch[3])
         work(
-            Problem(left, right, outer, out, sign, log, g, i, j, k, segments, length, scratch),
+            Problem(left, right, outer, out, sign, log, g, i, j, k, segments, length, parts, areas),
             tuning,
         )
 
     return Kernel(
         body,
-        "5q 5q 5q 5q 5q 5q 5q 4f 7q 2q q",
+        "5q 5q 5q 5q 5q 5q 5q 4f 7q 2q 4q",
         threads=THREADS,
         float64=working == "float64",
         min_blocks=min_blocks,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xkern_numba_cuda._exp_dot_operands import THREADS, exp_dot_kernel, operand_access
+from xkern_numba_cuda._exp_dot_operands import THREADS, exp_dot_kernel, is_pending, operand_access
 from xkern_numba_cuda._intrinsics import fmax
 from xkern_numba_cuda._kernel import Kernel, kernel_factory
 from xkern_numba_cuda._memory import load_vector
@@ -176,13 +176,14 @@ def merge(working: str) -> Kernel:
         outputs = problem.g * problem.i * problem.j
         output = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
         while output < outputs:
-            running = empty, zero, zero
-            for segment in range(problem.segments):
-                index = 2 * (segment * outputs + output)
-                running = add(running, load_vector(real, 2, problem.scratch, index))
             rest, j = divmod(output, problem.j)
             g, i = divmod(rest, problem.i)
-            finish(problem, g, i, j, running[0], running[1])
+            if is_pending(problem, g, i, j):
+                running = empty, zero, zero
+                for segment in range(problem.segments):
+                    index = 2 * (segment * outputs + output)
+                    running = add(running, load_vector(real, 2, problem.scratch, index))
+                finish(problem, g, i, j, running[0], running[1])
             output += cuda.gridDim.x * THREADS
 
     return exp_dot_kernel(work, working)

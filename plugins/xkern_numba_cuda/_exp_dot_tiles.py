@@ -12,14 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from xkern_numba_cuda._exp_dot_operands import THREADS, exp_dot_kernel, operand_access
+from xkern_numba_cuda._exp_dot_operands import (
+    THREADS,
+    TILE,
+    exp_dot_kernel,
+    is_pending,
+    operand_access,
+)
 from xkern_numba_cuda._intrinsics import exp2, fma, fmax
 from xkern_numba_cuda._kernel import Kernel, kernel_factory
 from xkern_numba_cuda._memory import get_four, set_four
 from xkern_numba_cuda._numba import cuda, device
 from xkern_numba_cuda._scaled import STEP, scaled_arithmetic
 
-TILE = 64
 CHUNK = {"float32": 32, "float64": 16}
 
 _QUADS = TILE // 4
@@ -123,6 +128,8 @@ def tiles(working: str) -> Kernel:
             rest, i = divmod(rest, down)
             segment, g = divmod(rest, problem.g)
             i, j = i * TILE, j * TILE
+            if not is_pending(problem, g, i, j):
+                continue
             for n in range(16):
                 sums[n], sums[16 + n], sums[32 + n] = empty, zero, zero
             start = segment * problem.segment_length

@@ -1,5 +1,8 @@
 """Each `exp_dot` kernel against extended precision: small cases simulated, more on a GPU."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -29,7 +32,7 @@ def draw(rng, shape, dtype, kind):
     spread = 1e4 if kind == "wide" else 2
     arrays = [rng.uniform(-spread, spread, s) for s in shapes[:3]]
     arrays += [rng.standard_normal(s) for s in shapes[3:]]
-    a, b, c, u, v, w = arrays
+    a, b, c, u, v, _ = arrays
     if kind == "wide":
         c[...] = -(a[..., None] - b[:, None]).max(2)
         u *= 10 ** rng.uniform(-30, 30, u.shape)
@@ -61,7 +64,7 @@ def expect(arrays, log):
     return (np.log(total) + shift, slack / total) if log else (total, slack)
 
 
-def check(xp, shape, dtype, kind, log, words=""):
+def check(xp, shape, dtype, kind, log, words="", budget=None):
     arrays = draw(np.random.default_rng(sum(shape)), shape, dtype, kind)
     if log:
         arrays[3:] = [None] * 3
@@ -74,9 +77,9 @@ def check(xp, shape, dtype, kind, log, words=""):
         for x in arrays
     ]
     if words:
-        options = Options(backend="numba-cuda", explain=True)
+        options = Options(backend="numba-cuda", max_memory=budget, explain=True)
         assert words in xkern.explain(run, call, operands, options).description
-    (got,) = run(call, operands, Options(backend="numba-cuda"))
+    (got,) = run(call, operands, Options(backend="numba-cuda", max_memory=budget))
     got, info = got if xp is np else got.get(), np.finfo(working)
     with np.errstate(all="ignore"):
         exact, slack = expect(arrays, log)
@@ -86,7 +89,21 @@ def check(xp, shape, dtype, kind, log, words=""):
         assert (abs(got - exact) <= allowed)[finite].all(), (shape, dtype, kind, log)
 
 
+@contextlib.contextmanager
+def small_products():
+    """Plan as for one multiprocessor, and let any number of terms repay a matrix product."""
+    from xkern_numba_cuda._planners import exp_dot
+
+    with (
+        mock.patch.multiple(exp_dot, _LEAST_PRODUCT_TERMS=0, multiprocessors=lambda device: 1),
+        mock.patch.dict(xkern._dispatch._runners, clear=True),
+    ):
+        yield
+
+
 def check_small():
+    with small_products():
+        check(np, (1, 30, 29, 33), "float32", "plain", False, "certified")
     for index, (shape, words) in enumerate(SMALL):
         check(np, shape, "float32", "wide", False, words)
         if "segments" not in words:
@@ -111,12 +128,26 @@ def test_on_the_gpu(shape, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("shape", "budget"),
+    [((1, 60, 64, 333), None), ((2, 130, 190, 37), None), ((3, 130, 190, 37), 70_000)],
+)
+def test_the_certified_product(shape, budget, dtype):
+    cupy = pytest.importorskip("cupy")
+    with small_products():
+        for kind, log in [("plain", False), ("plain", True), ("wide", False), ("special", False)]:
+            check(cupy, shape, dtype, kind, log, "certified", budget)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 40])
-@pytest.mark.parametrize("budget", [0, None])
+@pytest.mark.parametrize("budget", [0, 2**30, None])
 def test_a_million_equal_terms(rows, budget):
     cupy = pytest.importorskip("cupy")
     a = cupy.full((rows, 10**6), 0.1, "float32")
-    got = xkern.exp_matmul(a, a * 3, backend="numba-cuda", max_memory=budget).get()
+    with small_products():
+        got = xkern.exp_matmul(a, a * 3, backend="numba-cuda", max_memory=budget).get()
     np.testing.assert_allclose(got, 1e6 * np.exp(0.2), rtol=64 * np.finfo("float32").eps)
 
 
