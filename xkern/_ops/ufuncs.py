@@ -13,7 +13,7 @@ _Signatures = str | list[Any] | tuple[Any, ...]
 
 
 @overload
-def vectorize(signatures: _Function, /, *, identity: Any = None, **keywords: Any) -> Ufunc: ...
+def vectorize(signatures: _Function, *, identity: Any = None, **keywords: Any) -> Ufunc: ...
 @overload
 def vectorize(
     signatures: _Signatures | None = None, *, identity: Any = None, **keywords: Any

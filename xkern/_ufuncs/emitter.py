@@ -237,7 +237,7 @@ class _Place:
         builder, row = self.builder, self.row
         if row.width:
             for index in range(0, math.prod(length or 1 for length in row.shape), row.width):
-                rest, at = index, []
+                rest, at = index, list[Any]()
                 for length in reversed(row.shape):
                     rest, last = divmod(rest, length or 1)
                     at.insert(0, _I64(last))

@@ -15,6 +15,7 @@ from xkern._dispatch import run
 from xkern._dtypes import ITEMSIZE
 from xkern._interop import BY_TYPE
 from xkern._interop.adoption import adopt
+from xkern._interop.library import Library
 from xkern._ops.shapes import broadcast_batches
 from xkern._options import Options
 from xkern._output import Output
@@ -24,6 +25,8 @@ from xkern._ufuncs.promotion import can_cast
 _DTYPES = frozenset(ITEMSIZE)
 _PYTHON_NUMBERS = (int, float, complex)
 _LOOSE = (numbers.Number, np.generic, list, tuple, range)
+
+_names: dict[tuple[Library, Any], str] = {}
 
 
 class Out(NamedTuple):
@@ -59,7 +62,7 @@ class Operands:
         self.shapes: tuple[Shape, ...] = tuple([getattr(x, "shape", ()) for x in self._arrays])
         self.dtypes = tuple(
             [
-                _loose_type(x) if at in self._loose else args.library.dtype(x)
+                _loose_type(x) if at in self._loose else _dtype(args.library, x)
                 for at, x in enumerate(self._arrays)
             ]
         )
@@ -129,6 +132,16 @@ def _on_host(name: str, x: Any) -> np.ndarray:
     if array.dtype.name not in _DTYPES:
         raise TypeError(f"{name} has dtype {array.dtype}; expected numbers or booleans")
     return array
+
+
+def _dtype(library: Library, x: Array) -> str:
+    """`library.dtype`, remembered: NumPy takes microseconds to spell a type's name."""
+    if not library.addressable:
+        return library.dtype(x)
+    key = library, x.dtype
+    if key not in _names:
+        _names[key] = library.dtype(x)
+    return _names[key]
 
 
 def _loose_type(x: Any) -> str:

@@ -42,7 +42,7 @@ def promote(dtypes: Iterable[str]) -> str:
     top = max(map(kind, given))
     if firm := given - WEAK.keys():
         dtype = functools.reduce(_promote_pair, sorted(firm, key=lambda x: (-kind(x), x)))
-        if kind(dtype) == top:
+        if kind(dtype) >= top:
             return dtype
         if kind(dtype) == REAL:
             return _promote_pair(dtype, "complex64")

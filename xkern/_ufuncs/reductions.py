@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
@@ -52,7 +53,8 @@ def reduce(
             f"{name} is not reorderable, so it reduces at most one axis; declare it with "
             'identity= (a number, or "reorderable")'
         )
-    start = _start(ufunc, initial, types.outputs[0])
+    (seen,) = types.outputs
+    start = _identity(ufunc, seen) if initial is ... else _start(ufunc, initial, seen)
     if start is None and any(shape[at] == 0 for at in axes):
         raise ValueError(
             f"{name} cannot reduce an empty axis, because it has no identity; give initial="
@@ -123,6 +125,11 @@ def _folded_type(ufunc: Ufunc, given: str, dtype: str | None, compute: str | Non
             )
         given = result
     return given
+
+
+@functools.lru_cache(maxsize=256)
+def _identity(ufunc: Ufunc, dtype: str) -> bytes | None:
+    return _start(ufunc, ..., dtype)
 
 
 def _start(ufunc: Ufunc, initial: Any, dtype: str) -> bytes | None:

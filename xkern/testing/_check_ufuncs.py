@@ -119,7 +119,7 @@ def check_reductions(target: Target) -> None:
 
 def check_long_reductions(target: Target) -> None:
     rng = np.random.default_rng(0)
-    cases = [
+    cases: list[tuple[Any, Any]] = [
         (300_007, 0),
         ((3, 140_001), 1),
         ((50_001, 3), 0),
@@ -185,11 +185,11 @@ def check_gufuncs(target: Target) -> None:
 
 def check_known_rows(target: Target) -> None:
     rows = np.arange(10, dtype=np.float32).reshape(2, 5)[:, :4]
-    _same(target.call(dot, rows, np.ones(4, np.float32)), np.float32([6, 26]))
+    _same(target.call(dot, rows, np.ones(4, np.float32)), np.array([6, 26], "f4"))
     x, y = np.arange(6, dtype="f4").reshape(3, 1, 2), np.arange(8, dtype="f4").reshape(1, 4, 2)
-    _same(target.call(dot, x, y), np.float32([[1, 3, 5, 7], [3, 13, 23, 33], [5, 23, 41, 59]]))
+    _same(target.call(dot, x, y), np.array([[1, 3, 5, 7], [3, 13, 23, 33], [5, 23, 41, 59]], "f4"))
     _same(target.call(dot, rows, rows, axis=0, keepdims=True), (rows**2).sum(0, keepdims=True))
-    _same(target.call(dot, rows[:, :0], rows[:, :0]), np.float32([0, 0]))
+    _same(target.call(dot, rows[:, :0], rows[:, :0]), np.array([0, 0], "f4"))
 
 
 def check_many_short_rows(target: Target) -> None:
