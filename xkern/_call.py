@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from xkern._contract import Array, FrozenMap, Role, Spec, TileKernel
 
@@ -29,16 +29,39 @@ class Composition(NamedTuple):
 class Cuts(NamedTuple):
     """How a primitive can be made of smaller calls of itself, besides along its parallel axes."""
 
-    join: Literal["sum", "log-sum"] | None = None
-    """What joins the results for ranges of the reduced axis; None if it must stay whole."""
-    wide: bool = False
-    """Whether partial results need float64, as they may overflow where the total does not."""
+    join: Callable[[Library, Array, Array, Options], Array] | None = None
+    """Joins the results for two ranges of the reduced axes; None if those must stay whole."""
+    partial: str | None = None
+    """The type of partial results, if it is not the working type."""
+    later: FrozenMap[Any] = FrozenMap()
+    """Changes to the params for every range of the reduced axes but the first."""
     state: int | None = None
     """The operand that takes the first result's last step along the carried axis."""
     reverse: bool = False
     """Whether the carried axis runs from its end."""
     mirrored: tuple[str, str] | None = None
-    """Two axes in which the result is symmetric. Off the diagonal, `params["symmetric"]` is not."""
+    """Two axes in which the result is symmetric. `params["symmetric"]` then says so."""
+
+    def params(self, whole: FrozenMap[Any], later: bool, off_diagonal: bool) -> FrozenMap[Any]:
+        """The params of one piece of a call."""
+        changes = {
+            **(self.later if later else {}),
+            **({"symmetric": False} if off_diagonal else {}),
+        }
+        return FrozenMap(whole, **changes) if changes else whole
+
+
+def summed(log: bool, partial: str | None = None) -> Cuts:
+    """The cuts of a sum, or of the logarithm of one."""
+    return Cuts(_add_logarithms if log else _add, partial)
+
+
+def _add(library: Library, first: Array, second: Array, options: Options) -> Array:
+    return first + second
+
+
+def _add_logarithms(library: Library, first: Array, second: Array, options: Options) -> Array:
+    return library.xp.logaddexp(first, second)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

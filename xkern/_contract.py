@@ -6,7 +6,7 @@ import importlib.util
 import pkgutil
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 CONTRACT_VERSION = 1
 
@@ -145,6 +145,61 @@ class Decline:
 Planner: TypeAlias = Callable[[Spec], Plan | ArrayPlan | Decline]
 
 
+class BlockCall(Protocol):
+    """A call on lazy arrays, which a graph builder cuts into blocks. It can be pickled.
+
+    Axes carry labels, as in `einsum`. An operand's axis of length 1 broadcasts.
+    """
+
+    @property
+    def primitive(self) -> str: ...
+
+    @property
+    def operands(self) -> tuple[tuple[Hashable, ...] | None, ...]: ...
+
+    @property
+    def results(self) -> tuple[tuple[Hashable, ...], ...]: ...
+
+    @property
+    def result_dtypes(self) -> tuple[str, ...]: ...
+
+    @property
+    def sizes(self) -> Mapping[Hashable, int]: ...
+
+    @property
+    def roles(self) -> Mapping[Hashable, Role]:
+        """Each label's role; "whole" for any that cannot be cut."""
+
+    @property
+    def reverse(self) -> bool:
+        """Whether the carried label runs from its end."""
+
+    @property
+    def mirrored(self) -> tuple[Hashable, Hashable] | None:
+        """Two labels, to be cut alike, whose lower blocks must be the transposed upper ones."""
+
+    def compute(
+        self,
+        blocks: Sequence[Array | None],
+        starts: Mapping[Hashable, int],
+        sizes: Mapping[Hashable, int],
+        state: Array | None,
+    ) -> Sequence[Array]:
+        """The partial results of one block. `state` comes from the block before it in time."""
+
+    def state(self, partials: Sequence[Array]) -> Array:
+        """What the next block along the carried label starts from."""
+
+    def join(self, parts: Sequence[Sequence[Array]]) -> Sequence[Array]:
+        """The partial results of neighbouring blocks along the reduced labels, as one."""
+
+    def finish(self, partials: Sequence[Array], position: int) -> Array:
+        """A block of the result at `position`."""
+
+
+GraphBuilder: TypeAlias = Callable[[BlockCall, Sequence[Array | None]], Sequence[Array]]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Backend:
     """What an entry point in the group `xkern.backends` loads. Loading it must be cheap."""
@@ -168,6 +223,8 @@ class Backend:
     """Whether choosing it unasked for GPU arrays deserves a warning, as it is much slower."""
     scheduler: Planner | str | None = None
     """A planner for any primitive whose spec has `targets`."""
+    graph_builder: GraphBuilder | str | None = None
+    """Turns a call on the lazy arrays of its `namespaces` into lazy results."""
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,10 @@ class Output:
             raise TypeError(
                 f"out is a {type(out).__name__}; expected a {library.title} array, like the inputs"
             )
-        if library.name == "jax":
-            raise TypeError("out is given, but JAX arrays cannot be written; use the result")
+        if library.name in ("jax", "dask"):
+            raise TypeError(
+                f"out is given, but {library.title} arrays cannot be written; use the result"
+            )
         if library.intercepts([*args.arrays, item.array]):
             raise ValueError(
                 "out is given while gradients are recorded or a function is traced; "

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import pkgutil
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from xkern._contract import CONTRACT_VERSION, Backend, Planner
+from xkern._contract import CONTRACT_VERSION, Backend
 
 REFERENCE = "reference"
 _GROUP = "xkern.backends"
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def why_unavailable(backend: Backend) -> str | None:
         return f"its check for availability raised {type(error).__name__}: {error}"
 
 
-def load_planner(planner: Planner | str) -> Planner:
+def load_planner(planner: _Function | str) -> _Function:
     return pkgutil.resolve_name(planner) if isinstance(planner, str) else planner
 
 

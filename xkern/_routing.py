@@ -44,7 +44,7 @@ def prepare(
     options: Options,
 ) -> Runner:
     """A runner for arrays with these layouts. Results are contiguous unless they are given."""
-    _check_backend(options)
+    check_backend(options)
     targets = _targets(options, device)
     shapes = [view and view.shape for view in operands]
     if results is None:
@@ -95,7 +95,7 @@ def _targets(options: Options, device: Device) -> tuple[Device, ...]:
     return wanted
 
 
-def _check_backend(options: Options) -> None:
+def check_backend(options: Options) -> None:
     found = registry()
     if options.backend in (None, REFERENCE, *found.backends):
         return

@@ -27,13 +27,16 @@ class Contest:
 
 @dataclass
 class Row:
-    """`target` is the least ratio of the fastest peer's time to xkern's."""
+    """`target` is the least ratio of the fastest peer's time to xkern's.
+
+    Without one, `build` makes a single long run, checks it, and returns a sentence on it.
+    """
 
     name: str
     case: str
     device: str
-    target: float
-    build: Callable[[], Contest]
+    target: float | None
+    build: Callable[[], Contest | str]
     slow_peers: tuple[str, ...] = ()
     """Peers that take long to start or run, and that `--quick` leaves out."""
 
@@ -81,6 +84,8 @@ def measure(call, seconds):
 def run_row(row, seconds, skipped=lambda name: False):
     """The record of one row."""
     contest = row.build()
+    if row.target is None:
+        return {"case": row.case, "outcome": contest}
     ours = synchronised(contest.xkern, row.device)
     contest.verify(ours())
     record = {"case": row.case, "target": row.target, "xkern": measure(ours, seconds)}

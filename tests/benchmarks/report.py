@@ -66,8 +66,13 @@ def page():
         parts += [
             f"## {machine['hardware']}\n\nWith {versions}.\n",
             "| row | case | ratio | target | xkern | peers | for scale |\n" + "|---" * 7 + "|",
-            *(line(name, record) for name, record in rows_of(machine)),
+            *(line(name, record) for name, record in rows_of(machine) if "xkern" in record),
             "",
+            *(
+                f"{name}: {record['case']}. {record['outcome']}.\n"
+                for name, record in rows_of(machine)
+                if "outcome" in record
+            ),
         ]
     return "\n".join(parts)
 

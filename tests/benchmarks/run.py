@@ -61,6 +61,8 @@ def save(folder, row, record):
 
 
 def summary(row, record):
+    if "outcome" in record:
+        return f"{row.name}: {record['outcome']}"
     others = record["peers"] | record.get("floors", {})
     times = ", ".join(f"{name} {t.get('median', t.get('failed'))}" for name, t in others.items())
     ratio = f"{record['ratio']}× (target {row.target}×)" if "ratio" in record else "no peer"

@@ -151,12 +151,6 @@ def test_sparse_tensors_are_refused():
         xkern.exp_matmul(torch.eye(3).to_sparse())
 
 
-def test_dask_arrays_are_refused_and_not_computed():
-    dask = pytest.importorskip("dask.array")
-    with pytest.raises(NotImplementedError, match=r"a\.compute\(\)"):
-        xkern.exp_matmul(dask.from_array(A))
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -57,7 +57,7 @@ def test_a_plugin_imports_only_the_contract(plugin):
 
 
 def test_the_core_imports_no_plugin():
-    assert len(PLUGINS) == 4
+    assert len(PLUGINS) == 5
     assert [pair for pair in imported_by("xkern") if pair[0].startswith("xkern_")] == []
 
 

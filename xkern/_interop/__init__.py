@@ -16,6 +16,7 @@ _ADAPTERS = {
     "torch_arrays": ("torch", ("Tensor",)),
     "cupy_arrays": ("cupy", ("ndarray",)),
     "jax_arrays": ("jax", ("Array",)),
+    "dask_arrays": ("dask.array", ("Array",)),
     "numba_arrays": ("numba.cuda.cudadrv.devicearray", ("DeviceNDArrayBase",)),
 }
 

@@ -96,9 +96,10 @@ def refuse_by_type(name: str, x: object) -> None:
             raise TypeError(
                 f"{name} is a sparse array; make it dense first, as in {name}.todense()"
             )
-        if module[0] == "dask":
-            raise NotImplementedError(
-                f"{name} is a Dask collection, which xkern does not take; pass {name}.compute()"
+        if module[0] == "dask" and find_library(x) is None:
+            raise TypeError(
+                f"{name} is a Dask collection but not an array; convert it, as in "
+                f"{name}.to_dask_array(lengths=True)"
             )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from xkern._call import Call, Cuts, Labels, Primitive
+from xkern._call import Call, Labels, Primitive, summed
 from xkern._contract import FrozenMap
 from xkern._primitives.exp_dot_derivative import derivative
 from xkern._primitives.exp_dot_reference import reference
@@ -19,7 +19,8 @@ EXP_DOT = Primitive(
     result_axes=_SIDES[2:],
     reference=reference,
     derivative=derivative,
-    cuts=lambda params: Cuts("log-sum" if params["log"] else "sum", wide=True),
+    # A partial sum may overflow where the total does not.
+    cuts=lambda params: summed(params["log"], "float64"),
     empty_value=lambda params: -math.inf if params["log"] else 0.0,
 )
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from xkern._call import Call, Cuts, Labels, Primitive
+from xkern._call import Call, Cuts, Labels, Primitive, summed
 from xkern._contract import FrozenMap
 from xkern._derivatives import Backward, Labelled
 from xkern._primitives import pairs_derivative, pairs_reference
@@ -58,7 +58,7 @@ PAIR_MATMUL = Primitive(
     operand_axes=(*_COMMON, _V),
     result_axes=(_G,),
     reference=pairs_reference.matmul,
-    cuts=lambda params: Cuts("log-sum" if params["log"] else "sum"),
+    cuts=lambda params: summed(params["log"]),
     derivative=_derivative,
     empty_value=lambda params: -math.inf if params["log"] else 0.0,
 )
@@ -69,7 +69,7 @@ PAIR_MOMENT = Primitive(
     operand_axes=(*_COMMON, _V, _G, _W),
     result_axes=(("g", "i", "k"), ("g", "i")),
     reference=pairs_reference.moment,
-    cuts=lambda params: Cuts("sum"),
+    cuts=lambda params: summed(False),
 )
 
 # In a call, the labels "i", "j" and "k" are those axes. The columns of V are labelled "t" in a

@@ -6,9 +6,14 @@ Their arity and rank follow the call, so each name stands for a family of primit
 from __future__ import annotations
 
 import functools
+from typing import Any
 
-from xkern._call import Primitive
-from xkern._contract import FrozenMap, Role
+from xkern._call import Call, Cuts, Primitive
+from xkern._contract import Array, FrozenMap, Role
+from xkern._dispatch import run
+from xkern._dtypes import working_type
+from xkern._interop.library import Library
+from xkern._options import Options
 from xkern._primitives.user_function_derivatives import initial_value, of_call, of_fold
 
 # Room for the axes that `vmap` adds.
@@ -71,5 +76,28 @@ def fold_primitive(count: int, rank: int, running: bool) -> Primitive:
         operand_axes=(kept + folded,),
         result_axes=(kept + folded if running else kept,),
         derivative=of_fold,
+        cuts=(lambda params: Cuts()) if running else _fold_cuts,
         empty_value=initial_value,
     )
+
+
+def _fold_cuts(params: FrozenMap[Any]) -> Cuts:
+    """A reorderable fold of two ranges is the fold of their results."""
+    if not params["reorderable"]:
+        return Cuts()
+    dtype = "float32" if params["dtype"] in ("float16", "bfloat16") else params["dtype"]
+    later = FrozenMap[Any](initial=None)
+
+    def join(library: Library, first: Array, second: Array, options: Options) -> Array:
+        kept = tuple(range(first.ndim))
+        call = Call(
+            fold_primitive(1, first.ndim, False),
+            (("k0", *kept),),
+            (kept,),
+            (dtype,),
+            working_type(dtype, None),
+            FrozenMap(params, **later),
+        )
+        return run(call, [library.xp.stack([first, second])], options)[0]
+
+    return Cuts(join, dtype, later)

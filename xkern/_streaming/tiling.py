@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from xkern._call import Cuts
 from xkern._contract import Layout, Spec
-from xkern._dtypes import FLOATS, ITEMSIZE
+from xkern._dtypes import ITEMSIZE
 from xkern._streaming.pipeline import allocation
 from xkern._tiler import tile_count
 
@@ -39,12 +39,10 @@ class Tiling:
         """The types of a tile's results on the device."""
         spec = self.spec
         if tile_count(spec, tile, "reduced") > 1:
-            kept = "float64" if self.cuts.wide else spec.working
-        elif tile_count(spec, tile, "carried") > 1:
-            kept = spec.working
-        else:
-            return tuple(result.dtype for result in spec.results)
-        return tuple(kept if result.dtype in FLOATS else result.dtype for result in spec.results)
+            return (self.cuts.partial or spec.working,) * len(spec.results)
+        if tile_count(spec, tile, "carried") > 1:
+            return (spec.working,) * len(spec.results)
+        return tuple(result.dtype for result in spec.results)
 
     def held_bytes(self, tile: Tile) -> int:
         """The most that is on the device at once, besides the scratch of a tile's backend."""
@@ -54,6 +52,8 @@ class Tiling:
             for layout, axes in self._operands
         )
         pending = (tile_count(self.spec, tile, "reduced") - 1).bit_length()
+        # A join holds its result, and may stack its two parts.
+        pending += 3 * bool(pending)
         for (_, axes), dtype in zip(self._results, self.partial_dtypes(tile), strict=True):
             # A result, the copy that the host's layout needs, and those of the tile before.
             copies = (2 + bool(self.cuts.mirrored)) * (1 + self._is_cut(tile, axes))

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 
 from xkern._call import Call, Primitive
-from xkern._contract import FrozenMap
 from xkern._dispatch import execute
 from xkern._interop.torch_arrays import LIBRARY as TORCH
 from xkern._options import Options
@@ -35,17 +34,16 @@ class Job(NamedTuple):
         spec = self.tiling.spec
         return tile_count(spec, self.tile, "reduced") * tile_count(spec, self.tile, "carried")
 
-    def call(self, sizes: Tile, with_state: bool = False, off_diagonal: bool = False) -> Call:
+    def call(self, sizes: Tile, with_state: bool = False) -> Call:
         spec, state = self.tiling.spec, self.tiling.cuts.state
         operands = tuple(
             axes if layout or (with_state and at == state) else None
             for at, (layout, axes) in enumerate(zip(spec.operands, spec.operand_axes, strict=True))
         )
-        params = FrozenMap(spec.params, symmetric=False) if off_diagonal else spec.params
         dtypes = self.tiling.partial_dtypes(self.tile)
         lengths = tuple(sizes.items())
         return Call(
-            self.primitive, operands, spec.result_axes, dtypes, spec.working, params, lengths
+            self.primitive, operands, spec.result_axes, dtypes, spec.working, spec.params, lengths
         )
 
 
@@ -92,8 +90,9 @@ class Worker:
         self._store(merge_pairwise(self._join, parts), outer, row != column)
 
     def _join(self, first: Tensors, second: Tensors) -> Tensors:
-        join = torch.add if self._cuts.join == "sum" else torch.logaddexp
-        return [join(x, y, out=x) for x, y in zip(first, second, strict=True)]
+        join, options = self._cuts.join, self._job.options
+        assert join is not None
+        return [join(TORCH, x, y, options) for x, y in zip(first, second, strict=True)]
 
     def _carry(self, outer: Window) -> None:
         spec, reverse = self._spec, self._cuts.reverse
@@ -118,7 +117,9 @@ class Worker:
         if state is not None and self._cuts.state is not None:
             operands[self._cuts.state] = state
         self._await_downloads(1)
-        call = self._job.call(sizes, state is not None, off_diagonal)
+        call = self._job.call(sizes, state is not None)
+        later = any(part.start and spec.roles[a] == "reduced" for a, part in window.items())
+        call = call._replace(params=self._cuts.params(call.params, later, off_diagonal))
         like = next(x for x in operands if x is not None)
         results = execute(TORCH, like, call, operands, self._job.options)
         computing[-1] = (self._lane.mark(), computing[-1][1])

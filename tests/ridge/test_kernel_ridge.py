@@ -1,0 +1,160 @@
+import pickle
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import xkern
+from xkern.kernels import Gaussian, Laplacian, Linear, Sigmoid
+
+pytest.importorskip("sklearn")
+
+from sklearn import kernel_ridge
+from sklearn.datasets import load_diabetes
+from sklearn.kernel_approximation import Nystroem
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
+from sklearn.utils.estimator_checks import check_estimator
+
+from xkern.estimators import KernelRidge
+
+pytestmark = pytest.mark.filterwarnings("error::xkern.ConvergenceWarning")
+
+RNG = np.random.default_rng(0)
+X, NEW = RNG.uniform(-2, 2, (1500, 3)), RNG.uniform(-2, 2, (200, 3))
+WEIGHTS = RNG.integers(0, 4, len(X)).astype(float)
+
+
+def truth(x):
+    return np.stack([np.sin(x[:, 0]) * x[:, 1], np.cos(x.sum(1))], axis=1)
+
+
+Y = truth(X) + 0.1 * RNG.normal(size=(len(X), 2))
+
+
+def model(**keywords):
+    defaults = {"kernel": Gaussian(1.0), "alpha": 0.1, "n_centers": 120, "random_state": 0}
+    return KernelRidge(**defaults | keywords)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize("keywords", [{}, {"n_centers": 500, "tol": 1e-9}], ids=str)
+def test_scikit_learns_checks(keywords):
+    # Some checks pass float32, which cannot reach the tolerance that others need.
+    with warnings.catch_warnings(action="ignore", category=xkern.ConvergenceWarning):
+        check_estimator(KernelRidge(Laplacian(3.0), **keywords))
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS[:300]], ids=["plain", "weighted"])
+def test_without_centres_it_is_scikit_learns(weights):
+    theirs = kernel_ridge.KernelRidge(alpha=0.1, kernel="rbf", gamma=0.5)
+    expected = theirs.fit(X[:300], Y[:300], weights).predict(NEW)
+    got = model(n_centers=None).fit(X[:300], Y[:300], weights).predict(NEW)
+    np.testing.assert_allclose(got, expected, atol=1e-10)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(np.float64, 1e-5), (np.float32, 2e-2)])
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
+def test_with_centres_it_is_nystroem_then_ridge(weights, dtype, error):
+    fitted = model().fit(X.astype(dtype), Y, weights)
+    features = Nystroem(gamma=0.5, n_components=120).fit(fitted.centers_.astype(float)).transform
+    ridge = Ridge(0.1, fit_intercept=False).fit(features(X), Y, weights)
+    got = fitted.predict(NEW.astype(dtype))
+    assert got.dtype == dtype
+    np.testing.assert_allclose(got, ridge.predict(features(NEW)), atol=error)
+    assert np.sqrt(np.mean((got - truth(NEW)) ** 2)) < 0.1
+
+
+def test_duplicate_and_dependent_centres():
+    twice = np.concatenate([X[:100], X[:100], X[:100] + 1e-13])
+    targets = truth(twice)[:, 0]
+    expected = model(n_centers=None).fit(twice, targets).predict(NEW)
+    np.testing.assert_allclose(
+        model(n_centers=300).fit(twice, targets).predict(NEW), expected, atol=1e-4
+    )
+    linear = model(kernel=Linear()).fit(X, Y).predict(NEW)
+    np.testing.assert_allclose(
+        linear, Ridge(0.1, fit_intercept=False).fit(X, Y).predict(NEW), atol=1e-5
+    )
+
+
+def test_a_zero_target_and_targets_of_any_size():
+    sizes = np.array([0, 1e-20, 1e20])
+    got = model().fit(X, Y[:, :1] * sizes).predict(NEW)
+    np.testing.assert_allclose(got[:, 1] * 1e20, got[:, 2] / 1e20, atol=1e-5)
+    assert not got[:, 0].any()
+
+
+def test_it_warns_when_it_does_not_converge():
+    with pytest.warns(xkern.ConvergenceWarning, match="after 2 iterations"):
+        model(max_iter=2).fit(X, Y)
+    with pytest.warns(xkern.ConvergenceWarning, match="float64"):
+        model(tol=1e-9).fit(X.astype(np.float32), Y)
+
+
+def test_grid_search():
+    x, y = load_diabetes(return_X_y=True)
+    grid = {"alpha": [0.1, 1e4], "kernel": [Gaussian(1e-3), Gaussian(0.5)]}
+    search = GridSearchCV(model(n_centers=80), grid, cv=3).fit(x, y)
+    assert (search.best_estimator_.alpha, search.best_estimator_.kernel.sigma) == (0.1, 0.5)
+    assert search.best_score_ > 0.45
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "torch",
+        "jax",
+        "dask",
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cupy", "streamed")),
+    ],
+)
+def test_other_kinds_of_array(kind):
+    module = {"cuda": "torch", "streamed": "torch", "dask": "dask.array", "jax": "jax.numpy"}
+    xp = pytest.importorskip(module.get(kind, kind))
+    convert = {
+        "cuda": lambda x: xp.asarray(x, device="cuda"),
+        "dask": lambda x: xp.from_array(x, 400),
+        "streamed": np.asarray,
+    }.get(kind, xp.asarray)
+    keywords = {"device": "cuda", "max_memory": 200_000} if kind == "streamed" else {}
+    x, y, new = (z.astype(np.float32) for z in (X, Y, NEW))
+    for weights in (None, WEIGHTS):
+        expected = model().fit(x, y, weights)
+        fitted = model(**keywords).fit(convert(x), convert(y), weights)
+        got = fitted.predict(convert(new))
+        assert type(got) is type(convert(new))
+        got = got.compute() if kind == "dask" else got
+        np.testing.assert_allclose(got.tolist(), expected.predict(new), atol=1e-2)
+    assert fitted.score(convert(x), convert(y)) == pytest.approx(expected.score(x, y), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"kernel": "rbf"}, TypeError, "kernel is 'rbf'"),
+        ({"kernel": Sigmoid(3.0, -1.0)}, ValueError, "not positive definite"),
+        ({"alpha": -1}, ValueError, "alpha is -1"),
+        ({"n_centers": 2.5}, TypeError, "n_centers is 2.5"),
+        ({"max_memory": "much"}, ValueError, "max_memory is 'much'"),
+    ],
+    ids=str,
+)
+def test_bad_parameters_are_named(keywords, error, message):
+    with pytest.raises(error, match=message):
+        model(**keywords).fit(X, Y)
+
+
+def test_a_pickle_of_format_1_opens_whole():
+    stored = pickle.loads((Path(__file__).parent / "format_1.pickle").read_bytes())
+    loaded = stored["model"]
+    np.testing.assert_allclose(loaded.predict(stored["x"]), stored["predictions"], rtol=1e-10)
+    assert (loaded.alpha, loaded.n_centers, loaded.kernel.sigma) == (0.1, 12, 1.0)
+    assert loaded.get_params().keys() == KernelRidge().get_params().keys()
+
+
+def test_a_later_format_is_refused():
+    state = model().__getstate__() | {"_xkern_format": 2}
+    with pytest.raises(ValueError, match="format 2"):
+        KernelRidge().__setstate__(state)

@@ -1,0 +1,1 @@
+"""Kernel ridge regression: the solvers behind `xkern.estimators.KernelRidge`."""

@@ -1,0 +1,148 @@
+"""The exact solve, and preconditioned conjugate gradients on Nyström centres.
+
+The preconditioner is that of Falkon (Rudi, Carratino and Rosasco, 2017). With `K_mm = TᵀT`, the
+matrix `K_nmᵀ W K_nm` is near `(Σw / m) · K_mm²` if the centres are drawn from the points. So with
+`AᵀA = (Σw / m) · T Tᵀ + alpha·I`, the system in `A T β` is near the identity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from xkern._contract import Array
+from xkern._ops.kernel_products import kernel_matrix
+from xkern._options import options
+from xkern._ridge.samples import Samples
+from xkern.kernels import Kernel
+
+_TRIES = 3
+_LEAST_DAMPING = 1e-13
+
+
+class Solution(NamedTuple):
+    coefficients: np.ndarray
+    n_iter: int = 1
+    residual: float = 0.0
+    """Relative, in the preconditioned system, for the worst target."""
+
+
+def solve_exactly(
+    kernel: Kernel, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None, alpha: float
+) -> Solution:
+    root = np.ones((len(x), 1)) if weights is None else np.sqrt(weights)[:, None]
+
+    def system() -> np.ndarray:
+        matrix = _gram(kernel, x)
+        matrix *= root
+        matrix *= root.T
+        matrix.flat[:: len(x) + 1] += alpha
+        return matrix
+
+    try:
+        factor = linalg.cho_factor(system(), overwrite_a=True)
+    except linalg.LinAlgError:
+        # The kernel is not positive definite, or points repeat and alpha is 0.
+        return Solution(root * linalg.lstsq(system(), root * y, overwrite_a=True)[0])
+    return Solution(root * linalg.cho_solve(factor, root * y))
+
+
+def solve_on_centers(
+    samples: Samples,
+    centers: np.ndarray,
+    y: Array,
+    weights: Array | None,
+    mass: float,
+    alpha: float,
+    precision: float,
+    tol: float,
+    max_iter: int,
+) -> Solution:
+    """`y` and `weights` are columns beside the points; `precision` is ε of their products."""
+    factors = _Factors(samples.kernel, centers, mass / len(centers), alpha, precision)
+    moved = samples.beside(centers)
+
+    def apply(z: np.ndarray) -> np.ndarray:
+        inner = factors.solve_a(z)
+        product = samples.normal(moved, factors.solve_t(inner), weights)
+        return factors.solve_a(factors.solve_t(product, True) + alpha * inner, True)
+
+    right = samples.transposed(moved, y if weights is None else y * weights)
+    if not np.isfinite(right).all():
+        raise ValueError("X, y or the kernel's values contain NaN or infinity; clean the data")
+    right = factors.solve_a(factors.solve_t(right, True), True)
+    z, n_iter, residual = _conjugate_gradients(apply, right, tol, max_iter)
+    return Solution(factors.solve_t(factors.solve_a(z)), n_iter, residual)
+
+
+class _Factors:
+    """T and A, as upper triangles in float64 on the host."""
+
+    def __init__(
+        self, kernel: Kernel, centers: np.ndarray, ratio: float, alpha: float, precision: float
+    ) -> None:
+        # Directions that K_mm hardly has would magnify the products' rounding, so they are damped.
+        for damping in max(precision, _LEAST_DAMPING) * 30.0 ** np.arange(_TRIES):
+            matrix = _gram(kernel, centers)
+            matrix.flat[:: len(centers) + 1] += damping * (matrix.trace() or 1.0)
+            self._t, failed = linalg.lapack.dpotrf(matrix, overwrite_a=True)
+            if not failed:
+                break
+        else:
+            raise ValueError(
+                "kernel is not positive definite on the centres, which n_centers needs; choose "
+                "another kernel, or n_centers=None"
+            )
+        square = linalg.lapack.dlauum(self._t)[0]
+        square *= ratio
+        square.flat[:: len(centers) + 1] += alpha + np.finfo(float).eps * square.trace()
+        self._a = linalg.cholesky(square, overwrite_a=True, check_finite=False)
+
+    def solve_t(self, x: np.ndarray, transposed: bool = False) -> np.ndarray:
+        return linalg.solve_triangular(self._t, x, int(transposed), check_finite=False)
+
+    def solve_a(self, x: np.ndarray, transposed: bool = False) -> np.ndarray:
+        return linalg.solve_triangular(self._a, x, int(transposed), check_finite=False)
+
+
+def _gram(kernel: Kernel, x: np.ndarray) -> np.ndarray:
+    """K(x, x) in float64 and Fortran order, computed on the host whatever the defaults say."""
+    with options(backend=None, device=None, max_memory=None, compute_dtype=None):
+        matrix = kernel_matrix(kernel, x.astype(np.float64)).T
+    if not np.isfinite(matrix.sum()):
+        raise ValueError("X or the kernel's values contain NaN or infinity; clean the data")
+    return matrix
+
+
+def _conjugate_gradients(
+    apply: Callable[[np.ndarray], np.ndarray], right: np.ndarray, tol: float, max_iter: int
+) -> tuple[np.ndarray, int, float]:
+    """Solve for each column, and give the iterations and the largest true relative residual.
+
+    The recurrence's residual falls on when rounding has stopped the true one. So each time it
+    passes `tol`, the true one is computed, and the iteration starts again from it while that helps.
+    """
+    norms = np.linalg.norm(right, axis=0)
+    norms[norms == 0] = 1
+    x, residual, n_iter, best = np.zeros_like(right), right / norms, 0, np.inf
+    while True:
+        direction, square = residual, (residual**2).sum(0)
+        while (going := square > (tol / 2) ** 2).any() and n_iter < max_iter:
+            image = apply(direction)
+            step = _ratio(square, (direction * image).sum(0), going)
+            x, residual, before = x + step * direction, residual - step * image, square
+            square = (residual**2).sum(0)
+            direction = residual + _ratio(square, before, going) * direction
+            n_iter += 1
+        residual = right / norms - apply(x)
+        worst = float(np.linalg.norm(residual, axis=0).max())
+        if worst <= tol or n_iter >= max_iter or not worst < best / 2:
+            return x * norms, n_iter, worst
+        best = worst
+
+
+def _ratio(top: np.ndarray, bottom: np.ndarray, where: np.ndarray) -> np.ndarray:
+    return np.divide(top, bottom, out=np.zeros_like(top), where=where & (bottom > 0))
