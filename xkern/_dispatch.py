@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from xkern._call import Call
 from xkern._contract import Array
 from xkern._errors import BudgetError
 from xkern._explain import Explained
-from xkern._interop import library_of
+from xkern._interop import BY_TYPE, library_of
 from xkern._interop.library import Library
 from xkern._interop.numpy_arrays import LIBRARY as NUMPY
 from xkern._options import Options
@@ -58,11 +59,48 @@ def execute(
         views = [None if x is None else library.view(x) for x in operands]
         results = None if out is None else [library.view(x) for x in out]
         runner = prepare(call, views, results, library, library.device(like), options)
-        with _insertion:
-            if len(_runners) >= CACHE_LIMIT:
-                del _runners[next(iter(_runners))]
-            _runners[key] = runner
+        _keep(key, runner)
     return runner(operands, addresses, like, out)
+
+
+def _keep(key: Hashable, runner: Runner) -> None:
+    with _insertion:
+        if len(_runners) >= CACHE_LIMIT:
+            del _runners[next(iter(_runners))]
+        _runners[key] = runner
+
+
+def remember(name: Hashable, call: Call, operands: Operands, like: Array, options: Options) -> None:
+    """Let `repeat` know that the operation `name`, on operands like these, is just `call`.
+
+    The call has been run, and the operands are the user's own arrays.
+    """
+    library = library_of(like)
+    if not library.intercepts(operands):
+        layouts = library.scan(operands)[0]
+        if runner := _runners.get((call, options, library, layouts, None)):
+            _keep((name, options, library, layouts), runner)
+
+
+def repeat(name: Hashable, operands: Sequence[Any], like: Any, options: Options) -> Array | None:
+    """The result of an operation whose checks such operands have passed before; otherwise None.
+
+    Checking takes longer than a small kernel does. `like` is one of the operands.
+    """
+    kind = type(like)
+    library = BY_TYPE.get(kind)
+    for x in operands:
+        if x is not None and type(x) is not kind:
+            return None
+    if library is None or library.intercepts(operands):
+        return None
+    try:
+        layouts, addresses = library.scan(operands)
+    except Exception:
+        # Sparse arrays and the like have no layout, and the checks will say so.
+        return None
+    runner = _runners.get((name, options, library, layouts))
+    return None if runner is None else runner(operands, addresses, like, None)[0]
 
 
 def least_budget(call: Call, operands: Operands, options: Options) -> int:

@@ -9,8 +9,8 @@ from typing import Any, Unpack
 from xkern._arguments import Arguments, gather
 from xkern._call import Call, Labels, Shape, batch_labels
 from xkern._contract import Array
-from xkern._dispatch import least_budget, run
-from xkern._dtypes import ITEMSIZE
+from xkern._dispatch import least_budget, remember, repeat, run
+from xkern._dtypes import FLOATS, ITEMSIZE
 from xkern._entry import enter
 from xkern._errors import BudgetError
 from xkern._ops.shapes import broadcast_batches, cached_by_shape
@@ -79,10 +79,18 @@ def exp_cost_sum(
 
 
 def _product(options: Options, a: Any, c: Any, d: Any, u: Any, out: Any, log: bool) -> Array:
-    args = gather(_NAMES, (a, c, d, u), options)
+    name, given = "log_exp_matmul" if log else "exp_matmul", (a, c, d, u)
+    if out is None and (result := repeat(name, (c, a, d, u, None, None), a, options)) is not None:
+        return result
+    args = gather(_NAMES, given, options)
     call = _product_call(args.shapes, args.dtype, args.working, log)
     a, c, d, u = args.arrays
-    return deliver(args, call, (c, a, d, u, None, None), out)
+    operands = c, a, d, u, None, None
+    result = deliver(args, call, operands, out)
+    # The type of a result from integers depends on the library's default, which may change.
+    if out is None and args.arrays is given and args.library.dtype(a) in FLOATS:
+        remember(name, call, operands, a, options)
+    return result
 
 
 @cached_by_shape
