@@ -94,8 +94,8 @@ def _leader(arrays: Sequence[Array]) -> Array:
 
 
 def _evaluate(*arrays: Array, call: Call, options: Options) -> Sequence[Array]:
-    if call.primitive.compose:
-        # Not compiled as a whole, so that a solver can look at its values.
+    if call.primitive.compose and (options.progress or options.explain):
+        # Not compiled as a whole, so that a solver can count its iterations as they pass.
         arrays = tuple(_as_jax(arrays))
         runner = runner_for(call, views_of(call, arrays), LIBRARY.device(_leader(arrays)), options)
         if isinstance(runner, ArrayRunner):
