@@ -128,7 +128,7 @@ def ridge():
     assert error < 0.05, error
     return (
         f"{seconds:.1f} s for {model.n_iter_} iterations, at a peak of {peak / 2**20:.0f} MiB on "
-        f"the GPU. With noise of 0.1 on the targets, the test error is {error:.4f} (root mean square)"
+        f"the GPU. With noise of 0.1 on the targets, the RMS test error is {error:.4f}"
     )
 
 
