@@ -20,6 +20,9 @@ from xkern_numba_cuda._numba import cuda, device
 from xkern_numba_cuda._pair_profiles import LOG2E
 
 THREADS = 128
+GROUP = 32
+CHUNK = 16
+ROW_PITCH = THREADS + 4
 OPERANDS = 12
 
 
@@ -28,7 +31,8 @@ class Variant(NamedTuple):
 
     form: str
     """One of "matrix", "sum", "log" and "moment"."""
-    profile: str | UserFunction
+    profile: str | UserFunction | None
+    """None for any built-in one, chosen at run time."""
     working: str = "float32"
     dot: bool = False
     degree: int = 0
@@ -40,6 +44,11 @@ class Variant(NamedTuple):
     """These two are exact if both are so few that they are staged whole, and otherwise 0."""
     outputs: int = 1
     """The most sums that a thread keeps in one pass, R aside."""
+
+    @property
+    def span(self) -> int:
+        """How many columns are staged at once."""
+        return 4 * GROUP if self.features else GROUP
 
 
 class Problem(NamedTuple):
@@ -63,6 +72,8 @@ class Problem(NamedTuple):
     width: Any
     """The number of sums in a row of the first result."""
     symmetric: Any
+    code: Any
+    degree: Any
     segments: Any
     """Into how many ranges the columns are cut. With several, sums go to scratch to be merged."""
     segment_length: Any
@@ -77,7 +88,7 @@ def pair_kernel(work: Callable[..., None], working: str) -> Kernel:
         fields = points + (a[35:40], a[40:45], a[45:50], a[50:55], a[55:60]) + sizes  # noqa: RUF005
         work(Problem(*fields))
 
-    return Kernel(body, f"{5 * OPERANDS}q 10q", threads=THREADS, float64=working == "float64")
+    return Kernel(body, f"{5 * OPERANDS}q 12q", threads=THREADS, float64=working == "float64")
 
 
 @functools.cache

@@ -10,10 +10,13 @@ from xkern.plugin import ITEMSIZE, Layout, Plan, Spec, UserFunction
 from xkern_numba_cuda._kernel import grid, multiprocessors
 from xkern_numba_cuda._memory import DTYPE_CODE
 from xkern_numba_cuda._pair_operands import OPERANDS, THREADS, Variant, merge
-from xkern_numba_cuda._pair_rows import rows, span_of
+from xkern_numba_cuda._pair_profiles import PROFILES
+from xkern_numba_cuda._pair_rows import rows
 
 _X, _Y, _SIGMA, _GAMMA, _BETA, _C, _D, _V, _G, _W, _RESULT = range(11)
 _FEW = 8
+# Below this much work for a multiprocessor, a general kernel saves a compilation and loses little.
+_SMALL = 2**21
 _MOST_OUTPUTS = 128
 _BLOCKS_PER_MULTIPROCESSOR = 64
 _MAX_SEGMENTS = 1024
@@ -26,21 +29,28 @@ def _user_function(python: Callable[[float], float]) -> UserFunction:
 
 
 def _variant(spec: Spec, form: str, vectors: int, width: int) -> Variant:
-    params, features = spec.params, spec.sizes["k"]
-    few = features <= _FEW and vectors <= _FEW
-    return Variant(
+    params = spec.params
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    general = Variant(
         form,
-        _user_function(params["function"]) if params["profile"] == "user" else params["profile"],
+        _user_function(params["function"]) if params["profile"] == "user" else None,
         spec.working,
         dot=params["form"] == "dot",
-        degree=params["degree"],
-        offsets=form == "log" or any(spec.operands[n] is not None for n in (_C, _D)),
+        offsets=True,
         power=params.get("power", 1),
         dense=form == "moment" and spec.operands[_W] is not None,
-        features=features if few else 0,
-        vectors=vectors if few else 0,
-        outputs=width if few or width == 1 else 16 if width <= 16 else _MOST_OUTPUTS,
+        outputs=_MOST_OUTPUTS if form in ("sum", "moment") else 1,
     )
+    if g * n * m * (d + vectors) < _SMALL * multiprocessors(spec.device):
+        return general
+    special = general._replace(
+        profile=general.profile or params["profile"],
+        degree=params["degree"],
+        offsets=form == "log" or any(spec.operands[at] is not None for at in (_C, _D)),
+    )
+    if max(d, vectors) > _FEW:
+        return special
+    return special._replace(features=d, vectors=vectors, outputs=width)
 
 
 def _operand(layout: Layout | None, axes: tuple[str, ...]) -> list[int]:
@@ -77,7 +87,7 @@ def plan(spec: Spec) -> Plan:
     segments = min(-(-wanted // tasks), _MAX_SEGMENTS, m // _LEAST_SEGMENT)
     if spec.max_memory is not None and segment_bytes:
         segments = min(segments, spec.max_memory // segment_bytes)
-    span = span_of(variant)
+    span = variant.span
     length = -(-m // (max(segments, 1) * span)) * span
     segments = -(-m // length)
 
@@ -93,7 +103,9 @@ def plan(spec: Spec) -> Plan:
         launch = merge(spec.working, form == "log").launcher(spec.device)
         launches.append((launch, grid(g * n * (width + 1), THREADS)))
     template = [value for operand in operands for value in operand]
-    template += [g, n, m, d, vectors, width, spec.params.get("symmetric", 0), segments, length]
+    template += [g, n, m, d, vectors, width, spec.params.get("symmetric", 0)]
+    code = 0 if isinstance(user, UserFunction) else PROFILES.index(spec.params["profile"])
+    template += [code, spec.params["degree"], segments, length]
 
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
         values = [*template, scratch]

@@ -14,8 +14,17 @@ from xkern_numba_cuda._numba import device
 
 LOG2E = math.log2(math.e)
 
-Formula: TypeAlias = Callable[[Any, Any], Any]
-"""A function of s and of the pair's offset times log₂e."""
+Formula: TypeAlias = Callable[[Any, Any, Any], Any]
+"""A function of s, of the pair's offset, and of the profile's code and degree as a pair."""
+
+
+PROFILES = (
+    *("gaussian", "laplacian", "matern32", "matern52", "gaussian_cost", "laplacian_cost"),
+    *("polynomial", "tanh"),
+)
+"""The built-in profiles, by their codes."""
+
+_GAUSSIAN, _LAPLACIAN, _MATERN32, _MATERN52, _GAUSSIAN_COST, _, _POLYNOMIAL, _TANH = range(8)
 
 
 def far(working: str) -> Any:
@@ -23,91 +32,75 @@ def far(working: str) -> Any:
     return np.float32(2.0**120) if working == "float32" else np.float64(2.0**1000)
 
 
-def exponent_of(profile: str, working: str) -> Callable[[Any, Any], Any]:
-    """log φ(s) + c, for the two profiles of the log form."""
-    real = np.dtype(working).type
-    half = real(-0.5)
-    if profile == "gaussian":
-        return device(lambda s, c: fma(s, half, c))
-    return device(lambda s, c: c - real(math.sqrt(s)))
+def formula_of(profile: str | UserFunction | None, degree: int, working: str, form: str) -> Formula:
+    """φ; φ′ for a moment; or log φ plus the offset in the log form.
 
-
-def formula_of(profile: str | UserFunction, degree: int, working: str, slope: bool) -> Formula:
-    """φ, or φ′ if `slope`. The user's function is already the one that is wanted."""
+    Outside the log form the offset comes times log₂e. The user's function is already the one that
+    is wanted. Without a `profile`, the code decides at run time.
+    """
     real = np.dtype(working).type
     if isinstance(profile, UserFunction):
         function = profile.linked(device)
-        return device(lambda s, offset: real(function(s)))
-    if profile in ("polynomial", "tanh"):
-        return device(_dot_formulas(profile, degree, working)[slope])
-    return device(_distance_formulas(profile, working)[slope])
+        return device(lambda s, offset, choice: real(function(s)))
+    formula = _exponent(working) if form == "log" else _built_in(working, form == "moment")
+    if profile is None:
+        return device(lambda s, offset, choice: formula(s, offset, choice[0], choice[1]))
+    code = PROFILES.index(profile)
+    return device(lambda s, offset, choice: formula(s, offset, code, degree))
 
 
-def _dot_formulas(profile: str, degree: int, working: str) -> tuple[Formula, Formula]:
+def _exponent(working: str) -> Any:
     real = np.dtype(working).type
-    one, times = real(1), real(degree)
+    half = real(-0.5)
 
     @device
-    def power(s: Any, n: int) -> Any:
-        result = one
-        while n:
-            if n & 1:
+    def exponent(s: Any, offset: Any, code: int, degree: int) -> Any:
+        return fma(s, half, offset) if code == _GAUSSIAN else offset - real(math.sqrt(s))
+
+    return exponent
+
+
+def _built_in(working: str, slope: bool) -> Any:
+    """A code that is a constant of the kernel leaves only its own branch."""
+    real = np.dtype(working).type
+    zero, half, one, two, log2e = map(real, (0, 0.5, 1, 2, LOG2E))
+    root3, root5, five_thirds = real(3**0.5), real(5**0.5), real(5 / 3)
+    limit, tiny = far(working), real(np.finfo(working).tiny)
+
+    @device
+    def of_product(s: Any, code: int, degree: int) -> Any:
+        if code == _TANH:
+            t = real(math.tanh(s))
+            return fma(-t, t, one) if slope else t
+        result, left = (real(degree), degree - 1) if slope else (one, degree)
+        while left:
+            if left & 1:
                 result *= s
             s *= s
-            n >>= 1
+            left >>= 1
         return result
 
-    def tanh_slope(s: Any, offset: Any) -> Any:
-        t = real(math.tanh(s))
-        return fma(-t, t, one)
-
-    if profile == "tanh":
-        return lambda s, offset: real(math.tanh(s)), tanh_slope
-    return lambda s, offset: power(s, degree), lambda s, offset: times * power(s, degree - 1)
-
-
-def _distance_formulas(profile: str, working: str) -> tuple[Formula, Formula]:
-    real = np.dtype(working).type
-    zero, half, one, two = map(real, (0, 0.5, 1, 2))
-    limit, tiny = far(working), real(np.finfo(working).tiny)
-    root = {"gaussian": 0.5, "gaussian_cost": 0.5, "matern32": 3**0.5, "matern52": 5**0.5}
-    rate, linear = real(-LOG2E * root.get(profile, 1)), real(root.get(profile, 1))
-    quadratic = real(5 / 3 if profile == "matern52" else 0)
-    matern_slope = real(-5 / 6 if profile == "matern52" else -1.5)
-    smoother, cost = profile == "matern52", profile.endswith("_cost")
-
     @device
-    def bounded(s: Any) -> Any:
-        return limit if s > limit else s
+    def formula(s: Any, offset: Any, code: int, degree: int) -> Any:
+        if code >= _POLYNOMIAL:
+            return of_product(s, code, degree)
+        bounded = limit if s > limit else s
+        if code == _GAUSSIAN or code == _GAUSSIAN_COST:  # noqa: SIM109
+            decay = exp2(fma(s, -half * log2e, offset))
+            if code == _GAUSSIAN:
+                return -half * decay if slope else decay
+            return (half * (two - bounded) if slope else bounded) * half * decay
+        r = real(math.sqrt(bounded))
+        root = root3 if code == _MATERN32 else root5 if code == _MATERN52 else one
+        decay, line = exp2(fma(r, -root * log2e, offset)), fma(r, root, one)
+        if code == _MATERN32:
+            return (-one - half if slope else line) * decay
+        if code == _MATERN52:
+            return (
+                -half * five_thirds * line if slope else fma(bounded, five_thirds, line)
+            ) * decay
+        if not slope:
+            return decay if code == _LAPLACIAN else r * decay
+        return zero if s < tiny else (-one if code == _LAPLACIAN else one - r) * half * decay / r
 
-    @device
-    def decay(x: Any, offset: Any) -> Any:
-        return exp2(fma(x, rate, offset))
-
-    def gaussian(s: Any, offset: Any) -> Any:
-        return half * bounded(s) * decay(s, offset) if cost else decay(s, offset)
-
-    def gaussian_slope(s: Any, offset: Any) -> Any:
-        return (half * half * (two - bounded(s)) if cost else -half) * decay(s, offset)
-
-    def laplacian(s: Any, offset: Any) -> Any:
-        r = real(math.sqrt(bounded(s)))
-        return r * decay(r, offset) if cost else decay(r, offset)
-
-    def laplacian_slope(s: Any, offset: Any) -> Any:
-        r = real(math.sqrt(bounded(s)))
-        return zero if s < tiny else (one - r if cost else -one) * half * decay(r, offset) / r
-
-    def matern(s: Any, offset: Any) -> Any:
-        r = real(math.sqrt(bounded(s)))
-        return fma(bounded(s), quadratic, fma(r, linear, one)) * decay(r, offset)
-
-    def matern_derivative(s: Any, offset: Any) -> Any:
-        r = real(math.sqrt(bounded(s)))
-        return matern_slope * (fma(r, linear, one) if smoother else one) * decay(r, offset)
-
-    if profile.startswith("gaussian"):
-        return gaussian, gaussian_slope
-    if profile.startswith("laplacian"):
-        return laplacian, laplacian_slope
-    return matern, matern_derivative
+    return formula

@@ -3,7 +3,7 @@
 A thread holds s for its row and a group of 32 columns in registers, and takes the features from
 panels in shared memory, four columns to a load. Few features and vectors are staged whole, for 128
 columns at once; more of them come 16 at a time for each group. Distances are always taken by
-differences. The instruction rate bounds it, at three for each pair and feature.
+differences. The instruction rate bounds it, at two or three for each pair and feature.
 """
 
 from __future__ import annotations
@@ -13,16 +13,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xkern.plugin import UserFunction
 from xkern_numba_cuda._intrinsics import exp2, fma, fmax, fmin, log
 from xkern_numba_cuda._kernel import Kernel, kernel_factory
-from xkern_numba_cuda._memory import get_four
 from xkern_numba_cuda._numba import cuda, device
-from xkern_numba_cuda._pair_operands import THREADS, Variant, pair_access, pair_kernel
-from xkern_numba_cuda._pair_profiles import LOG2E, exponent_of, far, formula_of
+from xkern_numba_cuda._pair_groups import group_arithmetic
+from xkern_numba_cuda._pair_operands import (
+    CHUNK,
+    GROUP,
+    ROW_PITCH,
+    THREADS,
+    Variant,
+    pair_access,
+    pair_kernel,
+)
+from xkern_numba_cuda._pair_profiles import LOG2E, far, formula_of
 
-GROUP = 32
-_CHUNK = 16
-_ROW_PITCH = THREADS + 4
 # The log form keeps its shift until an exponent is this far above, so that it seldom rescales.
 _HEADROOM = 8
 
@@ -39,119 +45,6 @@ class Place(NamedTuple):
     """Where the group starts in the panels."""
 
 
-def span_of(variant: Variant) -> int:
-    """How many columns are staged at once."""
-    return 128 if variant.features else GROUP
-
-
-def _group_arithmetic(variant: Variant) -> SimpleNamespace:
-    """Device functions on one group. Every thread of the block must call those that stage."""
-    real = np.dtype(variant.working).type
-    zero, one, largest = real(0), real(1), real(np.finfo(variant.working).max)
-    access = pair_access(variant.working)
-    read, stage = access.read, access.stage
-    whole, span, dot = variant.features > 0, span_of(variant), variant.dot
-    features, vectors, squared = variant.features, variant.vectors, variant.power == 2
-    chunk, pitch = features or _CHUNK, span + 4
-
-    @device
-    def stage_rows(p: Any, panels: Any, g: int, first_row: int, k: int, count: int) -> None:
-        stage(panels.x, (THREADS, chunk), p.x, g, (first_row, k), (p.rows - first_row, count))
-        if not dot and cuda.threadIdx.x < count:
-            weight = one / read(p.sigma, g, 0, k + cuda.threadIdx.x)
-            panels.weights[cuda.threadIdx.x] = largest if weight > largest else weight
-
-    @device
-    def bring_points(p: Any, panels: Any, place: Any, k: int) -> Any:
-        """Stage the chunk of features from k, and return its length."""
-        if whole:
-            return features
-        count = min(p.features - k, _CHUNK)
-        cuda.syncthreads()  # Everyone has read the last chunk.
-        stage_rows(p, panels, place.g, place.first_row, k, count)
-        stage(panels.y, (span, chunk), p.y, place.g, (place.column, k), (place.count, count))
-        cuda.syncthreads()  # This one is whole.
-        return count
-
-    @device
-    def bring_vectors(p: Any, panels: Any, place: Any, t: int, stop: int) -> Any:
-        """Likewise for the vectors from t. A moment's G takes the place of X."""
-        if whole:
-            return vectors
-        count, rows = min(stop - t, _CHUNK), p.rows - place.first_row
-        cuda.syncthreads()  # Everyone has read the last chunk.
-        stage(panels.v, (span, _CHUNK), p.v, place.g, (place.column, t), (place.count, count))
-        if p.g[0] != 0:
-            stage(panels.g, (THREADS, _CHUNK), p.g, place.g, (place.first_row, t), (rows, count))
-        cuda.syncthreads()  # This one is whole.
-        return count
-
-    @device
-    def add_multiple(sums: Any, factor: Any, panel: Any, at: int) -> None:
-        for n in range(0, GROUP, 4):
-            four = get_four(panel, at + n)
-            for e in range(4):
-                sums[n + e] = fma(factor, four[e], sums[n + e])
-
-    @device
-    def inner(values: Any, panel: Any, at: int) -> Any:
-        total = zero
-        for n in range(0, GROUP, 4):
-            four = get_four(panel, at + n)
-            for e in range(4):
-                total = fma(values[n + e], four[e], total)
-        return total
-
-    @device
-    def measure(s: Any, p: Any, panels: Any, place: Any) -> None:
-        """Σ δ² or Σ x·y. Each chunk is summed apart, which keeps long sums accurate."""
-        part = cuda.local.array(GROUP, real)
-        for n in range(GROUP):
-            s[n] = zero
-        for first in range(0, features if whole else p.features, chunk):
-            count = bring_points(p, panels, place, first)
-            for n in range(GROUP):
-                part[n] = zero
-            for k in range(count if whole or place.active else 0):
-                x, at = panels.x[k * _ROW_PITCH + cuda.threadIdx.x], k * pitch + place.at
-                if dot:
-                    add_multiple(part, x, panels.y, at)
-                else:
-                    weight = panels.weights[k]
-                    for n in range(0, GROUP, 4):
-                        four = get_four(panels.y, at + n)
-                        for e in range(4):
-                            delta = (x - four[e]) * weight
-                            part[n + e] = fma(delta, delta, part[n + e])
-            for n in range(GROUP):
-                s[n] = part[n] if whole else s[n] + part[n]
-
-    @device
-    def weigh(w: Any, panels: Any, place: Any, k: int) -> Any:
-        """Σ w·δ^power for feature k of the staged chunk."""
-        at = k * pitch + place.at
-        if dot:
-            return inner(w, panels.y, at)
-        x, weight, total = panels.x[k * _ROW_PITCH + cuda.threadIdx.x], panels.weights[k], zero
-        for n in range(0, GROUP, 4):
-            four = get_four(panels.y, at + n)
-            for e in range(4):
-                # A pair that is too far apart has the weight 0, which must not meet an infinity.
-                delta = fmax(fmin((x - four[e]) * weight, largest), -largest)
-                total = fma(w[n + e] * delta if squared else w[n + e], delta, total)
-        return total
-
-    return SimpleNamespace(
-        stage_rows=stage_rows,
-        bring_points=bring_points,
-        bring_vectors=bring_vectors,
-        add_multiple=add_multiple,
-        inner=inner,
-        measure=measure,
-        weigh=weigh,
-    )
-
-
 def _consumer(variant: Variant, group: SimpleNamespace) -> Any:
     """`consume(s, p, panels, place, row_offset, outputs, sums)` for the variant's form.
 
@@ -165,23 +58,30 @@ def _consumer(variant: Variant, group: SimpleNamespace) -> Any:
     read, write, add_exactly = access.read, access.write, access.add_exactly
     bring_points, bring_vectors = group.bring_points, group.bring_vectors
     add_multiple, inner, weigh = group.add_multiple, group.inner, group.weigh
-    whole, pitch, last = variant.features > 0, span_of(variant) + 4, variant.outputs
+    whole, pitch, last = variant.features > 0, variant.span + 4, variant.outputs
     dot, offsets, dense, vectors = variant.dot, variant.offsets, variant.dense, variant.vectors
-    by_user = not isinstance(variant.profile, str)
-    if variant.form == "log":
-        formula = exponent_of(str(variant.profile), variant.working)
-    else:
-        slope = variant.form == "moment"
-        formula = formula_of(variant.profile, variant.degree, variant.working, slope)
+    by_user, fixed = isinstance(variant.profile, UserFunction), variant.profile is not None
+    formula = formula_of(variant.profile, variant.degree, variant.working, variant.form)
     unit = real(1 if variant.form == "log" else LOG2E)
 
     @device
-    def evaluate(values: Any, s: Any, panels: Any, place: Any, row_offset: Any) -> None:
+    def evaluate(values: Any, s: Any, p: Any, panels: Any, place: Any, row_offset: Any) -> None:
+        choice = p.code, p.degree
+        if fixed:
+            for n in range(GROUP):
+                offset = (panels.c[place.at + n] + row_offset) * unit if offsets else -zero
+                exists = not by_user or (place.active and n < place.count)
+                values[n] = formula(s[n], offset, choice) if exists else zero
+            return
+        # A loop that is not unrolled puts its arrays in memory, so it has one of its own.
+        kept = cuda.local.array(GROUP, real)
         for n in range(GROUP):
+            kept[n] = s[n]
+        for n in range(min(place.count, GROUP) if place.active else 0):
             offset = (panels.c[place.at + n] + row_offset) * unit if offsets else -zero
-            # The user's function sees only the pairs that exist.
-            exists = not by_user or (place.active and n < place.count)
-            values[n] = formula(s[n], offset) if exists else zero
+            kept[n] = formula(kept[n], offset, choice)
+        for n in range(GROUP):
+            values[n] = kept[n]
 
     @device
     def mask(values: Any, place: Any, filler: Any) -> None:
@@ -195,7 +95,7 @@ def _consumer(variant: Variant, group: SimpleNamespace) -> Any:
 
     def matrix(s: Any, p: Any, panels: Any, place: Any, d: Any, outputs: Any, sums: Any) -> None:
         i = place.first_row + cuda.threadIdx.x
-        evaluate(s, s, panels, place, d)
+        evaluate(s, s, p, panels, place, d)
         kept = cuda.local.array(GROUP, real)
         for n in range(GROUP):
             kept[n] = s[n]
@@ -207,15 +107,15 @@ def _consumer(variant: Variant, group: SimpleNamespace) -> Any:
                 write(p.result, place.g, j, i, kept[n])
 
     def product(s: Any, p: Any, panels: Any, place: Any, d: Any, outputs: Any, sums: Any) -> None:
-        evaluate(s, s, panels, place, d)
+        evaluate(s, s, p, panels, place, d)
         mask(s, place, zero)
-        for first in range(0, vectors if whole else outputs[1] - outputs[0], _CHUNK):
+        for first in range(0, vectors if whole else outputs[1] - outputs[0], CHUNK):
             count = bring_vectors(p, panels, place, outputs[0] + first, outputs[1])
             for t in range(count if whole or place.active else 0):
                 add(sums, first + t, inner(s, panels.v, t * pitch + place.at))
 
     def log_sum(s: Any, p: Any, panels: Any, place: Any, d: Any, outputs: Any, sums: Any) -> None:
-        evaluate(s, s, panels, place, zero)
+        evaluate(s, s, p, panels, place, zero)
         mask(s, place, -inf)
         peak, part = -largest, zero
         for n in range(GROUP):
@@ -233,17 +133,17 @@ def _consumer(variant: Variant, group: SimpleNamespace) -> Any:
         i = min(place.first_row + cuda.threadIdx.x, p.rows - 1)
         for n in range(GROUP):
             w[n] = read(p.w, place.g, i, place.column + n) if dense and n < place.count else zero
-        for first in range(0, 0 if dense else vectors if whole else p.vectors, _CHUNK):
+        for first in range(0, 0 if dense else vectors if whole else p.vectors, CHUNK):
             count = bring_vectors(p, panels, place, first, p.vectors)
             for t in range(count if whole or place.active else 0):
-                cotangent = panels.g[t * _ROW_PITCH + cuda.threadIdx.x]
+                cotangent = panels.g[t * ROW_PITCH + cuda.threadIdx.x]
                 add_multiple(w, cotangent, panels.v, t * pitch + place.at)
 
     def moment(s: Any, p: Any, panels: Any, place: Any, d: Any, outputs: Any, sums: Any) -> None:
         w = cuda.local.array(GROUP, real)
         slopes = cuda.local.array(GROUP, real)
         gather_weights(w, p, panels, place)
-        evaluate(slopes, s, panels, place, d)
+        evaluate(slopes, s, p, panels, place, d)
         for n in range(GROUP):
             w[n] = zero if by_user and not dot and s[n] == zero else w[n] * slopes[n]
         mask(w, place, zero)
@@ -253,7 +153,7 @@ def _consumer(variant: Variant, group: SimpleNamespace) -> Any:
                 part + w[n] if dot else fma(w[n], fmin(s[n], largest if by_user else limit), part)
             )
         add(sums, last, part)
-        for first in range(0, last if whole else outputs[1] - outputs[0], _CHUNK):
+        for first in range(0, last if whole else outputs[1] - outputs[0], CHUNK):
             count = bring_points(p, panels, place, outputs[0] + first)
             for k in range(count if whole or place.active else 0):
                 add(sums, first + k, weigh(w, panels, place, k))
@@ -275,16 +175,17 @@ class Panels(NamedTuple):
 def rows(variant: Variant) -> Kernel:
     real = np.dtype(variant.working).type
     zero, largest = real(0), real(np.finfo(variant.working).max)
-    access, group = pair_access(variant.working), _group_arithmetic(variant)
+    access, group = pair_access(variant.working), group_arithmetic(variant)
     read, stage, settled, deliver = access.read, access.stage, access.settled, access.deliver
     stage_rows, measure, consume = group.stage_rows, group.measure, _consumer(variant, group)
+    deferred_unit = group.deferred_unit
     features, vectors, width = variant.features, variant.vectors, variant.outputs
-    whole, span, dot, offsets = features > 0, span_of(variant), variant.dot, variant.offsets
+    whole, span, dot, offsets = features > 0, variant.span, variant.dot, variant.offsets
     is_matrix, is_log, is_moment = (variant.form == form for form in ("matrix", "log", "moment"))
     has_v = variant.form == "sum" or (is_moment and not variant.dense)
-    x_size, y_size = (features or _CHUNK) * _ROW_PITCH, (features or _CHUNK) * (span + 4)
+    x_size, y_size = (features or CHUNK) * ROW_PITCH, (features or CHUNK) * (span + 4)
     lines, sum_count = max(vectors, 1), 2 * width + 2
-    v_size, g_size = lines * (span + 4), lines * _ROW_PITCH
+    v_size, g_size = lines * (span + 4), lines * ROW_PITCH
 
     @device
     def stage_columns(p: Any, panels: Any, g: int, column: int, count: int) -> None:
@@ -307,6 +208,7 @@ def rows(variant: Variant) -> Kernel:
         active = i < p.rows
         row_offset = read(p.d, g, min(i, p.rows - 1), 0) if offsets else zero
         gamma, beta = read(p.gamma, g, 0, 0), read(p.beta, g, 0, 0)
+        unit = deferred_unit(p, g)
         cuda.syncthreads()  # Everyone has left the last task.
         if whole:
             stage_rows(p, panels, g, first_row, 0, features)
@@ -320,7 +222,7 @@ def rows(variant: Variant) -> Kernel:
                 stage_columns(p, panels, g, column, count)
             for at in range(0, count if active or not whole else 0, GROUP):
                 place = Place(g, first_row, active, column + at, count - at, at)
-                measure(s, p, panels, place)
+                measure(s, p, panels, place, unit)
                 for n in range(GROUP if dot else 0):
                     s[n] = fma(s[n], gamma, beta)
                 consume(s, p, panels, place, row_offset, outputs, sums)
@@ -336,7 +238,7 @@ def rows(variant: Variant) -> Kernel:
     def work(p: Any) -> None:
         x = cuda.shared.array(x_size, real, alignment=16)
         y = cuda.shared.array(y_size, real, alignment=16)
-        weights = cuda.shared.array(_CHUNK, real, alignment=16)
+        weights = cuda.shared.array(CHUNK, real, alignment=16)
         c = cuda.shared.array(span, real, alignment=16)
         v = cuda.shared.array(v_size, real, alignment=16)
         cotangents = cuda.shared.array(g_size, real, alignment=16)

@@ -113,18 +113,18 @@ def contest(n, m, d, t=1):
     )
 
 
-def backward_contest(n, m, d):
+def backward_contest(n, m, d, device="cpu"):
     """The gradients of x, y, v and sigma, with the forward product as their peer."""
     import torch
 
     arrays = (*inputs(n, m, d), np.ones((), np.float32))
-    x, y, v, sigma = leaves = [torch.from_numpy(z).requires_grad_() for z in arrays]
-    product, seed = xkern.kernel_matmul(Gaussian(sigma), x, y, v), torch.randn(n, 1)
+    x, y, v, sigma = leaves = [torch.from_numpy(z).to(device).requires_grad_() for z in arrays]
+    product, seed = xkern.kernel_matmul(Gaussian(sigma), x, y, v), torch.randn(n, 1).to(device)
 
     def verify(gradients):
         pairs = Pairs(Profile("gaussian"), (arrays[0][:4], arrays[1], 1, *[None] * 4), "float32")
-        expected = pairs.moment(arrays[2], seed[:4].numpy(), None, 1)[0]
-        expected.verify(gradients[0][:4].numpy() / 2, "float32")
+        expected = pairs.moment(arrays[2], seed[:4].cpu().numpy(), None, 1)[0]
+        expected.verify(gradients[0][:4].cpu().numpy() / 2, "float32")
 
     return Contest(
         lambda: torch.autograd.grad(product, leaves, seed, retain_graph=True),

@@ -9,9 +9,10 @@ pytestmark = pytest.mark.cuda_toolchain
 
 # Form, profile, (g, n, m, d, t), cloud, and keywords of `make_problem`.
 PRODUCTS = [
-    ("matmul", "gaussian", (2, 3, 260, 2, 2), "far", {}),
+    ("matmul", "gaussian", (1, 3, 260, 2, 2), "far", {}),
     ("matmul", "matern52", (1, 3, 37, 18, 17), "unscaled", {"per_feature": True}),
     ("matmul", "user", (1, 2, 9, 2, 1), "duplicates", {}),
+    ("log", "gaussian", (2, 2, 9, 1, 1), "normal", {"offsets": True}),
     ("log", "laplacian", (1, 2, 257, 1, 1), "normal", {"offsets": True}),
     ("symmetric", "matern32", (1, 35, 35, 2, 1), "tiny sigma", {}),
     ("matrix", "gaussian_cost", (1, 5, 3, 9, 1), "nan", {"offsets": True, "dtype": "float64"}),
@@ -20,16 +21,19 @@ MOMENTS = [
     ("moment", "laplacian", (1, 2, 258, 2, 2), "duplicates", {}),
     ("moment 2", "matern52", (1, 3, 33, 17, 17), "tiny sigma", {"per_feature": True}),
     ("moment of W", "tanh", (2, 3, 5, 3, 1), "normal", {}),
-    ("moment", "polynomial", (1, 2, 4, 130, 1), "normal", {}),
+    ("moment", "polynomial", (1, 2, 3, 129, 1), "normal", {}),
 ]
 
 
 def simulate(cases):
+    """Every second case gets the kernel of large problems."""
     from xkern._primitives.pairs import Profile
     from xkern.testing import Target
     from xkern.testing._pair_problems import cauchy, make_problem
+    from xkern_numba_cuda import _pair_plan
 
-    for form, name, sizes, cloud, keywords in cases:
+    for at, (form, name, sizes, cloud, keywords) in enumerate(cases):
+        _pair_plan._SMALL = at % 2 * 2**40
         profile = Profile(name, 3 * (name == "polynomial"), cauchy if name == "user" else None)
         problem = make_problem(np.random.default_rng(1), form, profile, sizes, cloud, **keywords)
         problem.verify(Target("numba-cuda", "numpy", "cpu"))

@@ -11,4 +11,4 @@ __all__ = ["kernels", "plan"]
 
 
 def kernels() -> Iterator[Kernel]:
-    yield rows(Variant("moment", "laplacian_cost", offsets=True, outputs=16))
+    yield rows(Variant("moment", None, offsets=True, outputs=128))

@@ -1,0 +1,128 @@
+"""Each source and sink of the pair kernels against higher precision, emulated and on a GPU."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+pytest.importorskip("hypothesis")
+
+import xkern
+from support.cuda_emulator import AMPERE, HOPPER, TURING, emulating, needs_emulator
+from xkern._primitives.pairs import Profile
+from xkern.testing import Target
+from xkern.testing._pair_problems import make_problem
+from xkern_cupy_rawkernel import _pair_methods, _pair_plan
+
+GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
+EMULATED = [pytest.mark.cuda_toolchain, needs_emulator]
+
+# Form, profile and (g, n, m, d, t), with the clouds that each kernel is tried on.
+IN_REGISTERS = [
+    ("matmul", GAUSSIAN, (2, 140, 700, 3, 1), ("normal", "far", "clusters", "tiny sigma", "nan")),
+    ("log", GAUSSIAN, (1, 140, 700, 2, 1), ("normal", "clusters", "nan")),
+    ("moment", GAUSSIAN, (1, 130, 600, 3, 2), ("normal", "duplicates", "outlier", "tiny sigma")),
+    ("log", LAPLACIAN, (1, 7, 9000, 2, 1), ("normal",)),
+]
+ON_TENSOR_CORES = [
+    ("matmul", GAUSSIAN, (1, 130, 300, 64, 1), ("normal", "clusters", "outlier", "nan")),
+    ("moment", LAPLACIAN, (1, 70, 150, 130, 3), ("clusters", "duplicates", "tiny sigma")),
+    ("moment of W", Profile("polynomial", 3), (1, 130, 520, 13, 1), ("unscaled", "nan")),
+    ("symmetric", Profile("matern32"), (1, 270, 270, 13, 1), ("clusters",)),
+    ("matmul", GAUSSIAN, (2, 70, 150, 3, 20), ("normal", "nan")),
+]
+ONLY_ON_A_GPU = [
+    ("log", GAUSSIAN, (2, 300, 9000, 64, 1), ("normal", "far", "nan")),
+    ("moment", GAUSSIAN, (2, 300, 9000, 64, 1), ("normal", "clusters", "outlier")),
+    ("matmul", Profile("matern52"), (1, 300, 5000, 600, 70), ("normal", "duplicates")),
+    ("matmul", GAUSSIAN, (1, 300, 5000, 3, 250), ("normal", "tiny sigma")),
+    ("moment", GAUSSIAN, (1, 200, 700, 20, 70), ("far", "clusters")),
+]
+
+
+@pytest.fixture(
+    params=[pytest.param("emulated", marks=EMULATED), pytest.param("real", marks=pytest.mark.gpu)]
+)
+def target(request):
+    if request.param == "real":
+        pytest.importorskip("cupy")
+        yield Target("cupy-rawkernel", "cupy", "cuda")
+    else:
+        with emulating(HOPPER) as name:
+            yield Target(name, "numpy", "cpu")
+
+
+@pytest.fixture
+def prepared(monkeypatch):
+    """Small problems go to tensor cores too, however many of their pairs need repair."""
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    for module in (_pair_methods, _pair_plan):
+        monkeypatch.setattr(module, "repays_preparing", lambda *_: True)
+    monkeypatch.setattr(_pair_plan, "_repair_limit", lambda _: 256)
+
+
+def cases(table):
+    ids = [f"{form}-{profile.name}-d{sizes[3]}-t{sizes[4]}" for form, profile, sizes, _ in table]
+    return pytest.mark.parametrize("case", table, ids=ids)
+
+
+def verify(target, form, profile, sizes, clouds, **changes):
+    rng = np.random.default_rng(1)
+    for cloud in clouds:
+        problem = make_problem(rng, form, profile, sizes, cloud, offsets=form == "log")
+        problem = dataclasses.replace(problem, **changes)
+        if np.prod(sizes[:4]) > 3e6:
+            problem.verify_sample(target, rng)
+        else:
+            problem.verify(target)
+
+
+@cases(IN_REGISTERS + ON_TENSOR_CORES)
+def test_kernels_meet_the_bound(target, prepared, case):
+    verify(target, *case)
+
+
+@pytest.mark.gpu
+@cases(ONLY_ON_A_GPU)
+def test_long_segments_meet_the_bound(prepared, case):
+    verify(Target("cupy-rawkernel", "cupy", "cuda"), *case)
+
+
+def test_windows_under_a_budget(target, prepared):
+    verify(target, "matmul", GAUSSIAN, (2, 130, 300, 64, 1), ("clusters",), max_memory=140_000)
+    verify(target, "moment", GAUSSIAN, (1, 3, 20_000, 3, 2), ("normal",), max_memory=450)
+
+
+def test_many_vectors_keep_tiny_entries_and_infinities(target, prepared):
+    x, y = np.zeros((2, 70, 3), np.float32), np.zeros((2, 150, 3), np.float32)
+    y[..., 0] = np.linspace(0, 12, 150)
+    v = np.tile(np.eye(150, 20, -130, np.float32), (2, 1, 1))
+    v[1, 0, :2] = np.inf, -np.inf
+    wanted = np.exp(-0.5 * y[:, None, :, 0].astype(float) ** 2).repeat(70, 1) @ v
+    got = target.call(xkern.kernel_matmul, xkern.kernels.Gaussian(1), x, y, v)
+    np.testing.assert_allclose(got, wanted, rtol=1e-4)
+
+
+@pytest.mark.cuda_toolchain
+@needs_emulator
+@pytest.mark.parametrize(
+    ("gpu", "words"), [(TURING, "tiles of differences"), (AMPERE, "tensor cores")], ids=["75", "80"]
+)
+def test_the_method_suits_the_card(monkeypatch, gpu, words):
+    monkeypatch.setattr(type(gpu), "bind", lambda *_, **__: None)
+    x, v = np.zeros((2000, 300), np.float32), np.zeros((2000, 100), np.float32)
+    with emulating(gpu) as name:
+        plan = xkern.explain(xkern.kernel_matmul, xkern.kernels.Gaussian(1), x, x, v, backend=name)
+    assert words in str(plan)
+
+
+def test_each_problem_of_a_batch_gets_its_own_verdict(target, prepared, monkeypatch):
+    monkeypatch.setattr(_pair_plan, "_repair_limit", lambda _: 20)
+    rng = np.random.default_rng(0)
+    spread, tight = (
+        make_problem(rng, "matmul", GAUSSIAN, (1, 130, 300, 64, 1), cloud)
+        for cloud in ("normal", "clusters")
+    )
+    pairs = zip(spread.operands, tight.operands, strict=True)
+    operands = [None if x is None else np.concatenate([x, y]) for x, y in pairs]
+    dataclasses.replace(spread, operands=operands).verify(target)
