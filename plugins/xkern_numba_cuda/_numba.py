@@ -78,8 +78,8 @@ if not SIMULATED:
         cuda_target.target_context.refresh()
 
 
-def device(function: _F, fastmath: Any = False, locals: Any = None) -> _F:
-    """Make `function` callable from kernels. It is always inlined."""
+def device(function: _F, fastmath: Any = False, locals: Any = None, boundscheck: Any = None) -> _F:
+    """Make `function` callable from kernels. It is always inlined, and never checks bounds."""
     if SIMULATED:
         return function
     dispatcher = _cuda.jit(device=True, forceinline=True, fastmath=fastmath)(function)

@@ -49,8 +49,13 @@ def square(x):
     return x * x
 
 
+@xkern.vectorize(["f4(f4)", "f8(f8)"])
+def root(x):
+    return math.sqrt(x)
+
+
 def norm(x, y):
-    return math.sqrt(add(square(x), square(y)))
+    return root(add(square(x), square(y)))
 
 
 @pytest.mark.cuda_toolchain

@@ -97,8 +97,11 @@ def test_closures_keep_the_values_that_they_were_declared_with():
     assert [f(10.0) for f in scaled] == [21, 31]
 
 
-def test_jitted_code_can_call_a_ufunc_on_numbers():
-    assert numba.njit(lambda x: add(x, 2.0))(1.0) == 3
+def test_compiled_code_calls_a_ufunc_with_its_signatures():
+    whole = xkern.vectorize(["int16(float64, int8)"])(lambda x, y: x + y)
+    assert numba.njit(lambda x: add(whole(x, 1), 2.0))(1.5) == 4
+    outer = xkern.vectorize(lambda x: whole(x, 1))
+    assert_array_equal(outer(np.float32([1.5])), np.int16([2]), strict=True)
 
 
 def test_pickling():

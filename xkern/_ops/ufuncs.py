@@ -32,8 +32,8 @@ def vectorize(signatures: Any = None, *, identity: Any = None, **keywords: Any) 
     without them it is compiled for those of each call. `identity`, a number or "reorderable",
     promises that the function is associative and commutative, so that reductions can run as trees.
 
-    Numba's `fastmath` and `locals` reach the compiler. Its `target`, `nopython`, `nogil` and
-    `cache` are accepted and change nothing.
+    Numba's `fastmath`, `locals` and `boundscheck` reach the compiler. Its `target`, `nopython`,
+    `nogil` and `cache` are accepted and change nothing.
     """
     # Numba's types and signatures can be called too, but have no name of this kind.
     if callable(signatures) and hasattr(signatures, "__name__"):

@@ -47,6 +47,7 @@ def map_primitive(inputs: int, rank: int) -> Primitive:
         operand_axes=(axes,) * inputs,
         result_axes=(axes,),
         derivative=of_call,
+        reads_results=lambda call: False,
         in_place=True,
     )
 
@@ -62,6 +63,7 @@ def gufunc_primitive(core_ranks: tuple[int, ...], inputs: int, rank: int) -> Pri
         operand_axes=tuple(batch + core for core in cores[:inputs]),
         result_axes=tuple(batch + core for core in cores[inputs:]),
         derivative=of_call,
+        reads_results=lambda call: False,
         may_be_empty=frozenset(whole),
     )
 

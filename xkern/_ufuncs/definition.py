@@ -15,7 +15,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 _TARGETS = ("cpu", "parallel", "cuda")
 _WITHOUT_EFFECT = ("target", "nopython", "cache", "nogil")
-_FOR_THE_COMPILER = ("fastmath", "locals")
+_FOR_THE_COMPILER = ("fastmath", "locals", "boundscheck")
+_ONLY_IF_UNSET = ("forceobj", "writable_args")
 
 
 class Types(NamedTuple):
@@ -44,8 +45,11 @@ class Definition:
         functools.update_wrapper(self, python, updated=())  # type: ignore[arg-type]
         self._function = UserFunction(python, _compiler_options(python.__name__, keywords))
         self._names = _parameter_names(python)
-        self._signatures: tuple[Signature, ...] = ()
         self._types: dict[Hashable, Types] = {}
+
+    @property
+    def _signatures(self) -> tuple[Signature, ...]:
+        return self._function.signatures
 
     @property
     def nargs(self) -> int:
@@ -69,7 +73,7 @@ class Definition:
         return fn
 
     def _declare(self, signatures: tuple[Signature, ...]) -> None:
-        self._signatures = signatures
+        self._function.signatures = signatures
         if signatures:
             # Numba compiles signatures at once, so code written for it expects today's globals.
             self._function.freeze()
@@ -97,7 +101,9 @@ def _rebuild(cls: type[Definition], pickled: bytes) -> Definition:
 
 
 def _compiler_options(name: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    for keyword in keywords:
+    for keyword, value in keywords.items():
+        if keyword in _ONLY_IF_UNSET and not value:
+            continue
         if keyword not in _WITHOUT_EFFECT + _FOR_THE_COMPILER:
             raise TypeError(
                 f"{name} is declared with the keyword {keyword!r}; expected identity, "

@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from xkern._ufuncs.signatures import Signature
+
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*m")
 _CAUSE_WIDTH = 200
 
@@ -29,6 +31,7 @@ class UserFunction:
         self.options = dict(options)
         """Keywords for Numba's compiler."""
         self.vjp: Callable[..., Any] | None = None
+        self.signatures: tuple[Signature, ...] = ()
         self._frozen: dict[Any, dict[str, Any]] = {}
         self._linked: dict[Any, Any] = {}
 
@@ -52,6 +55,16 @@ class UserFunction:
             self._linked[jit] = self._link(self.python, jit, {})
         return self._linked[jit]
 
+    def as_callee(self, jit: Callable[..., Any]) -> Any:
+        """What compiled code calls in place of the ufunc: it casts to the signatures, if any."""
+        if not self.signatures or self.signatures[0].boxed:
+            return self.linked(jit)
+        if (jit, "callee") not in self._linked:
+            from xkern._ufuncs.casting import with_casts
+
+            self._linked[jit, "callee"] = with_casts(self, jit)
+        return self._linked[jit, "callee"]
+
     def _link(self, python: Any, jit: Callable[..., Any], done: dict[Any, Any]) -> Any:
         if python in done:
             return done[python]
@@ -62,7 +75,10 @@ class UserFunction:
         )
         done[python] = jit(copy, **(self.options if python is self.python else {}))
         for name, value in self.freeze(python).items():
-            if callee := _callee(value):
+            other = getattr(value, "_function", None)
+            if isinstance(other, UserFunction) and other is not self:
+                value = other.as_callee(jit)
+            elif callee := _callee(value):
                 value = self._link(callee, jit, done)
             if name in cells:
                 cells[name].cell_contents = value

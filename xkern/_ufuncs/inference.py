@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from inspect import CO_VARARGS
 from typing import Any, TypeAlias
 
 import numba
@@ -42,7 +43,7 @@ def _jit(function: Any, **options: Any) -> Any:
 
 
 def dispatcher_type(function: UserFunction) -> Any:
-    return types.Dispatcher(function.linked(_jit))
+    return types.Dispatcher(function.as_callee(_jit))
 
 
 def result_type(
@@ -176,7 +177,10 @@ class _Flow:
         if isinstance(callee, types.Dispatcher) and callee.dispatcher._can_compile:
             compiled = callee.dispatcher.overloads.get(tuple(self._calls[call].args))
             typed = compiled and compiled.type_annotation
-            if hasattr(typed, "typemap") and not call.kws and call.vararg is None:
+            plain = not (
+                call.kws or call.vararg or callee.dispatcher.py_func.__code__.co_flags & CO_VARARGS
+            )
+            if plain and hasattr(typed, "typemap"):
                 given = [self._origins[x.name] for x in call.args]
                 return _Flow(typed, given, self._reducing, self._capped).returned()
         parts = numba_type if isinstance(numba_type, types.BaseTuple) else [numba_type]

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from xkern._contract import Layout, Role, Spec
+from xkern._contract import Layout, Plan, Role, Spec
 from xkern._dtypes import ITEMSIZE
 
 # Short rows get code of their own for each length, once there are enough of them to repay it.
 _SHORT_ROW = 32
 _MANY_ROWS = 1 << 15
+# Elements this many bytes apart share no cache line.
+_FAR = 64
 
 
 class Loop(NamedTuple):
@@ -79,7 +82,43 @@ def loops(spec: Spec, role: Role, *, by: int = -1, rank: int = 1) -> list[Loop]:
         if merged and merged[-1].strides == tuple(x * loop.length for x in loop.strides):
             loop = Loop(merged.pop().length * loop.length, loop.strides)
         merged.append(loop)
-    return [Loop(1, (0,) * len(strides))] * (rank - len(merged)) + merged
+    return padded(merged or [Loop(1, (0,) * len(strides))], rank)
+
+
+def padded(nest: list[Loop], rank: int) -> list[Loop]:
+    return [Loop(1, (0,) * len(nest[0].strides))] * (rank - len(nest)) + nest
+
+
+def in_strips(nest: list[Loop], width: int, plan: Callable[[list[Loop]], Plan]) -> Plan:
+    """`plan(nest)`; but where an operand is transposed, plans for strips of the inner loop.
+
+    Going down a strip of `width` elements uses up each cache line of every array while it is there.
+    """
+    *outer, inner = nest
+    crossing = [
+        loop
+        for loop in outer
+        if loop.length >= width
+        and any(
+            0 < abs(x) < _FAR <= abs(y) for x, y in zip(loop.strides, inner.strides, strict=True)
+        )
+    ]
+    strips, rest = divmod(inner.length, width)
+    if not crossing or strips < 2 or positions(nest) < _MANY_ROWS:
+        return plan(nest)
+    outer.remove(crossing[-1])
+    across = Loop(strips, tuple(x * width for x in inner.strides))
+    main = plan([*outer, across, crossing[-1], inner._replace(length=width)])
+    if not rest:
+        return main
+    edge = plan([*outer, across._replace(length=1), crossing[-1], inner._replace(length=rest)])
+    offsets = [x * strips for x in across.strides]
+
+    def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        main.run(addresses, scratch, stream)
+        edge.run(list(map(operator.add, addresses, offsets)), scratch, stream)
+
+    return Plan(run, 0, main.description)
 
 
 def positions(nest: Sequence[Loop]) -> int:

@@ -80,7 +80,7 @@ class Operands:
             return [_unboxed(args.restore(x)) for x in run(call, arrays, args.options)]
         shapes = call.result_shapes(self.shapes)
         triples = zip(self._outs, shapes, call.result_dtypes, strict=True)
-        outputs = [None if x is None else Output(args, x, *form) for x, *form in triples]
+        outputs = [None if x is None else Output(args, x, s, t) for x, s, t in triples]
         results = Output.fill_all(args, call, arrays, outputs)
         return [x if output else _unboxed(x) for x, output in zip(results, outputs, strict=True)]
 

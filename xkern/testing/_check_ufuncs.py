@@ -76,12 +76,14 @@ def check_broadcasting(target: Target) -> None:
 
 
 def check_long_maps(target: Target) -> None:
-    """Lengths that take several tasks or blocks, with tails, and starts that are not aligned."""
+    """Lengths that take several tasks or blocks, with tails, unaligned starts and a transpose."""
     rng = np.random.default_rng(0)
     for first, second in [(70_003, 70_003), ((300, 260), (300, 1)), ((9001, 3), 3)]:
         x, y = _whole(rng, first), _whole(rng, second)
         _same(target.call(subtract, x, y), x - y)
         _same(target.call(subtract, x, laid_out(y, "offset")), x - y)
+    wide = _whole(rng, (2, 130, 164))
+    _same(target.call(subtract, wide.mT.copy().mT, wide[0]), wide - wide[0])
     _same(target.call(subtract.outer, x[:70], y), np.subtract.outer(x[:70], y))
 
 

@@ -17,6 +17,8 @@ from xkern_numba_cuda._kernel import Kernel, grid, kernel_factory
 from xkern_numba_cuda._numba import cuda
 from xkern_numba_cuda._user_code import THREADS, locate
 
+_STRIP = 16
+
 
 @kernel_factory
 def elementwise(
@@ -54,8 +56,12 @@ def elementwise(
 
 
 def plan(spec: Spec) -> Plan:
+    return nest.in_strips(nest.loops(spec, "parallel"), _STRIP, lambda part: _plan(spec, part))
+
+
+def _plan(spec: Spec, part: list[nest.Loop]) -> Plan:
     function, arrays = spec.params["function"], nest.arrays_of(spec)
-    *outer, inner = nest.loops(spec, "parallel")
+    *outer, inner = part
     stored = tuple(x.dtype for x in arrays)
     steps = [x // ITEMSIZE[name] for x, name in zip(inner.strides, stored, strict=True)]
 
