@@ -18,13 +18,16 @@ from xkern_numba_cpu import _scan_call as call
 from xkern_numba_cpu._math import exp_nonpositive, log1p
 from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._simd import convert, load, load_like, pointer, select, splat, store, vectors
-from xkern_numba_cpu._trace import Variable, either, span, traced, when
+from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
+
+MULTIPLYING = ("real", "max-times")
+"""The semirings whose ⊗ is a product."""
 
 
 class _Semiring:
     def __init__(self, name: str, real: Any) -> None:
         self.name, self.real = name, real
-        self.multiplies = name in ("real", "max-times")
+        self.multiplies = name in MULTIPLYING
 
     def times(self, a: Any, b: Any) -> Any:
         return a * b if self.multiplies else a + b
@@ -62,10 +65,11 @@ class _Semiring:
 class _Tile:
     """Traces the steps. `t`, `lane` and `count` say which vector is being worked on."""
 
-    def __init__(self, p: Any, table: Any, semiring: str, working: str) -> None:
+    def __init__(self, p: Any, table: Any, semiring: str, working: str, levels: bool) -> None:
         real = getattr(types, working)
         self.ring, self.carried = _Semiring(semiring, real), _Semiring("real", real)
-        self.order, self.width, self.summarised = p.order, p.width, p.summarised
+        self.order = p.order if levels else cast(1, types.int64)
+        self.width, self.summarised = p.width, p.summarised if levels else cast(0, types.int64)
         self.steps, self.lanes = table[call.STEPS], table[call.LANES]
         self.state, self.epsilon = (pointer(table[at], real) for at in (call.STATE, call.EPSILON))
         self.sums = pointer(table[call.SUMS], types.float64)
@@ -160,12 +164,12 @@ class _Tile:
 
 
 @functools.cache
-def stepper(semiring: str, working: str, backward: bool, summarise: bool) -> Task:
-    """A task whose index is the address of a tile's table."""
+def stepper(semiring: str, working: str, levels: bool, backward: bool, summarise: bool) -> Task:
+    """A task whose index is the address of a tile's table. Without `levels`, the order is 1."""
 
     @traced
     def take(p: Any, table: Any) -> None:
-        _Tile(p, pointer(table, types.int64), semiring, working).trace(backward, summarise)
+        _Tile(p, pointer(table, types.int64), semiring, working, levels).trace(backward, summarise)
 
     @task(call.Sweep)
     def scan_steps(p: Any, table: int, worker: int) -> None:

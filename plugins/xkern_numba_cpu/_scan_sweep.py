@@ -22,6 +22,7 @@ from xkern_numba_cpu._simd import (
     load,
     minimum,
     pointer,
+    prefetch,
     select,
     shuffle,
     stack,
@@ -31,6 +32,7 @@ from xkern_numba_cpu._simd import (
 from xkern_numba_cpu._trace import Variable, either, element, outlined, span, traced, when
 
 _INTERLEAVED = (2, 4, 8)
+_PREFETCHED = 4
 _GATE, _X, _STATES, _COTANGENT, _D_GATE, _D_X = range(len(call.STREAMS))
 
 
@@ -113,21 +115,32 @@ def _move_lanes(
     Steps are taken in the order of their addresses, from step `first`.
     """
     width, step = lanes(buffer), abs(array.step)
-    dense = (array.level == 1) & (step == array.levels)
+    dense = ((array.level == 1) | (array.levels == 1)) & (step == array.levels)
     length, gap = select(dense, steps * array.levels, steps), select(dense, 1, array.levels) * width
     pitch = (length + (width - 1)) & -width
 
+    rows = stack(width, types.int64)
+    native = array.code == CODES[element(buffer).name]
+    direct = native & dense & (pitch == length) & (count == width)
+
     def copy(j: Any) -> None:
-        for lane in span(0, count):
+        for lane in span(0, select(direct, 0, count)):
             start = _offset(array, places, lane) + first * array.step + j * array.level
             arguments = start, select(dense, 1, step), length, spare + lane * pitch
             (write_row if out else read_row)(array.address, array.code, *arguments)
 
+    for lane in span(0, width):
+        rows[lane] = address_of(spare + lane * pitch)
+        with when(direct):
+            start = _offset(array, places, lane) + first * array.step
+            rows[lane] = address_of(pointer(array.address, buffer) + start)
     for j in span(0, select(dense, 1, array.levels)):
         if not out:
             copy(j)
         for t in span(0, length, width):
-            along = [spare + lane * pitch + t for lane in range(width)]
+            along = [pointer(rows[lane], buffer) + t for lane in range(width)]
+            for p in along:
+                prefetch(p, select(array.step < 0, -length, _PREFETCHED * width))
             # Rows past the end all fall on the last. They are stored first, and so overwritten.
             across = [buffer + j * width + minimum(t + n, length - 1) * gap for n in range(width)]
             sources, targets = (across, along) if out else (along, across)

@@ -54,5 +54,5 @@ def test_several_segments(target, lanes, slots, backward):
 @pytest.mark.parametrize("check", ["growing_gates", "shrinking_gates", "infinities"])
 def test_sequences_that_are_run_again(target, check):
     getattr(_check_recurrences, f"check_{check}")(target)
-    with cut_in_segments(1, 32):
+    with cut_in_segments(1, 128):
         getattr(_check_recurrences, f"check_{check}")(target)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from xkern._call import Call, Composition, Primitive, batch_labels
 from xkern._contract import Array, Decline, FrozenMap, TileKernel
-from xkern._dispatch import run
+from xkern._dispatch import least_budget, run
 from xkern._dtypes import ITEMSIZE
 from xkern._errors import BudgetError
 from xkern._interop.library import Library
@@ -172,17 +172,17 @@ class Formulas:
         return xp.concat([x[..., 1:], first] if reverse else [first, x[..., :-1]], axis=-1)
 
     def _scan(self, gate: Array, x: Array, start: Array | None, name: str, reverse: bool) -> Array:
-        batch = batch_labels(x.ndim - 1)
-        labels = (*batch, "t")
-        call = Call(
-            self._primitive,
-            (labels, labels, None if start is None else batch),
-            (labels,),
-            (self._working,),
-            self._working,
-            FrozenMap[object](semiring=name, reverse=reverse),
-        )
+        call = _scan_call(self._primitive, x.ndim, start is not None, self._working, name, reverse)
         return run(call, (gate, x, None if start is None else start[..., 0]), self._options)[0]
+
+
+def _scan_call(
+    scan: Primitive, rank: int, started: bool, working: str, semiring: str, reverse: bool
+) -> Call:
+    batch = batch_labels(rank - 1)
+    labels, params = (*batch, "t"), FrozenMap[object](semiring=semiring, reverse=reverse)
+    operands = labels, labels, batch if started else None
+    return Call(scan, operands, (labels,), (working,), working, params)
 
 
 def compose(
@@ -195,15 +195,19 @@ def compose(
     if budget is None or spec.targets:
         return _results(scan, inner, operands)
     inner = inner._replace(options=options._replace(max_memory=budget // 2, progress=False))
+    like = next(x for x in operands if x is not None)
+    sequence = library.xp.broadcast_to(library.full((), 0, spec.working, like), (spec.sizes["t"],))
+    call = _scan_call(scan, 1, False, spec.working, "real", False)
+    least = least_budget(call, (sequence, sequence, None), options)
 
     def tile_bytes(tile: Mapping[str, int]) -> int:
         arrays = _TEMPORARIES + _TEMPORARIES_PER_LEVEL * tile.get("q", 1)
-        return 2 * arrays * math.prod(tile[axis] for axis in "abct") * ITEMSIZE[spec.working]
+        own = arrays * math.prod(tile[axis] for axis in "abct") * ITEMSIZE[spec.working]
+        return 2 * max(own, least)
 
     plan = tiled_plan(spec, TileKernel(functools.partial(_results, scan, inner), tile_bytes))
     if isinstance(plan, Decline):
         raise BudgetError(budget, spec.primitive, plan.min_memory or 0)
-    like = next(x for x in operands if x is not None)
     if not library.mutable:
         return plan.run(operands, None)
     return plan.run(operands, [library.empty(x.shape, x.dtype, like) for x in spec.results])

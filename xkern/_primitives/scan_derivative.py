@@ -10,6 +10,7 @@ from typing import Any
 from xkern._call import Call, Label, Labels, Primitive
 from xkern._contract import Array
 from xkern._derivatives import Backward, Labelled
+from xkern._dispatch import least_budget
 from xkern._dtypes import FLOATS, ITEMSIZE
 from xkern._errors import BudgetError
 from xkern._primitives.scan_composition import Formulas
@@ -23,9 +24,15 @@ def first_derivative(fused: Primitive, backward: Backward) -> Gradients:
     arrays = [x.array for x in (*backward.operands, *backward.cotangents) if x]
     # A compiler plans memory itself, and a streamed call's budget is not for the host.
     bounded = budget is not None and library.mutable and not backward.options.device
-    if bounded and all(map(library.concrete, arrays)):
+    if not bounded or not all(map(library.concrete, arrays)):
+        return _fused(fused, backward)
+    try:
         return _within_budget(fused, backward)
-    return _fused(fused, backward)
+    except BudgetError as error:
+        given = [*backward.operands, backward.results[0], *backward.cotangents]
+        call = _fused_call(fused, backward)._replace(operands=tuple(x and x.labels for x in given))
+        least = least_budget(call, [x and x.array for x in given], backward.options)
+        raise BudgetError(budget, fused.name, 2 * max(error.least, least)) from None
 
 
 def _fused(fused: Primitive, backward: Backward) -> list[Labelled]:
@@ -81,7 +88,8 @@ def _within_budget(fused: Primitive, backward: Backward) -> Gradients:
 
     The fused pass gives a shared operand one gradient for each sequence, to be summed.
     """
-    call, xp, budget = _fused_call(fused, backward), backward.xp, backward.options.max_memory or 0
+    call, xp = _fused_call(fused, backward), backward.xp
+    share = (backward.options.max_memory or 0) // 2
     sizes = backward.sizes() | dict(call.sizes)
     finals = [
         need and x is not None and _is_final(x, labels, sizes)
@@ -97,14 +105,14 @@ def _within_budget(fused: Primitive, backward: Backward) -> Gradients:
     whole = size([*passing, *states], sizes)
     tile, batch = dict(sizes), _batch(call.results[0])
     # Each piece is held once as it is computed, and once as it is summed.
-    while whole > budget // 2 and 2 * size([*call.results, *states], tile) > budget // 2:
+    while whole > share and 2 * size([*call.results, *states], tile) > share:
         longest = max(batch, key=tile.__getitem__, default=None)
         if longest is None or tile[longest] == 1:
-            least = 2 * min(whole, 2 * size([*call.results, *states], tile))
-            raise BudgetError(budget, call.primitive.name, least)
+            least = min(whole, 2 * size([*call.results, *states], tile))
+            raise BudgetError(share, fused.name, least)
         tile[longest] = -(-tile[longest] // 2)
-    backward = backward._replace(options=backward.options._replace(max_memory=budget // 2))
-    if whole <= budget // 2:
+    backward = backward._replace(options=backward.options._replace(max_memory=share))
+    if whole <= share:
         return _fused(fused, backward)
 
     totals = [

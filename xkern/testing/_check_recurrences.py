@@ -82,11 +82,13 @@ def check_initial_state(target: Target) -> None:
     for cut in range(4):
         head = target.call(xkern.linear_scan, 0.5, x[:cut], -4)
         tail = target.call(xkern.linear_scan, 0.5, x[cut:], head[-1, ...] if cut else -4)
-        assert_array_equal(np.concatenate([head, tail]), np.float32([-1, 1.5, 3.75]), strict=True)
+        assert_array_equal(
+            np.concatenate([head, tail]), np.array([-1, 1.5, 3.75], np.float32), strict=True
+        )
         head, last = target.call(xkern.rrnn, u[:cut], -4, axis=0)
         tail, last = target.call(xkern.rrnn, u[cut:], last, axis=0)
         assert_array_equal(np.concatenate([head, tail])[:, 0], [-1, 1.5, 3.75])
-        assert_array_equal(last, np.float32([3.75]), strict=True)
+        assert_array_equal(last, np.array([3.75], np.float32), strict=True)
 
 
 def check_split_sequences(target: Target) -> None:
@@ -107,7 +109,7 @@ def check_split_sequences(target: Target) -> None:
 def check_empty(target: Target) -> None:
     """`last` is `initial` after no steps."""
     assert target.call(xkern.linear_scan, 0.5, np.ones((3, 0), np.float32), axis=1).shape == (3, 0)
-    initial = np.float32([1, 2])
+    initial = np.array([1, 2], np.float32)
     for name, semiring in SEMIRINGS.items():
         u = np.ones((3, 0, 4), np.float32)
         states, last = target.call(xkern.rrnn, u, initial, axis=1, semiring=name)
@@ -135,14 +137,13 @@ def check_mixed_types(target: Target) -> None:
     assert_array_equal(found, np.tile(np.float32(np.arange(300) % 7 + 1), (2, 1)), strict=True)
 
 
-@every_library
 def check_growing_gates(target: Target) -> None:
     """Products of gates overflow, or cancel, where the loop's state stays 1."""
-    for steps in (100, 100_000 if target.examples > 10 else 3000):
+    for steps in (100, 100_000):
         gate = np.full(steps, 2, np.float32)
         assert_array_equal(target.call(xkern.linear_scan, gate, -1, 1), np.ones(steps))
     states, last = target.call(
-        xkern.rrnn, np.tile(np.float32([-1, -1, 2, 2]), (3000, 1)), 1, axis=0
+        xkern.rrnn, np.tile(np.array([-1, -1, 2, 2], np.float32), (3000, 1)), 1, axis=0
     )
     assert_array_equal(states, np.ones((3000, 2)))
     assert_array_equal(last, [1, 1])

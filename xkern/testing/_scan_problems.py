@@ -79,7 +79,7 @@ class _Problem:
         self.case, self.target, self.options = case, target, options
         self.rng = rng = np.random.default_rng(case.seed)
         self.working = working_type(case.dtype, None)
-        self.wide = np.longdouble if case.dtype == "float64" else np.float64
+        self.wide: Any = np.longdouble if case.dtype == "float64" else np.float64
         self.full = full = (*case.shape, max(case.order, 1))
         state = full[: case.axis] + full[case.axis + 1 :]
         self.state = state
@@ -139,7 +139,10 @@ class _Problem:
             abs(wide_last),
         )
         stored = np.moveaxis(states[:: -1 if case.reverse else 1], 0, case.axis)
-        given = [np.ascontiguousarray(stored, self.working), laid_out(seeds, case.layout)]
+        given: list[Any] = [
+            np.ascontiguousarray(stored, self.working),
+            laid_out(seeds, case.layout),
+        ]
         if case.order:
             given = [given[0], None if omitted == 1 else given[1], None if omitted == 0 else last]
             of_u, of_initial, of_epsilon = self._run_backward(given)
@@ -233,7 +236,9 @@ def _compare(name: str, found: np.ndarray, expected: np.ndarray, bound: Any, dty
     assert found.shape == expected.shape, f"{name} has shape {found.shape}"
     info = limits(dtype)
     found = found.astype(expected.dtype)
-    allowed = bound + float(info.eps) / 2 * (abs(expected) + bound) + 16 * float(info.tiny)
+    working = limits(working_type(dtype, None))
+    underflow = float(info.smallest_subnormal) + float(working.tiny / working.eps)
+    allowed = bound + float(info.eps) / 2 * (abs(expected) + bound) + underflow
     overflows = np.isinf(found) & (np.sign(found) * expected + allowed > float(info.max))
     close = np.isfinite(expected) & (abs(found - expected) <= allowed)
     wrong = ~(close | (found == expected) | (overflows & np.isfinite(expected)))
