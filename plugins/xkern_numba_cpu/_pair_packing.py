@@ -29,6 +29,7 @@ from xkern_numba_cpu._pair_call import (
 from xkern_numba_cpu._pair_profiles import largest_s
 from xkern_numba_cpu._panels import Matrix
 from xkern_numba_cpu._simd import (
+    all_lanes,
     fma,
     lanes,
     load,
@@ -163,8 +164,9 @@ def _centre_tile(a: Area) -> None:
             norm.value += part.value
         usable = norm.value < largest_s(source)
         store(a.x_norms, row, select(usable, norm.value, math.nan))
-        for k in span(0, a.k * a.pitch, a.pitch):
-            store(target, k, select(usable, load(target, k), 0))
+        with when(~all_lanes(usable), likely=False):
+            for k in span(0, a.k * a.pitch, a.pitch):
+                store(target, k, select(usable, load(target, k), 0))
 
 
 def pack_block(a: Area, g: Any) -> None:

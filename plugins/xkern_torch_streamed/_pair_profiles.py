@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from xkern.plugin import UserFunction
-
-Tensor = torch.Tensor
 
 _RATES = {"laplacian": 1, "laplacian_cost": 1, "matern32": 3, "matern52": 5}
 
@@ -19,16 +18,16 @@ _RATES = {"laplacian": 1, "laplacian_cost": 1, "matern32": 3, "matern52": 5}
 class Profile:
     """φ and φ′, each times the exponential of an offset."""
 
-    def __init__(self, params: Mapping[str, Any]) -> None:
+    def __init__(self, params: Mapping[str, Any], on_host: bool) -> None:
         self.name, self.degree = params["profile"], params["degree"]
-        if self.name == "user":
-            self._loop = _compiled_loop(params["function"])
+        self._function = params["function"]
+        self._loop = _compiled_loop(self._function) if self._function and on_host else None
 
     def decay(self, s: Tensor) -> Tensor:
         """What the exponential of a distance profile takes, negated."""
         return (s * _RATES[self.name]).sqrt_() if self.name in _RATES else s / 2
 
-    def value(self, s: Tensor, offset: Tensor | float) -> Tensor:
+    def value(self, s: Tensor, offset: Any) -> Tensor:
         match self.name:
             case "user":
                 return self._user(s)
@@ -45,7 +44,7 @@ class Profile:
                 return exponential.mul_((u + 1).add_(s, alpha=5 / 3))
         return exponential.mul_(u) if self.name.endswith("_cost") else exponential
 
-    def slope(self, s: Tensor, offset: Tensor | float) -> Tensor:
+    def slope(self, s: Tensor, offset: Any) -> Tensor:
         match self.name:
             case "user":
                 return self._user(s)
@@ -64,7 +63,17 @@ class Profile:
         return exponential.div_(u) if self.name in _RATES else exponential
 
     def _user(self, s: Tensor) -> Tensor:
+        if self._loop is None:
+            return self._function(s.clone()) + torch.zeros_like(s)
         return torch.from_numpy(self._loop(s.contiguous().numpy().ravel())).view(s.shape)
+
+
+def is_arithmetic(function: Callable[[Any], Any]) -> bool:
+    """Whether a scalar function also maps a tensor, as it never reads its argument."""
+    try:
+        return isinstance(function(torch.empty(2, device="meta")), Tensor | float | int)
+    except (TypeError, ValueError, RuntimeError):
+        return False
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,15 +9,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from xkern.plugin import ArrayPlan, Decline, Spec, TileKernel
-from xkern_torch_streamed._pair_profiles import Profile
+from xkern_torch_streamed._pair_profiles import Profile, is_arithmetic
 from xkern_torch_streamed._tiles import plan_tiles
 
-Tensor = torch.Tensor
 Operands = Sequence[Tensor | None]
 
 _FEW_FEATURES = 8
@@ -30,8 +30,9 @@ _RUN = 64
 def plan(spec: Spec) -> ArrayPlan | Decline:
     if spec.device.kind == "mps" and spec.working == "float64":
         return Decline("the device has no float64")
-    if spec.params["profile"] == "user" and spec.device.kind != "cpu":
-        return Decline("it compiles a kernel's function only for the CPU")
+    function = spec.params["function"]
+    if function and spec.device.kind != "cpu" and not is_arithmetic(function):
+        return Decline("off the CPU, it takes a kernel's function only if that is plain arithmetic")
     return plan_tiles(spec, lambda spec: _Pairs(spec).kernel())
 
 
@@ -58,7 +59,7 @@ class _Pairs:
         self.dtype = torch.float32 if spec.device.kind == "mps" else torch.float64
         self.spare_digits = self.dtype == torch.float64 and spec.working == "float32"
         self.largest = 2.0**1000 if self.dtype == torch.float64 else 2.0**120
-        self.profile = Profile(spec.params)
+        self.profile = Profile(spec.params, on_host=spec.device.kind == "cpu")
         self.expands = (
             not self.dot
             and spec.device.kind == "cpu"
@@ -107,7 +108,7 @@ class _Pairs:
         sigma = x.new_ones(1, 1) if self.dot else self.read(operands[2])
         return _Points(x.expand(g, i, k), y.expand(g, j, k), sigma[:, None].expand(g, 1, k))
 
-    def offsets(self, operands: Operands) -> Tensor | float:
+    def offsets(self, operands: Operands) -> Any:
         c, d = operands[5:7]
         offset = 0.0 if c is None else self.read(c)[:, None, :]
         return offset if d is None else offset + self.read(d)[:, :, None]

@@ -202,3 +202,14 @@ def test_neither_pass_holds_the_matrix():
     before = torch.cuda.memory_allocated()
     xkern.kernel_matmul(Gaussian(tensors[3]), *tensors[:3], max_memory="4MiB").sum().backward()
     assert torch.cuda.max_memory_allocated() - before <= 6 * 2**20
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_torch_alone_runs_a_function_that_is_plain_arithmetic(device):
+    from xkern_torch_streamed._pair_profiles import is_arithmetic
+
+    assert not any(map(is_arithmetic, [inverse_quadric, lambda s: max(s, 1), lambda s: np.exp(s)]))
+    x, k = torch.tensor(normal((5, 3))[0], device=device), Radial(lambda s: (1 + s) ** -0.5)
+    assert is_arithmetic(k.fn)
+    got = xkern.kernel_matrix(k, x, backend="torch-streamed")
+    assert_close(got, CASES["Radial"].matrix(torch, x, x, 1))

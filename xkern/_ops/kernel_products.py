@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
+import numpy as np
+
 from xkern._arguments import Arguments, gather
 from xkern._call import Call, Labels, Shape, batch_labels
 from xkern._contract import Array
@@ -116,10 +118,7 @@ def gather_points(
     if not distance and (parameters[1] is None or parameters[2] is None):
         raise TypeError("gamma or beta is None; expected a number")
     unchecked = distance and not check_sigma(parameters[0])
-    values = (x, y, *parameters, v, w)
-    args = gather(
-        _NAMES, values, options, parameters=_PARAMETERS, arithmetic=arithmetic or unchecked
-    )
+    args = _gather(options, (x, y, v, w), parameters, arithmetic or unchecked)
     x, y, sigma, *rest = args.arrays
     y = x if y is None else y
     if unchecked:
@@ -131,6 +130,23 @@ def gather_points(
         x, y = (args.library.full((*z.shape[:-1], 1), 0.0, args.working, z) for z in (x, y))
         sigma = sigma if sigma is None else args.library.full((), 1.0, args.working, x)
     return profile, args._replace(arrays=(x, y, sigma, *rest))
+
+
+def _gather(
+    options: Options, arrays: Sequence[Any], parameters: Sequence[Any], arithmetic: bool
+) -> Arguments:
+    x, y, v, w = arrays
+    if not all(p is None or (type(p) in (float, int) and abs(p) < 1e38) for p in parameters):
+        values = (x, y, *parameters, v, w)
+        return gather(_NAMES, values, options, parameters=_PARAMETERS, arithmetic=arithmetic)
+    # Without the numbers, arrays of one library take `gather`'s short way.
+    args = gather(("x", "y", "v", "w"), arrays, options, arithmetic=arithmetic)
+    x, y, v, w = args.arrays
+    numbers = (
+        None if p is None else args.library.from_host(np.array(p, args.working), args.like)
+        for p in parameters
+    )
+    return args._replace(arrays=(x, y, *numbers, v, w))
 
 
 def _matrix(options: Options, k: Any, x: Any, y: Any, out: Any) -> Array:

@@ -167,8 +167,8 @@ class PointCloudCost(Cost):
         if self.settings == "euclidean":
             return -2 * moment
         if self.settings == "sqeuclidean":
-            return -4 * operands[2] * moment
-        unit, along = self.points[0][..., :-1], -2 * operands[2] * moment[..., :-1]
+            return -4 * self._sigma(eps) * moment
+        unit, along = self.points[0][..., :-1], -2 * self._sigma(eps) * moment[..., :-1]
         tangent = along - unit * xp.sum(unit * along, axis=-1, keepdims=True)
         length = xp.sum(unit * context.cast(self.arrays[0]), axis=-1, keepdims=True)
         return tangent / context.where(length == 0, math.inf, length)

@@ -77,7 +77,7 @@ class Pairs:
         return Expected(value, self._error(size, 0) + 4096 * self.tiny)
 
     @np.errstate(all="ignore")
-    def matmul(self, v: np.ndarray) -> Expected:
+    def matmul(self, v: Any) -> Expected:
         (value, bound), v = self.matrix(), self.precise(v)
         value, bound = (np.broadcast_arrays(z, v[..., None, :, 0])[0] for z in (value, bound))
         return Expected(value @ v, bound @ np.abs(v) + 4096 * self.tiny * v.shape[-2])

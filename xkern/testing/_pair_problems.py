@@ -103,7 +103,8 @@ class Problem:
         """Check the results, or only those for some `rows` of X."""
         got = self.solve(target)
         if self.form == "symmetric":
-            assert np.array_equal(*(x.astype(float) for x in (got[0], got[0].mT)), True), self
+            matrix = got[0].astype(float)
+            assert np.array_equal(matrix, matrix.mT, equal_nan=True), self
         operands = [
             x if x is None or axes[1:2] != "i" else x[:, rows]
             for x, axes in zip(self.operands, _AXES, strict=True)
@@ -175,7 +176,7 @@ def problems(draw: st.DrawFn, form: str, floats: Sequence[str]) -> Problem:
     rng = draw(generators)
 
     def pick(items: Sequence[Any]) -> Any:
-        return items[rng.integers(len(items))]
+        return items[int(rng.integers(len(items)))]
 
     offsets = form == "log" or (form != "symmetric" and rng.random() < 0.25)
     choices = DISTANCES if form == "moment 2" else (*DISTANCES, *DISTANCES, *DOTS)
