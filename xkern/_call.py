@@ -79,6 +79,8 @@ class Primitive:
     takes the primitive whole, also if one was named, as the name passes on to the inner calls."""
     derivative: Callable[[Backward], Sequence[Labelled | None]] | None = None
     """Its gradients, made of primitives. Without it, differentiating raises."""
+    reads_results: Callable[[Call], bool] = lambda call: True
+    """Whether `derivative` needs the results' values. If not, they may be freed or overwritten."""
     cuts: Callable[[FrozenMap[Any]], Cuts] = lambda params: Cuts()
     empty_value: Callable[[FrozenMap[Any]], float] = lambda params: 0.0
     """What fills the results if some axis has length 0, given the params."""

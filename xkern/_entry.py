@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -18,8 +19,14 @@ def enter(body: Callable[..., _T], keywords: Mapping[str, Any], *args: Any) -> _
     lists, dicts, named tuples and dataclasses. A dataclass in the result is made anew by
     `cls(**fields)`.
     """
-    if dynamo_is_tracing():
-        from xkern._interop.torch_compile import enter_compiled
+    if "torch._dynamo" in sys.modules:
+        if dynamo_is_tracing():
+            from xkern._interop.torch_compile import enter_compiled
 
-        return enter_compiled(body, keywords, args)
+            return enter_compiled(body, keywords, args)
+        if sys.modules["torch"]._C._dynamo.eval_frame.get_eval_frame_callback():
+            # Dynamo saw no tensor in this frame and passed it by, but would compile the inner ones.
+            from xkern._interop.torch_compile import outside_graph
+
+            return outside_graph(body, keywords, args)
     return body(resolve(keywords), *args)

@@ -41,9 +41,9 @@ class Output:
             raise TypeError(
                 f"out is given, but {library.title} arrays cannot be written; use the result"
             )
-        if library.intercepts([*args.arrays, item.array]):
+        if library.records([*args.arrays, item.array]):
             raise ValueError(
-                "out is given while gradients are recorded or a function is traced; "
+                "out is given while gradients are recorded; "
                 "use the result, or call under torch.no_grad()"
             )
         if refusal := library.refusal(item.array):
@@ -53,7 +53,12 @@ class Output:
                 f"out is on {place} but the inputs are on {library.place(args.like)}; "
                 "allocate it there"
             )
-        view = library.view(item.array)
+        if library.intercepts([*args.arrays, item.array]):
+            # A traced array has no memory to look at, and is written by the library's own copy.
+            view = View.contiguous(item.array.shape, library.dtype(item.array))
+            view = view._replace(direct=False)
+        else:
+            view = library.view(item.array)
         if view.shape != tuple(shape):
             raise ValueError(f"out has shape {view.shape}; the result has shape {tuple(shape)}")
         if view.dtype != dtype:

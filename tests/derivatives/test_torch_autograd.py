@@ -190,6 +190,14 @@ def test_an_input_changed_in_place_raises(name):
             result.sum().backward()
 
 
+def test_a_result_may_change_in_place_unless_backward_reads_it():
+    x, y, v = leaves([[[0.0]], [[1.0]], [2.0]])
+    xkern.kernel_matmul(xkern.kernels.Gaussian(1.0), x, y, v).mul_(3).sum().backward()
+    assert_all_close([x.grad, v.grad], [[[6 * math.exp(-0.5)]], [3 * math.exp(-0.5)]], 1e-6)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        xkern.exp_matmul(x).mul_(3).sum().backward()
+
+
 def test_an_input_overwritten_through_out_raises():
     a, c = leaves(inputs(n=4)[:2])
     d = torch.zeros_like(c)

@@ -134,8 +134,19 @@ def test_dataclasses_pass_in_and_out_and_closures_are_told_apart():
         assert function(_Scaled(torch.ones(()), lambda k=factor: k)) == factor**2
 
 
-def test_numpy_arrays_leave_the_graph():
-    result = compiled(lambda a: xkern.exp_matmul(a), fullgraph=False)(np.zeros((2, 3)))
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_out_is_written_where_nothing_is_recorded(name):
+    tensors = [torch.tensor(x) for x in inputs(name)]
+    expected = plain(name)(*tensors)
+    out = torch.empty_like(expected)
+    function = compiled(lambda out, *x: getattr(xkern, name)(*x, out=out), dynamic=True)
+    assert function(out, *tensors) is out
+    assert_close(out, expected)
+
+
+@pytest.mark.parametrize("a", [np.zeros((2, 3)), [[0, 0, 0]] * 2], ids=["numpy", "lists"])
+def test_a_call_without_tensors_leaves_the_graph(a):
+    result = compiled(lambda a: xkern.exp_matmul(a), fullgraph=False)(a)
     assert isinstance(result, np.ndarray)
     assert_close(result, [3, 3])
 

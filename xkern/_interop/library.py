@@ -123,6 +123,10 @@ class Library:
         """The value of `function`, and its pull-back, which can itself be differentiated."""
         raise NotImplementedError(f"xkern cannot differentiate {self.title} arrays")
 
+    def records(self, arrays: Sequence[Array | None]) -> bool:
+        """Whether a call on `arrays` is being recorded for a derivative."""
+        return False
+
     def intercepts(self, arrays: Sequence[Array | None]) -> bool:
         """Whether a call on `arrays` is being recorded or traced."""
         return False

@@ -131,6 +131,11 @@ class Torch(Library):
     def vjp(self, function: Callable[..., Any], *primals: Array) -> tuple[Any, Callable[..., Any]]:
         return torch.func.vjp(function, *primals)
 
+    def records(self, arrays: Sequence[Array | None]) -> bool:
+        if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+            return True
+        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arrays)
+
     def intercepts(self, arrays: Sequence[Array | None]) -> bool:
         if _transforms_active() or _dispatch_modes() or _jit_tracing():
             return True

@@ -22,16 +22,9 @@ from xkern._runners import Operands
 def run_intercepted(call: Call, operands: Operands, options: Options) -> Sequence[Array]:
     if torch._C._are_functorch_transforms_active():
         return _Transformed.apply(call, options, *operands)
-    if is_recorded(operands):
+    if LIBRARY.records(operands):
         return Recorded.apply(call, options, *operands)
     return _evaluate(call, operands, options)
-
-
-def is_recorded(operands: Operands) -> bool:
-    """Whether autograd, in either mode, has to know of a call on `operands`."""
-    if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
-        return True
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
 
 
 def compute(call: Call, operands: Operands, options: Options) -> list[Array]:
@@ -60,14 +53,21 @@ def _evaluate(call: Call, operands: Operands, options: Options) -> tuple[Array, 
 def _save(ctx: Any, call: Call, options: Options, operands: Operands, results: Operands) -> None:
     ctx.call, ctx.options = call, options
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*operands, *results)
+    saved = (*operands, *results) if call.primitive.reads_results(call) else operands
+    ctx.save_for_backward(*saved)
     if forward_ad._current_level >= 0:
-        ctx.save_for_forward(*operands, *results)
+        ctx.save_for_forward(*saved)
 
 
 def _saved(ctx: Any) -> tuple[Operands, Operands]:
+    """The operands and results. Results that were not saved have only their shape and type."""
     saved, count = _plain(ctx.saved_tensors), len(ctx.call.operands)
-    return saved[:count], saved[count:]
+    if saved[count:]:
+        return saved[:count], saved[count:]
+    like = next(x for x in saved if x is not None)
+    shapes = ctx.call.result_shapes(None if x is None else x.shape for x in saved)
+    pairs = zip(shapes, ctx.call.result_dtypes, strict=True)
+    return saved, [LIBRARY.empty((), dtype, like).expand(shape) for shape, dtype in pairs]
 
 
 def _plain(tensors: Operands) -> list[Array | None]:

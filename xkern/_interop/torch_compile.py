@@ -53,14 +53,15 @@ def enter_compiled(body: Callable[..., Any], keywords: Mapping[str, Any], args: 
     arrays: list[Array] = []
     skeletons = [_take_apart(x, arrays) for x in (body, args, (open_blocks, keywords))]
     if not arrays or any(isinstance(x, np.ndarray) for x in arrays):
-        return _outside_graph(body, keywords, args)
+        return outside_graph(body, keywords, args)
     site = _register(*skeletons)
     results = _operation(site, *arrays)
     return _put_together(_result_skeleton(site), iter(results), construct=True)
 
 
 @torch.compiler.disable
-def _outside_graph(body: Callable[..., Any], keywords: Mapping[str, Any], args: Any) -> Any:
+def outside_graph(body: Callable[..., Any], keywords: Mapping[str, Any], args: Any) -> Any:
+    """What `enter` does, hidden from Dynamo."""
     return body(resolve(keywords), *args)
 
 

@@ -15,7 +15,8 @@ import torch
 
 from xkern._call import Call
 from xkern._contract import Array
-from xkern._interop.torch_autograd import Recorded, compute, is_recorded
+from xkern._interop.torch_arrays import LIBRARY
+from xkern._interop.torch_autograd import Recorded, compute
 from xkern._options import Options
 from xkern._runners import Operands
 
@@ -73,7 +74,7 @@ def _fake(operands: Operands, sizes: Sequence[int], key: str) -> list[Array]:
 
 def _differentiable(operands: Operands, sizes: Sequence[int], key: str) -> list[Array]:
     """For graphs that are differentiated after they were traced."""
-    if is_recorded(operands):
+    if LIBRARY.records(operands):
         return list(Recorded.apply(*_look_up(sizes, key), *operands))
     with torch._C._AutoDispatchBelowAutograd():
         return OPERATOR(operands, sizes, key)

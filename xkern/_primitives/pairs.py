@@ -50,6 +50,7 @@ PAIR_MATRIX = Primitive(
     reference=pairs_reference.matrix,
     cuts=lambda params: Cuts(mirrored=("i", "j") if params["symmetric"] else None),
     derivative=_derivative,
+    reads_results=pairs_derivative.reads_results,
 )
 
 PAIR_MATMUL = Primitive(
@@ -60,6 +61,7 @@ PAIR_MATMUL = Primitive(
     reference=pairs_reference.matmul,
     cuts=lambda params: summed(params["log"]),
     derivative=_derivative,
+    reads_results=pairs_derivative.reads_results,
     empty_value=lambda params: -math.inf if params["log"] else 0.0,
 )
 

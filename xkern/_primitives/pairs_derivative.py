@@ -51,6 +51,10 @@ def derivative(backward: Backward, moment: Primitive) -> list[Labelled | None]:
     return gradients
 
 
+def reads_results(call: Call) -> bool:
+    return bool(call.params.get("log")) or call.operands[_C:_V] != (None, None)
+
+
 def _moment_operands(backward: Backward, cotangent: Labelled) -> list[Labelled | None]:
     operands, params = list(backward.operands), backward.call.params
     if "log" not in params:
