@@ -33,6 +33,7 @@ class Partials(NamedTuple):
     carry: int = -1
     """Float64 sums over the earlier windows of the same rows."""
     pitch: int = 0
+    blocked: int = 0
 
 
 class Packed(NamedTuple):
@@ -140,9 +141,12 @@ def _lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> A
     if parts > 1 or continued or (moment and expansion):
         lines = window.batches * window.rows
         for n, width in enumerate(widths(spec)):
-            pitch = padded if moment and expansion and n == 0 else width
+            blocked = bool(moment and expansion and n == 0)
+            pitch = padded if blocked else width
             start = take(parts * lines * pitch * ITEMSIZE[spec.working])
-            partials[n] = Partials(start, take(8 * lines * width) if continued else 0, pitch)
+            partials[n] = Partials(
+                start, take(8 * lines * width) if continued else 0, pitch, blocked
+            )
 
     packed = [Packed(), Packed()]
     verdicts, centres, weights = -1, 0, 0
@@ -201,7 +205,8 @@ def _smaller(method: Method, window: Window) -> list[Window]:
 def arrange(spec: Spec, method: Method, slots: int) -> Arrangement:
     """The largest windows that fit the budget, or else those that need least."""
     budget = _DEFAULT_BUDGET if spec.max_memory is None else min(spec.max_memory, _DEFAULT_BUDGET)
-    window = Window(spec.sizes["g"], min(spec.sizes["i"], _MOST), min(spec.sizes["j"], _MOST))
+    rows = _round_up(spec.sizes["i"], TILE_ROWS if method.expansion else 1)
+    window = Window(spec.sizes["g"], min(rows, _MOST), min(spec.sizes["j"], _MOST))
     launchable = []
     while True:
         for choice in (slots, None):

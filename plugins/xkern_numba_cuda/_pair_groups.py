@@ -14,7 +14,7 @@ from xkern_numba_cuda._pair_operands import CHUNK, GROUP, ROW_PITCH, THREADS, Va
 
 
 def _unrolled(step: Any, count: int) -> Any:
-    """Calls `step(state, k)` for each k below `count`. The compiler leaves so long a loop rolled."""
+    """Calls `step(state, k)` for each k below `count`. The compiler would not unroll it."""
     if count == 0:
         return device(lambda state: None)
     earlier, last = _unrolled(step, count - 1), count - 1

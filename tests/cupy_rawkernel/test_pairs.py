@@ -120,7 +120,7 @@ def test_each_problem_of_a_batch_gets_its_own_verdict(target, prepared, monkeypa
     monkeypatch.setattr(_pair_plan, "_repair_limit", lambda _: 20)
     rng = np.random.default_rng(0)
     spread, tight = (
-        make_problem(rng, "matmul", GAUSSIAN, (1, 130, 300, 64, 1), cloud)
+        make_problem(rng, "moment", LAPLACIAN, (1, 70, 150, 130, 3), cloud)
         for cloud in ("normal", "clusters")
     )
     pairs = zip(spread.operands, tight.operands, strict=True)

@@ -16,6 +16,7 @@ struct Expansion : Repairs<Profile, Steps, Single> {
   using P = Profile;
   using T = float;
   using Values = Fragment<float, 128>;
+  using Outputs = Fragment<float, 16 * Steps>;
   using Base = Repairs<P, Steps, Single>;
   using Base::chunks;
   using Base::kChunk;
@@ -36,7 +37,8 @@ struct Expansion : Repairs<Profile, Steps, Single> {
   bool any_marked;
   // For a moment: the split weights of the tile, the scale of each row, and the running sums.
   u32 high[8][4], low[8][4];
-  float weight_scale[2], weight_sums[2] = {}, moments[Single ? 8 * Steps : 1] = {};
+  float weight_scale[2], weight_sums[2] = {};
+  Outputs moments = {};
 
   DEVICE Expansion(const Task& task, const P&, u8* shared) : Base(task), shared(shared) {
     float room = infinity<float>();
@@ -94,17 +96,17 @@ struct Expansion : Repairs<Profile, Steps, Single> {
 
   // Takes the repaired pairs out of w, and splits the rest for the product with Y.
   DEVICE void begin_moment(Values& w, const Tile<float>& tile) {
-    if (tile.number == 0) {
-      for (int chunk = 0; chunk < chunks(); ++chunk) {
-        each_output(chunk, [](int, float2& at, int) { at = make_float2(0, 0); });
-      }
-    }
+    for (int chunk = 0; !Single && tile.number == 0 && chunk < chunks(); ++chunk) keep({}, chunk);
     if (any_marked) {
       float taken[2][Values::kWidth];
       Values::each([&](int r, int n) {
         if (marked[r] >> n & 1) taken[r][n] = w(r, n), w(r, n) = 0;
       });
-      this->add_moments(taken, tile);
+      this->sum_moments(taken, tile, [&](int row, int chunk, const float* sums) {
+        Outputs totals = running(chunk);
+        Outputs::each([&](int r, int k) { totals(r, k) += r == row ? sums[k] : 0; });
+        keep(totals, chunk);
+      });
     }
     float peak[2] = {}, sums[2] = {};
     Values::each_with(lines(tile).scales, [&](int r, int n, float scale) {
@@ -126,41 +128,30 @@ struct Expansion : Repairs<Profile, Steps, Single> {
     }
   }
 
-  // Sums w ỹ: in registers if there is one chunk, and otherwise in the destination.
   DEVICE void add_moment(const Values&, const Tile<float>&, int chunk, int slot) {
-    float part[8 * Steps], totals[8 * Steps];
-    if constexpr (!Single) {
-      each_output(chunk, [&](int n, float2& at, int) { totals[n] = at.x, totals[n + 1] = at.y; });
-    }
-    multiply_weights<Steps>(part, high, low, columns(slot));
-#pragma unroll
-    for (int n = 0; n < 8 * Steps; ++n) {
-      float& total = Single ? moments[Single ? n : 0] : totals[n];
-      total = fma(part[n], P::kDot ? weight_scale[n / 2 % 2] : -weight_scale[n / 2 % 2], total);
-    }
-    if constexpr (!Single) {
-      each_output(chunk, [&](int n, float2& at, int) { at = {totals[n], totals[n + 1]}; });
-    }
+    Outputs totals = running(chunk), part;
+    multiply_weights<Steps>(part.at, high, low, columns(slot));
+    Outputs::each([&](int r, int k) {
+      totals(r, k) = fma(part(r, k), P::kDot ? weight_scale[r] : -weight_scale[r], totals(r, k));
+    });
+    keep(totals, chunk);
   }
 
-  // M = x̃ Σ w − Σ w ỹ over the expanded pairs, plus what the repaired ones have left.
+  // M = x̃ Σ w − Σ w ỹ over the expanded pairs, plus what the repaired ones have added.
   DEVICE void finish_moment() const {
     const float sums[2] = {warp_sum<4>(weight_sums[0]), warp_sum<4>(weight_sums[1])};
-    const float* centre = this->per_feature(task.p.centres);
-    const float* weights = this->per_feature(task.p.weights);
     for (int chunk = 0; chunk < chunks(); ++chunk) {
-      each_output(chunk, [&](int n, float2& at, int k) {
-        const int r = n / 2 % 2;
-        const float* x = this->plain(kX, this->first_row() + own_row(r));
-        float total[2] = {at.x, at.y};
-#pragma unroll
-        for (int e = 0; e < 2; ++e) {
-          if constexpr (Single) total[e] += moments[n + e];
-          if (P::kDot || sums[r] == 0) continue;
-          total[e] = fma((x[k + e] - centre[k + e]) * weights[k + e], sums[r], total[e]);
-        }
-        at = {total[0], total[1]};
+      const int first = Base::first_feature(chunk);
+      const float* centre = this->per_feature(task.p.centres) + first;
+      const float* weights = this->per_feature(task.p.weights) + first;
+      Outputs totals = running(chunk);
+      Outputs::each([&](int r, int k) {
+        if (P::kDot || sums[r] == 0) return;
+        const int at = k / 4 * 16 + k % 4;
+        const float x = this->plain(kX, this->first_row() + own_row(r))[first + at];
+        totals(r, k) = fma((x - centre[at]) * weights[at], sums[r], totals(r, k));
       });
+      write(totals, chunk);
     }
   }
 
@@ -240,19 +231,45 @@ struct Expansion : Repairs<Profile, Steps, Single> {
     });
   }
 
-  // Calls f(n, pair, k) for this thread's outputs in a chunk: features k and k + 1, which are the
-  // entries n and n + 1 of a product.
+  // Calls f(r, k, place) for every fourth of this thread's outputs in a chunk, with its place
+  // among the blocked partial sums.
   template <class F>
   DEVICE void each_output(int chunk, F f) const {
+    const Array out = task.template destination<float>(kResult);
+    float* const first = in_scratch<float>(task.w, task.p.partials[0].parts) +
+                         out.index(task.row + warp_row(), 8 * chunk * kChunk) +
+                         threadIdx.x % kWarp * 4;
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      if (own_row(r) >= task.rows) continue;
-      const int first = chunk * kChunk + 2 * quad_lane();
-      float* const row = this->destination_row(r) + first;
-#pragma unroll
-      for (int k = 0; k < kChunk; k += 8) {
-        f(k / 2 + 2 * r, *reinterpret_cast<float2*>(row + k), first + k);
-      }
+    for (int n = 0; n < 2 * Steps; ++n) {
+      const int r = n / Steps, step = n % Steps;
+      f(r, 4 * step, reinterpret_cast<float4*>(first + 8 * r * out.row + 128 * step));
+    }
+  }
+
+  DEVICE void write(const Outputs& totals, int chunk) const {
+    each_output(chunk, [&](int r, int k, float4* place) {
+      __stcg(place,
+             make_float4(totals(r, k), totals(r, k + 1), totals(r, k + 2), totals(r, k + 3)));
+    });
+  }
+
+  // The running sums of M are in registers if there is one chunk, and otherwise in scratch.
+  DEVICE Outputs running(int chunk) const {
+    if constexpr (Single) return moments;
+    Outputs totals;
+    each_output(chunk, [&](int r, int k, const float4* place) {
+      const float4 four = __ldcg(place);
+      totals(r, k) = four.x, totals(r, k + 1) = four.y;
+      totals(r, k + 2) = four.z, totals(r, k + 3) = four.w;
+    });
+    return totals;
+  }
+
+  DEVICE void keep(const Outputs& totals, int chunk) {
+    if constexpr (Single) {
+      moments = totals;
+    } else {
+      write(totals, chunk);
     }
   }
 };

@@ -20,7 +20,12 @@ __global__ void __launch_bounds__(kMergeThreads)
   const int segments = (u32(columns) + u32(p.segment_length) - 1) / u32(p.segment_length);
   const int count = exists ? segments * (p.passes_add ? p.passes : 1) : 0;
   const i64 step = p.window_batches * p.window_rows * partials.pitch;
-  const T* parts = in_scratch<T>(w, partials.parts) + line * partials.pitch + k;
+  // The kernel of differences does not block its sums.
+  const bool blocked = partials.blocked && exists &&
+                       (p.verdicts < 0 || in_scratch<int>(w, p.verdicts)[batch - w.batch]);
+  const i64 place = blocked ? (line & ~7) * partials.pitch + k / 16 * 128 + line % 8 * 16 + k % 16
+                            : line * partials.pitch + k;
+  const T* parts = in_scratch<T>(w, partials.parts) + place;
   double* carry = in_scratch<double>(w, partials.carry) + output;
   const bool resumes = exists && w.column > 0 && lane == 0;
 

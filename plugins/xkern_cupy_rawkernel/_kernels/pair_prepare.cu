@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kSurveyThreads)
   if (threadIdx.x == 0) in_scratch<int>(w, p.verdicts)[blockIdx.x] = failures <= limit;
 }
 
-// Four lanes take a point, eight features at a time. They write a plain float32 copy for repairs;
+// Four lanes take a point, 16 features at a time. They write a plain float32 copy for repairs;
 // the centred point in two float16 halves, with a scale of its own; and its squared norm. A point
 // out of range gets zeros and a norm of NaN, so that all its pairs are repaired. Memory bounds it.
 //
@@ -91,22 +91,22 @@ __global__ void __launch_bounds__(kPackThreads)
   const int features = p.padded_features;
   float* plain = in_scratch<float>(w, packed.plain) + i64(place) * features;
 
-  auto centre = [&](float (&x)[8], int first) {
+  auto centre = [&](float (&x)[16], int first) {
     if (Dot || !exists) return;
-    float middle[8], weight[8];
+    float middle[16], weight[16];
     load_vector(middle, in_scratch<float>(w, p.centres) + i64(local_batch) * features + first);
     load_vector(weight, in_scratch<float>(w, p.weights) + i64(local_batch) * features + first);
 #pragma unroll
-    for (int e = 0; e < 8; ++e) x[e] = (x[e] - middle[e]) * weight[e];
+    for (int e = 0; e < 16; ++e) x[e] = (x[e] - middle[e]) * weight[e];
   };
 
   double squares = 0;
   float peak = 0;
   bool ordinary = true;
-  for (int first = 8 * lane; first < features; first += 32) {
-    float x[8], part = 0;
+  for (int first = 16 * lane; first < features; first += 64) {
+    float x[16], part = 0;
 #pragma unroll
-    for (int e = 0; e < 8; ++e) {
+    for (int e = 0; e < 16; ++e) {
       x[e] = exists && first + e < p.features ? element<E>(points, point, first + e) : 0;
     }
     store_vector(plain + first, x);
@@ -121,24 +121,29 @@ __global__ void __launch_bounds__(kPackThreads)
   ordinary = warp_sum<4>(int(ordinary)) == 4;
   const float scale = half_scale(max(warp_max<4>(peak), 0x1p-70f)), factor = inverse_power(scale);
 
-  // The columns of a tile are stored so that a thread's products belong to four neighbours.
+  // Columns and features are ordered so that each thread's products belong to four neighbours.
   const u32 slot =
       cloud == kX ? place % 128 : (place & 0x71) | (place & 2) << 2 | (place & 12) >> 1;
   u8* halves = w.scratch + packed.halves + i64(place - place % 128) * features * 4 + 16 * slot;
   int lossy = 0;
-  for (int first = 8 * lane; first < features; first += 32) {
-    float x[8], rest[8];
+  for (int first = 16 * lane; first < features; first += 64) {
+    float x[16];
     load_vector(x, plain + first);
     centre(x, first);
+    u8* const step = halves + (first + first / int(chunk) * chunk) * 256;
 #pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      lossy += x[e] != 0 && fabs(x[e] * factor) < 0.25f;
-      x[e] = ordinary ? x[e] * factor : 0;
-      rest[e] = x[e] - half_bits_to_float(half_bits(x[e]));
+    for (int slab = 0; slab < 2; ++slab) {
+      float high[8], low[8];
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const float value = x[e / 2 * 4 + 2 * slab + e % 2];
+        lossy += value != 0 && fabs(value * factor) < 0.25f;
+        high[e] = ordinary ? value * factor : 0;
+        low[e] = high[e] - half_bits_to_float(half_bits(high[e]));
+      }
+      store_vector(reinterpret_cast<Half*>(step + 2048 * slab), high);
+      store_vector(reinterpret_cast<Half*>(step + 2048 * slab + 256 * chunk), low);
     }
-    Half* high = reinterpret_cast<Half*>(halves + (first + first / int(chunk) * chunk) * 256);
-    store_vector(high, x);
-    store_vector(high + chunk * 128, rest);
   }
   const float norm = Dot ? 0x1p13f * warp_sum<4>(lossy) : float(warp_sum<4>(squares));
   if (lane == 0) {

@@ -18,8 +18,9 @@ struct Strides {
 };
 
 // Where the partial sums of a result lie in scratch. If `parts` is negative, there are none.
+// If `blocked`, they come in blocks of 8 rows and 16 columns, which a warp moves in one access.
 struct Partials {
-  i64 parts, carry, pitch;
+  i64 parts, carry, pitch, blocked;
 };
 
 // Where the prepared copies of one cloud lie in scratch.

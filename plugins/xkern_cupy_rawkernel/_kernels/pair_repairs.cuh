@@ -34,10 +34,8 @@ struct Repairs {
     return in_scratch<float>(task.w, offset) + i64(task.local_batch) * chunks() * kChunk;
   }
 
-  DEVICE float* destination_row(int r) const {
-    const Array out = task.destination<float>(kResult);
-    return static_cast<float*>(out.data) + out.index(task.row + own_row(r), 0);
-  }
+  // A lane has four features out of every 16, from this one.
+  static DEVICE int first_feature(int chunk) { return chunk * kChunk + 4 * quad_lane(); }
 
   // Sets exact[r][n] to the s of each marked pair.
   DEVICE void measure(float (&exact)[2][kWidth], const Tile<float>& tile) const {
@@ -55,9 +53,9 @@ struct Repairs {
     }
   }
 
-  // Adds w δ of the marked pairs to the destination.
-  DEVICE void add_moments(const float (&w)[2][kWidth], const Tile<float>& tile) const {
-    __syncwarp();  // The quad divides a row differently here, so its earlier sums must be written.
+  // Calls add(r, chunk, sums) with this lane's share of Σ w δ over the marked pairs.
+  template <class F>
+  DEVICE void sum_moments(const float (&w)[2][kWidth], const Tile<float>& tile, F add) const {
 #pragma unroll 1
     for (int pass = 0; pass < 2 * chunks(); ++pass) {
       const int r = pass % 2;
@@ -69,22 +67,12 @@ struct Repairs {
         changed = true;
         each_delta(pair, x, [&](int k, float d) { sums[k] = fma(weight, d, sums[k]); });
       });
-      if (!changed || own_row(r) >= task.rows) continue;
-#pragma unroll
-      for (int step = 0; step < Steps; ++step) {
-        float* const at = destination_row(r) + first_feature(pass / 2) + 16 * step;
-        float totals[4];
-        load_vector(totals, at);
-#pragma unroll
-        for (int e = 0; e < 4; ++e) totals[e] += sums[4 * step + e];
-        store_vector(at, totals);
-      }
+      if (changed) add(r, pass / 2, sums);
     }
-    __syncwarp();  // And likewise these, for the sums that follow.
   }
 
  private:
-  // A lane's share of a chunk of one point: four features out of every 16.
+  // A lane's share of a chunk of one point.
   struct Share {
     float at[4 * Steps];
 
@@ -105,8 +93,6 @@ struct Repairs {
     bool own;
     const float *y, *weights;
   };
-
-  static DEVICE int first_feature(int chunk) { return chunk * kChunk + 4 * quad_lane(); }
 
   // Calls f(pair, x) in all lanes, until no quad has a marked pair left in its row r.
   template <class F>
