@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -15,7 +14,8 @@ import torch
 from xkern._contract import Device
 from xkern._dtypes import ITEMSIZE
 
-CHUNK_BYTES = 4 << 20
+_SLOT_BYTES = 8 << 20
+_LEAST_CHUNK_BYTES = 2 << 20
 # Two chunks for each of 16 threads: one being filled, and one on the bus.
 _RING = 32
 # A smaller copy takes less time than handing it to a thread.
@@ -42,7 +42,7 @@ class _Slot:
 
     def __init__(self) -> None:
         with torch.inference_mode(False):
-            self.tensor = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self.tensor = torch.empty(_SLOT_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.bytes = self.tensor.numpy()
         self.idle = torch.cuda.Event()
 
@@ -132,6 +132,10 @@ class Pipeline:
     def _empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
+    def _chunk_bytes(self, raw: torch.Tensor) -> int:
+        """One chunk for each thread, since Python's work on a chunk does not run in parallel."""
+        return min(max(-(-len(raw) // self._depth), _LEAST_CHUNK_BYTES), _SLOT_BYTES)
+
     def _send(self, values: np.ndarray, dtype: np.dtype, raw: torch.Tensor) -> None:
         staged: collections.deque[tuple[Future[None] | None, _Slot, int, int]] = collections.deque()
 
@@ -143,7 +147,7 @@ class Pipeline:
             slot.idle.record(self._up.stream)
 
         start = 0
-        for chunk in _chunks(values, CHUNK_BYTES // dtype.itemsize):
+        for chunk in _chunks(values, self._chunk_bytes(raw) // dtype.itemsize):
             slot, size = self._up.take(len(staged)), chunk.size * dtype.itemsize
             staged.append((self._start(slot.shaped(chunk.shape, dtype), chunk), slot, start, size))
             start += size
@@ -162,7 +166,7 @@ class Pipeline:
         unpacking: collections.deque[Future[None]] = collections.deque()
         start = 0
         with torch.cuda.device(self.device), torch.cuda.stream(self._down.stream):
-            for chunk in _chunks(values, CHUNK_BYTES // values.itemsize):
+            for chunk in _chunks(values, self._chunk_bytes(raw) // values.itemsize):
                 slot = self._down.take(len(unpacking))
                 slot.tensor[: chunk.nbytes].copy_(raw[start : start + chunk.nbytes], True)
                 slot.idle.record(self._down.stream)
@@ -180,6 +184,7 @@ class Pipeline:
         return None
 
 
+# A forked child must leave these alone: destroying a CUDA event there aborts it.
 _idle: dict[Device, list[Pipeline]] = collections.defaultdict(list)
 
 
@@ -246,7 +251,3 @@ def _chunks(values: np.ndarray, limit: int) -> Iterator[np.ndarray]:
     else:
         for row in values:
             yield from _chunks(row, limit)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
