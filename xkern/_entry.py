@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from xkern._options import dynamo_is_tracing, resolve
+from xkern import _dynamo
+from xkern._options import resolve
 
 _T = TypeVar("_T")
 
@@ -19,12 +19,12 @@ def enter(body: Callable[..., _T], keywords: Mapping[str, Any], *args: Any) -> _
     lists, dicts, named tuples and dataclasses. A dataclass in the result is made anew by
     `cls(**fields)`.
     """
-    if "torch._dynamo" in sys.modules:
-        if dynamo_is_tracing():
+    if _dynamo.is_loaded():
+        if _dynamo.is_tracing():
             from xkern._interop.torch_compile import enter_compiled
 
             return enter_compiled(body, keywords, args)
-        if sys.modules["torch"]._C._dynamo.eval_frame.get_eval_frame_callback():
+        if _dynamo.is_watching():
             # Dynamo saw no tensor in this frame and passed it by, but would compile the inner ones.
             from xkern._interop.torch_compile import outside_graph
 

@@ -10,10 +10,10 @@ import math
 import numbers
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, Unpack
 
+from xkern import _dynamo
 from xkern._contract import Device
 
 
@@ -87,7 +87,7 @@ def options(**keywords: Unpack[OptionKeywords]) -> Iterator[None]:
     progress
         Whether to show a bar over tiles or iterations.
     """
-    if dynamo_is_tracing():
+    if _dynamo.is_tracing():
         from xkern._interop.torch_compile import open_blocks
 
         open_blocks.append(keywords)
@@ -101,11 +101,6 @@ def options(**keywords: Unpack[OptionKeywords]) -> Iterator[None]:
         yield
     finally:
         _scoped.reset(token)
-
-
-def dynamo_is_tracing() -> bool:
-    """Whether `torch.compile` is reading this code, and so cannot follow a context variable."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def resolve(keywords: Mapping[str, Any]) -> Options:
@@ -185,7 +180,7 @@ def _size(value: object) -> int:
         raise TypeError(f"max_memory is {value!r}; {expected}")
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"max_memory is {value!r}; {expected}")
-    return math.floor(value)
+    return int(float(value))
 
 
 def _compute_dtype(value: object) -> str:

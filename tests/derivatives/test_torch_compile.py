@@ -90,6 +90,12 @@ def test_transforms_inside_a_compiled_function():
     assert_close(compiled(per_problem(xkern.exp_matmul))(a, c), expected)
 
 
+def test_the_compiler_does_not_walk_through_the_imported_modules():
+    guards = torch._dynamo.explain(lambda a: xkern.exp_matmul(a))(torch.zeros(2, 3)).out_guards
+    assert guards
+    assert not [guard.name for guard in guards if ".modules" in guard.name]
+
+
 def test_a_number_that_changes_is_not_stale():
     function = compiled(lambda a, c: xkern.log_exp_matmul(a, c))
     for c in (0.5, 1.5, 2.5, -np.inf):
