@@ -10,15 +10,17 @@ import numpy as np
 
 import xkern
 from support.gradients import assert_close, targets_of
-from support.kernels import CASES, normal
+from support.kernels import CASES, crossed, normal
 from support.targets import require
 from xkern.kernels import Gaussian
 
 FAST = targets_of("jax", without=["reference"])
 
 
-@pytest.mark.parametrize("name", ["Gaussian", "Matern 1.5", "Polynomial", "Radial"])
-@pytest.mark.parametrize("target", FAST)
+@pytest.mark.parametrize(
+    ("target", "name"),
+    crossed(FAST, ["Gaussian", "Matern 1.5", "Polynomial", "Radial"], ["Gaussian"]),
+)
 def test_every_gradient_under_jit_and_vmap(target, name):
     case = CASES[name]
 

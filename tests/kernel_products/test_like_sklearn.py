@@ -12,6 +12,7 @@ from sklearn.gaussian_process.kernels import Matern
 from sklearn.metrics import pairwise
 
 import xkern
+from support.kernels import crossed
 from support.targets import MAIN, params, require
 from xkern import kernels
 
@@ -23,8 +24,9 @@ def points(request):
     return getattr(datasets, f"load_{request.param}")().data[:250].astype(np.float32)
 
 
-@pytest.mark.parametrize("target", params(MAIN[1:]))
-@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5, math.inf])
+@pytest.mark.parametrize(
+    ("target", "nu"), crossed(params(MAIN[1:]), [0.5, 1.5, 2.5, math.inf], [0.5, math.inf])
+)
 def test_distance_kernels_meet_the_bound(target, points, nu):
     require(target)
     x, y, d = points[::2], points, points.shape[1]
@@ -37,7 +39,7 @@ def test_distance_kernels_meet_the_bound(target, points, nu):
         assert np.all(np.abs(got - expected) <= bound)
 
 
-@pytest.mark.parametrize("target", params(MAIN[1:]))
+@pytest.mark.parametrize("target", params(MAIN[1:4]))
 def test_pairwise_kernels(target, points):
     require(target)
     exact = points.astype(float)

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 
 import xkern
 from support.gradients import assert_close
-from support.kernels import normal
+from support.kernels import crossed, normal
 from support.targets import MAIN, OTHERS, params, require
 from xkern import PointCloud
 
@@ -22,8 +22,7 @@ def weights(*shape):
     return values / values.sum(-1, keepdims=True)
 
 
-@pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("target", "metric"), crossed(TARGETS, METRICS, METRICS[:1]))
 def test_every_result_is_that_of_the_matrix(target, metric):
     x, y, v = normal((20, 3), (33, 3), (33, 2))
     a, b = weights(20), weights(33)

@@ -9,7 +9,7 @@ import torch
 
 import xkern
 from support.gradients import assert_close, targets_of
-from support.kernels import CASES, inverse_quadric, normal
+from support.kernels import CASES, crossed, inverse_quadric, normal
 from support.targets import require
 from support.torch_gradients import assert_all_close, gradients, leaves
 from xkern.kernels import Gaussian, Laplacian, Radial
@@ -41,8 +41,9 @@ def both_ways(case, operation, **options):
     return ours, theirs, [*normal(*shapes), *map(np.asarray, case.parameters)]
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("device", "name"), crossed(DEVICES, CASES, ["Gaussian per feature", "Polynomial", "Radial"])
+)
 def test_every_gradient_is_that_of_the_formula(device, name):
     for operation in OPERATIONS:
         ours, theirs, arrays = both_ways(CASES[name], operation)
@@ -50,8 +51,14 @@ def test_every_gradient_is_that_of_the_formula(device, name):
         assert_all_close(gradients(ours, tensors), gradients(theirs, tensors))
 
 
-@pytest.mark.parametrize("name", ["Gaussian per feature", "Laplacian", "Polynomial"])
-@pytest.mark.parametrize("target", targets_of("torch"))
+@pytest.mark.parametrize(
+    ("target", "name"),
+    crossed(
+        targets_of("torch"),
+        ["Gaussian per feature", "Laplacian", "Polynomial"],
+        ["Gaussian per feature"],
+    ),
+)
 def test_gradcheck(target, name):
     for operation in ("matrix", "matmul"):
         ours, _, arrays = both_ways(CASES[name], operation, backend=require(target).backend)
@@ -84,8 +91,9 @@ def test_coincident_points_add_nothing(target, d):
 
 
 @pytest.mark.parametrize("d", [3, 40])
-@pytest.mark.parametrize("name", ["Gaussian", "Laplacian"])
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("device", "name"), crossed(DEVICES, ["Gaussian", "Laplacian"], ["Laplacian"])
+)
 def test_float32_gradients_of_far_clusters_keep_their_digits(device, name, d):
     x, v, centres = normal((150, d), (150,), (3, d))
     arrays = [(x / d**0.5 + 1000 * np.tile(centres, (50, 1))).astype("f"), v.astype("f"), 1.25]

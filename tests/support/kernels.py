@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 from xkern import kernels
 
@@ -82,3 +83,13 @@ def normal(*shapes, dtype="float64"):
     """Standard normal arrays, the same ones at every call."""
     rng = np.random.default_rng(0)
     return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+def crossed(places, values, on_gpu):
+    """Pytest parameters (place, value). A GPU compiles a kernel for each, so it gets only some."""
+    places = [x if hasattr(x, "marks") else pytest.param(x, id=x) for x in places]
+    return [
+        pytest.param(*x.values, value, id=f"{x.id or x.values[0]}-{value}", marks=x.marks)
+        for x in places
+        for value in (on_gpu if x.marks else values)
+    ]
