@@ -127,7 +127,7 @@ Call = Parameters(
     spares_at=int,
     spare_bytes=int,
 )
-"""`batch_strides` count bytes. `steps` is −1 for a solve. `rows` is the room in each side's panels."""
+"""`batch_strides` count bytes, `steps` is −1 for a solve, and `rows` is the room in the panels."""
 
 
 class Layout(NamedTuple):

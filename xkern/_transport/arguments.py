@@ -37,14 +37,15 @@ class Stopping(NamedTuple):
     max_iter: int
     n_iter: int | None
 
-    def check(self) -> None:
+    def check(self, least: int = 0) -> None:
+        """`least` is the smallest `n_iter` that makes sense."""
         counts = [("max_iter", self.max_iter, 1)]
-        counts += [] if self.n_iter is None else [("n_iter", self.n_iter, 0)]
-        for name, count, least in counts:
+        counts += [] if self.n_iter is None else [("n_iter", self.n_iter, least)]
+        for name, count, lowest in counts:
             if isinstance(count, bool) or not isinstance(count, numbers.Integral):
                 raise TypeError(f"{name} is {count!r}; expected an integer")
-            if count < least:
-                raise ValueError(f"{name} is {count}; expected at least {least}")
+            if count < lowest:
+                raise ValueError(f"{name} is {count}; expected at least {lowest}")
         if self.tol is not None and not isinstance(self.tol, numbers.Real):
             raise TypeError(f"tol is {self.tol!r}; expected a number, or None for the default")
         if self.tol is not None and not self.tol >= 0:

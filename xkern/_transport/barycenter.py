@@ -59,7 +59,7 @@ def solve(
     debias: bool,
     stopping: Stopping,
 ) -> Barycenter:
-    stopping.check()
+    stopping.check(least=1)
     if histograms is None:
         raise TypeError("histograms is None; expected an array of shape (..., k, n)")
     given = {"histograms": histograms, "weights": weights, "eps": eps}

@@ -17,8 +17,11 @@ from xkern._contract import Array
 from xkern._transport import schedule
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
-from xkern._transport.problem import LOOSEST_TOLERANCE, Side, at_least, at_most, masked, relaxed
+from xkern._transport.problem import LOOSEST_TOLERANCE, Side, at_least, at_most, masked
 from xkern._transport.schedule import BLOCK, Arrays
+
+_NOISE = 4
+"""How far above the rounding floor momentum may carry a step that is only noise."""
 
 
 def operand_axes(kind: type[Cost]) -> tuple[tuple[str, ...], ...]:
@@ -34,17 +37,18 @@ STATE_AXES = (("g", "m"), ("g", "h", "m"), ("g", "m"))
 
 
 class _Iterate(NamedTuple):
-    x: Array
-    """φ less the logarithm of the histograms."""
     y: Array
     """ψ − c."""
     c: Array
-    columns: Array
-    """`log Kᵀ exp(φ)`."""
+    y_change: Array
+    c_change: Array
 
 
 class Projections(schedule.Iteration):
-    """Its potentials are `eps·x`, `eps·y` and c, which change little with eps."""
+    """Its potentials are an `_Iterate` with `eps·y` for y, which changes little with eps.
+
+    Over-relaxation makes the debiased iteration diverge, so `omega − 1` is Nesterov's momentum.
+    """
 
     def __init__(
         self,
@@ -69,84 +73,93 @@ class Projections(schedule.Iteration):
 
     def solve(self, batch: int, m: int, params: Mapping[str, Any]) -> Sequence[Array]:
         """The barycenter, ψ, c, the error, whether it converged, and the count of iterations."""
-        context, xp, (count, n) = self.context, self.xp, self.histograms.shape[1:]
+        context, xp, steps = self.context, self.xp, params["steps"]
         least, greatest = (xp.reshape(x, (-1,)) for x in self.cost.bounds())
         self.spread, self._size = greatest - least, xp.maximum(xp.abs(least), xp.abs(greatest))
-        x, y, c = (context.full((batch, *shape), 0.0) for shape in ((count, n), (count, m), (m,)))
-        if params["steps"] is None:
+        self._offset = xp.abs(least)
+        y, c = (context.full((batch, *axes, m), 0.0) for axes in (self.weights.shape[1:], ()))
+        state = _Iterate(y, c, y, c)
+        if steps is None:
             stopping = {name: params[name] for name in ("tol", "floor", "max_iter")}
-            shapes = (c, y, c, c[:, 0])
-            results, converged, done = schedule.solve(
-                self, (x, y, c), shapes, warm=False, **stopping
+            results, converged, count = schedule.solve(
+                self, tuple(state), (c, y, c, c[:, 0]), warm=False, **stopping
             )
         else:
-            with context.bar(params["steps"], "iterations") as advance:
-                potentials, _, results = self._run(
-                    (x, y, c), self.eps, params["steps"], None, advance
-                )
+            with context.bar(steps, "iterations") as advance:
+
+                def step(state: _Iterate) -> _Iterate:
+                    advance(1)
+                    return self._step(state, self.eps, None)[0]
+
+                state = context.repeat(steps - 1, step, state)
+                potentials, error, results = self._last_step(state, self.eps, None)
+                advance(1)
             floor = self.floor(potentials, self.eps) * params["floor"]
-            converged = results[-1] <= at_least(context, floor, params["tol"])
-            done = context.full((), params["steps"], "int32")
-        valid = xp.broadcast_to(~xp.isnan(self.spread), (batch,)) & ~xp.isnan(results[-1])
-        return [
-            *masked(context, valid, results),
-            converged & valid,
-            xp.broadcast_to(done, (batch,)),
-        ]
+            converged = error <= at_least(context, floor, params["tol"])
+            count = context.full((), steps, "int32")
+        valid = ~xp.isnan(self.spread + results[-1])
+        counts = xp.broadcast_to(count, (batch,))
+        return [*masked(context, valid, results), converged & valid, counts]
 
     def block(self, potentials: Arrays, eps: Array, omega: Array) -> tuple[Arrays, Array]:
-        return self._run(potentials, eps, BLOCK, omega[:, None, None] - 1)[:2]
+        momentum = omega[:, None] - 1
+        state = _Iterate(potentials[0] / eps, *potentials[1:])
+        state = self.context.repeat(BLOCK - 1, lambda s: self._step(s, eps, momentum)[0], state)
+        return self._last_step(state, eps, momentum)[:2]
 
     def finish(self, potentials: Arrays) -> tuple[Arrays, Array, Arrays]:
-        return self._run(potentials, self.eps, 1, None)
+        return self._last_step(_Iterate(potentials[0] / self.eps, *potentials[1:]), self.eps, None)
 
     def floor(self, potentials: Arrays, eps: Array) -> Array:
-        context, xp, size = self.context, self.xp, self._size
-        sizes = (
-            self.side.largest(potentials[0]),
-            xp.max(xp.abs(context.finite(potentials[1])), axis=-1),
-        )
-        reach = 4 * xp.max(sizes[0] + sizes[1], axis=-1)
-        size = xp.minimum(size, reach) if self.cost.exact else size + 0 * reach
+        context, xp = self.context, self.xp
+        reach = self._offset + 8 * xp.max(xp.abs(context.finite(potentials[0])), axis=(1, 2))
+        size = xp.minimum(self._size, reach if self.cost.exact else reach + math.inf)
         return at_most(context, context.precision * size / eps, LOOSEST_TOLERANCE)
 
-    def _run(
-        self, potentials: Arrays, eps: Array, steps: int, gain: Array | None, advance: Any = None
+    def _step(
+        self, state: _Iterate, eps: Array, momentum: Array | None
+    ) -> tuple[_Iterate, Array, Array]:
+        """The next state; φ less the logarithm of the histograms; and `log Kᵀ exp(φ)`."""
+        context, y, c = self.context, state.y, state.c
+        if momentum is not None:
+            y = y + momentum[:, None, :] * state.y_change
+            y = y - context.finite(self.mean(y))[:, None, :]
+            c = c + momentum * state.c_change
+        x = -self.cost.log_apply(y + c[:, None, :], eps)
+        columns = self.transposed.log_apply(self.side.exponents(x), eps)
+        mean = self.mean(columns)
+        y = mean[:, None, :] - context.finite(columns)
+        if self.own is not None:
+            c = context.where(mean == -math.inf, mean, c + (mean - self.own.log_apply(c, eps)) / 2)
+        changes = state[2:]
+        if momentum is not None:
+            changes = self._change(y, state.y), self._change(c, state.c)
+        return _Iterate(y, c, *changes), x, columns
+
+    def _change(self, new: Array, old: Array) -> Array:
+        """Limited to where the iteration is nearly linear."""
+        context, change = self.context, new - old
+        change = context.where(self.xp.isfinite(change), change, 0.0)
+        return at_most(context, at_least(context, change, -1.0), 1.0)
+
+    def _last_step(
+        self, state: _Iterate, eps: Array, momentum: Array | None
     ) -> tuple[Arrays, Array, Arrays]:
-        context, xp = self.context, self.xp
-
-        def step(state: _Iterate) -> _Iterate:
-            x = -self.cost.log_apply(state.y + state.c[:, None, :], eps)
-            x = x if gain is None else relaxed(context, state.x, x, gain)
-            columns = self.transposed.log_apply(self.side.exponents(x), eps)
-            mean = self.mean(columns)
-            y = mean[:, None, :] - context.finite(columns)
-            if gain is not None:
-                y = relaxed(context, state.y, y, gain)
-                y = y - context.finite(self.mean(y))[:, None, :]
-            c = state.c
-            if self.own is not None:
-                change = (mean - self.own.log_apply(c, eps)) / 2
-                c = context.where(mean == -math.inf, -math.inf, c + change)
-            if advance is not None:
-                advance(1)
-            return _Iterate(x, y, c, columns)
-
-        x, y = potentials[0] / eps, potentials[1] / eps
-        state = _Iterate(x, y, potentials[2], y)
-        if steps:
-            x, y, c, columns = context.repeat(steps, step, state)
-        else:
-            c, columns = state.c, self.transposed.log_apply(self.side.exponents(x), eps)
+        """The potentials after a step, their error, and the results."""
+        xp = self.xp
 
         def distance(first: Array, second: Array) -> Array:
             return xp.sum(xp.abs(first - second), axis=-1)
 
+        (y, c, *changes), x, columns = self._step(state, eps, momentum)
         psi, barycenter = y + c[:, None, :], xp.exp(self.mean(columns) + c)
-        rows = self.side.marginal(x, self.cost.log_apply(psi, eps))
-        error = distance(rows, self.histograms)
+        error = distance(self.side.marginal(x, self.cost.log_apply(psi, eps)), self.histograms)
         error = xp.max(error + distance(xp.exp(psi + columns), barycenter[:, None, :]), axis=-1)
         if self.own is not None:
             error = error + distance(xp.exp(c + self.own.log_apply(c, eps)), barycenter)
+            # Debiasing is a deconvolution: the marginals fit long before the barycenter settles.
+            drift = xp.sum(barycenter * xp.abs(changes[1]), axis=-1)
+            drift = drift - _NOISE * self.floor((y * eps,), eps)
+            error = error + BLOCK * at_least(self.context, drift, 0.0)
         barycenter = barycenter / xp.sum(barycenter, axis=-1, keepdims=True)
-        return (x * eps, y * eps, c), error, (barycenter, psi, c, error)
+        return (y * eps, c, *changes), error, (barycenter, psi, c, error)
