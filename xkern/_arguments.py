@@ -58,7 +58,7 @@ def gather(
     With `arithmetic`, the library is sure to have a namespace. `dtypes` are the types allowed.
     """
     library, like = None, None
-    kinds = []
+    kinds: list[Hashable] = []
     for x in values:
         if x is None:
             kinds.append(None)

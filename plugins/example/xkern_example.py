@@ -76,7 +76,7 @@ def view(layout: Layout, address: int) -> np.ndarray:
     import ml_dtypes
 
     dtype = np.dtype(getattr(ml_dtypes, layout.dtype, layout.dtype))
-    first = np.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype)
+    first = np.asarray((ctypes.c_uint8 * dtype.itemsize).from_address(address)).view(dtype)
     strides = [stride * dtype.itemsize for stride in layout.strides]
     return np.lib.stride_tricks.as_strided(first, layout.shape, strides)
 

@@ -63,4 +63,4 @@ def test_the_core_imports_no_plugin():
 
 def test_the_public_names_are_those_listed():
     public = {name for name in vars(xkern) if not name.startswith("_")}
-    assert public - {"plugin", "testing"} == set(xkern.__all__)
+    assert public - {"estimators", "plugin", "testing"} == set(xkern.__all__)

@@ -31,7 +31,7 @@ class Dask(Library):
         return array_api_compat.dask.array
 
     def kind(self, x: Array) -> Hashable:
-        return x.dtype, type(x._meta), math.isnan(x.size)
+        return x.dtype, id(type(x._meta)), math.isnan(x.size)
 
     def device(self, x: Array) -> Device:
         blocks = find_library(x._meta)

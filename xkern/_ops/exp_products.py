@@ -123,7 +123,7 @@ def _cost_sum(options: Options, a: Any, c: Any, d: Any, out: Any) -> Array:
     except BudgetError as error:
         row = args.library.empty((*(1 for _ in batch), n), args.working, args.like)
         others = ((rows, operands), (total, (None, None, None, row, None, None)))
-        least = max(error.least, *(least_budget(*pair, args.options) for pair in others))
+        least = max(error.least, *(least_budget(call, arrays, args.options) for call, arrays in others))
         raise BudgetError(budget, "exp_cost_sum", 2 * least) from None
 
 

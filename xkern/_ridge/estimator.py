@@ -150,7 +150,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if not isinstance(seed, np.random.Generator):
             seed = check_random_state(seed).randint(2**31)
         total = samples.x.shape[0]
-        count = min(count, total if weights is None else np.count_nonzero(weights))
+        count = min(count, total if weights is None else int(np.count_nonzero(weights)))
         chances = None if weights is None else weights / weights.sum()
         drawn = np.random.default_rng(seed).choice(total, count, replace=False, p=chances)
         return np.unique(samples.rows(np.sort(drawn)), axis=0)
@@ -192,7 +192,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 f"this KernelRidge was stored in format {found}, and this xkern reads format "
                 f"{FORMAT}; upgrade xkern"
             )
-        vars(self).update(state)
+        self.__dict__.update(state)
 
 
 def _is_foreign(x: Any) -> bool:

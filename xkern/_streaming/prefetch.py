@@ -38,10 +38,11 @@ class Normaliser:
     def __init__(self, mean: Any, std: Any, channel_axis: int, dtype: Any) -> None:
         if isinstance(channel_axis, bool) or not isinstance(channel_axis, numbers.Integral):
             raise TypeError(f"channel_axis is {channel_axis!r}; expected an integer")
-        self.axis, self.dtype = int(channel_axis), _float_type(dtype)
-        self.working = torch.promote_types(self.dtype, torch.float32)
+        self.axis: int = int(channel_axis)
+        self.dtype: torch.dtype = _float_type(dtype)
+        self.working: torch.dtype = torch.promote_types(self.dtype, torch.float32)
         given = {"mean": mean, "std": std}
-        self.moments = {name: _moment(name, x) for name, x in given.items() if x is not None}
+        self.moments: dict[str, torch.Tensor] = {name: _moment(name, x) for name, x in given.items() if x is not None}
         if "std" in self.moments and not self.moments["std"].all():
             raise ValueError(f"std is {std!r}; expected no zeros")
 
@@ -126,7 +127,7 @@ class Prefetcher:
     ) -> None:
         try:
             with pipeline(self._device, self._threads) as lane:
-                normalise = self._normaliser and self._normaliser.on(lane.device)
+                normalise = self._normaliser.on(lane.device) if self._normaliser else None
                 while room.acquire() and not stop.is_set():
                     with _default_stream(lane):
                         batch = next(batches, _END)

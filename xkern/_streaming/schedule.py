@@ -128,7 +128,7 @@ def _sent_view(layout: Layout, shape: Sequence[int], tiling: Tiling) -> View:
 def _host_array(layout: Layout, address: int) -> HostArray:
     """The memory at `address`, with length 1 along the axes that share it."""
     dtype = storage_dtype(layout.dtype)
-    first = np.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype)
+    first = np.asarray((ctypes.c_uint8 * dtype.itemsize).from_address(address)).view(dtype)
     shape = [n if s else min(n, 1) for n, s in zip(layout.shape, layout.strides, strict=True)]
     strides = [stride * dtype.itemsize for stride in layout.strides]
     return HostArray(as_strided(first, shape, strides), layout.dtype)

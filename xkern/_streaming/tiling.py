@@ -27,7 +27,7 @@ class Tiling:
         shared = [a for a in spec.roles if all(a in axes for axes in spec.result_axes)]
         free = [a for a, r in spec.roles.items() if r in roles or (r == "parallel" and a in shared)]
         # Axes that are cut together.
-        self._groups = [(a,) for a in free if a not in (cuts.mirrored or ())]
+        self._groups: list[tuple[str, ...]] = [(a,) for a in free if a not in (cuts.mirrored or ())]
         self._groups += [cuts.mirrored] if cuts.mirrored else []
 
     def sent_dtype(self, layout: Layout) -> str:

@@ -138,7 +138,8 @@ def _span(x: np.ndarray) -> tuple[np.ndarray, int]:
     if x.size == 0:
         return np.empty(0, x.dtype), 0
     low, high = byte_bounds(x)
-    lowest = x[(*(slice(None, None, -1 if s < 0 else 1) for s in x.strides), ...)]
+    forwards: Any = (*(slice(None, None, -1 if s < 0 else 1) for s in x.strides), ...)
+    lowest = x[forwards]
     bits = lowest.view(f"u{x.itemsize}")
     span = as_strided(bits, ((high - low) // x.itemsize,), (x.itemsize,))
     return span.copy().view(x.dtype), x.ctypes.data - low
