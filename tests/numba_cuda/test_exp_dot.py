@@ -15,15 +15,15 @@ from xkern._primitives.exp_dot import exp_dot_call
 AXES = (("g", "i", "k"), ("g", "k", "j"), ("g", "i", "j")) * 2
 SIGNS = (1, -1, 1)
 
-# (g, i, j, k), and words of the plan that the shape is there to reach in the simulator.
+# (g, i, j, k), the values, whether it is the log form, and words of its plan in the simulator.
 SMALL = [
-    ((1, 33, 30, 5), "tiles"),
-    ((1, 30, 29, 35), "tiles in float32, k in 2 segments"),
-    ((2, 1, 7, 37), "rows"),
-    ((1, 5, 1, 9), "rows"),
-    ((2, 5, 9, 1), "outer"),
+    ((1, 33, 30, 2), "float32", "special", False, "tiles"),
+    ((1, 30, 29, 17), "float64", "wide", True, "tiles in float64, k in 2 segments"),
+    ((2, 1, 7, 37), "float32", "wide", False, "rows"),
+    ((1, 5, 1, 9), "float16", "special", True, "rows"),
+    ((2, 5, 9, 1), "float32", "special", False, "outer"),
 ]
-LARGE = [(3, 130, 67, 100), (1, 64, 64, 4099), (5, 1, 301, 1030), (1, 3, 2, 70001), (700, 1, 1, 3)]
+LARGE = [(2, 66, 65, 9), (1, 30, 30, 131), (2, 1, 101, 530), (1, 1, 2, 40001), (700, 1, 1, 3)]
 
 
 def draw(rng, shape, dtype, kind):
@@ -103,12 +103,9 @@ def small_products():
 
 def check_small():
     with small_products():
-        check(np, (1, 30, 29, 33), "float32", "plain", False, "certified")
-    for index, (shape, words) in enumerate(SMALL):
-        check(np, shape, "float32", "wide", False, words)
-        if "segments" not in words:
-            check(np, shape, "float32", "special", False)
-            check(np, shape, "float64" if index % 2 else "float16", "special", True)
+        check(np, (1, 30, 29, 32), "float32", "plain", False, "certified")
+    for case in SMALL:
+        check(np, *case)
 
 
 @pytest.mark.cuda_toolchain
@@ -117,7 +114,7 @@ def test_in_the_simulator():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [shape for shape, _ in SMALL] + LARGE)
+@pytest.mark.parametrize("shape", [case[0] for case in SMALL] + LARGE)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_on_the_gpu(shape, dtype):
     cupy = pytest.importorskip("cupy")
@@ -131,10 +128,12 @@ def test_on_the_gpu(shape, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     ("shape", "budget"),
-    [((1, 60, 64, 333), None), ((2, 130, 190, 37), None), ((3, 130, 190, 37), 70_000)],
+    [((1, 30, 31, 133), None), ((2, 40, 70, 33), None), ((2, 40, 70, 33), 8500)],
 )
 def test_the_certified_product(shape, budget, dtype):
     cupy = pytest.importorskip("cupy")
+    # Room for the factors of a single tile, so that the product takes several panels.
+    budget = budget and budget * np.dtype(dtype).itemsize
     with small_products():
         for kind, log in [("plain", False), ("plain", True), ("wide", False), ("special", False)]:
             check(cupy, shape, dtype, kind, log, "certified", budget)

@@ -109,6 +109,16 @@ def test_a_tree_takes_at_most_two_launches(axis):
 
 
 @pytest.mark.gpu
+def test_host_arrays_stream_through_the_device():
+    pytest.importorskip("torch")
+    x = np.random.default_rng(0).integers(-3, 4, (50_000, 8)).astype(np.float32)
+    with xkern.options(device="cuda", max_memory="512KiB"):
+        assert_array_equal(subtract(x, 1.0), x - 1, strict=True)
+        assert_array_equal(dot(x, x[0]), x @ x[0], strict=True)
+        assert add.reduce(x, axis=None, initial=5) == x.sum() + 5
+
+
+@pytest.mark.gpu
 def test_more_elements_than_32_bits_can_count():
     cupy = pytest.importorskip("cupy")
     x = add(cupy.ones((65537, 1), "int8"), cupy.zeros(65536, "int8"))

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
-# The simulator's scheduler spins while it holds the GIL, so it must be made to let go often.
+# The simulator's scheduler spins while it holds the GIL, so it is made to sleep in each round,
+# where it builds the set of live threads.
 _MAIN = """
-import ast, runpy, sys
-sys.setswitchinterval(1e-5)
+import ast, runpy, sys, time
+from numba.cuda.simulator import kernel
+kernel.set = lambda *items: time.sleep(1e-3) or set(*items)
 runpy.run_path(sys.argv[1])[sys.argv[2]](*ast.literal_eval(sys.argv[3]))
 """
 

@@ -134,7 +134,8 @@ def plan(spec: Spec) -> Plan:
             run_part(list(map(operator.add, addresses, offsets)), scratch, stream)
 
     scratch_bytes = max(part.scratch_bytes for part in plans.values())
-    return Plan(run, scratch_bytes, f"{plans[panel].description}, in {len(parts)} panels")
+    panels = f", in {len(parts)} panels" * (len(parts) > 1)
+    return Plan(run, scratch_bytes, plans[panel].description + panels)
 
 
 def _areas(task: _Task, sizes: Sequence[int]) -> list[int]:
