@@ -47,7 +47,8 @@ def _bind(gpu: Gpu, p: Transport, name: str, pointers: int, *constants: Any) -> 
         if not cached:
             return p.teams(side, THREADS)
         most = max(THREADS // power_of_two_above(p.sizes[side]), 1)
-        return 1, min(most, power_of_two_above(padded(p.sizes[1 - side]) // RUN), 32)
+        lanes = min(most, power_of_two_above(padded(p.sizes[1 - side]) // RUN), 32)
+        return 32 // lanes, lanes
 
     return gpu.bind(
         block_kernel(name, p.spec.working, cached),

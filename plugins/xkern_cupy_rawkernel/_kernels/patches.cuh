@@ -174,6 +174,13 @@ struct Teams {
     return over(threadIdx.x, inner * lanes) * int(inner) + (threadIdx.x & int(inner - 1));
   }
 
+  // A vote of, and a barrier among, at least the thread's team. The whole block calls it.
+  DEVICE bool any(bool vote) const {
+    if (inner * lanes > kWarp) return __syncthreads_or(vote);
+    __syncwarp();
+    return __any_sync(kAllLanes, vote);
+  }
+
   // Combines each team's values in a fixed tree. The whole block calls it.
   template <class T, int R, class Op>
   DEVICE void reduce(T (&x)[R], Op op) const {

@@ -66,7 +66,7 @@ struct State {
   W* potential;
   W* log_weight;
   W* exponent;  // log2(weight) + potential / eps in powers of two: what the other side sums.
-  W* softmin;   // S or T, from the last half-step on this side.
+  W* softmin;   // S or T, from the last half-step on this side; before that, a guess.
 
   static DEVICE i64 padded(i64 size) { return (size + kRun - 1) / kRun * kRun; }
   static DEVICE i64 length(const TransportLayouts& is) {
@@ -159,7 +159,8 @@ DEVICE void prepare(const Transport<W>& p, const Masses& masses, W* state) {
     for (i64 i = threadIdx.x; i < State<W>::padded(side.size); i += kThreads) {
       const bool real = i < side.size;
       update.own.log_weight[i] = log2(real ? W(p.weight_at(s, i) * masses.scale[s]) : W(0));
-      update.set(i, real && p.start[s] ? p.start[s][p.index(side.start, i)] : W(0));
+      update.own.softmin[i] = real && p.start[s] ? p.start[s][p.index(side.start, i)] : W(0);
+      update.set(i, update.own.softmin[i]);
     }
   }
 }
@@ -168,6 +169,7 @@ DEVICE void prepare(const Transport<W>& p, const Masses& masses, W* state) {
 template <class W>
 struct GlobalCost {
   using Index = i64;
+  static constexpr int kUnroll = 1;
   const Transport<W>& p;
   int s;
 
@@ -234,6 +236,28 @@ DEVICE W log_sum(const Cost& cost, Index row, bool wanted, const W* exponents, W
   return sum[0].logarithm();
 }
 
+// As log_sum, without looking for the largest term. NaN unless `guess` is near the answer.
+template <class W, class Cost, class Index>
+DEVICE W log_sum_near(W guess, const Cost& cost, Index row, bool wanted, const W* exponents,
+                      W scale, Index depth, const Teams& teams) {
+  // A count known in advance lets the compiler overlap the runs.
+  const Index runs = (depth + kRun - 1) / kRun + Index(teams.lanes) - 1 - teams.lane();
+  const Index count = wanted ? runs >> (__ffs(int(teams.lanes)) - 1) : 0;
+  W total[1] = {0}, recent = 0;
+#pragma unroll Cost::kUnroll
+  for (Index run = 0; run < count; ++run) {
+    const Index k = (run * Index(teams.lanes) + teams.lane()) * kRun;
+    W x[1][kRun], h[kRun];
+    cost.load(x, row, k);
+    load_vector(h, exponents + k);
+    for_each<1, kRun>([&](int, int n) { h[n] = fast_exp2(fma(x[0][n], -scale, h[n]) - guess); });
+    recent += ((h[0] + h[1]) + (h[2] + h[3])) + ((h[4] + h[5]) + (h[6] + h[7]));
+    carry_over(total[0], recent);
+  }
+  teams.reduce(total, [](W x, W y) { return x + y; });
+  return total[0] > W(0x1p-24) && total[0] < W(0x1p24) ? guess + log2(total[0]) : not_a_number<W>();
+}
+
 // A half-step on the points from `first` to `stop`. The whole block calls it.
 template <class W, class Cost>
 DEVICE void half_step(const Transport<W>& p, const Update<W>& update, const W* exponents, int s,
@@ -244,7 +268,14 @@ DEVICE void half_step(const Transport<W>& p, const Update<W>& update, const W* e
   const Index depth = p.is.side[1 - s].size;
   for (; first < stop; first += teams.count()) {
     const Index row = first + teams.team();
-    const W sum = log_sum(cost, row, row < stop, exponents, update.scale, depth, teams);
+    // A sum changes little from one iteration to the next.
+    const W guess = row < stop ? -update.own.softmin[row] * update.scale : 0;
+    W sum = log_sum_near(guess, cost, row, row < stop, exponents, update.scale, depth, teams);
+    const bool missed = row < stop && sum != sum;
+    if (teams.any(missed)) {
+      const W again = log_sum(cost, row, missed, exponents, update.scale, depth, teams);
+      if (missed) sum = again;
+    }
     if (row < stop && teams.lane() == 0) update(row, sum, move);
   }
 }

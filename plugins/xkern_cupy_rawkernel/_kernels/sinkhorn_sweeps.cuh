@@ -7,6 +7,7 @@
 template <class W>
 struct SharedCost {
   using Index = int;
+  static constexpr int kUnroll = kSame<W, float> ? 2 : 1;
   W* data;
   int pitch;
 
