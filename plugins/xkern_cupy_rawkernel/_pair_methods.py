@@ -126,7 +126,7 @@ def methods(spec: Spec, gpu: Gpu) -> Iterator[Method]:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     tensor_cores = spec.working == "float32" and gpu.capability >= 80 and min(n, m) > 32
     tensor_cores = tensor_cores and repays_preparing(spec, gpu, g * n * m)
-    many_vectors = tensor_cores and spec.primitive == "pair_matmul" and vector_count(spec) > 8
+    many_vectors = tensor_cores and spec.primitive == "pair_matmul" and vector_count(spec) > 4
     if tensor_cores and d > _ROWS_FEATURES and _power(spec) < 2:
         sink = _products(spec, gpu, _EXPANSION_VECTORS) if many_vectors else _sink(spec, gpu)
         if method := _expansion(spec, gpu, sink):

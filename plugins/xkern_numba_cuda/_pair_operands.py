@@ -80,7 +80,7 @@ class Problem(NamedTuple):
     scratch: Any
 
 
-def pair_kernel(work: Callable[..., None], working: str) -> Kernel:
+def pair_kernel(work: Callable[..., None], working: str, min_blocks: int = 1) -> Kernel:
     """A kernel that calls the device function `work(problem)`. Its values are those fields."""
 
     def body(a: Any, sizes: Any) -> None:
@@ -88,7 +88,13 @@ def pair_kernel(work: Callable[..., None], working: str) -> Kernel:
         fields = points + (a[35:40], a[40:45], a[45:50], a[50:55], a[55:60]) + sizes  # noqa: RUF005
         work(Problem(*fields))
 
-    return Kernel(body, f"{5 * OPERANDS}q 12q", threads=THREADS, float64=working == "float64")
+    return Kernel(
+        body,
+        f"{5 * OPERANDS}q 12q",
+        threads=THREADS,
+        float64=working == "float64",
+        min_blocks=min_blocks,
+    )
 
 
 @functools.cache
@@ -116,14 +122,29 @@ def pair_access(working: str) -> SimpleNamespace:
         It takes `count` = (rows, entries) of the operand from `start`, and zeros beyond them.
         """
         points, lines = shape
-        for step in range((points * lines + THREADS - 1) // THREADS):
-            at = np.uint32(cuda.threadIdx.x + step * THREADS)
-            point, line = np.int32(at // np.uint32(lines)), np.int32(at % np.uint32(lines))
-            if point < points and line < count[1]:
-                value = zero
-                if point < count[0]:
-                    value = read(operand, g, start[0] + point, start[1] + line)
-                panel[line * (points + 4) + point] = value
+        # A thread keeps to one line, so that its elements are evenly spaced.
+        step = THREADS // lines
+        line, first = np.int32(cuda.threadIdx.x % lines), np.int32(cuda.threadIdx.x // lines)
+        if line >= count[1] or first >= step:
+            return
+        address, code = operand[0], operand[1]
+        index = g * operand[2] + (start[0] + first) * operand[3] + (start[1] + line) * operand[4]
+        stride, at = step * operand[3], line * (points + 4) + first
+        present = np.int32(min(count[0], points) - first if address else 0)
+        # One test of the type for all the elements lets their loads be in flight together.
+        if code == native:
+            for n in range((points + step - 1) // step):
+                value = (
+                    load(real, address, index + n * stride, native) if n * step < present else zero
+                )
+                if points % step == 0 or first + n * step < points:
+                    panel[at + n * step] = value
+        else:
+            for n in range((points - first + step - 1) // step):
+                value = (
+                    load(real, address, index + n * stride, code) if n * step < present else zero
+                )
+                panel[at + n * step] = value
 
     @device
     def add_exactly(total: Any, error: Any, term: Any) -> Any:

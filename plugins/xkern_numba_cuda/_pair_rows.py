@@ -251,4 +251,5 @@ def rows(variant: Variant) -> Kernel:
             outputs = number * width, min(number * width + width, p.width)
             sweep(p, panels, g, block * THREADS, segment, outputs)
 
-    return pair_kernel(work, variant.working)
+    light = variant.working == "float32" and not is_moment
+    return pair_kernel(work, variant.working, min_blocks=4 if light else 2)

@@ -39,7 +39,9 @@ struct Differences {
     stage_panel<Columns>(stage.y, task[kY], tile.first, tile.count, first, count, count);
     // With a single chunk, both stages keep their rows.
     if (chunks() == 1 && tile.number > 1) return;
-    stage_panel<kTileRows>(stage.x, task[kX], task.row, task.rows, first, count, count);
+    // Warps without a row read nothing.
+    const int end = (task.rows + 15) & ~15;
+    stage_panel<kTileRows>(stage.x, task[kX], task.row, task.rows, first, count, count, end);
     if (scales() && threadIdx.x < count) {
       stage.sigma[threadIdx.x] = weight_of(task[kSigma].get<T>(0, first + threadIdx.x));
     }
@@ -56,11 +58,12 @@ struct Differences {
 
   DEVICE void complete(Values&, const Tile<T>&) const {}
   DEVICE void begin_moment(Values&, const Tile<T>&) const {}
-  DEVICE void finish_moment() const {}
+  DEVICE void finish_moment(const T*) const {}
 
   // Adds the tile's part of M for one chunk of features. Each output has one thread, which keeps
-  // the running sum in the destination.
-  DEVICE void add_moment(const Values& w, const Tile<T>& tile, int chunk, int slot) const {
+  // the running sum in the destination. `factors` belong to the weights of its two rows.
+  DEVICE void add_moment(const Values& w, const Tile<T>& tile, int chunk, int slot,
+                         const T* factors) const {
     if (warp_row() >= task.rows) return;
     const Array out = task.destination<T>(kResult);
     const T factor = profile.shared_weight ? profile.shared_weight : 1;
@@ -88,7 +91,7 @@ struct Differences {
       }
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        if (places[r]) *places[r] = fma(own[r], factor, totals[r]);
+        if (places[r]) *places[r] = fma(own[r] * factors[r], factor, totals[r]);
       }
     }
   }

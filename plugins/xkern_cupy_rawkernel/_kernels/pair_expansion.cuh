@@ -128,7 +128,7 @@ struct Expansion : Repairs<Profile, Steps, Single> {
     }
   }
 
-  DEVICE void add_moment(const Values&, const Tile<float>&, int chunk, int slot) {
+  DEVICE void add_moment(const Values&, const Tile<float>&, int chunk, int slot, const float*) {
     Outputs totals = running(chunk), part;
     multiply_weights<Steps>(part.at, high, low, columns(slot));
     Outputs::each([&](int r, int k) {
@@ -138,7 +138,7 @@ struct Expansion : Repairs<Profile, Steps, Single> {
   }
 
   // M = x̃ Σ w − Σ w ỹ over the expanded pairs, plus what the repaired ones have added.
-  DEVICE void finish_moment() const {
+  DEVICE void finish_moment(const float* factors) const {
     const float sums[2] = {warp_sum<4>(weight_sums[0]), warp_sum<4>(weight_sums[1])};
     for (int chunk = 0; chunk < chunks(); ++chunk) {
       const int first = Base::first_feature(chunk);
@@ -151,6 +151,7 @@ struct Expansion : Repairs<Profile, Steps, Single> {
         const float x = this->plain(kX, this->first_row() + own_row(r))[first + at];
         totals(r, k) = fma((x - centre[at]) * weights[at], sums[r], totals(r, k));
       });
+      Outputs::each([&](int r, int k) { totals(r, k) *= factors[r]; });
       write(totals, chunk);
     }
   }
@@ -227,7 +228,7 @@ struct Expansion : Repairs<Profile, Steps, Single> {
     float exact[2][Values::kWidth];
     this->measure(exact, tile);
     Values::each([&](int r, int n) {
-      if (marked[r] >> n & 1) s(r, n) = exact[r][n];
+      if (marked[r] >> n & 1) s(r, n) = P::kDot ? exact[r][n] : at_most(exact[r][n], P::far());
     });
   }
 

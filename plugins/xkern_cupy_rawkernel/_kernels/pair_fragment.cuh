@@ -80,10 +80,10 @@ DEVICE void stage_line(T* line, const Task& task, Slot slot, i64 row, int points
 }
 
 // Starts to fill `lines` lines of a panel from `array`, of which `points` rows from `row` and
-// `count` entries from `inner` exist. The rest is zero.
+// `count` entries from `inner` exist. The rest is zero, as far as the point `end`.
 template <int Points, class T>
 DEVICE void stage_panel(T* panel, const Array& array, i64 row, int points, i64 inner, int count,
-                        int lines) {
+                        int lines, int end = Points) {
   auto stage = [&](T* to, i64 index, bool valid) { stage_element(to, array, index, valid); };
   // Neighbouring threads read along whichever axis is the denser.
   if (lines > 1 && max(array.inner, -array.inner) <= max(array.row, -array.row)) {
@@ -92,12 +92,13 @@ DEVICE void stage_panel(T* panel, const Array& array, i64 row, int points, i64 i
     int point = k < lines ? threadIdx.x >> shift : Points;
     i64 index = array.index(row + point, inner + k);
 #pragma unroll 2
-    for (; point < Points; point += step, index += step * array.row) {
+    for (; point < end; point += step, index += step * array.row) {
       stage(panel + k * kPitch<Points> + point, index, point < points && k < count);
     }
   } else {
     constexpr int kStep = kTileThreads / Points;
     const int point = threadIdx.x % Points;
+    if (point >= end) return;
 #pragma unroll 1
     for (int k = threadIdx.x / Points; k < lines; k += kStep) {
       stage(panel + k * kPitch<Points> + point, array.index(row + point, inner + k),

@@ -176,13 +176,15 @@ struct Moments : Sink<P, Columns> {
   using typename Base::Values;
   static constexpr bool kIsMoment = true;
 
-  T cotangent[2], totals[2] = {};
+  // What the weights of each row lack, as it can be applied to their sums.
+  T factors[2] = {P::kSlopeFactor, P::kSlopeFactor};
+  T totals[2] = {};
 
   DEVICE Moments(const Task& task, const P& profile, u8* shared) : Base(task, profile, shared) {
     if constexpr (Form == kOneVector) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        cotangent[r] = P::kSlopeFactor * task[kG].template get<T>(this->existing_row(r));
+        factors[r] *= task[kG].template get<T>(this->existing_row(r));
       }
     } else if constexpr (Form == kManyVectors) {
       stage_panel<kTileRows>(cotangents(), task[kG], task.row, task.rows, task.first_vector(),
@@ -202,7 +204,7 @@ struct Moments : Sink<P, Columns> {
     Values w = {};
     const T* v = this->vectors(tile, lines());
     if constexpr (Form == kOneVector) {
-      Values::each_with(v, [&](int r, int n, T entry) { w(r, n) = cotangent[r] * entry; });
+      Values::each_with(v, [&](int r, int n, T entry) { w(r, n) = entry; });
     } else if constexpr (Form == kManyVectors) {
       const int count = task.vectors();
 #pragma unroll 1
@@ -214,9 +216,9 @@ struct Moments : Sink<P, Columns> {
     }
     T sums[2] = {};
     this->each_pair(tile, [&](int r, int n, T offset) {
-      const T raw = s(r, n), factor = Form == kOneVector ? T(1) : P::kSlopeFactor;
-      s(r, n) = w(r, n) * factor * this->profile.slope(raw, offset);
-      sums[r] = fma(s(r, n), P::row_term(raw), sums[r]);
+      const T raw = s(r, n);
+      s(r, n) = w(r, n) * this->profile.slope(raw, offset);
+      sums[r] = fma(s(r, n), P::kDot ? T(1) : raw, sums[r]);
     });
     totals[0] += sums[0], totals[1] += sums[1];
   }
@@ -224,7 +226,7 @@ struct Moments : Sink<P, Columns> {
   DEVICE void finish() const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const T sum = warp_sum<4>(totals[r]) * this->profile.row_factor();
+      const T sum = warp_sum<4>(totals[r]) * this->profile.row_factor() * factors[r];
       if (quad_lane() == 0 && own_row(r) < task.rows) {
         task.template destination<T>(kRowResult).set(task.row + own_row(r), 0, sum);
       }

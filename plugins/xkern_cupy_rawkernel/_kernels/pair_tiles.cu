@@ -12,18 +12,25 @@
 #include "pair_products.cuh"
 #include "pair_sinks.cuh"
 
-// Sets what the source cannot know: a symmetric matrix's diagonal, and the columns past the end.
-template <class Source, bool Matrix, class Values, class T>
+// Sets what the source cannot know: a symmetric matrix's diagonal, a bound, and the columns past
+// the end.
+template <class Source, class Drain, class Values, class T>
 DEVICE void set_edges(Values& s, const Task& task, const Tile<T>& tile) {
   using P = typename Source::P;
-  if (Matrix && Source::kExpands && !P::kDot && task.p.symmetric && tile.first == task.row) {
+  if (Drain::kIsMatrix && Source::kExpands && !P::kDot && task.p.symmetric &&
+      tile.first == task.row) {
     Values::each([&](int r, int n) {
       if (Values::column(n) == own_row(r) && s(r, n) == s(r, n)) s(r, n) = 0;
     });
   }
+  // A moment multiplies by s, which the expansion leaves finite.
+  constexpr bool kBounded = Drain::kIsMoment && !P::kDot;
+  if (kBounded && !Source::kExpands) {
+    Values::each([&](int r, int n) { s(r, n) = at_most(s(r, n), P::far()); });
+  }
   if (tile.count < Source::kColumns) {
     Values::each([&](int r, int n) {
-      if (Values::column(n) >= tile.count) s(r, n) = P::padding();
+      if (Values::column(n) >= tile.count) s(r, n) = kBounded ? P::far() : P::padding();
     });
   }
 }
@@ -104,7 +111,7 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
     }
     take_turn(0);
     source.complete(s, tile);
-    set_edges<Source, Drain::kIsMatrix>(s, task, tile);
+    set_edges<Source, Drain>(s, task, tile);
     if (kTensorCores || warp_row() < task.rows) sink.consume(s, tile);
     if constexpr (Drain::kIsMoment) source.begin_moment(s, tile);
     take_turn(1);
@@ -112,10 +119,10 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
 #pragma unroll 1
       for (int chunk = 0; chunk < chunks; ++chunk) {
         if (chunks > 1) advance(number, chunks + chunk);
-        source.add_moment(s, tile, chunk, stage());
+        source.add_moment(s, tile, chunk, stage(), sink.factors);
       }
     }
   }
   sink.finish();
-  if constexpr (Drain::kIsMoment) source.finish_moment();
+  if constexpr (Drain::kIsMoment) source.finish_moment(sink.factors);
 }
