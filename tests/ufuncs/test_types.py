@@ -78,6 +78,7 @@ def test_numbers_yield_to_arrays():
     x = np.arange(3, dtype=np.int8)
     for other in (2, np.int8(2), 0.5, [1, 2, 3]):
         assert_array_equal(add(x, other), x + other, strict=True)
+    assert_array_equal(add(np.float32([1]), 2**70), np.float32([2**70]), strict=True)
     assert type(add(1, 2)) is np.int64
     with pytest.raises(OverflowError, match="300"):
         add(x, 300)

@@ -20,7 +20,7 @@ from xkern._ops.shapes import broadcast_batches
 from xkern._options import Options
 from xkern._output import Output
 from xkern._ufuncs.function import UserFunction
-from xkern._ufuncs.promotion import can_cast
+from xkern._ufuncs.promotion import REAL, can_cast, kind
 
 _DTYPES = frozenset(ITEMSIZE)
 _PYTHON_NUMBERS = (int, float, complex)
@@ -67,6 +67,9 @@ class Operands:
             ]
         )
         """Those of Python numbers are weak."""
+        for at, x in self._loose.items():
+            if type(x) is int and abs(x) >= 2**63 and max(map(kind, self.dtypes)) >= REAL:
+                self.dtypes = (*self.dtypes[:at], "float", *self.dtypes[at + 1 :])
         self.outs = tuple([None if x is None else _describe(x) for x in outs])
 
     def deliver(self, call: Call, seen: Sequence[str]) -> list[Any]:
