@@ -68,6 +68,24 @@ def test_exponents_beyond_the_integer_powers(target, dtype, size):
     np.testing.assert_allclose(got, expected, rtol=1e-6, atol=16 * np.finfo(dtype).eps * size)
 
 
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("poisoned", ["a", "c", "u"])
+def test_nan_among_negligible_terms_still_counts(target, poisoned):
+    arrays = {name: np.full((4, 100), 1e4, np.float32) for name in "au"}
+    arrays["c"], arrays["a"][:, 0] = np.zeros((4, 100), np.float32), 0
+    arrays[poisoned][1, 70] = np.nan
+    expected = np.full((4, 4), 1e4)
+    (expected.T if poisoned == "a" else expected)[1] = np.nan
+    got = target.call(xkern.exp_matmul, arrays["a"], arrays["c"], None, arrays["u"])
+    np.testing.assert_allclose(got, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("way", ["tiles"])
+def test_runs_that_matter_to_few_sums(target):
+    shared_a(9, 23, 2000, "float32", 1e4).verify(target)
+    shared_a(9, 23, 2000, "float32", 1e4, operation="log_exp_matmul").verify(target)
+
+
 @pytest.mark.parametrize("way", ["streams"])
 @pytest.mark.parametrize("layout", ["", "transposed"])
 def test_long_sums_are_cut_into_slices(target, layout):
@@ -95,6 +113,18 @@ def test_moderate_ranges_need_no_repair(target, monkeypatch, dtype, spread):
 def test_the_product_of_other_generations(target, monkeypatch):
     monkeypatch.setattr(tensor.Core, "best", lambda *_: tensor.Core("SplitByWarps", 2))
     shared_a(131, 136, 164, "float32", 1.0).verify_sample(target, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("target", MACHINES[1:], indirect=True)
+def test_offsets_beyond_32_bits(target):
+    cupy = pytest.importorskip("cupy")
+    rng = np.random.default_rng(0)
+    a, c = rng.integers(-3, 9, (34, 40)).astype(np.int8), rng.normal(size=(3, 40)).astype("f4")
+    view = cupy.empty((34, 2**27), np.int8)[:, -40:]
+    view[...] = cupy.asarray(a)
+    got = xkern.exp_matmul(view, cupy.asarray(c), backend=target.backend).get()
+    np.testing.assert_allclose(got, np.exp(c[:, None].astype(float) - a).sum(-1), rtol=1e-5)
 
 
 @pytest.mark.cuda_toolchain

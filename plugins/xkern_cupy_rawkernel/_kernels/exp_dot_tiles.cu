@@ -9,6 +9,8 @@ constexpr int kTile = 64;
 constexpr int kRun = 32;
 // With no more threads than this in want of repair, exact sums are quicker than the whole tile.
 constexpr int kFewThreads = 4;
+// Up to this many of a thread's sums are quicker one by one than all together.
+constexpr int kFewSums = 5;
 
 template <class W>
 struct alignas(16) Panel {
@@ -23,43 +25,81 @@ struct alignas(16) Panel {
   static DEVICE int own_row() { return threadIdx.x / 2 % (kTile / 2); }
   static DEVICE int own_step() { return (threadIdx.x / kTile * 2 + threadIdx.x % 2) * 4; }
 
+  // Says whether the factors are all finite.
   template <Access Known>
-  DEVICE void put(const Factors<W, 2, 4, Known>& x) {
+  DEVICE bool put(const Factors<W, 2, 4, Known>& x) {
+    W sum = 0;
     for_each<2, 4>([&](int r, int n) {
       mantissa[own_step() + n][own_row() + r * kTile / 2] = x.at[r][n].mantissa;
       power[own_step() + n][own_row() + r * kTile / 2] = x.at[r][n].power;
+      sum += x.at[r][n].mantissa;
     });
+    return is_finite(sum);
   }
 };
 
+// A thread's view of a run: its 4 x 4 results start at row i and column j of the tile.
 template <class W>
-DEVICE void add_run(ScaledSum<W> (&sums)[4][4], const Panel<W>& left, const Panel<W>& right, int i,
-                    int j) {
-  int peak[4][4], left_power[4], right_power[4];
-  for_each<4, 4>([&](int r, int n) { peak[r][n] = 2 * kZeroPower; });
+struct Run {
+  const Panel<W>&left, &right;
+  int i, j;
+
+  DEVICE void find_peaks(int (&peak)[4][4]) const {
+    for_each<4, 4>([&](int r, int n) { peak[r][n] = 2 * kZeroPower; });
 #pragma unroll 8
-  for (int k = 0; k < kRun; ++k) {
-    load_vector(left_power, &left.power[k][i]);
-    load_vector(right_power, &right.power[k][j]);
-    for_each<4, 4>(
-        [&](int r, int n) { peak[r][n] = max(peak[r][n], left_power[r] + right_power[n]); });
+    for (int k = 0; k < kRun; ++k) {
+      int p[4], q[4];
+      load_vector(p, &left.power[k][i]);
+      load_vector(q, &right.power[k][j]);
+      for_each<4, 4>([&](int r, int n) { peak[r][n] = max(peak[r][n], p[r] + q[n]); });
+    }
   }
-  bool ignored = true;
-  for_each<4, 4>([&](int r, int n) { ignored &= sums[r][n].ignores(peak[r][n]); });
-  if (ignored) return;
-  for_each<4, 4>([&](int r, int n) { sums[r][n].raise(peak[r][n]); });
+
+  DEVICE void add_to_all(ScaledSum<W> (&sums)[4][4]) const {
 #pragma unroll 4
-  for (int k = 0; k < kRun; ++k) {
-    W x[4], y[4];
-    load_vector(left_power, &left.power[k][i]);
-    load_vector(right_power, &right.power[k][j]);
-    load_vector(x, &left.mantissa[k][i]);
-    load_vector(y, &right.mantissa[k][j]);
-    for_each<4, 4>(
-        [&](int r, int n) { sums[r][n].add(x[r] * y[n], left_power[r] + right_power[n]); });
+    for (int k = 0; k < kRun; ++k) {
+      int p[4], q[4];
+      W x[4], y[4];
+      load_vector(p, &left.power[k][i]);
+      load_vector(q, &right.power[k][j]);
+      load_vector(x, &left.mantissa[k][i]);
+      load_vector(y, &right.mantissa[k][j]);
+      for_each<4, 4>([&](int r, int n) { sums[r][n].add(x[r] * y[n], p[r] + q[n]); });
+    }
   }
-  for_each<4, 4>([&](int r, int n) { sums[r][n].end_run(); });
-}
+
+  // Registers cannot be indexed at run time, so the sum is picked out and put back by selection.
+  DEVICE void add_to_one(ScaledSum<W> (&sums)[4][4], int which) const {
+    ScaledSum<W> one;
+    for_each<4, 4>(
+        [&](int r, int n) { one.floor = which == r * 4 + n ? sums[r][n].floor : one.floor; });
+    const int row = i + which / 4, column = j + which % 4;
+#pragma unroll 8
+    for (int k = 0; k < kRun; ++k) {
+      one.add(left.mantissa[k][row] * right.mantissa[k][column],
+              left.power[k][row] + right.power[k][column]);
+    }
+    for_each<4, 4>([&](int r, int n) { sums[r][n].recent += which == r * 4 + n ? one.recent : 0; });
+  }
+
+  // With wide exponents, a run matters to few of the sums. A NaN matters whatever its power, so
+  // nothing is skipped unless the run is `finite`.
+  DEVICE void add_to(ScaledSum<W> (&sums)[4][4], bool finite) const {
+    int peak[4][4];
+    find_peaks(peak);
+    u32 live = finite ? 0 : 0xffff;
+    for_each<4, 4>(
+        [&](int r, int n) { live |= u32(!sums[r][n].ignores(peak[r][n])) << (r * 4 + n); });
+    if (!__any_sync(kAllLanes, live)) return;
+    for_each<4, 4>([&](int r, int n) { sums[r][n].raise(peak[r][n]); });
+    if (__any_sync(kAllLanes, __popc(live) > kFewSums)) {
+      add_to_all(sums);
+    } else {
+      for (; live; live &= live - 1) add_to_one(sums, __ffs(live) - 1);
+    }
+    for_each<4, 4>([&](int r, int n) { sums[r][n].end_run(); });
+  }
+};
 
 template <class W, Access Known>
 __global__ void __launch_bounds__(kThreads, kSame<W, float> ? 2 : 1)
@@ -91,11 +131,11 @@ __global__ void __launch_bounds__(kThreads, kSame<W, float> ? 2 : 1)
       Reader<W, 2, 4, Known>(p.right, columns).next(right);
       __syncthreads();  // The last run has been summed.
       left.split(p.left, is.depth - rows.column);
-      panels[0].put(left);
+      bool finite = panels[0].put(left);
       right.split(p.right, is.depth - columns.column);
-      panels[1].put(right);
-      __syncthreads();  // Both panels are whole.
-      add_run(sums, panels[0], panels[1], i, j);
+      finite &= panels[1].put(right);
+      finite = __syncthreads_and(finite);  // Both panels are whole.
+      Run<W>{panels[0], panels[1], i, j}.add_to(sums, finite);
     }
     Scaled<W> totals[4][4];
     for_each<4, 4>([&](int r, int n) { totals[r][n] = sums[r][n].value(); });

@@ -113,6 +113,10 @@ DEVICE void carry_over(W& total, W& recent) {
   total = sum;
 }
 
+// Terms this many powers under the largest are lost in its rounding, even if there are 2^36.
+template <class W>
+constexpr int kNegligible = kSame<W, float> ? 64 : 96;
+
 // A sum of any length. Terms come in short runs: `raise` to the run's largest power, `add` each,
 // then `end_run`. A term more than kBias powers under the largest so far counts as 0.
 template <class W>
@@ -123,8 +127,8 @@ struct ScaledSum {
   // NVRTC applies default member initialisers only to the first row of a two-dimensional array.
   DEVICE ScaledSum() : floor(2 * kZeroPower - kBias<W>), total(0), recent(0) {}
 
-  // Whether terms up to this power are too small to matter, however many there are.
-  DEVICE bool ignores(int power) const { return power < floor + kBias<W> - 96; }
+  // Whether terms up to this power are too small to matter.
+  DEVICE bool ignores(int power) const { return power < floor + kBias<W> - kNegligible<W>; }
 
   DEVICE void raise(int power) {
     const int raised = max(floor, power - kBias<W>);

@@ -13,8 +13,7 @@ from xkern_cupy_rawkernel._runtime import Gpu, ceil_div, gpu_for
 
 KERNELS = [
     fused.streams_kernel("float32", 4, 4, "kBare", "kPacked"),
-    fused.streams_kernel("float32", 4, 1, "kAny", "kAny"),
-    fused.streams_kernel("float64", 1, 4, "kPacked", "kAny"),
+    fused.streams_kernel("float64", 4, 1, "kAny", "kAny"),
     fused.merge_kernel("float32"),
     fused.tiles_kernel("float32", "kPacked"),
     product.factors_kernel("float32", "kBare"),
