@@ -20,9 +20,6 @@ from xkern._transport.cost import Cost
 from xkern._transport.problem import LOOSEST_TOLERANCE, Side, at_least, at_most, masked
 from xkern._transport.schedule import BLOCK, Arrays
 
-_NOISE = 4
-"""How far above the rounding floor momentum may carry a step that is only noise."""
-
 
 def operand_axes(kind: type[Cost]) -> tuple[tuple[str, ...], ...]:
     """Those of the cost's arrays, of K′'s, and of the histograms, the weights and eps."""
@@ -130,7 +127,11 @@ class Projections(schedule.Iteration):
         mean = self.mean(columns)
         y = mean[:, None, :] - context.finite(columns)
         if self.own is not None:
-            c = context.where(mean == -math.inf, mean, c + (mean - self.own.log_apply(c, eps)) / 2)
+            blurred = self.own.log_apply(c, eps)
+            # A point that momentum or a larger eps has emptied must stay able to come back.
+            least = blurred + math.log(context.precision / c.shape[-1])
+            c = self.xp.maximum(c + (mean - blurred) / 2, least)
+            c = context.where(mean == -math.inf, mean, c)
         changes = state[2:]
         if momentum is not None:
             changes = self._change(y, state.y), self._change(c, state.c)
@@ -156,10 +157,12 @@ class Projections(schedule.Iteration):
         error = distance(self.side.marginal(x, self.cost.log_apply(psi, eps)), self.histograms)
         error = xp.max(error + distance(xp.exp(psi + columns), barycenter[:, None, :]), axis=-1)
         if self.own is not None:
-            error = error + distance(xp.exp(c + self.own.log_apply(c, eps)), barycenter)
-            # Debiasing is a deconvolution: the marginals fit long before the barycenter settles.
-            drift = xp.sum(barycenter * xp.abs(changes[1]), axis=-1)
-            drift = drift - _NOISE * self.floor((y * eps,), eps)
-            error = error + BLOCK * at_least(self.context, drift, 0.0)
+            blurred = self.own.log_apply(c, eps)
+            error = error + distance(xp.exp(c + blurred), barycenter)
+            # The marginals do not show a nearly empty point that should grow.
+            peak = xp.max(blurred, axis=-1, keepdims=True)
+            nearby, wanted = (xp.exp(z - peak) for z in (blurred, self.mean(columns)))
+            shortfall = xp.sum(at_least(self.context, wanted - nearby, 0.0), axis=-1)
+            error = error + shortfall / xp.sum(nearby, axis=-1)
         barycenter = barycenter / xp.sum(barycenter, axis=-1, keepdims=True)
         return (y * eps, c, *changes), error, (barycenter, psi, c, error)
