@@ -51,7 +51,7 @@ def obstacle(target):
     """Why the target cannot run here, or None."""
     if reason := target.missing():
         return reason
-    if target.backend == "reference":
+    if target.backend in (None, "reference"):
         return None
     return why_unavailable(registry().backends[target.backend])
 
