@@ -183,6 +183,8 @@ def _labelled(
 
 
 def _shaped_like(backward: Backward, gradient: Labelled, operand: Labelled) -> Array:
+    if gradient.labels == operand.labels and gradient.array.shape == operand.array.shape:
+        return backward.cast(gradient.array, backward.library.dtype(operand.array))
     xp, kept = backward.xp, operand.varying()
     if extra := [label for label in gradient.varying() if label not in kept]:
         axes = tuple(map(gradient.labels.index, extra))

@@ -19,6 +19,7 @@ _NAMES = {
     ),
 }
 _WARP = 32
+_NARROWEST = 8
 
 
 class ScanArray(NamedTuple):
@@ -159,11 +160,14 @@ class ScanProblem:
         slack = run - 1 if ragged and vectors else 0
         useful = _power_of_two(-(-(self.steps + slack) // run))
         lanes = 1 if self.along_time else min(_WARP, _power_of_two(channels))
-        slots = min(useful, threads if self.along_time else 1)
+        # A channel that lies along time gets a warp, which needs no barrier.
+        slots = min(useful, _WARP if self.along_time else 1)
         while slots < min(useful, threads // lanes) and channels * slots < blocks * threads:
             slots *= 2
-        if lanes == _WARP and slots * lanes == threads < useful and 2 * channels < blocks * lanes:
-            lanes, slots = lanes // 2, slots * 2
+        # Narrower rows of channels are worth it if they spare the segments.
+        if lanes == _WARP and blocks * _NARROWEST // 3 <= channels:
+            while lanes > _NARROWEST and slots < useful and 3 * channels < 2 * blocks * lanes:
+                lanes, slots = lanes // 2, slots * 2
         groups = -(-channels * slots // threads)
         tiles = -(-(self.steps + slack) // (slots * run))
         segment_bytes = 16 * (self.order + 1) * channels

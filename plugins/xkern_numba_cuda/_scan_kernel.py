@@ -161,5 +161,5 @@ def scan(
             store(a.total.address, a.total.first, a.total.code, summed)
 
     parameters = "8q " * len(Arrays._fields) + "5q 5q q q"
-    blocks = 1 if backward and levels else 2 if backward or levels else 3
+    blocks = 1 if backward and levels else 2
     return Kernel(body, parameters, threads=threads, float64=True, min_blocks=blocks)

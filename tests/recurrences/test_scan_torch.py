@@ -17,8 +17,9 @@ from support.gradients import assert_close, targets_of
 from support.scans import SEMIRINGS, draw, rrnn_loop, scan_loop
 from support.torch_gradients import assert_all_close, gradients, leaves
 
-TARGETS = targets_of("torch")
-KERNELS = targets_of("torch", without=["reference", "torch-streamed"])
+# numba-cuda compiles slowly, and the conformance suite covers its backward passes.
+TARGETS = targets_of("torch", without=["numba-cuda"])
+KERNELS = targets_of("torch", without=["numba-cuda", "reference", "torch-streamed"])
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

@@ -10,9 +10,10 @@ from typing import Any
 from xkern._call import Call, Label, Labels, Primitive
 from xkern._contract import Array
 from xkern._derivatives import Backward, Labelled
-from xkern._dispatch import least_budget
+from xkern._dispatch import least_budget, run
 from xkern._dtypes import FLOATS, ITEMSIZE
 from xkern._errors import BudgetError
+from xkern._ops.shapes import cached_by_shape
 from xkern._primitives.scan_composition import Formulas
 
 Gradients = Sequence[Labelled | None]
@@ -20,57 +21,75 @@ Gradients = Sequence[Labelled | None]
 
 def first_derivative(fused: Primitive, backward: Backward) -> Gradients:
     """Runs `fused`, which takes the operands, the states and the cotangents."""
-    library, budget = backward.library, backward.options.max_memory
-    arrays = [x.array for x in (*backward.operands, *backward.cotangents) if x]
+    library, options = backward.library, backward.options
     # A compiler plans memory itself, and a streamed call's budget is not for the host.
-    bounded = budget is not None and library.mutable and not backward.options.device
-    if not bounded or not all(map(library.concrete, arrays)):
+    if options.max_memory is None or not library.mutable or options.device:
+        return _fused(fused, backward)
+    if not all(library.concrete(x.array) for x in (*backward.operands, *backward.cotangents) if x):
         return _fused(fused, backward)
     try:
         return _within_budget(fused, backward)
     except BudgetError as error:
-        given = [*backward.operands, backward.results[0], *backward.cotangents]
-        call = _fused_call(fused, backward)._replace(operands=tuple(x and x.labels for x in given))
-        least = least_budget(call, [x and x.array for x in given], backward.options)
-        raise BudgetError(budget, fused.name, 2 * max(error.least, least)) from None
+        call, _ = _fused_call(fused, backward)
+        least = least_budget(call, _arrays(call, backward, backward.results[0]), options)
+        raise BudgetError(options.max_memory, fused.name, 2 * max(error.least, least)) from None
 
 
 def _fused(fused: Primitive, backward: Backward) -> list[Labelled]:
-    call = _fused_call(fused, backward)
-    operands, states = list(backward.operands), backward.results[0]
+    (call, labels), states = _fused_call(fused, backward), backward.results[0]
     if _needs_precise_states(backward.call):
         dtypes = (call.working,) * len(backward.results)
-        states = backward.run(backward.call._replace(result_dtypes=dtypes), operands)[0]
-    if backward.call.primitive.name == "scan" and call.params["semiring"] == "real":
-        operands[1] = None
-    found = backward.run(call, [*operands, states, *backward.cotangents])
-    return [Labelled(x.array, _renamed(x.labels, "s", "t")) for x in found]
+        states = backward.run(backward.call._replace(result_dtypes=dtypes), backward.operands)[0]
+    return list(map(Labelled, run(call, _arrays(call, backward, states), backward.options), labels))
 
 
-def _fused_call(fused: Primitive, backward: Backward) -> Call:
-    call, sizes = backward.call, backward.sizes()
-    labels = call.results[0]
+def _arrays(call: Call, backward: Backward, states: Labelled) -> list[Array | None]:
+    pairs = zip((*backward.operands, states, *backward.cotangents), call.operands, strict=True)
+    return [None if x is None or labels is None else x.array for x, labels in pairs]
+
+
+def _fused_call(fused: Primitive, backward: Backward) -> tuple[Call, tuple[Labels, ...]]:
+    """The call, and the labels of its results as gradients."""
+    dtype = backward.library.dtype
+    kinds = tuple([x and (x.array.shape, dtype(x.array)) for x in backward.operands])
+    seeded = tuple([x is not None for x in backward.cotangents])
+    return _describe(fused, backward.call, kinds, seeded, backward.needed[0])
+
+
+@cached_by_shape
+def _describe(
+    fused: Primitive, call: Call, kinds: Sequence[Any], seeded: Sequence[bool], of_first: bool
+) -> tuple[Call, tuple[Labels, ...]]:
+    """`kinds` has each operand's shape and type. `of_first`: is the first's gradient wanted?"""
+    sizes = call.label_sizes(kind and kind[0] for kind in kinds)
+    varying = [
+        [label for label, n in zip(labels, kind[0], strict=True) if n != 1] if labels else []
+        for labels, kind in zip(call.operands, kinds, strict=True)
+    ]
+    operands, labels = list(call.operands), call.results[0]
     batch = _batch(labels)
     if call.primitive.name == "scan":
-        gate = backward.operands[0]
         # The kernel sums the gradient over time if the gate does not vary, or it is not wanted.
-        each_step = backward.needed[0] and gate is not None and "t" in gate.varying()
-        named = ("s", sizes["t"] if each_step else 1)
+        named = ("s", sizes["t"] if of_first and "t" in varying[0] else 1)
         results = (_renamed(labels, "t", "s"), labels, batch)
+        operands[1] = None if call.params["semiring"] == "real" else operands[1]
     else:
         named = ("q", sizes["q"])
         results = (_renamed(labels, "q", "k"), (*batch, "q"), batch)
-    # A gradient that needs no more summing has its operand's type, so that it is rounded once.
-    dtypes = [
-        backward.library.dtype(x.array) if x and _is_final(x, own, sizes) else call.working
-        for x, own in zip(backward.operands, results, strict=True)
+    operands += [
+        labels,
+        *(x if given else None for x, given in zip(call.results, seeded, strict=True)),
     ]
-    floats = tuple(dtype if dtype in FLOATS else call.working for dtype in dtypes)
-    return Call(fused, (), results, floats, call.working, call.params, (named,))
+    # A gradient that needs no more summing has its operand's type, so that it is rounded once.
+    dtypes = tuple(
+        kind[1] if kind and kind[1] in FLOATS and _is_final(axes, own, sizes) else call.working
+        for kind, axes, own in zip(kinds, varying, results, strict=True)
+    )
+    described = Call(fused, tuple(operands), results, dtypes, call.working, call.params, (named,))
+    return described, tuple(_renamed(labels, "s", "t") for labels in results)
 
 
-def _is_final(operand: Labelled, labels: Labels, sizes: Mapping[Label, int]) -> bool:
-    varying = operand.varying()
+def _is_final(varying: Sequence[Label], labels: Labels, sizes: Mapping[Label, int]) -> bool:
     return all(label in varying or label == "s" or sizes[label] == 1 for label in labels)
 
 
@@ -88,11 +107,11 @@ def _within_budget(fused: Primitive, backward: Backward) -> Gradients:
 
     The fused pass gives a shared operand one gradient for each sequence, to be summed.
     """
-    call, xp = _fused_call(fused, backward), backward.xp
+    (call, _), xp = _fused_call(fused, backward), backward.xp
     share = (backward.options.max_memory or 0) // 2
     sizes = backward.sizes() | dict(call.sizes)
     finals = [
-        need and x is not None and _is_final(x, labels, sizes)
+        need and x is not None and _is_final(x.varying(), labels, sizes)
         for need, x, labels in zip(backward.needed, backward.operands, call.results, strict=True)
     ]
     states = backward.call.results if _needs_precise_states(backward.call) else ()

@@ -19,8 +19,6 @@ from xkern.testing._target import Target, every_library
 
 PRIMITIVES = ("scan",)
 
-_ORDERS = (1, 2, 2, 3, 4, 4)
-
 
 def _long(target: Target) -> int:
     """A length at which a backend cuts few sequences into segments."""
@@ -30,24 +28,24 @@ def _long(target: Target) -> int:
 @every_library
 def check_linear_scan(target: Target) -> None:
     """Any shape, axis, type, layout and semiring meets the bound."""
-    for_all(target, cases(target.floats, (0,), 20_000), lambda case: case.verify(target))
+    for_all(target, cases(target, packed=False), lambda case: case.verify(target))
 
 
 @every_library
 def check_rrnn(target: Target) -> None:
-    for_all(target, cases(target.floats, _ORDERS, 5000), lambda case: case.verify(target))
+    for_all(target, cases(target, packed=True), lambda case: case.verify(target))
 
 
 def check_linear_scan_backward(target: Target) -> None:
-    for_all(target, cases(target.floats, (0,), 20_000), lambda case: case.verify(target, True))
+    for_all(target, cases(target, packed=False), lambda case: case.verify(target, True))
 
 
 def check_rrnn_backward(target: Target) -> None:
-    for_all(target, cases(target.floats, _ORDERS, 5000), lambda case: case.verify(target, True))
+    for_all(target, cases(target, packed=True), lambda case: case.verify(target, True))
 
 
 def check_high_orders(target: Target) -> None:
-    for order, semiring in ((5, "log"), (11, "real")):
+    for order, semiring in ((5, "max-plus"), (11, "real")):
         case = Case((3, 37), 1, semiring, order, reverse=order == 5)
         case.verify(target)
         if target.library != "numba":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from xkern.testing._scan_oracle import Recurrence
 from xkern.testing._target import Target
 
 REGIMES = ("normal", "long memory", "padded")
+_SHORT_RUN = 50
 
 
 @dataclass(frozen=True)
@@ -54,17 +56,27 @@ class Case:
                 raise AssertionError(f"{self}: {error}") from error
 
 
+def _kinds(target: Target, packed: bool) -> list[tuple[str, int, str]]:
+    """Semirings, orders and types. A GPU compiles a kernel for each, so a short run takes few."""
+    if target.device == "cuda" and target.examples <= _SHORT_RUN:
+        if packed:
+            single = [("real", 1), ("real", 2), ("real", 4), ("max-plus", 2)]
+            return [*((*kind, "float32") for kind in single), ("log", 3, "float64")]
+        names = ("real", "log", "max-times")
+        return [*((name, 0, "float32") for name in names), ("max-plus", 0, target.floats[-1])]
+    orders = (1, 2, 2, 3, 4, 4) if packed else (0,)
+    return list(itertools.product(SEMIRINGS, orders, ("float32",) * 4 + target.floats))
+
+
 @st.composite
-def cases(draw: st.DrawFn, floats: tuple[str, ...], orders: tuple[int, ...], limit: int) -> Case:
-    rng = draw(generators)
+def cases(draw: st.DrawFn, target: Target, packed: bool) -> Case:
+    """Calls of `rrnn` if `packed`, and otherwise of `linear_scan`."""
+    rng, kinds = draw(generators), _kinds(target, packed)
     rank = int(rng.integers(1, 5))
-    shape = draw(lengths(rank, limit))
     return Case(
-        shape,
+        draw(lengths(rank, 5000 if packed else 20_000)),
         int(rng.integers(rank)),
-        str(rng.choice(list(SEMIRINGS))),
-        int(rng.choice(orders)),
-        "float32" if rng.random() < 0.8 else str(rng.choice(floats)),
+        *kinds[rng.integers(len(kinds))],
         bool(rng.integers(2)),
         str(rng.choice(LAYOUTS)) if rng.integers(2) else "contiguous",
         str(rng.choice(REGIMES)),

@@ -3,7 +3,7 @@
 // A thread holds a run of K steps of one channel, with all Q levels, in registers. The threads of a
 // channel cover a tile of consecutive runs. Level by level, they scan their runs' summaries to find
 // the state in which each run begins, and then take the steps. Where channels alone fill the device
-// a channel has one thread, and nothing is summarised. `drive` walks the tiles.
+// a channel has one thread, and nothing is summarised. `scan` walks the tiles.
 //
 // G, X and S are the types of the gates, inputs and states; C, DG and DX those of the cotangents
 // and of the gradients of gates and inputs. If `Packed`, X holds Q inputs and then Q gates at each
@@ -19,16 +19,16 @@ struct Inputs {
   const Addresses& at;
   const Problem& p;
   const Channel channel;
-  const Stream<G, K, 1> gates;
-  const Stream<X, K, kWidth> inputs;
+  Stream<G, K, 1> gates;
+  Stream<X, K, kWidth> inputs;
   W epsilon = 0;
 
-  DEVICE Inputs(const Addresses& at, const Problem& p, const Channel& channel)
+  DEVICE Inputs(const Addresses& at, const Problem& p, const Channel& channel, i64 first)
       : at(at),
         p(p),
         channel(channel),
-        gates(at.gate, p.gate, channel),
-        inputs(at.x, p.x, channel) {
+        gates(at.gate, p.gate, channel, first),
+        inputs(at.x, p.x, channel, first) {
     if (Q > 1 && p.epsilon.present) epsilon = read(at.epsilon, p.epsilon, 0);
   }
 
@@ -39,8 +39,6 @@ struct Inputs {
   DEVICE W link(W below) const {
     return p.epsilon.present ? Ring::template plus<W>(below, epsilon) : below;
   }
-
-  DEVICE bool ends(const Run<K>& run) const { return run.valid && run.first + K >= p.steps; }
 
   DEVICE void write_end(int level, W state) const {
     store_any(at.end, DType(p.end.dtype), channel.in(p.end) + level * p.end.level, state);
@@ -53,10 +51,14 @@ struct Forward : Inputs<Ring, W, Q, K, Packed, G, X> {
   using Carried = Ring;
   static constexpr bool kBackward = false;
 
-  const Stream<S, K, Q> states;
+  Stream<S, K, Q> states;
 
-  DEVICE Forward(const Addresses& at, const Problem& p, const Channel& channel)
-      : Base(at, p, channel), states(at.states, p.states, channel) {}
+  DEVICE Forward(const Addresses& at, const Problem& p, const Channel& channel, i64 first)
+      : Base(at, p, channel, first), states(at.states, p.states, channel, first) {}
+
+  DEVICE void skip(int steps) {
+    this->gates.skip(steps), this->inputs.skip(steps), states.skip(steps);
+  }
 
   // Takes a run's steps. A `phase` below Q stops after that level, and writes nothing.
   DEVICE W take(const Run<K>& run, Team<Ring, W>& team, Map (&carry)[Q], int phase) const {
@@ -72,13 +74,14 @@ struct Forward : Inputs<Ring, W, Q, K, Packed, G, X> {
         gain[k] = Packed ? x[k][Packed ? Q + j : 0] : f[k][0];
         input[k] = j ? Ring::times(this->link(level[k]), x[k][j]) : x[k][0];
       }
-      team.advance(run, gain, input, carry[j], level);
+      if (!run.whole()) run.pad(gain, W(Ring::kOne)), run.pad(input, W(Ring::zero()));
+      team.advance(gain, input, carry[j], level);
       if (j == phase) return 0;
 #pragma unroll
       for (int k = 0; k < K; ++k) results[k][j] = level[k + 1];
     }
     states.write(run, results);
-    if (Packed && this->ends(run)) {
+    if (Packed && run.ends) {
 #pragma unroll
       for (int j = 0; j < Q; ++j) this->write_end(j, results[K - 1][j]);
     }
@@ -96,32 +99,36 @@ struct Backward : Inputs<Ring, W, Q, K, Packed, G, X> {
   static constexpr bool kBackward = true;
   static constexpr bool kReadsX = Packed || !kSame<Ring, Real>;
 
-  const Stream<S, K, Q> states;
-  const Stream<C, K, Q> cotangents;
-  const Stream<DG, K, 1> d_gates;
-  const Stream<DX, K, Base::kWidth> d_inputs;
+  Stream<S, K, Q> states;
+  Stream<C, K, Q> cotangents;
+  Stream<DG, K, 1> d_gates;
+  Stream<DX, K, Base::kWidth> d_inputs;
 
-  DEVICE Backward(const Addresses& at, const Problem& p, const Channel& channel)
-      : Base(at, p, channel),
-        states(at.states, p.states, channel),
-        cotangents(at.cotangent, p.cotangent, channel),
-        d_gates(at.d_gate, p.d_gate, channel),
-        d_inputs(at.d_x, p.d_x, channel) {}
+  DEVICE Backward(const Addresses& at, const Problem& p, const Channel& channel, i64 first)
+      : Base(at, p, channel, first),
+        states(at.states, p.states, channel, first),
+        cotangents(at.cotangent, p.cotangent, channel, first),
+        d_gates(at.d_gate, p.d_gate, channel, first),
+        d_inputs(at.d_x, p.d_x, channel, first) {}
+
+  DEVICE void skip(int steps) {
+    this->gates.skip(steps), this->inputs.skip(steps), states.skip(steps);
+    cotangents.skip(steps), d_gates.skip(steps), d_inputs.skip(steps);
+  }
 
   // Returns the run's part of the gradient that is summed over time.
   DEVICE W take(const Run<K>& run, Team<Real, W>& team, Map (&carry)[Q], int phase) const {
     const Problem& p = this->p;
     W f[K][1], x[K][Base::kWidth] = {}, previous[K][Q], seed[K][Q];
     {
-      const auto run_if = [&](bool wanted) { return Run<K>{run.first, wanted ? run.valid : 0}; };
-      const auto raw_seed = cotangents.fetch(run_if(p.cotangent.present));
+      const auto raw_seed = cotangents.fetch(run, p.cotangent.present);
       const auto raw_states = states.fetch(run);
-      const auto raw_x = this->inputs.fetch(run_if(kReadsX));
-      const auto raw_f = this->gates.fetch(run_if(!Packed));
+      const auto raw_x = this->inputs.fetch(run, kReadsX);
+      const auto raw_f = this->gates.fetch(run, !Packed);
       S beyond[Q] = {};
 #pragma unroll
       for (int j = 0; j < Q; ++j) {
-        if (run.valid && !this->ends(run)) beyond[j] = states.element(run.first + K, j);
+        if (run.valid && !run.ends) beyond[j] = states.beyond(j);
       }
       W after[K][Q];
       cotangents.decode(raw_seed, seed);
@@ -134,13 +141,13 @@ struct Backward : Inputs<Ring, W, Q, K, Packed, G, X> {
         previous[k][j] = k + 1 < K ? after[(k + 1) % K][j] : convert<W>(beyond[j]);
       }
     }
-    if (this->ends(run)) {
+    if (run.ends) {
 #pragma unroll
       for (int j = 0; j < Q; ++j) {
-        const W first =
+        const W initial =
             p.initial.present ? this->read(this->at.initial, p.initial, j) : Ring::zero();
 #pragma unroll
-        for (int k = 0; k < K; ++k) previous[k][j] = run.has(k + 1) ? previous[k][j] : first;
+        for (int k = 0; k < K; ++k) previous[k][j] = run.has(k + 1) ? previous[k][j] : initial;
       }
     }
 
@@ -158,7 +165,8 @@ struct Backward : Inputs<Ring, W, Q, K, Packed, G, X> {
         gain[k] = Ring::through(shares[k].first, gate);
         input[k] = gain[k] * seed[k][j] + from_above[k];
       }
-      team.advance(run, gain, input, carry[Q - 1 - j], carried);
+      if (!run.whole()) run.pad(gain, W(1)), run.pad(input, W(0));
+      team.advance(gain, input, carry[Q - 1 - j], carried);
       if (Q - 1 - j == phase) return 0;
       ending[j] = carried[K];
 #pragma unroll
@@ -167,7 +175,6 @@ struct Backward : Inputs<Ring, W, Q, K, Packed, G, X> {
         const W of_gate = Ring::through(whole * shares[k].first, previous[k][j]);
         (Packed ? d_x[k][Packed ? Q + j : 0] : d_f[k][0]) = of_gate;
         d_x[k][j] = j ? Ring::through(added, link[k]) : added;
-        if (!Packed && run.has(k)) total += of_gate;
         if (j) from_above[k] = Ring::through(added, x[k][j]);
         if (j && p.epsilon.present) {
           const Shares<W> split = Ring::shares(previous[k][j - 1], this->epsilon);
@@ -177,21 +184,16 @@ struct Backward : Inputs<Ring, W, Q, K, Packed, G, X> {
       }
     }
     d_inputs.write(run, d_x);
-    if (!Packed && p.d_gate.present) d_gates.write(run, d_f);
-    if (this->ends(run)) {
+    if (!Packed && p.d_gate.present) {
+      d_gates.write(run, d_f);
+    } else if (!Packed) {
+#pragma unroll
+      for (int k = 0; k < K; ++k) total += run.has(k) ? d_f[k][0] : 0;
+    }
+    if (run.ends) {
 #pragma unroll
       for (int j = 0; j < Q; ++j) this->write_end(j, ending[j]);
     }
-    return p.total.present ? total : 0;
+    return total;
   }
 };
-
-template <class Pass, bool Segmented, int MinBlocks>
-__global__ void __launch_bounds__(kScanThreads, MinBlocks)
-    scan(void* gate, void* x, void* states, void* cotangent, void* d_gate, void* d_x, void* initial,
-         void* epsilon, void* start, void* end, void* total, Map* scratch, u64 phase,
-         const __grid_constant__ Problem p) {
-  const Addresses at = {gate,    x,       states, cotangent, d_gate, d_x,
-                        initial, epsilon, start,  end,       total};
-  drive<Pass, Segmented>(at, scratch, phase, p);
-}

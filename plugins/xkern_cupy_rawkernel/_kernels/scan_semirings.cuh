@@ -75,14 +75,24 @@ struct Max : Times {
 using MaxPlus = Max<Adding>;
 using MaxTimes = Max<Multiplying>;
 
+// log(1 + x) for x from 0 to 1, as 2 atanh(x / (2 + x)).
+DEVICE float log1p_of_fraction(float x) {
+  const float s = x * approx_rcp(2 + x), square = s * s;
+  float series = 2.0f / 13;
+#pragma unroll
+  for (int n = 11; n > 0; n -= 2) series = fmaf(series, square, 2.0f / n);
+  return s * series;
+}
+DEVICE double log1p_of_fraction(double x) { return log1p(x); }
+
 struct Log : Adding {
   template <class W, class T>
   static DEVICE W ratio(T a, T b) {
-    return a == b ? W(1) : fast_exp(-fabs(W(a - b)));
+    return fast_exp(a == b ? W(0) : -fabs(W(a - b)));
   }
   template <class W, class T>
   static DEVICE T plus(T a, T b) {
-    return (a > b ? a : b) + T(log1p(ratio<W>(a, b)));
+    return (a > b ? a : b) + T(log1p_of_fraction(ratio<W>(a, b)));
   }
   template <class T>
   static DEVICE Shares<T> shares(T a, T b) {
@@ -97,23 +107,27 @@ struct alignas(16) Map {
   double gain, value;
 };
 
+template <class Ring>
+DEVICE Map identity() {
+  return {Ring::kOne, Ring::zero()};
+}
+
 template <class Ring, class W>
-struct Maps {
-  // Beyond this gain, a real map may be the difference of two huge numbers where the loop's state
-  // stays small. It then gives NaN, which has the sequence run again step by step.
-  static constexpr double kMaxGain = 1 << 20;
+DEVICE Map then(Map first, Map second) {
+  const double gain = Ring::times(first.gain, second.gain);
+  if constexpr (kSame<Ring, Real>) return {gain, fma(second.gain, first.value, second.value)};
+  return {gain, Ring::template plus<W>(Ring::times(second.gain, first.value), second.value)};
+}
 
-  static DEVICE Map identity() { return {Ring::kOne, Ring::zero()}; }
-
-  static DEVICE Map then(Map first, Map second) {
-    const double gain = Ring::times(first.gain, second.gain);
-    if constexpr (kSame<Ring, Real>) return {gain, fma(second.gain, first.value, second.value)};
-    return {gain, Ring::template plus<W>(Ring::times(second.gain, first.value), second.value)};
+// The map of a run. Only a real value can cancel, and so gains from float64.
+template <class Ring, class W, int K>
+DEVICE Map summary(const W (&gain)[K], const W (&input)[K]) {
+  Map map = {gain[0], input[0]};
+  W value = input[0];
+#pragma unroll
+  for (int k = 1; k < K; ++k) {
+    map = then<Ring, W>(map, {gain[k], input[k]});
+    value = Ring::template plus<W>(Ring::times(gain[k], value), input[k]);
   }
-
-  static DEVICE Map then_checked(Map first, Map second) {
-    Map both = then(first, second);
-    if (kSame<Ring, Real> && fabs(second.gain) > kMaxGain) both.value = not_a_number<double>();
-    return both;
-  }
-};
+  return {map.gain, kSame<Ring, Real> ? map.value : value};
+}

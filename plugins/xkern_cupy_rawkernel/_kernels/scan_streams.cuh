@@ -16,14 +16,30 @@ struct Channel {
   }
 };
 
-// Steps `first` to `first + K - 1`. Bit k of `valid` says whether step `first + k` exists.
+// Steps `first` to `first + K - 1` of a sequence of `steps`.
 template <int K>
 struct Run {
-  i64 first;
-  u32 valid;
+  static constexpr u32 kAll = (1u << K) - 1;
+
+  u32 valid = kAll;   // Bit k says whether step `first + k` exists.
+  bool ends = false;  // Whether the sequence's last step is among them.
+
+  DEVICE Run(i64 first, i64 steps) {
+    if (first >= 0 && steps - first > K) return;
+    valid = steps <= first ? 0 : kAll >> (K - min(steps - first, i64(K)));
+    if (first < 0) valid &= kAll << -first;
+    ends = valid && steps - first <= K;
+  }
 
   DEVICE bool has(int k) const { return valid >> k & 1; }
-  DEVICE bool whole() const { return valid == (1u << K) - 1; }
+  DEVICE bool whole() const { return valid == kAll; }
+
+  // Puts `padding` at the steps that do not exist.
+  template <class W>
+  DEVICE void pad(W (&values)[K], W padding) const {
+#pragma unroll
+    for (int k = 0; k < K; ++k) values[k] = has(k) ? values[k] : padding;
+  }
 };
 
 template <int Bytes>
@@ -54,8 +70,8 @@ DEVICE To bits_as(From x) {
   return y;
 }
 
-// One channel of an array with N values of type T at each step. Vectors run along time if N is 1,
-// and otherwise across a step's values. Whether they can be used is decided for each run.
+// One channel of an array with N values of type T at each step, at the start of a run. Vectors lie
+// along time if N is 1, and otherwise across a step's values.
 template <class T, int K, int N>
 class Stream {
   using Element = typename Bits<sizeof(T)>::Type;
@@ -73,29 +89,33 @@ class Stream {
     bool packed;
   };
 
-  DEVICE Stream(void* address, const Array& array, const Channel& channel)
-      : base_(static_cast<T*>(address) + channel.in(array)), array_(array) {}
+  // Runs are a multiple of K apart, so either all are aligned or none is.
+  DEVICE Stream(void* address, const Array& array, const Channel& channel, i64 first)
+      : start_(static_cast<T*>(address) + channel.in(array) + first * array.step), array_(array) {
+    const bool dense = N == 1 ? array.step == 1 || array.step == -1
+                              : array.level == 1 && array.step * sizeof(T) % kAlignment == 0;
+    vectors_ = kVectors && dense && u64(piece_at(0)) % kAlignment == 0;
+  }
 
-  DEVICE Fetched fetch(const Run<K>& run) const {
+  DEVICE void skip(int steps) { start_ += steps * array_.step; }
+
+  // Gives zeros for steps that do not exist, and for all unless `wanted`.
+  DEVICE Fetched fetch(const Run<K>& run, bool wanted = true) const {
     Fetched raw;
-    const T* start = base_ + run.first * array_.step;
-    raw.packed = fits(run, start);
+    raw.packed = wanted && run.whole() && vectors_;
     if (raw.packed) {
 #pragma unroll
       for (int piece = 0; piece < K * N / kWidth; ++piece) {
-        const auto vector = *reinterpret_cast<const Vector<Word, kWords>*>(at(start, piece));
+        const auto vector = *reinterpret_cast<const Vector<Word, kWords>*>(piece_at(piece));
 #pragma unroll
         for (int n = 0; n < kWords; ++n) raw.words[piece * kWidth + n] = vector.at[n];
       }
-      return raw;
-    }
-#pragma unroll
-    for (int k = 0; k < K; ++k, start += array_.step) {
-#pragma unroll
-      for (int n = 0; n < N; ++n) {
-        const auto* p = reinterpret_cast<const Element*>(start + n * array_.level);
-        raw.words[k * N + n] = run.has(k) ? *p : 0;
-      }
+    } else if (N == 1 && wanted && run.whole()) {
+      each_element([&](int k, int, T* p) { raw.words[k] = *reinterpret_cast<Element*>(p); });
+    } else {
+      each_element([&](int k, int n, T* p) {
+        raw.words[k * N + n] = wanted && run.has(k) ? *reinterpret_cast<Element*>(p) : 0;
+      });
     }
     return raw;
   }
@@ -113,8 +133,7 @@ class Stream {
 
   template <class W>
   DEVICE void write(const Run<K>& run, const W (&values)[K][N]) const {
-    T* start = base_ + run.first * array_.step;
-    if (fits(run, start)) {
+    if (run.whole() && vectors_) {
       const bool flipped = N == 1 && array_.step < 0;
 #pragma unroll
       for (int piece = 0; piece < K * N / kWidth; ++piece) {
@@ -124,31 +143,34 @@ class Stream {
           const int i = piece * kWidth + n;
           vector.at[n] = convert<T>(flipped ? values[K - 1 - i / N][0] : values[i / N][i % N]);
         }
-        *reinterpret_cast<decltype(vector)*>(const_cast<T*>(at(start, piece))) = vector;
+        *reinterpret_cast<decltype(vector)*>(piece_at(piece)) = vector;
       }
-      return;
-    }
-#pragma unroll
-    for (int k = 0; k < K; ++k, start += array_.step) {
-#pragma unroll
-      for (int n = 0; n < N; ++n) {
-        if (run.has(k)) store(start + n * array_.level, values[k][n]);
-      }
+    } else if (N == 1 && run.whole()) {
+      each_element([&](int k, int, T* p) { store(p, values[k][0]); });
+    } else {
+      each_element([&](int k, int n, T* p) {
+        if (run.has(k)) store(p, values[k][n]);
+      });
     }
   }
 
-  DEVICE T element(i64 step, int n) const { return base_[step * array_.step + n * array_.level]; }
+  // Value n of the first step after the run.
+  DEVICE T beyond(int n) const { return start_[K * array_.step + n * array_.level]; }
 
  private:
-  DEVICE const T* at(const T* start, int piece) const {
-    if constexpr (N == 1) return array_.step < 0 ? start - (K - 1) : start;
-    return start + piece * array_.step;
+  DEVICE T* piece_at(int piece) const {
+    if constexpr (N == 1) return array_.step < 0 ? start_ - (K - 1) : start_;
+    return start_ + piece * array_.step;
   }
 
-  DEVICE bool fits(const Run<K>& run, const T* start) const {
-    const bool dense = N == 1 ? array_.step == 1 || array_.step == -1
-                              : array_.level == 1 && array_.step * sizeof(T) % kAlignment == 0;
-    return kVectors && dense && run.whole() && u64(at(start, 0)) % kAlignment == 0;
+  template <class Visit>
+  DEVICE void each_element(Visit visit) const {
+    T* step = start_;
+#pragma unroll
+    for (int k = 0; k < K; ++k, step += array_.step) {
+#pragma unroll
+      for (int n = 0; n < N; ++n) visit(k, n, step + n * array_.level);
+    }
   }
 
   static DEVICE Word unpack(const Fetched& raw, int i) {
@@ -156,6 +178,7 @@ class Stream {
     return raw.words[i - n + n / kPerWord] >> 8 * sizeof(T) * (n % kPerWord);
   }
 
-  T* base_;
+  T* start_;
   const Array& array_;
+  bool vectors_;
 };

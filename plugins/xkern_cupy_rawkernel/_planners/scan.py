@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 
@@ -51,26 +52,24 @@ def plan(spec: Spec) -> Plan | Decline:
     tiling = problem.tiling(_THREADS, steps, blocks, spec.max_memory)
     dtypes = {name: array.dtype for name, array in arrays.items()}
     kernel = _kernel(problem, spec.working, steps, dtypes, tiling.segments > 1)
-    constants = (
+    sizes = (
         *(problem.channels, *problem.batch[1:], problem.steps),
         *(tiling.lanes.bit_length() - 1, tiling.slots.bit_length() - 1),
         *(tiling.segments, tiling.segment_steps, tiling.slack),
-        *(_fields(arrays.get(name)) for name in _ARRAYS),
     )
-    pick = operator.itemgetter(*(arrays.get(name, problem.written).position for name in _ARRAYS))
-    phases = [
-        (
-            phase,
-            gpu.bind(
-                kernel, grid=grid, block=_THREADS, pointers=len(_ARRAYS) + 2, constants=[constants]
-            ),
-        )
+    fields = tuple(_fields(arrays.get(name)) for name in _ARRAYS)
+    bind = functools.partial(
+        gpu.bind, kernel, block=_THREADS, pointers=len(_ARRAYS) + 1, record=True
+    )
+    launches = [
+        bind(grid=grid, constants=[(sizes, phase, fields)])
         for phase, grid in tiling.phases(problem.order)
     ]
+    pick = operator.itemgetter(*(arrays.get(name, problem.written).position for name in _ARRAYS))
 
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        for phase, launch in phases:
-            launch(stream, *pick(addresses), scratch, phase)
+        for launch in launches:
+            launch(stream, *pick(addresses), scratch)
 
     return Plan(run, tiling.scratch_bytes, tiling.describe(steps))
 
