@@ -11,7 +11,7 @@ import xkern
 from support.cuda_emulator import AMPERE, HOPPER, TURING, emulating, needs_emulator
 from xkern._primitives.pairs import Profile
 from xkern.testing import Target
-from xkern.testing._pair_problems import make_problem
+from xkern.testing._pair_problems import Problem, make_problem
 from xkern_cupy_rawkernel import _pair_methods, _pair_plan
 
 GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
@@ -86,6 +86,19 @@ def test_kernels_meet_the_bound(target, prepared, case):
 @cases(ONLY_ON_A_GPU)
 def test_long_segments_meet_the_bound(prepared, case):
     verify(Target("cupy-rawkernel", "cupy", "cuda"), *case)
+
+
+@pytest.mark.parametrize("dominant", [False, True], ids=["equal", "dominant"])
+def test_the_expansion_at_the_edge_of_its_rule(target, prepared, dominant):
+    """Duplicates whose products are all positive, so that tensor cores truncate all one way."""
+    x = np.ones((128, 64)) * np.linspace(0.2, 0.245, 128)[:, None]
+    if dominant:
+        x = np.ones((128, 64)) * np.logspace(-14, -9, 128, base=2)[:, None]
+        x[:, 0] = 1.8
+    x = np.stack([x, -x], axis=1).reshape(1, 256, 64)
+    operands = [x, x, np.ones((1, 1)), *[None] * 4, np.ones((1, 256, 1)), None, None]
+    operands = [None if x is None else x.astype(np.float32) for x in operands]
+    Problem("matmul", GAUSSIAN, operands, "float32", "float32").verify(target)
 
 
 def test_windows_under_a_budget(target, prepared):

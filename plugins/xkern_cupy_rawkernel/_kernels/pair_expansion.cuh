@@ -31,6 +31,7 @@ struct Expansion : Repairs<Profile, Steps, Single> {
   };
 
   u8* const shared;
+  const float trust;
   float row_norm[2], row_scale[2];
   // Columns whose norm is at most this need no check against any of the warp's rows.
   float safe_norm;
@@ -40,14 +41,15 @@ struct Expansion : Repairs<Profile, Steps, Single> {
   float weight_scale[2], weight_sums[2] = {};
   Outputs moments = {};
 
-  DEVICE Expansion(const Task& task, const P&, u8* shared) : Base(task), shared(shared) {
+  DEVICE Expansion(const Task& task, const P&, u8* shared)
+      : Base(task), shared(shared), trust(Single ? 1 : leeway(task.p.features)) {
     float room = infinity<float>();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const i64 point = this->first_row() + own_row(r);
       row_norm[r] = in_scratch<float>(task.w, task.p.packed[kX].norms)[point];
       row_scale[r] = in_scratch<float>(task.w, task.p.packed[kX].scales)[point];
-      const float slack = Exact ? P::kSlack : infinity<float>();
+      const float slack = Exact ? P::kSlack * trust : infinity<float>();
       room = row_norm[r] == row_norm[r] ? min(room, slack - row_norm[r]) : -1;
     }
     safe_norm = -warp_max(-room);
@@ -185,8 +187,8 @@ struct Expansion : Repairs<Profile, Steps, Single> {
   }
 
   // False also for NaN, which is how a point out of range shows.
-  static DEVICE bool is_sound(float s, float both) {
-    return Exact && !P::kDot ? expansion_holds<P>(s, both) : s == s;
+  DEVICE bool is_sound(float s, float both) const {
+    return Exact && !P::kDot ? expansion_holds<P>(s, both, trust) : s == s;
   }
 
   // Returns whether all of this thread's pairs are sound.

@@ -63,8 +63,8 @@ __global__ void __launch_bounds__(kSurveyThreads)
     s = fma(a - b, a - b, s), both = fma(a, a, fma(b, b, both));
   }
   s = warp_sum<4>(s), both = warp_sum<4>(both);
-  const bool fails =
-      !(both < 0x1p100f && (expansion_holds<P>(s, both) || surely_vanishes<P>(s, both)));
+  const bool fails = !(both < 0x1p100f && (expansion_holds<P>(s, both, leeway(p.features)) ||
+                                           surely_vanishes<P>(s, both)));
   const int failures = __syncthreads_count(fails && lane == 0);
   if (threadIdx.x == 0) in_scratch<int>(w, p.verdicts)[blockIdx.x] = failures <= limit;
 }

@@ -3,10 +3,14 @@
 
 #include "pair_profiles.cuh"
 
+// The bound grows with the root of the number of features. The error of sums that start afresh in
+// each chunk hardly does, so beyond 64 features they may cancel this much further.
+DEVICE float leeway(i64 features) { return min(max(approx_sqrt(features) / 8, 1.0f), 4.0f); }
+
 // Whether an expanded s is accurate enough, given the sum of the two squared norms.
 template <class P>
-DEVICE bool expansion_holds(float s, float both) {
-  return fma(s, 2.0f, -both) >= -P::kSlack;
+DEVICE bool expansion_holds(float s, float both, float leeway) {
+  return fma(s, 2 * leeway, -both) >= -P::kSlack * leeway;
 }
 
 // Whether a pair is too far apart to matter, even with the most that the expansion may have lost.

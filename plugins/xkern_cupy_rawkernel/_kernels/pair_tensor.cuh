@@ -213,8 +213,14 @@ DEVICE void multiply_fragments(float* d, const A (&high)[N][4], const A (&low)[N
     mma_twice(d, low[n], kept[n]);
     mma_twice(d, high[n], rest);
   }
+  // These cards may keep one bit less of each term than Hopper, so each large step starts afresh.
 #pragma unroll
-  for (int n = 0; n < N; ++n) mma_twice(d, high[n], kept[n]);
+  for (int n = 0; n < N; ++n) {
+    float step[8] = {};
+    mma_twice(step, high[n], kept[n]);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) d[e] += step[e];
+  }
 }
 
 // Where a lane points when `load_matrices` takes 16 lines from two neighbouring slabs.
