@@ -5,6 +5,7 @@ import pytest
 # JAX would otherwise take most of the GPU's memory from the other libraries.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import xkern
 from xkern._interop.streams import device_names
 
 
@@ -28,3 +29,12 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"--require-gpu forbids this skip: {report.longrepr}"
     return report
+
+
+@pytest.fixture
+def on(target):
+    """The test's target, whose backend runs every call in the test."""
+    from support.targets import require
+
+    with xkern.options(backend=require(target).backend), target.precision():
+        yield target
