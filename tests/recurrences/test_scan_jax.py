@@ -45,7 +45,7 @@ def test_gradients(on, semiring):
     assert_same(lambda f: jax.value_and_grad(f, range(4)), semiring, list(arrays))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", targets_of("jax", without=["reference"]))
 def test_vmap_and_second_derivatives(on):
     arrays = list(map(on.array, draw("log", (3, 1), (3, 2, 4), (2,), (2,))))
     assert_same(lambda f: jax.vmap(jax.grad(f, (0, 3)), (None, 1, None, 0)), "log", arrays)

@@ -21,6 +21,8 @@ from xkern._primitives.scan_semirings import SEMIRINGS
 
 _SCAN_NAMES = ("gate", "x", "initial")
 _RRNN_NAMES = ("u", "initial", "epsilon")
+# Higher orders may be composed of scans, which takes arrays that have arithmetic.
+_FUSED_ORDERS = 32
 
 
 def linear_scan(
@@ -95,6 +97,8 @@ def _rrnn(
         raise TypeError("u is None; expected an array of shape (..., 2q)")
     args = gather(_RRNN_NAMES, (u, initial, epsilon), options)
     call = _rrnn_call(args.shapes, args.dtype, args.working, *_settings(axis, reverse, name))
+    if not args.library.has_namespace and args.arrays[0].shape[-1] > 2 * _FUSED_ORDERS:
+        args = gather(_RRNN_NAMES, (u, initial, epsilon), options, arithmetic=True)
     states, last = run(call, args.arrays, args.options)
     if states.shape[axis] == 0:
         last = _unchanged_state(args, call, tuple(last.shape))

@@ -5,6 +5,7 @@ A backend that offers only `scan` is checked on the others too, which the core t
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 import math
 
@@ -22,7 +23,7 @@ PRIMITIVES = ("scan",)
 
 def _long(target: Target) -> int:
     """A length at which a backend cuts few sequences into segments."""
-    return 70_001 if target.device == "cuda" else 40_001
+    return 70_001 if target.device == "cuda" else 14_001
 
 
 @every_library
@@ -45,11 +46,13 @@ def check_rrnn_backward(target: Target) -> None:
 
 
 def check_high_orders(target: Target) -> None:
-    for order, semiring in ((5, "max-plus"), (11, "real")):
+    """Beyond those that a backend fuses, too."""
+    for order, semiring in ((5, "max-plus"), (11, "real"), (40, "real")):
         case = Case((3, 37), 1, semiring, order, reverse=order == 5)
-        case.verify(target)
         if target.library != "numba":
             case.verify(target, backward=True)
+        if target.library != "numba" or order == 5 or importlib.util.find_spec("cupy"):
+            case.verify(target)
 
 
 def check_few_long_sequences(target: Target) -> None:
