@@ -77,6 +77,8 @@ class Primitive:
     compose: Callable[[Composition, Sequence[Array | None]], Sequence[Array]] | None = None
     """In place of `reference`: its results from other primitives. This runs whenever no backend
     takes the primitive whole, also if one was named, as the name passes on to the inner calls."""
+    least_memory: Callable[[Spec], int] = lambda spec: 0
+    """The budget below which `compose` refuses arrays that are on the computing device."""
     derivative: Callable[[Backward], Sequence[Labelled | None]] | None = None
     """Its gradients, made of primitives. Without it, differentiating raises."""
     reads_results: Callable[[Call], bool] = lambda call: True

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from xkern._call import Call, Composition
-from xkern._contract import ArrayPlan, Backend, Decline, Device, FrozenMap, Plan, Spec
+from xkern._contract import Array, ArrayPlan, Backend, Decline, Device, FrozenMap, Plan, Spec
 from xkern._dtypes import ITEMSIZE
 from xkern._errors import BackendError, BudgetError
 from xkern._explain import Explained, Explanation
@@ -93,6 +93,17 @@ def _targets(options: Options, device: Device) -> tuple[Device, ...]:
             "streamed; move the arrays, or leave out device"
         )
     return wanted
+
+
+def local_budget(library: Library, like: Array, options: Options) -> int | None:
+    """The bound on the arrays that an operation makes beside `like`, between its primitives.
+
+    There is none if they are lazy, or stay on the host while the budget is another device's.
+    """
+    if options.max_memory is None or library.lazy:
+        return None
+    device = library.device(like)
+    return None if device.kind == "cpu" and _targets(options, device) else options.max_memory
 
 
 def check_backend(options: Options) -> None:

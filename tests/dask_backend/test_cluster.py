@@ -33,6 +33,9 @@ def test_operations_and_user_functions_reach_the_workers(client):
         lambda a, c: xkern.linear_scan(0.5, a, axis=0),
         lambda a, c: xkern.kernel_matmul(k, c, a, a[:, 0]),
         lambda a, c: hypot.reduce(a, axis=1),
+        lambda a, c: (
+            xkern.sinkhorn(a, None, c**2, eps=1, rho=1, n_iter=2, backend="reference").cost
+        ),
     ]:
         # Once called here, a function holds compiled code, which must not hinder its journey.
         expected = operation(A, C)

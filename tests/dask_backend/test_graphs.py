@@ -5,6 +5,7 @@ import pytest
 from hypothesis import strategies as st
 
 import xkern
+from support.large_transport import COSTS, every_result
 from support.targets import EXAMPLES
 from xkern.testing import Target
 from xkern.testing._drawing import for_all, generators
@@ -124,6 +125,39 @@ def test_a_batch_of_transport_problems_is_solved_chunk_by_chunk():
     np.testing.assert_allclose(got.value.compute(), expected.value, atol=1e-8)
     np.testing.assert_allclose(got.cost.compute(), expected.cost, atol=1e-8)
     np.testing.assert_allclose(got.plan().compute(), expected.plan(), atol=1e-8)
+
+
+@pytest.mark.parametrize("kind", COSTS)
+def test_every_transport_result_is_lazy(kind):
+    with dask.config.set(scheduler=lambda *args, **keywords: pytest.fail("it computed")):
+        lazy = every_result(kind, lambda x: da.from_array(x, [n // 2 + 1 for n in x.shape]))
+    for got, expected in zip(dask.compute(*lazy), every_result(kind, np.asarray), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-7, strict=True)
+
+
+def test_a_cost_that_must_be_symmetric_and_is_not_gives_nan():
+    cost, h = da.from_array(RNG.random((4, 4)), 2), da.full((2, 4), 0.25)
+    assert np.isnan(xkern.sinkhorn_divergence(cost, h, h, eps=1.0).compute()).all()
+    assert np.isnan(xkern.barycenter(cost, h, eps=1.0, debias=True).histogram.compute()).all()
+
+
+def test_a_budget_for_each_block_adds_no_tasks():
+    x, costs = da.ones((10**6, 3), chunks=(10**5, 3)), da.ones((8, 4000, 4000), chunks=(1, -1, -1))
+    for call in [
+        lambda **more: xkern.exp_cost_sum(x, **more),
+        lambda **more: xkern.kernel_normal_matmul(K, x, x[:9], x[:9], **more),
+        lambda **more: xkern.sinkhorn(costs, eps=1.0, **more).plan(),
+    ]:
+        assert len(call(max_memory="1MB").dask) == len(call().dask) < 500
+
+
+def test_a_broadcast_gate_costs_a_few_tasks_for_each_chunk():
+    def scan(length):
+        gate = da.broadcast_to(da.ones(()), (length,))
+        return xkern.linear_scan(gate, da.ones(length, chunks=length // 10))
+
+    assert len(scan(10**12).dask) <= 6 * 10 + 3
+    np.testing.assert_array_equal(scan(100).compute(), np.arange(1, 101))
 
 
 def test_sums_are_trees_of_few_tasks():

@@ -12,3 +12,18 @@ def device(request, monkeypatch):
     _dispatch._runners.clear()
     yield request.param
     _dispatch._runners.clear()
+
+
+@pytest.fixture
+def uploads(device, monkeypatch):
+    """The number of elements in each array that has crossed the bus to the device."""
+    from xkern._streaming.pipeline import Pipeline
+
+    sizes, upload = [], Pipeline.upload
+
+    def counted(self, source, dtype):
+        sizes.append(source.values.size)
+        return upload(self, source, dtype)
+
+    monkeypatch.setattr(Pipeline, "upload", counted)
+    return sizes

@@ -88,3 +88,17 @@ def test_arrays_larger_than_the_ring_cross_a_slow_bus_intact(torch, threads):
 def test_gpu_arrays_do_not_move(torch):
     with pytest.raises(ValueError, match="only host arrays are streamed"):
         xkern.exp_matmul(torch.zeros(2, 3, device="cuda"), device="cpu")
+
+
+@pytest.mark.parametrize("budget", [8 << 20, 24 << 20, 200 << 20])
+def test_a_solver_stays_within_the_budget(torch, budget):
+    cost, points = RNG.random((2000, 2000), np.float32), RNG.random((2, 20_000, 3), np.float32)
+    stack = np.full((3, 2000), 1 / 2000, np.float32)
+    for solve in [
+        lambda **more: xkern.sinkhorn(cost, eps=0.5, **more).cost,
+        lambda **more: xkern.sinkhorn(xkern.PointCloud(*points), eps=0.5, n_iter=2, **more).map(),
+        lambda **more: xkern.barycenter(cost, stack, eps=0.5, n_iter=2, **more).histogram,
+    ]:
+        got, used = peak(torch, lambda: solve(device="cuda", max_memory=budget))  # noqa: B023
+        assert used <= budget
+        np.testing.assert_allclose(got, solve(device="cuda"), rtol=1e-3)

@@ -193,6 +193,57 @@ def test_after_an_error_nothing_is_held_and_the_next_call_works(device, error, c
     np.testing.assert_allclose(xkern.exp_matmul(a, **keywords), np.exp(-a).sum(1), rtol=1e-5)
 
 
+def test_a_cached_plan_yields_when_free_memory_has_fallen(device, uploads, monkeypatch):
+    a = normal(900, 400)
+    xkern.exp_matmul(a, device=device)
+    assert uploads == [a.size]
+    monkeypatch.setattr("xkern._streaming.schedule.default_budget", lambda devices: 600_000)
+    np.testing.assert_allclose(xkern.exp_matmul(a, device=device), np.exp(-a).sum(1), rtol=1e-5)
+    assert max(uploads[1:]) * a.itemsize < 600_000
+
+
+def test_a_read_only_file_streams_once(device, uploads, tmp_path):
+    np.save(tmp_path / "a.npy", normal(400, 900).T)
+    a = np.load(tmp_path / "a.npy", mmap_mode="r")
+    got = xkern.exp_matmul(a[::-1], device=device, max_memory=600_000)
+    np.testing.assert_allclose(got, np.exp(-a[::-1]).sum(1), rtol=1e-5)
+    assert len(uploads) > 2 and sum(uploads) == a.size
+
+    def call(budget):
+        return xkern.exp_cost_sum(a[:5, :7] ** 2, device=device, max_memory=budget)
+
+    np.testing.assert_allclose(call(least_budget(call)), call(None), rtol=1e-5)
+
+
+@xkern.vectorize(identity=0)
+def add(x, y):
+    return x + y
+
+
+@xkern.guvectorize("(n)->(),(n)")
+def centred(x, mean, rest):
+    mean[0] = 0
+    for value in x:
+        mean[0] += value / len(x)
+    for at in range(len(x)):
+        rest[at] = x[at] - mean[0]
+
+
+def test_user_functions(device):
+    x = RNG.integers(0, 9, (300, 256)).astype(float)
+    keywords = {"device": device, "max_memory": 300_000}
+    assert tiles(add.reduce, x, axis=None, **keywords) > 2
+    assert add.reduce(x, axis=None, initial=5, **keywords) == x.sum() + 5
+    np.testing.assert_array_equal(add.accumulate(x, axis=1, **keywords), x.cumsum(1))
+    mean, rest = centred(x, **keywords)
+    np.testing.assert_array_equal(mean, x.mean(1))
+    np.testing.assert_array_equal(rest, x - mean[:, None])
+    mean, rest = centred(x[:, :0], **keywords)
+    assert rest.shape == (300, 0) and mean.tolist() == [0] * 300
+    expected = x + x[0]
+    np.testing.assert_array_equal(add(x, x[0].copy(), out=x, **keywords), expected)
+
+
 def test_an_absent_device_is_named():
     pytest.importorskip("torch")
     with pytest.raises(ValueError, match="device is 'cuda:99', but torch sees"):

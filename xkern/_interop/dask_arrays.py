@@ -23,6 +23,7 @@ class Dask(Library):
     title = "Dask"
     addressable = False
     mutable = False
+    lazy = True
 
     @property
     def xp(self) -> Any:

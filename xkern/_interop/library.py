@@ -27,6 +27,8 @@ class Library:
     """Whether kernels can reach its arrays' memory."""
     mutable = True
     has_namespace = True
+    lazy = False
+    """Whether its arrays are graphs of blocks, to each of which the options apply."""
 
     @property
     def xp(self) -> Any:

@@ -17,6 +17,7 @@ from xkern._ops.shapes import broadcast_batches, cached_by_shape
 from xkern._options import OptionKeywords, Options
 from xkern._output import Output, deliver
 from xkern._primitives.exp_dot import exp_dot_call
+from xkern._routing import local_budget
 
 _NAMES = ("a", "c", "d", "u")
 _SIGNS = (1, -1, 1)
@@ -108,7 +109,7 @@ def _cost_sum(options: Options, a: Any, c: Any, d: Any, out: Any) -> Array:
     operands = (c, a, d, None, a, None)
     ((*batch, n),) = rows.result_shapes(None if x is None else x.shape for x in operands)
     output = None if out is None else Output(args, out, tuple(batch), args.dtype)
-    budget = args.options.max_memory
+    budget = local_budget(args.library, args.like, args.options)
     row_bytes = math.prod(batch) * ITEMSIZE[args.working]
     # Half of a budget holds the row sums, and half is for the kernels.
     half = None if budget is None else budget // 2
@@ -123,8 +124,11 @@ def _cost_sum(options: Options, a: Any, c: Any, d: Any, out: Any) -> Array:
     except BudgetError as error:
         row = args.library.empty((*(1 for _ in batch), n), args.working, args.like)
         others = ((rows, operands), (total, (None, None, None, row, None, None)))
-        least = max(error.least, *(least_budget(call, arrays, args.options) for call, arrays in others))
-        raise BudgetError(budget, "exp_cost_sum", 2 * least) from None
+        least = max(
+            error.least, *(least_budget(call, arrays, args.options) for call, arrays in others)
+        )
+        least *= 1 if half is None else 2
+        raise BudgetError(options.max_memory, "exp_cost_sum", least) from None
 
 
 def _cost_in_pieces(args: Arguments, rows: Call, total: Call, row_bytes: int) -> Array:

@@ -21,6 +21,7 @@ from xkern._options import OptionKeywords, Options
 from xkern._output import Output, deliver
 from xkern._primitives.pairs import Profile, matmul_call, matrix_call
 from xkern._primitives.pairs_derivative import EXCHANGE
+from xkern._routing import local_budget
 from xkern.kernels import Kernel
 
 if TYPE_CHECKING:
@@ -220,12 +221,12 @@ class _NormalProduct:
         self.tail = (sizes["columns"],) if self.columns else ()
         self.shape = (*self.batch, sizes["j"], *self.tail)
         self.rows = sizes["i"]
-        # Half of a budget holds K v and K v + w, unless they stay on the host of a streamed call.
-        budget = args.options.max_memory
-        kinds = {device.kind for device in args.options.device or ()}
-        streamed = bool(kinds - {args.library.device(args.like).kind})
-        self.share = None if budget is None or streamed else budget // 2
-        self.options = args.options._replace(max_memory=budget if streamed else self.share)
+        # Half of a budget holds K v and K v + w.
+        budget = local_budget(args.library, args.like, args.options)
+        self.share = None if budget is None else budget // 2
+        self.options = args.options._replace(
+            max_memory=args.options.max_memory if budget is None else self.share
+        )
         self.row_bytes = 2 * math.prod((*self.batch, *self.tail)) * ITEMSIZE[args.working]
 
     def deliver(self, out: Any) -> Array:

@@ -37,21 +37,32 @@ def plan(spec: Spec) -> Plan | Decline:
     devices = [resolve_device(target) for target in spec.targets]
     sharers = max(map(devices.count, devices))
     tiling = Tiling(spec, primitive.cuts(spec.params))
-    budget = _default_budget(devices) if spec.max_memory is None else spec.max_memory
+    budget = default_budget(devices) if spec.max_memory is None else spec.max_memory
     share = budget // sharers
     tiles = list(tiling.shrinking())
     for tile in _by_preference(tiling, tiles, share, len(devices)):
         job = _job(tiling, tile, share - tiling.held_bytes(tile))
         with contextlib.suppress(BudgetError):
             inner = _explain(job, devices[0])
-            break
+            # A composition allocates for itself, so its explanation counts no scratch.
+            own = primitive.least_memory(spec) if inner.backend == REFERENCE else 0
+            if own <= share - tiling.held_bytes(tile):
+                break
     else:
         least = sharers * _least_share(tiling, min(tiles, key=tiling.held_bytes), devices[0])
         return Decline(f"its smallest tile needs {least} bytes", least)
     if inner.backend == REFERENCE and primitive.compose and "carried" in spec.roles.values():
         return Decline("its parts can be cut in time, so they are streamed one by one")
 
+    needed = sharers * (tiling.held_bytes(tile) + max(inner.scratch_bytes, own))
+
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        # Plans are cached, and the current device and its free memory may have changed since.
+        moved = devices != [resolve_device(target) for target in spec.targets]
+        stale = moved or (spec.max_memory is None and default_budget(devices) < needed)
+        if stale and isinstance(fresh := plan(spec), Plan):
+            fresh.run(addresses, scratch, stream)
+            return
         pairs = zip((*spec.operands, *spec.results), addresses, strict=True)
         arrays = [layout and _host_array(layout, address) for layout, address in pairs]
         _run(job, devices, arrays)
@@ -62,10 +73,10 @@ def plan(spec: Spec) -> Plan | Decline:
         f"{count} tile{'s' * (count != 1)} of {shape} on {', '.join(map(str, devices))}, moving "
         f"{tiling.moved_bytes(tile)} bytes; each runs on {inner.backend}: {inner.description}"
     )
-    return Plan(run, sharers * (tiling.held_bytes(tile) + inner.scratch_bytes), description)
+    return Plan(run, needed, description)
 
 
-def _default_budget(devices: Sequence[Device]) -> int:
+def default_budget(devices: Sequence[Device]) -> int:
     """Half of what is free, which leaves room for the allocator's fragments."""
     return min(free_bytes(d) // 2 if d.kind == "cuda" else _AMPLE_BYTES for d in devices)
 
@@ -128,8 +139,10 @@ def _sent_view(layout: Layout, shape: Sequence[int], tiling: Tiling) -> View:
 def _host_array(layout: Layout, address: int) -> HostArray:
     """The memory at `address`, with length 1 along the axes that share it."""
     dtype = storage_dtype(layout.dtype)
-    first = np.asarray((ctypes.c_uint8 * dtype.itemsize).from_address(address)).view(dtype)
     shape = [n if s else min(n, 1) for n, s in zip(layout.shape, layout.strides, strict=True)]
+    if 0 in shape:
+        return HostArray(np.empty(shape, dtype), layout.dtype)
+    first = np.asarray((ctypes.c_uint8 * dtype.itemsize).from_address(address)).view(dtype)
     strides = [stride * dtype.itemsize for stride in layout.strides]
     return HostArray(as_strided(first, shape, strides), layout.dtype)
 

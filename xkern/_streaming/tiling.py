@@ -88,7 +88,7 @@ class Tiling:
     def _badness(self, tile: Tile) -> float:
         """Memory counts most, then traffic, and then short runs, which are slow to stage."""
         arrays = [*zip(self.spec.operands, self.spec.operand_axes, strict=True), *self._results]
-        volume = scattered = 0.0
+        volume = scattered = 1.0
         for layout, axes in arrays:
             if layout:
                 size = _size(tile, _varying(layout, axes)) * ITEMSIZE[layout.dtype]
@@ -100,7 +100,7 @@ class Tiling:
     def _run_bytes(self, tile: Tile, layout: Layout, axes: tuple[str, ...]) -> int:
         run = ITEMSIZE[layout.dtype]
         for _, axis in sorted((abs(s), a) for s, a in zip(layout.strides, axes, strict=True) if s):
-            run *= tile[axis]
+            run *= max(tile[axis], 1)
             if tile[axis] < self.spec.sizes[axis]:
                 break
         return run

@@ -38,6 +38,7 @@ def composed(
         operand_axes=operands,
         result_axes=results,
         compose=compose,
+        least_memory=lambda spec: _least_budget(2 * _vector_bytes(spec), depth),
         **more,
     )
 
@@ -77,10 +78,12 @@ def _in_chunks(
     if budget is None:
         return body(context, spec, batch, [x for x, _ in pairs])
 
+    # The vectors of a streamed problem stay on the host, and the budget is all the kernels'.
     each = 2 * _vector_bytes(spec)
-    least = max(each, _SHARE * _LEAST_SHARE) * _SHARE ** (depth - 1)
-    if budget < least:
+    if budget < (least := _least_budget(0, 1) if spec.targets else _least_budget(each, depth)):
         raise BudgetError(budget, spec.primitive, least)
+    if spec.targets:
+        return body(context, spec, batch, [x for x, _ in pairs])
     context = context._replace(options=inner.options._replace(max_memory=budget // _SHARE))
     size, parts = budget // each, []
     try:
@@ -94,6 +97,10 @@ def _in_chunks(
     except BudgetError as error:
         raise BudgetError(budget, spec.primitive, _SHARE * error.least) from None
     return parts[0] if len(parts) == 1 else [xp.concat(x) for x in zip(*parts, strict=True)]
+
+
+def _least_budget(vector_bytes: int, depth: int) -> int:
+    return int(max(vector_bytes, _SHARE * _LEAST_SHARE) * _SHARE ** (depth - 1))
 
 
 def _with_whole_axes(xp: Any, x: Array, axes: tuple[str, ...], spec: Spec) -> Array:

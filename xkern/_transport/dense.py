@@ -62,7 +62,7 @@ class Matrix(abc.ABC):
             on_host = context.library.device(context.like).kind == "cpu"
             budget = _HOST_TILE_BYTES if on_host else _DEVICE_TILE_BYTES
         row_bytes = math.prod(batch) * m * ITEMSIZE[context.working] * _COPIES
-        if n * row_bytes <= budget:
+        if context.library.lazy or n * row_bytes <= budget:
             yield slice(0, n)
             return
         height = max(1, budget // row_bytes)
@@ -135,17 +135,17 @@ class ArrayCost(Matrix, Cost):
     def self_costs(self) -> tuple[Cost, Cost]:
         return self, self
 
-    def is_symmetric(self) -> bool:
+    def is_symmetric(self) -> Array:
         """To within the rounding of distances that were formed by a matrix product."""
         xp, mirror = self.context.xp, ArrayCost(self.context, self.transposed().arrays, None)
         least, greatest = self.bounds()
         coarse = self.context.library.dtype(self.arrays[0]) in ("float16", "bfloat16")
         slack = (2**-6 if coarse else 2**-12) * xp.maximum(xp.abs(least), xp.abs(greatest))
+        differs = False
         for rows in self.windows():
             x, y = (cost.rows(rows.start, rows.stop) for cost in (self, mirror))
-            if xp.any(xp.abs(x - y) > slack[..., None, None]):
-                return False
-        return True
+            differs = xp.any(xp.abs(x - y) > slack[..., None, None]) | differs
+        return xp.logical_not(differs)
 
     def bounds(self) -> tuple[Array, Array]:
         context, xp = self.context, self.context.xp
