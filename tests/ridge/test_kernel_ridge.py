@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import xkern
-from xkern.kernels import Gaussian, Laplacian, Linear, Sigmoid
+from xkern.kernels import Gaussian, Laplacian, Linear, Polynomial, Sigmoid
 
 pytest.importorskip("sklearn")
 
@@ -86,6 +86,37 @@ def test_a_zero_target_and_targets_of_any_size():
     assert not got[:, 0].any()
 
 
+def test_weights_and_targets_beyond_the_range_of_the_points():
+    x = X.astype(np.float32)
+    expected = model().fit(x, Y, WEIGHTS).dual_coef_
+    got = model(alpha=0.1 * 2.0**-200).fit(x, Y * 2.0**140, WEIGHTS * 2.0**-200).dual_coef_
+    np.testing.assert_allclose(got, expected * 2.0**140, rtol=1e-6)
+
+
+def test_float32_predictions_survive_coefficients_that_cancel():
+    x, y = 30 * X[:300].astype(np.float32), Y[:300]
+    fitted = model(kernel=Polynomial(3, 1, 1), n_centers=None).fit(x, y)
+    expected = fitted.predict(x.astype(float)).astype(np.float32)
+    np.testing.assert_allclose(fitted.predict(x), expected, atol=1e-2, strict=True)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_the_fit_keeps_its_own_kernel_parameters(library):
+    sigma = pytest.importorskip(library).ones(3)
+    fitted = model(kernel=Gaussian(sigma)).fit(X, Y)
+    sigma *= 9
+    np.testing.assert_allclose(fitted.predict(NEW), model().fit(X, Y).predict(NEW), atol=1e-5)
+
+
+def test_masks_and_imaginary_parts_are_not_dropped():
+    with pytest.raises(TypeError, match="X is a masked array"):
+        model().fit(np.ma.masked_less(X, 0), Y)
+    tensor = pytest.importorskip("torch").tensor
+    for name, data in {"X": (X * 1j, Y), "y": (X, Y * 1j)}.items():
+        with pytest.raises(TypeError, match=f"{name} has dtype complex"):
+            model().fit(*map(tensor, data))
+
+
 def test_it_warns_when_it_does_not_converge():
     with pytest.warns(xkern.ConvergenceWarning, match="after 2 iterations"):
         model(max_iter=2).fit(X, Y)
@@ -99,6 +130,10 @@ def test_grid_search():
     search = GridSearchCV(model(n_centers=80), grid, cv=3).fit(x, y)
     assert (search.best_estimator_.alpha, search.best_estimator_.kernel.sigma) == (0.1, 0.5)
     assert search.best_score_ > 0.45
+    nested = GridSearchCV(model(n_centers=80), {"kernel__sigma": [1e-3, 0.5]}, cv=3).fit(x, y)
+    assert nested.best_score_ == search.best_score_
+    with pytest.raises(ValueError, match="no parameter 'gamma'; expected sigma"):
+        model().set_params(kernel__gamma=1)
 
 
 @pytest.mark.parametrize(

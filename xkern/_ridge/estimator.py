@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import math
 import numbers
 import warnings
@@ -13,13 +13,15 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_array, check_is_fitted, check_random_state, validate_data
 
+from xkern._arguments import gather
 from xkern._contract import Array
 from xkern._dtypes import working_type
 from xkern._errors import ConvergenceWarning
 from xkern._interop import find_library
+from xkern._interop.adoption import refuse_by_type
 from xkern._options import resolve
-from xkern._ridge.samples import Samples, to_host
-from xkern._ridge.solvers import Solution, solve_exactly, solve_on_centers
+from xkern._ridge.samples import Samples, host_kernel, magnitude, to_host
+from xkern._ridge.solvers import Solution, cancels_in_float32, solve_exactly, solve_on_centers
 from xkern.kernels import Gaussian, Kernel
 
 FORMAT = 1
@@ -37,7 +39,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
     array; predictions are then of that kind.
 
     kernel
-        From `xkern.kernels`; `Gaussian(1.0)` if None.
+        From `xkern.kernels`; `Gaussian(1.0)` if None. A search may set `kernel__sigma` and such.
     n_centers
         How many centres to draw. The points then stay where they are, and conjugate gradients pass
         over them a few dozen times; the host needs 16·m² bytes. With None, every point is a centre
@@ -80,12 +82,28 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.max_memory = max_memory
         self.compute_dtype = compute_dtype
 
+    def set_params(self, **params: Any) -> KernelRidge:
+        """Set parameters, and those of the kernel as in `kernel__sigma`."""
+        names = [name for name in params if name.startswith("kernel__")]
+        changes = {name.removeprefix("kernel__"): params.pop(name) for name in names}
+        super().set_params(**params)
+        if changes:
+            kernel: Any = Gaussian(1.0) if self.kernel is None else self.kernel
+            known = [field.name for field in dataclasses.fields(kernel)]
+            if unknown := sorted(changes.keys() - known):
+                raise ValueError(
+                    f"{type(kernel).__name__} has no parameter {unknown[0]!r}; expected "
+                    f"{' or '.join(known)}"
+                )
+            self.kernel = dataclasses.replace(kernel, **changes)
+        return self
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> KernelRidge:
         """Fit to points `X`, (n, d), and targets `y`, (n,) or (n, t)."""
         self._check_parameters()
         X, y = self._training_data(X, y)
         weights = None if sample_weight is None else _weights(sample_weight, X.shape[0])
-        kernel = Gaussian(1.0) if self.kernel is None else copy.copy(self.kernel)
+        kernel = Gaussian(1.0) if self.kernel is None else host_kernel(self.kernel)
         samples = Samples(kernel, X, self._options())
         columns = y[:, None] if y.ndim == 1 else y
         if self.n_centers is None:
@@ -102,11 +120,19 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def predict(self, X: Any) -> Array:
         """`kernel_matrix(kernel, X, centers_) @ dual_coef_`, without forming the matrix."""
         check_is_fitted(self)
+        refuse_by_type("X", X)
         if _is_foreign(X):
-            validate_data(self, _two_dimensional(X), reset=False, skip_check_array=True)
+            validate_data(self, _checked_points(X), reset=False, skip_check_array=True)
         else:
             X = validate_data(self, X, reset=False, dtype=_FLOATS)
         samples = Samples(self.kernel_, X, self._options())
+        if (
+            samples.dtype == "float32"
+            and samples.library.device(X).kind in ("cpu", "cuda")
+            and resolve(self._options()).compute_dtype is None
+            and cancels_in_float32(self.kernel_, self.centers_, self.dual_coef_)
+        ):
+            return samples.precise_product(self.centers_, self.dual_coef_)
         return samples.product(samples.beside(self.centers_), samples.beside(self.dual_coef_))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -131,12 +157,16 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         resolve(self._options())
 
     def _training_data(self, X: Any, y: Any) -> tuple[Array, Array]:
+        refuse_by_type("X", X)
+        refuse_by_type("y", y)
         if not _is_foreign(X):
             X, y = validate_data(self, X, y, dtype=_FLOATS, multi_output=True, y_numeric=True)
             return X, np.asarray(y)
-        validate_data(self, _two_dimensional(X), y, skip_check_array=True)
+        validate_data(self, _checked_points(X), y, skip_check_array=True)
         if find_library(y) is not find_library(X):
             y = check_array(to_host(y), dtype=_FLOATS, ensure_2d=False, input_name="y")
+        else:
+            gather(("y",), (y,), resolve({}))
         if y.ndim not in (1, 2) or y.shape[0] != X.shape[0] or 0 in (*X.shape, *y.shape):
             raise ValueError(
                 f"y has shape {tuple(y.shape)} and X has {tuple(X.shape)}; expected (n,) or "
@@ -161,17 +191,23 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         working = working_type(samples.dtype, resolve(self._options()).compute_dtype)
         coarsest = "float32" if "float32" in (working, samples.dtype) else "float64"
         tol = _TOLERANCE[coarsest] if self.tol is None else self.tol
-        solution = solve_on_centers(
-            samples,
-            centers,
-            samples.beside(y),
-            None if weights is None else samples.beside(weights[:, None]),
-            mass=samples.x.shape[0] if weights is None else float(weights.sum()),
-            alpha=self.alpha,
-            precision=float(np.finfo(coarsest).eps),
-            tol=tol,
-            max_iter=self.max_iter,
-        )
+        # Weights and host targets may lie outside the range of the points' type.
+        unit = 1.0 if weights is None else float(magnitude(weights))
+        scale = magnitude(y) if isinstance(y, np.ndarray) else None
+        with samples.resident(len(centers), y.shape[1]) as near:
+            solution = solve_on_centers(
+                near,
+                centers,
+                near.beside(y if scale is None else y / scale),
+                None if weights is None else near.beside(weights[:, None] / unit),
+                mass=samples.x.shape[0] if weights is None else float(weights.sum()) / unit,
+                alpha=self.alpha / unit,
+                precision=float(np.finfo(coarsest).eps),
+                tol=tol,
+                max_iter=self.max_iter,
+            )
+        if scale is not None:
+            solution = solution._replace(coefficients=solution.coefficients * scale)
         if not solution.residual <= tol:
             warnings.warn(
                 f"KernelRidge stopped after {solution.n_iter} iterations with a residual of "
@@ -200,7 +236,8 @@ def _is_foreign(x: Any) -> bool:
     return library is not None and library.has_namespace and library.name != "numpy"
 
 
-def _two_dimensional(x: Array) -> Array:
+def _checked_points(x: Array) -> Array:
+    gather(("X",), (x,), resolve({}))
     if x.ndim != 2:
         raise ValueError(f"X has shape {tuple(x.shape)}; expected (n, d)")
     return x

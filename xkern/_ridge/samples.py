@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import copy
+import importlib.util
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from xkern import _routing
 from xkern._contract import Array
-from xkern._interop import library_of
+from xkern._interop import find_library, library_of
 from xkern._ops.kernel_products import kernel_matmul, kernel_normal_matmul
+from xkern._options import options, resolve, usable_cores
 from xkern.kernels import Kernel
+
+_LEAST_SCRATCH = 1 << 20
 
 
 def to_host(x: Any) -> np.ndarray:
@@ -21,6 +28,21 @@ def to_host(x: Any) -> np.ndarray:
         x = x.detach().cpu()
         return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
     return x.get() if type(x).__module__ == "cupy" else np.asarray(x)
+
+
+def magnitude(x: np.ndarray) -> np.ndarray:
+    """For each column, a power of two near its largest entry, in float64."""
+    largest = np.maximum(x.max(0).astype(np.float64), -x.min(0).astype(np.float64))
+    return np.ldexp(0.5, np.frexp(largest)[1])
+
+
+def host_kernel(kernel: Kernel) -> Kernel:
+    """A copy of `kernel` whose parameters are its own, and join points of any library."""
+    own = copy.copy(kernel)
+    for name, value in vars(kernel).items():
+        if find_library(value) or isinstance(value, list):
+            setattr(own, name, np.array(to_host(value)))
+    return own
 
 
 class Samples:
@@ -34,11 +56,37 @@ class Samples:
         self.dtype = "float64" if floating == "float64" else "float32"
         """The type of the vectors that meet the points."""
 
+    @contextlib.contextmanager
+    def resident(self, centers: int, targets: int) -> Iterator[Samples]:
+        """These points for many passes: on the one device named, if half its budget holds them."""
+        given, library = resolve(self.options), self.library
+        devices = () if library.lazy else _routing._targets(given, library.device(self.x))
+        if len(devices) != 1 or importlib.util.find_spec("torch") is None:
+            yield self
+            return
+        from xkern._streaming.pipeline import HostArray, allocation, pipeline, resolve_device
+        from xkern._streaming.schedule import default_budget
+
+        device = resolve_device(devices[0])
+        budget = default_budget([device]) if given.max_memory is None else given.max_memory
+        n, d = self.x.shape
+        # The points, centres and weights; y, K v and their weighted copies; v and Kᵀ K v.
+        counts = [n * d, centers * d, n, *[n * targets] * 4, *[centers * targets] * 2]
+        held = sum(allocation(count, self.dtype) for count in counts)
+        if held > min(budget // 2, budget - _LEAST_SCRATCH):
+            yield self
+            return
+        with pipeline(device, given.threads or usable_cores()) as lane:
+            x = lane.upload(HostArray(to_host(self.x), self.dtype), self.dtype)
+        left = None if given.max_memory is None else budget - held
+        with options(device=None):
+            yield Samples(self.kernel, x, {**self.options, "device": None, "max_memory": left})
+
     def beside(self, values: Any) -> Array:
         """`values` in the points' library, on their device and in `self.dtype`."""
         library = self.library
-        if isinstance(values, np.ndarray):
-            return library.from_host(values.astype(self.dtype, copy=False), self.x)
+        if find_library(values) is not library or isinstance(values, np.ndarray):
+            return library.from_host(to_host(values).astype(self.dtype, copy=False), self.x)
         return library.xp.astype(values, library.native_dtype(self.dtype), copy=False)
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
@@ -49,6 +97,12 @@ class Samples:
         """`K v`, with a row for each point."""
         return kernel_matmul(self.kernel, self.x, centers, v, **self.options)
 
+    def precise_product(self, centers: np.ndarray, v: np.ndarray) -> Array:
+        """`K v` for host arrays, summed in float64 and rounded to `self.dtype`."""
+        library = self.library
+        moved = (library.from_host(z.astype(np.float64), self.x) for z in (centers, v))
+        return library.xp.astype(self.product(*moved), library.native_dtype(self.dtype))
+
     def transposed(self, centers: Array, w: Array) -> np.ndarray:
         """`Kᵀ w`, on the host."""
         product = kernel_normal_matmul(self.kernel, self.x, centers, None, w, **self.options)
@@ -56,7 +110,7 @@ class Samples:
 
     def normal(self, centers: Array, v: np.ndarray, weights: Array | None) -> np.ndarray:
         """`Kᵀ diag(weights) K v`, on the host. `v` is scaled, as it may not fit `self.dtype`."""
-        scale = np.exp2(np.frexp(np.abs(v).max(0))[1].astype(np.float64))
+        scale = magnitude(v)
         moved = self.beside(v / scale)
         if weights is not None:
             return self.transposed(centers, self.product(centers, moved) * weights) * scale

@@ -21,6 +21,8 @@ from xkern.kernels import Kernel
 
 _TRIES = 3
 _LEAST_DAMPING = 1e-13
+_PROBES = 16
+_VISIBLE_ERROR = 1e-3
 
 
 class Solution(NamedTuple):
@@ -78,6 +80,15 @@ def solve_on_centers(
     return Solution(factors.solve_t(factors.solve_a(z)), n_iter, residual)
 
 
+def cancels_in_float32(kernel: Kernel, centers: np.ndarray, coefficients: np.ndarray) -> bool:
+    """Whether rounding the terms of a prediction would spoil their sum, judged at a few centres."""
+    probes = centers[:: -(-len(centers) // _PROBES)]
+    matrix = _host_matrix(kernel, probes, centers)
+    with np.errstate(all="ignore"):
+        noise = np.finfo(np.float32).eps * np.sqrt(matrix**2 @ coefficients**2).max(0)
+        return bool(np.any(noise > _VISIBLE_ERROR * np.abs(matrix @ coefficients).max(0)))
+
+
 class _Factors:
     """T and A, as upper triangles in float64 on the host."""
 
@@ -108,10 +119,15 @@ class _Factors:
         return linalg.solve_triangular(self._a, x, int(transposed), check_finite=False)
 
 
+def _host_matrix(kernel: Kernel, *points: np.ndarray) -> np.ndarray:
+    """K in float64, computed on the host whatever the defaults say."""
+    with options(backend=None, device=None, max_memory=None, compute_dtype=None, progress=None):
+        return kernel_matrix(kernel, *(x.astype(np.float64) for x in points))
+
+
 def _gram(kernel: Kernel, x: np.ndarray) -> np.ndarray:
-    """K(x, x) in float64 and Fortran order, computed on the host whatever the defaults say."""
-    with options(backend=None, device=None, max_memory=None, compute_dtype=None):
-        matrix = kernel_matrix(kernel, x.astype(np.float64)).T
+    """K(x, x) in Fortran order."""
+    matrix = _host_matrix(kernel, x).T
     if not np.isfinite(matrix.sum()):
         raise ValueError("X or the kernel's values contain NaN or infinity; clean the data")
     return matrix
