@@ -47,7 +47,7 @@ def test_structure_and_types_are_kept(device):
     batch = {"name": "a", "x": Pair([IMAGES, 3], (half, None)), "y": swapped, "z": np.array(["b"])}
     batch |= {"empty": np.zeros((0, 2)), "scalar": np.float32(2), "there": half.to(device)}
     (got,) = xkern.prefetch([batch], device)
-    assert list(got) == list(batch) and got["name"] == "a" and got["z"] is batch["z"]
+    assert list(got) == list(batch) and got["name"] == "a" and got["z"].tolist() == ["b"]
     (images, three), (moved, none) = got["x"]
     assert type(got["x"]) is Pair and (three, none) == (3, None)
     np.testing.assert_array_equal(images.cpu(), IMAGES, strict=True)
@@ -88,6 +88,47 @@ def test_leaving_early_stops_the_loading(device):
             break
     assert not loaders()
     assert 5 <= next(counter) <= 5 + 3
+
+
+def test_leaving_early_does_not_wait_for_a_stuck_source(device, monkeypatch):
+    monkeypatch.setattr("xkern._streaming.prefetch._PATIENCE_SECONDS", 0.01)
+    stuck, freed = threading.Event(), threading.Event()
+
+    def source():
+        yield 0
+        stuck.set()
+        freed.wait(60)
+        yield from (1, 2)
+
+    batches = xkern.prefetch(source(), device)
+    for _ in batches:
+        stuck.wait(60)
+        break
+    assert loaders()
+    freed.set()
+    assert list(batches) == [2]
+
+
+def test_a_reused_mapping_and_its_text_are_copied(device):
+    class Record(collections.abc.MutableMapping):
+        def __init__(self):
+            self.fields = {}
+
+        __getitem__ = property(lambda self: self.fields.__getitem__)
+        __setitem__ = property(lambda self: self.fields.__setitem__)
+        __delitem__ = property(lambda self: self.fields.__delitem__)
+        __iter__ = property(lambda self: self.fields.__iter__)
+        __len__ = property(lambda self: self.fields.__len__)
+
+    def reusing():
+        record = Record()
+        record.update(x=np.zeros(1), name=np.array(["-"]))
+        for at in range(3):
+            record["x"][0], record["name"][0] = at, str(at)
+            yield record
+
+    batches = list(xkern.prefetch(reusing(), device))
+    assert [(x["x"].item(), x["name"].item()) for x in batches] == [(0, "0"), (1, "1"), (2, "2")]
 
 
 def test_it_loads_while_the_consumer_works(device):

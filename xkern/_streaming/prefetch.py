@@ -20,6 +20,8 @@ from xkern._options import Options, usable_cores
 from xkern._streaming.pipeline import HostArray, Pipeline, pipeline, resolve_device
 
 _END = object()
+# How long leaving a loop waits for a source that is in the middle of a batch.
+_PATIENCE_SECONDS = 5.0
 
 
 class _Batch(NamedTuple):
@@ -42,7 +44,9 @@ class Normaliser:
         self.dtype: torch.dtype = _float_type(dtype)
         self.working: torch.dtype = torch.promote_types(self.dtype, torch.float32)
         given = {"mean": mean, "std": std}
-        self.moments: dict[str, torch.Tensor] = {name: _moment(name, x) for name, x in given.items() if x is not None}
+        self.moments: dict[str, torch.Tensor] = {
+            name: _moment(name, x) for name, x in given.items() if x is not None
+        }
         if "std" in self.moments and not self.moments["std"].all():
             raise ValueError(f"std is {std!r}; expected no zeros")
 
@@ -83,8 +87,12 @@ class Prefetcher:
         self._source, self._device = source, resolve_device(device)
         self._normaliser, self._depth = normaliser, depth
         self._threads = options.threads or usable_cores()
+        self._straggler: threading.Thread | None = None
 
     def __iter__(self) -> Iterator[Any]:
+        if straggler := self._straggler:
+            straggler.join()
+            self._straggler = None
         # A DataLoader starts its workers and draws its seed here, in the consumer's thread.
         batches = iter(self._source)
         loaded: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -108,7 +116,9 @@ class Prefetcher:
             room.release()
             # The collector may close an abandoned iterator from any thread.
             if loader is not threading.current_thread():
-                loader.join()
+                loader.join(_PATIENCE_SECONDS)
+            if loader.is_alive():
+                self._straggler = loader
 
     def _hand_over(self, batch: _Batch) -> Any:
         if batch.ready is not None:
@@ -131,7 +141,7 @@ class Prefetcher:
                 while room.acquire() and not stop.is_set():
                     with _default_stream(lane):
                         batch = next(batches, _END)
-                    if batch is _END:
+                    if batch is _END or stop.is_set():
                         break
                     loaded.put(_moved(batch, lane, normalise))
         except BaseException as error:
@@ -157,7 +167,7 @@ def _moved(batch: Any, lane: Pipeline, normalise: Callable[..., Any] | None) -> 
 
     def move(x: Any) -> Any:
         if (tensor := _copied(x, lane)) is None:
-            return x
+            return x.copy() if isinstance(x, np.ndarray) else x
         tensors.append(normalise(tensor) if normalise and not tensors else tensor)
         return tensors[-1]
 
@@ -167,7 +177,9 @@ def _moved(batch: Any, lane: Pipeline, normalise: Callable[..., Any] | None) -> 
 
 def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
     if isinstance(x, Mapping):
-        mapped = copy.copy(x) if isinstance(x, MutableMapping) else {}
+        # The default copy of any other mapping would share its storage with the source's.
+        copies = isinstance(x, MutableMapping) and (isinstance(x, dict) or hasattr(x, "__copy__"))
+        mapped: Any = copy.copy(x) if copies else {}
         mapped.update({key: _mapped(function, value) for key, value in x.items()})
         return mapped
     if isinstance(x, tuple | list):
