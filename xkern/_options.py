@@ -215,7 +215,7 @@ def _threads(value: object) -> int:
 
 
 def _progress(value: object) -> bool:
-    if value not in (True, False):
+    if getattr(value, "ndim", 0) or value not in (True, False):
         raise TypeError(f"progress is {value!r}; expected True or False")
     return bool(value)
 

@@ -67,8 +67,10 @@ class Output:
         self._foreign = own.has_namespace and not own.addressable
         if item.read_only or not own.writable(out if self._foreign else item.array):
             raise ValueError("out is read-only; pass a writable array")
-        if 0 not in view.shape and view.distinct_shape() != view.shape:
-            raise ValueError("out is broadcast, so its elements share memory; pass a copy")
+        if _may_overlap_itself(view):
+            raise ValueError(
+                "out is broadcast or a sliding window, so its elements share memory; pass a copy"
+            )
         self._args, self._out, self._array, self._view = args, out, item.array, view
         self._stream = item.stream
 
@@ -140,6 +142,16 @@ class Output:
         start, stop = _extent(library, self._array)
         extents = (_extent(library, x) for x in operands if x is not None)
         return any(low < stop and start < high for low, high in extents)
+
+
+def _may_overlap_itself(view: View) -> bool:
+    """Slices and transposes of a plain array step over all that their inner axes span."""
+    span = 0
+    for stride, n in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
+        if n > 1 and stride <= span:
+            return 0 not in view.shape
+        span += (n - 1) * stride
+    return False
 
 
 def _extent(library: Library, x: Array) -> tuple[int, int]:

@@ -177,3 +177,22 @@ def test_batch_axes_that_do_not_merge(backend):
     np.testing.assert_allclose(got, (terms * u[..., None, :]).sum(-1), atol=1e-11)
     got = xkern.exp_cost_sum(a, c, d, backend=backend)
     np.testing.assert_allclose(got, (terms * a).sum((-1, -2)), atol=1e-11)
+
+
+def test_a_python_integer_may_exceed_64_bits():
+    np.testing.assert_allclose(xkern.exp_matmul(A, C, u=10**25), EXPECTED * 1e25)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_repeated_call_sees_what_has_changed(library):
+    xp = pytest.importorskip(library)
+    a, c = xp.asarray(A.copy()), xp.asarray(C)
+    first = xkern.exp_matmul(a, c)
+    a += 1
+    np.testing.assert_allclose(xkern.exp_matmul(a, c), EXPECTED / np.e)
+    np.testing.assert_allclose(first, EXPECTED)
+    np.testing.assert_allclose(xkern.log_exp_matmul(a, c), np.log(EXPECTED) - 1)
+    with xkern.options(backend="absent"), pytest.raises(xkern.BackendError):
+        xkern.exp_matmul(a, c)
+    if library == "torch":
+        assert xkern.exp_matmul(a.requires_grad_(), c).requires_grad

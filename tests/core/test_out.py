@@ -57,9 +57,10 @@ def test_a_byte_swapped_out():
         (np.zeros((33, 40)), TypeError, "out has dtype float64; the result has dtype float32"),
         (np.broadcast_to(np.float32(0), (33, 40)), ValueError, "read-only"),
         (np.ndarray((33, 40), np.float32, bytearray(160), 0, (0, 4)), ValueError, "broadcast"),
+        (np.ndarray((33, 40), np.float32, bytearray(320), 0, (4, 4)), ValueError, "share memory"),
         (np.zeros((33, 40)).tolist(), TypeError, "out is a list"),
     ],
-    ids=["shape", "dtype", "read-only", "broadcast", "list"],
+    ids=["shape", "dtype", "read-only", "broadcast", "windows", "list"],
 )
 def test_a_wrong_out_is_refused(out, error, message):
     with pytest.raises(error, match=message):

@@ -111,9 +111,13 @@ def _numbers(name: str, x: Any) -> np.ndarray:
         raise TypeError(f"{name} is a sequence of arrays; stack them into one array first")
     refuse_by_type(name, leaf)
     try:
-        return np.asarray(x)
+        values = np.asarray(x)
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths; pad them to one length") from None
+    # NumPy keeps fractions, and integers beyond 64 bits, as objects.
+    if values.dtype == object and all(isinstance(z, numbers.Real) for z in values.flat):
+        return values.astype(np.float64)
+    return values
 
 
 def _is_buffer(x: Any) -> bool:
