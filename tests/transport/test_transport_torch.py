@@ -142,7 +142,7 @@ def test_a_barycenter_on_a_grid_with_empty_pixels():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("eps", "offset"), [(1e-2, 0), (2e-3, 0), (1e-2, 10)])
+@pytest.mark.parametrize(("eps", "offset"), [(1e-2, 0), (2e-3, 0), (1e-2, 10), (5e-2, -100)])
 def test_float32_gradients_follow_float64(eps, offset, device):
     cost, a, b = problem(40, 50, (3,))
     found = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import sys
@@ -16,7 +17,6 @@ from xkern._arguments import Arguments, gather
 from xkern._call import Call, Labels, Primitive, Shape, batch_labels
 from xkern._contract import Array, FrozenMap
 from xkern._dispatch import run
-from xkern._dtypes import FLOATS
 from xkern._errors import ConvergenceWarning
 from xkern._explain import Explained
 from xkern._options import Options
@@ -26,7 +26,8 @@ from xkern._transport.cost import Cost, Geometry
 from xkern._transport.dense import ArrayCost
 
 _PRECISION = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
-_PARAMETERS = ("eps", "rho_a", "rho_b", "init[0]", "init[1]")
+_SCALARS = ("eps", "rho_a", "rho_b")
+_PARAMETERS = (*_SCALARS, "init[0]", "init[1]")
 _PACKAGE = str(Path(__file__).parents[1])
 
 
@@ -110,27 +111,45 @@ def collect(
     kind, arrays, settings = (
         cost._parts() if isinstance(cost, Geometry) else (ArrayCost, (cost,), None)
     )
-    names, values = (*kind.names, *others), (*arrays, *others.values())
-    args = gather(names, values, options, parameters=_PARAMETERS, arithmetic=True)
-    context = Context(args.library, args.like, args.working, args.options)
-    arrays = args.arrays[: len(kind.names)]
-    given = dict(zip(others, args.arrays[len(arrays) :], strict=True))
+    scalars = {name: others.get(name) for name in _SCALARS}
+    plain = {name: x for name, x in scalars.items() if isinstance(x, int | float)}
+    for name, x in plain.items():
+        _check_positive(name, x)
+    # Plain numbers are left out where they can be, since they keep `gather` from its fast way.
+    given = {name: x for name, x in others.items() if x is not None and name not in plain}
+    given = given if given or arrays else plain
+    args = gather(
+        (*kind.names, *given),
+        (*arrays, *given.values()),
+        options,
+        parameters=[name for name in given if name in _PARAMETERS],
+        arithmetic=True,
+    )
+    library, arrays = args.library, args.arrays[: len(arrays)]
+    context = Context(library, args.like, args.working, args.options)
+    given = dict(zip(given, args.arrays[len(arrays) :], strict=True))
     n, m = kind.check([x.shape for x in arrays], settings)
     if n == 0 or m == 0:
         raise ValueError(f"cost is between {n} and {m} points; expected at least one on each side")
-    types = {args.library.dtype(given[name]) for name in weights if given[name] is not None}
-    coarsest = max(_PRECISION[dtype] for dtype in (types & FLOATS) | {args.working})
-    slack = max(1e-6, math.sqrt(coarsest))
-    given = {name: x if x is None else context.cast(x) for name, x in given.items()}
-    for name in _PARAMETERS[:3]:
-        if (x := given.get(name)) is not None and x.ndim:
-            raise ValueError(
-                f"{_title(name)} has shape {tuple(x.shape)}; expected one number: for one "
-                "value of eps per problem, divide the costs by it"
-            )
-        if isinstance(others.get(name), numbers.Real):
-            _check_positive(name, others[name])
-    return Inputs(args, context, kind, settings, arrays, given, (n, m), slack)
+    types = [args.working, *(library.dtype(given[name]) for name in weights if name in given)]
+    slack = max(1e-6, *(math.sqrt(_PRECISION.get(dtype, 0)) for dtype in types))
+    found = dict.fromkeys(others) | {name: context.cast(x) for name, x in given.items()}
+    for name in _SCALARS:
+        if name in plain:
+            found[name] = context.full((), plain[name])
+        elif name in given:
+            _check_scalar(name, scalars[name], given[name])
+    return Inputs(args, context, kind, settings, arrays, found, (n, m), slack)
+
+
+def _check_scalar(name: str, original: Any, x: Array) -> None:
+    if x.ndim:
+        raise ValueError(
+            f"{_title(name)} has shape {tuple(x.shape)}; expected one number: for one value of "
+            "eps per problem, divide the costs by it"
+        )
+    if isinstance(original, np.generic):
+        _check_positive(name, original.item())
 
 
 def penalties(rho: Any) -> dict[str, Any]:
@@ -154,11 +173,19 @@ def check_length(name: str, x: Array, length: int, what: str, axes: str) -> None
 
 
 def require_symmetry(inputs: Inputs, stopping: Stopping, purpose: str) -> None:
-    """The costs from each support to itself must be known."""
+    """The costs from each support to itself must be known.
+
+    An array that cannot be read now, and is not symmetric, makes eps and so the results NaN.
+    """
     (n, m), remedy = inputs.sizes, "for two supports, pass a PointCloud"
     if len(inputs.arrays) == 1 and n != m:
         raise ValueError(f"cost is {n} × {m}; {purpose} needs a symmetric array: {remedy}")
-    if inputs.may_read(stopping) and not inputs.constant_cost().is_symmetric():
+    if inputs.kind is not ArrayCost:
+        return
+    symmetric = inputs.constant_cost().is_symmetric()
+    if not inputs.may_read(stopping):
+        inputs.others["eps"] = inputs.context.where(symmetric, inputs.others["eps"], math.nan)
+    elif not symmetric:
         raise ValueError(f"cost is not symmetric, as {purpose} needs it to be; {remedy}")
 
 
@@ -167,25 +194,16 @@ def run_solver(
     primitive: Primitive,
     operands: Sequence[Array | None],
     batch: Shape,
-    flags: Sequence[str],
+    flags: tuple[str, ...],
     params: Mapping[str, Any],
 ) -> Sequence[Array]:
     """The primitive's results for that batch. The last ones have the types `flags`."""
-
-    def labels(ndim: int, axes: Labels) -> Labels:
-        return (*batch_labels(ndim - len(axes) + 1), *axes[1:]) if axes else ()
-
-    context, results = inputs.context, primitive.result_axes
-    pairs = zip(operands, primitive.operand_axes, strict=True)
-    call = Call(
-        primitive,
-        tuple(None if x is None else labels(x.ndim, axes) for x, axes in pairs),
-        tuple((*batch_labels(len(batch)), *axes[1:]) for axes in results),
-        (*[context.working] * (len(results) - len(flags)), *flags),
-        context.working,
-        FrozenMap(params, settings=inputs.settings),
-        () if inputs.arrays else tuple(zip("nm", inputs.sizes, strict=True)),
-    )
+    context = inputs.context
+    ranks = tuple([None if x is None else x.ndim for x in operands])
+    settings = (*params.items(), ("settings", inputs.settings))
+    call = _call(primitive, ranks, len(batch), context.working, flags, settings)
+    if not inputs.arrays:
+        call = call._replace(sizes=tuple(zip("nm", inputs.sizes, strict=True)))
     try:
         return run(call, operands, context.options)
     except Explained as stop:
@@ -196,11 +214,34 @@ def run_solver(
         raise
 
 
+@functools.lru_cache(maxsize=1024)
+def _call(
+    primitive: Primitive,
+    ranks: tuple[int | None, ...],
+    batch_rank: int,
+    working: str,
+    flags: tuple[str, ...],
+    params: tuple[tuple[str, Any], ...],
+) -> Call:
+    def labels(rank: int, axes: Labels) -> Labels:
+        return (*batch_labels(rank - len(axes) + 1), *axes[1:]) if axes else ()
+
+    pairs = zip(ranks, primitive.operand_axes, strict=True)
+    return Call(
+        primitive,
+        tuple(None if rank is None else labels(rank, axes) for rank, axes in pairs),
+        tuple((*batch_labels(batch_rank), *axes[1:]) for axes in primitive.result_axes),
+        (*[working] * (len(primitive.result_axes) - len(flags)), *flags),
+        working,
+        FrozenMap(dict(params)),
+    )
+
+
 def explain_failure(inputs: Inputs, weights: Sequence[str], balanced: bool) -> None:
     """Raise for the argument that made a problem invalid, if there is one."""
     xp, detach = inputs.context.xp, inputs.context.library.detach
     given = {name: detach(x) for name, x in inputs.others.items() if x is not None}
-    for name in _PARAMETERS[:3]:
+    for name in _SCALARS:
         if name in given:
             _check_positive(name, float(given[name]))
     for name in weights:

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from xkern._call import Primitive
 from xkern._contract import Array, Spec
 from xkern._ops.shapes import broadcast_batches
@@ -38,7 +36,7 @@ class Barycenter:
 
     `histogram` has the mean mass of the histograms given. `error` is the largest L1 distance of
     one plan's marginals from its histogram and the barycenter, over that mass; with `debias` it
-    includes the distance of the debiasing plan's. It and `converged` have the batch's leading
+    includes how far the debiasing is from optimal. It and `converged` have the batch's leading
     axes, and `n_iter` is one count for the batch.
     """
 
@@ -68,7 +66,7 @@ def solve(
     histograms, weights = _checked(inputs)
     batches = {"histograms": histograms.shape[:-2], "weights": weights.shape[:-1]}
     batch = broadcast_batches(inputs.cost_batches() | batches)
-    with np.errstate(all="ignore"), library.computing(context.like):
+    with context.computing():
         own: Sequence[Array | None] = [None] * len(inputs.arrays)
         if debias:
             require_symmetry(inputs, stopping, "debiasing")

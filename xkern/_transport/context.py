@@ -41,6 +41,12 @@ class Context(NamedTuple):
     def run(self, call: Call, operands: Sequence[Array | None]) -> Sequence[Array]:
         return run(call, operands, self.options._replace(progress=False))
 
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """The setting for array code outside a primitive: its device, no autocast, no warnings."""
+        with np.errstate(all="ignore"), self.library.computing(self.like):
+            yield
+
     def tracks(self, x: Array) -> bool:
         """Whether a derivative in `x` may be asked for."""
         if self.library.name == "jax":

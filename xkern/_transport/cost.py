@@ -90,6 +90,13 @@ class Cost(abc.ABC):
         """Gradients in the arrays of `transposed()`, as gradients in this cost's."""
         return items[::-1]
 
+    def lowered(self, typical: Array) -> tuple[Cost, Array] | None:
+        """This cost less a constant for each problem, and that constant; None if it has none.
+
+        The constant is 0 unless it brings `typical`, a cost that carries mass, nearer to 0.
+        """
+        return None
+
     def targets(self) -> Array | None:
         """The points of the second support, (..., m, d), if it has any."""
         return None

@@ -10,7 +10,7 @@ from typing import Any
 
 from xkern._call import Call, Labels, Shape, batch_labels
 from xkern._contract import Array
-from xkern._dtypes import ITEMSIZE
+from xkern._dtypes import FLOATS, ITEMSIZE
 from xkern._primitives.exp_dot import exp_dot_call
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
@@ -107,6 +107,7 @@ class ArrayCost(Matrix, Cost):
     names = ("cost",)
     axes = (("n", "m"),)
     _mirror: ArrayCost | None = None
+    _offset: Array | None = None
 
     @classmethod
     def check(cls, shapes: Sequence[Shape], settings: Any) -> tuple[int, int]:
@@ -122,11 +123,23 @@ class ArrayCost(Matrix, Cost):
         return tuple(self.arrays[0].shape)
 
     def rows(self, start: int, stop: int) -> Array:
-        return self.context.cast(self.arrays[0][..., start:stop, :])
+        rows = self.context.cast(self.arrays[0][..., start:stop, :])
+        return rows if self._offset is None else rows - self._offset[..., None, None]
+
+    def lowered(self, typical: Array) -> tuple[Cost, Array] | None:
+        context, xp, array = self.context, self.context.xp, self.arrays[0]
+        if context.library.dtype(array) not in FLOATS or math.prod(typical.shape) == 0:
+            return None
+        least = context.cast(xp.min(context.library.detach(array), axis=(-2, -1)))
+        highest = xp.max(context.where(xp.isfinite(typical), typical, -math.inf))
+        helps = xp.isfinite(least) & ((least > 0) | (highest < least / 2))
+        other = ArrayCost(context, self.arrays, None)
+        other._offset = context.where(helps, least, 0.0)
+        return other, other._offset
 
     def transposed(self) -> Cost:
         other = ArrayCost(self.context, [self.context.xp.matrix_transpose(self.arrays[0])], None)
-        other._mirror = self
+        other._mirror, other._offset = self, self._offset
         return other
 
     def from_transposed(self, items: Sequence[Any]) -> Sequence[Any]:

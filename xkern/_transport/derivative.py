@@ -87,7 +87,8 @@ class _Optimum:
         )
         # In a balanced problem, b is scaled to the mass of a.
         self.needs_weights = a, b or (a and problem.balanced)
-        self.scaled = [self.context.divide(x, self.eps) for x in self.potentials]
+        self.costs, self.lowered, _ = problem.kernel(f, g)
+        self.scaled = [self.context.divide(x, self.eps) for x in self.lowered]
         self.exponents = [
             side.exponents(x) for side, x in zip(self.sides, self.scaled, strict=True)
         ]
@@ -112,7 +113,7 @@ class _Optimum:
         return found
 
     def _envelope(self, seed: Array) -> Arrays:
-        context, xp, cost, eps = self.context, self.xp, self.problem.cost, self.eps
+        context, xp, cost, eps = self.context, self.xp, self.costs[0], self.eps
         d, c = self.exponents
         weights: Arrays = [None, None]
         rhos: Arrays = [None, None]
@@ -128,10 +129,10 @@ class _Optimum:
         of_eps = None
         if self.needs_eps:
             gain = -xp.sum(cost.row_costs(d, c, eps), axis=-1)
-            for at, side in enumerate(self.sides):
+            for at, facing in enumerate(self.costs):
                 own, other = self.exponents[at], self.exponents[1 - at]
-                marginal = side.cost.apply(own, other, xp.ones_like(other)[..., None], eps)[..., 0]
-                gain = gain + context.dot(marginal, self.potentials[at] - eps / 2)
+                marginal = facing.apply(own, other, xp.ones_like(other)[..., None], eps)[..., 0]
+                gain = gain + context.dot(marginal, self.lowered[at] - eps / 2)
             of_eps = seed * (gain / eps + self.problem.masses[0] * self.problem.masses[1])
         arrays = cost.gradients(d, c, seed[:, None], eps, self.needs_cost)
         return [*arrays, *weights, None, None, of_eps, *rhos]
@@ -153,7 +154,7 @@ class _Optimum:
         of_eps = None
         for at, (side, p) in enumerate(zip(self.sides, multipliers, strict=True)):
             other = 1 - at
-            rows = Conditional(side.cost, self.sides[other].cost, self.exponents[other], eps)
+            rows = Conditional(self.costs[at], self.costs[other], self.exponents[other], eps)
             if at == 0:
                 arrays = rows.gradients(p, self.needs_cost)
             else:
@@ -169,7 +170,7 @@ class _Optimum:
             if self.needs_rho[at]:
                 rhos[at] = penalty * eps / side.rho
             if self.needs_eps:
-                gain = rows.average(finite[other]) - rows.mean_costs()
+                gain = rows.average(context.finite(self.lowered[other])) - rows.mean_costs()
                 slope = context.dot(p, gain / eps + context.finite(rows.d))
                 (of_eps,) = added([of_eps], [slope if penalty is None else slope - penalty])
         return [*arrays, *weights, None, None, of_eps, *rhos]
@@ -197,9 +198,10 @@ def _solve_adjoint(
     cost = kind(context, operands[:count], spec.params["settings"])
     problem = Problem(cost, (batch, spec.sizes["n"], spec.sizes["m"]), operands[count:])
     first, second, eps = problem.first, problem.second, problem.eps
-    x, y = (potential / eps for potential in problem.start())
-    rows = Conditional(first.cost, second.cost, second.exponents(y), eps)
-    columns = Conditional(second.cost, first.cost, first.exponents(x), eps)
+    costs, potentials, _ = problem.kernel(*problem.start())
+    x, y = (potential / eps for potential in potentials)
+    rows = Conditional(costs[0], costs[1], second.exponents(y), eps)
+    columns = Conditional(costs[1], costs[0], first.exponents(x), eps)
     weights = floored(context, second.marginal(y, columns.log_sums))
 
     seeds = [xp.zeros_like(like) + seed for like, seed in zip((x, y), operands[-2:], strict=True)]

@@ -24,6 +24,15 @@ class Solution(NamedTuple):
     error: Array
 
 
+class Kernel(NamedTuple):
+    """A plan's cost, its transpose and its potentials, less constants that cancel in the plan."""
+
+    costs: tuple[Cost, Cost]
+    potentials: tuple[Array, Array]
+    offset: Array | None
+    """What was taken from the cost."""
+
+
 class Side:
     """One marginal, with the cost from its support to the other's."""
 
@@ -168,6 +177,22 @@ class Problem:
             shift = gap / sum(1 / side.rho for side in (first, second) if side.rho is not None)
         shift = context.where(xp.isfinite(shift), shift, 0.0)[:, None]
         return f + shift, g - shift
+
+    def kernel(self, f: Array, g: Array) -> Kernel:
+        """A constant in the costs would add its rounding, over eps, to every exponent."""
+        context, xp, detach = self.context, self.xp, self.context.library.detach
+        sides = zip((self.first, self.second), (f, g), self.masses, strict=True)
+        means = [detach(context.dot(s.weights, context.finite(x)) / mass) for s, x, mass in sides]
+        if (lowered := self.cost.lowered(means[0] + means[1])) is None:
+            return Kernel((self.cost, self.second.cost), (f, g), None)
+        cost, offset = lowered
+        share = means[1] / offset
+        share = at_most(context, context.where(share > 0, share, 0.0), 1.0)
+        # Subtracting twice makes the two parts add up to the offset exactly.
+        first = offset - share * offset
+        second = offset - first
+        potentials = f - first[..., None], g - second[..., None]
+        return Kernel((cost, cost.transposed()), potentials, xp.broadcast_to(offset, first.shape))
 
     def floor(self, f: Array, g: Array, eps: Array, bounds: Sequence[Array]) -> Array:
         """The error that rounding alone may leave."""

@@ -9,8 +9,6 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from xkern._arguments import Arguments, gather
 from xkern._contract import Array
 from xkern._dtypes import promote_floats, working_type
@@ -20,7 +18,7 @@ from xkern._options import Options
 from xkern._transport.arguments import finished
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
-from xkern._transport.problem import Problem, Side, at_least
+from xkern._transport.problem import Kernel, Problem, Side, at_least
 
 
 class Setting(NamedTuple):
@@ -128,6 +126,10 @@ class _Plan:
         self.problem = Problem(cost, (1, n, m), operands)
         self.eps, self.sides = self.problem.eps, (self.problem.first, self.problem.second)
 
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        return self.problem.kernel(self.f, self.g)
+
     def result(self, x: Array) -> Array:
         return finished(self.args, self.context, x, self.dtype)
 
@@ -135,7 +137,7 @@ class _Plan:
         """P as a sum. A zero weight has a derivative only as a factor, not in an exponent."""
         order = slice(None, None, -1 if transpose else 1)
         rows, columns = self.sides[order]
-        x, y = (self.context.divide(z, self.eps) for z in (self.f, self.g)[order])
+        x, y = (self.context.divide(z, self.eps) for z in self.kernel.potentials[order])
         d, c, where = rows.exponents(x), columns.exponents(y), self.context.where
         terms = [_Term(d, c, None, None)]
         if self.may_vary_at_zero(rows):
@@ -159,7 +161,7 @@ class _Plan:
         return factor * self.context.where((factor == 0) & ~self.xp.isfinite(x), 0.0, x)
 
     def apply(self, v: Array, transpose: bool) -> Array:
-        cost = self.sides[transpose].cost
+        cost = self.kernel.costs[transpose]
         first, *corrections = self.terms(transpose)
         total = self.times(first.left, cost.apply(first.d, first.c, v, self.eps), (None,))
         for term in corrections:
@@ -182,7 +184,7 @@ def _opened(options: Options, t: Transport, name: str = "", extra: Any = None) -
     options = t._setting.options._replace(explain=options.explain, progress=False)
     names = ("the plan", *(f"its array {at}" for at in range(len(values) - 2)))
     args = gather((*names, name), values, options, arithmetic=True)
-    with np.errstate(all="ignore"), args.library.computing(args.like):
+    with Context(args.library, args.like, args.working, args.options).computing():
         yield _Plan(t, args, args.arrays[-1])
 
 
@@ -197,18 +199,18 @@ def _converged(options: Options, t: Transport) -> Array:
 
 def _cost(options: Options, t: Transport) -> Array:
     with _opened(options, t) as p:
-        xp, (rows, columns) = p.xp, p.sides
+        xp, where, ((cost, transposed), _, offset) = p.xp, p.context.where, p.kernel
         first, *corrections = p.terms()
-        total = xp.sum(p.times(first.left, rows.cost.row_costs(first.d, first.c, p.eps)), axis=-1)
+        total = xp.sum(p.times(first.left, cost.row_costs(first.d, first.c, p.eps)), axis=-1)
         for term in corrections:
-            costs = columns.cost.row_costs(term.c, term.d, p.eps)
+            costs = transposed.row_costs(term.c, term.d, p.eps)
             total = total + xp.sum(p.times(term.right, costs), axis=-1)
-        if p.problem.balanced and t._setting.iterated:
-            # The masses differ only by rounding, but a constant in the costs would magnify that.
-            mass, feasible = xp.sum(p.marginal(False), axis=-1), xp.isfinite(p.value)
-            ratio = p.problem.masses[0] / p.context.where(feasible, mass, 1.0)
-            total = total * p.context.where(feasible, ratio, 1.0)
-        return p.result(total)
+        if offset is not None:
+            # The last update gave the columns these sums, and the offset would magnify rounding.
+            known = p.problem.balanced and t._setting.iterated
+            sums = where(p.g == math.inf, 0.0, p.sides[1].weights) if known else p.marginal(True)
+            total = total + offset * xp.sum(sums, axis=-1)
+        return p.result(where(xp.isnan(p.value), math.nan, total))
 
 
 def _marginals(options: Options, t: Transport) -> tuple[Array, Array]:
@@ -218,7 +220,7 @@ def _marginals(options: Options, t: Transport) -> tuple[Array, Array]:
 
 def _plan(options: Options, t: Transport) -> Array:
     with _opened(options, t) as p:
-        cost, (first, *corrections) = p.problem.cost, p.terms()
+        cost, (first, *corrections) = p.kernel.costs[0], p.terms()
         total = p.times(first.left, cost.plan(first.d, first.c, p.eps), (None,))
         for term in corrections:
             total = total + p.times(

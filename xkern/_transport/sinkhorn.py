@@ -8,8 +8,6 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from xkern._call import Shape
 from xkern._contract import Array
 from xkern._ops.shapes import broadcast_batches
@@ -46,33 +44,33 @@ def solve(
     options: Options, cost: Any, a: Any, b: Any, eps: Any, rho: Any, init: Any, stopping: Stopping
 ) -> Transport:
     inputs = _collect(options, cost, a, b, eps, penalties(rho), init, stopping)
-    args, context, given = inputs.args, inputs.context, inputs.others
-    with np.errstate(all="ignore"), context.library.computing(context.like):
-        outcome = _run(inputs, stopping)
-        n_iter = _review("sinkhorn", inputs, stopping, [outcome])
-        held = [*inputs.arrays, *map(given.get, ("a", "b")), outcome.f, outcome.g]
-        held += [given[name] for name in ("eps", *_RHOS)]
-        if not context.tracks(outcome.f):
-            # Or a later call with gradients on would see the arguments, but not their effect on f.
-            held = [x if x is None else context.library.detach(x) for x in held]
-        params = stopping.params(context.working)
-        if context.library.name == "jax":
-            register_with_jax(Transport)
-        return Transport(
-            *map(inputs.result, (outcome.value, outcome.f, outcome.g)),
-            inputs.result(context.library.detach(outcome.error)),
-            n_iter,
-            None if outcome.converged is None else args.restore(outcome.converged),
-            tuple(None if x is None else args.restore(x) for x in held),
-            Setting(
-                inputs.kind,
-                inputs.settings,
-                options,
-                params["tol"],
-                params["floor"],
-                stopping.n_iter != 0,
-            ),
-        )
+    args, context, library, given = inputs.args, inputs.context, inputs.args.library, inputs.others
+    outcome, n_iter = _run(inputs, stopping), stopping.n_iter
+    if n_iter is None:
+        with context.computing():
+            n_iter = _review("sinkhorn", inputs, [outcome])
+    held = [*inputs.arrays, given["a"], given["b"], outcome.f, outcome.g]
+    held += [given[name] for name in ("eps", *_RHOS)]
+    if not context.tracks(outcome.f):
+        # Or a later call with gradients on would see the arguments, but not their effect on f.
+        held = [library.detach(x) if getattr(x, "requires_grad", False) else x for x in held]
+    if library.name == "jax":
+        register_with_jax(Transport)
+    params = stopping.params(context.working)
+    return Transport(
+        *map(inputs.result, (outcome.value, outcome.f, outcome.g, library.detach(outcome.error))),
+        n_iter,
+        None if outcome.converged is None else args.restore(outcome.converged),
+        tuple([None if x is None else args.restore(x) for x in held]),
+        Setting(
+            inputs.kind,
+            inputs.settings,
+            options,
+            params["tol"],
+            params["floor"],
+            iterated=stopping.n_iter != 0,
+        ),
+    )
 
 
 def divergence(
@@ -85,7 +83,7 @@ def divergence(
     inputs = _collect(options, cost, a, b, eps, rhos, None, stopping)
     args, context = inputs.args, inputs.context
     output = None if out is None else Output(args, out, _batch(inputs), args.dtype)
-    with np.errstate(all="ignore"), context.library.computing(context.like):
+    with context.computing():
         result = _divergence(inputs, stopping)
         if output is None:
             return inputs.result(result)
@@ -104,7 +102,8 @@ def _divergence(inputs: Inputs, stopping: Stopping) -> Array:
         others = given | {"a": weights, "b": weights}
         alone = inputs._replace(arrays=own.arrays, others=others, sizes=(n, n))
         outcomes.append(_run(alone, stopping, symmetric=True))
-    _review("sinkhorn_divergence", inputs, stopping, outcomes)
+    if stopping.n_iter is None:
+        _review("sinkhorn_divergence", inputs, outcomes)
     across, first, second = (outcome.value for outcome in outcomes)
     mass_a, mass_b, eps = xp.sum(a, axis=-1), xp.sum(b, axis=-1), given["eps"]
     if given["rho_a"] is not None:
@@ -176,10 +175,8 @@ def _along(inputs: Inputs, batch: Shape, x: Array | None) -> Array | None:
     return xp.reshape(xp.reshape(xp.broadcast_to(x, shape), (math.prod(shape),)), shape)
 
 
-def _review(name: str, inputs: Inputs, stopping: Stopping, outcomes: Sequence[_Outcome]) -> Any:
+def _review(name: str, inputs: Inputs, outcomes: Sequence[_Outcome]) -> Any:
     """The count of iterations. Raises or warns if a problem was not solved, where it may."""
-    if stopping.n_iter is not None:
-        return int(stopping.n_iter)
     context, xp = inputs.context, inputs.context.xp
     if math.prod(outcomes[0].value.shape) == 0:
         return 0
