@@ -41,6 +41,9 @@ class Cuts(NamedTuple):
     """Whether the carried axis runs from its end."""
     mirrored: tuple[str, str] | None = None
     """Two axes in which the result is symmetric. `params["symmetric"]` then says so."""
+    resumes: bool = False
+    """Whether its one reduced or carried axis, the last of its one operand, can be cut by putting
+    the result so far before the next range."""
 
     def params(self, whole: FrozenMap[Any], later: bool, off_diagonal: bool) -> FrozenMap[Any]:
         """The params of one piece of a call."""

@@ -11,6 +11,11 @@ RNG = np.random.default_rng(0)
 K = xkern.kernels.Gaussian(1.0)
 
 
+@xkern.vectorize
+def larger(x, y):
+    return x if x > y else y
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
@@ -45,6 +50,7 @@ def test_the_peak_is_within_the_budget(torch, count):
         (xkern.kernel_matmul, (K, points[:100], big.reshape(-1, 64), big.ravel()[::64]), {}),
         (xkern.linear_scan, (big, big), {"axis": 0}),
         (xkern.linear_scan, (0.5, big.ravel()), {}),
+        (larger.accumulate, (big,), {}),
     ]:
         options = {"device": ["cuda"] * count, "max_memory": budget, **keywords}
         got, used = peak(torch, lambda: operation(*arguments, **options))  # noqa: B023

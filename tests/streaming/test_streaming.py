@@ -234,7 +234,6 @@ def test_user_functions(device):
     keywords = {"device": device, "max_memory": 300_000}
     assert tiles(add.reduce, x, axis=None, **keywords) > 2
     assert add.reduce(x, axis=None, initial=5, **keywords) == x.sum() + 5
-    np.testing.assert_array_equal(add.accumulate(x, axis=1, **keywords), x.cumsum(1))
     mean, rest = centred(x, **keywords)
     np.testing.assert_array_equal(mean, x.mean(1))
     np.testing.assert_array_equal(rest, x - mean[:, None])
@@ -242,6 +241,15 @@ def test_user_functions(device):
     assert rest.shape == (300, 0) and mean.tolist() == [0] * 300
     expected = x + x[0]
     np.testing.assert_array_equal(add(x, x[0].copy(), out=x, **keywords), expected)
+
+
+def test_a_left_fold_and_its_partial_results_are_cut_in_time(device):
+    subtract = xkern.vectorize(lambda x, y: x - y)
+    x, keywords = RNG.integers(0, 2**40, (40_001, 2)), {"device": device, "max_memory": 200_000}
+    got = subtract.reduce(x, initial=7, **keywords)
+    np.testing.assert_array_equal(got, np.subtract.reduce(x, initial=7), strict=True)
+    got = subtract.accumulate(x, **keywords)
+    np.testing.assert_array_equal(got, np.subtract.accumulate(x), strict=True)
 
 
 def test_an_absent_device_is_named():

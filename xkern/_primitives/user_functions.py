@@ -78,17 +78,17 @@ def fold_primitive(count: int, rank: int, running: bool) -> Primitive:
         operand_axes=(kept + folded,),
         result_axes=(kept + folded if running else kept,),
         derivative=of_fold,
-        cuts=(lambda params: Cuts()) if running else _fold_cuts,
+        cuts=functools.partial(_fold_cuts, running),
         empty_value=initial_value,
     )
 
 
-def _fold_cuts(params: FrozenMap[Any]) -> Cuts:
-    """A reorderable fold of two ranges is the fold of their results."""
-    if not params["reorderable"]:
-        return Cuts()
+def _fold_cuts(running: bool, params: FrozenMap[Any]) -> Cuts:
+    """A reorderable fold of two ranges is the fold of their results. Any other goes in order."""
     dtype = "float32" if params["dtype"] in ("float16", "bfloat16") else params["dtype"]
     later = FrozenMap[Any](initial=None)
+    if running or not params["reorderable"]:
+        return Cuts(None, dtype, later, resumes=True)
 
     def join(library: Library, first: Array, second: Array, options: Options) -> Array:
         kept = tuple(range(first.ndim))

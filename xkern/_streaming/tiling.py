@@ -24,6 +24,7 @@ class Tiling:
         self._results = list(zip(spec.results, spec.result_axes, strict=True))
         roles = {"reduced"} if cuts.join else set()
         roles |= set() if cuts.state is None else {"carried"}
+        roles |= {"reduced", "carried"} if cuts.resumes else set()
         shared = [a for a in spec.roles if all(a in axes for axes in spec.result_axes)]
         free = [a for a, r in spec.roles.items() if r in roles or (r == "parallel" and a in shared)]
         # Axes that are cut together.
@@ -35,13 +36,15 @@ class Tiling:
         narrowed = self.spec._origin[1].compute_dtype == "float32"
         return "float32" if narrowed and layout.dtype == "float64" else layout.dtype
 
+    def steps(self, tile: Tile) -> int:
+        """The tiles that make up one window of the parallel axes."""
+        return tile_count(self.spec, tile, "reduced") * tile_count(self.spec, tile, "carried")
+
     def partial_dtypes(self, tile: Tile) -> tuple[str, ...]:
         """The types of a tile's results on the device."""
         spec = self.spec
-        if tile_count(spec, tile, "reduced") > 1:
+        if self.steps(tile) > 1:
             return (self.cuts.partial or spec.working,) * len(spec.results)
-        if tile_count(spec, tile, "carried") > 1:
-            return (spec.working,) * len(spec.results)
         return tuple(result.dtype for result in spec.results)
 
     def held_bytes(self, tile: Tile) -> int:
@@ -51,6 +54,11 @@ class Tiling:
             allocation(_size(tile, axes), self.sent_dtype(layout)) * (1 + self._is_cut(tile, axes))
             for layout, axes in self._operands
         )
+        if self.cuts.resumes and self.steps(tile) > 1:
+            # The operand and the result are each a step longer, beside two such steps.
+            (axes,), (dtype,) = self.spec.operand_axes, self.partial_dtypes(tile)
+            step = _size(tile, axes[:-1])
+            total += allocation(_size(tile, axes) + step, dtype) + 4 * allocation(step, dtype)
         pending = (tile_count(self.spec, tile, "reduced") - 1).bit_length()
         # A join holds its result, and may stack its two parts.
         pending += 3 * bool(pending)
@@ -94,7 +102,7 @@ class Tiling:
                 size = _size(tile, _varying(layout, axes)) * ITEMSIZE[layout.dtype]
                 volume += size
                 scattered += size * (1 + 1024 / self._run_bytes(tile, layout, axes))
-        splits = tile_count(self.spec, tile, "reduced") * tile_count(self.spec, tile, "carried")
+        splits = self.steps(tile)
         return volume * math.sqrt(self.moved_bytes(tile) * scattered / volume) * splits**0.05
 
     def _run_bytes(self, tile: Tile, layout: Layout, axes: tuple[str, ...]) -> int:

@@ -15,7 +15,7 @@ from xkern._interop.torch_arrays import LIBRARY as TORCH
 from xkern._options import Options
 from xkern._streaming.pipeline import HostArray, Pipeline
 from xkern._streaming.tiling import Tile, Tiling
-from xkern._tiler import Window, cut, merge_pairwise, tile_count, windows
+from xkern._tiler import Window, cut, merge_pairwise, windows
 
 Tensors = Sequence[torch.Tensor]
 
@@ -30,9 +30,7 @@ class Job(NamedTuple):
 
     @property
     def steps(self) -> int:
-        """The tiles that make up one window of the parallel axes."""
-        spec = self.tiling.spec
-        return tile_count(spec, self.tile, "reduced") * tile_count(spec, self.tile, "carried")
+        return self.tiling.steps(self.tile)
 
     def call(self, sizes: Tile, with_state: bool = False) -> Call:
         spec, state = self.tiling.spec, self.tiling.cuts.state
@@ -68,7 +66,9 @@ class Worker:
 
     def run(self, outers: Iterable[Window]) -> None:
         for outer in outers:
-            if self._cuts.state is None:
+            if self._cuts.resumes and self._job.steps > 1:
+                self._resume(outer)
+            elif self._cuts.state is None:
                 self._reduce(outer)
             else:
                 self._carry(outer)
@@ -105,6 +105,18 @@ class Worker:
             self._store(results, {**outer, **inner}, False)
             del results
 
+    def _resume(self, outer: Window) -> None:
+        role = self._spec.roles[self._spec.operand_axes[0][-1]]
+        state = None
+        for inner in windows(self._spec, self._job.tile, role):
+            (result,) = self._compute({**outer, **inner}, state, False)
+            if role == "carried":
+                self._store([result[..., int(state is not None) :]], {**outer, **inner}, False)
+                result = result[..., -1].clone()
+            state = result
+        if role == "reduced" and state is not None:
+            self._store([state], outer, False)
+
     def _compute(self, window: Window, state: torch.Tensor | None, off_diagonal: bool) -> Tensors:
         self._tick()
         spec, computing = self._spec, self._computing
@@ -116,6 +128,9 @@ class Worker:
         operands = self._upload(window, sizes)
         if state is not None and self._cuts.state is not None:
             operands[self._cuts.state] = state
+        elif state is not None:
+            operands[0] = _after(state, operands[0])
+            sizes[spec.operand_axes[0][-1]] += 1
         self._await_downloads(1)
         call = self._job.call(sizes, state is not None)
         later = any(part.start and spec.roles[a] == "reduced" for a, part in window.items())
@@ -160,3 +175,12 @@ class Worker:
         while len(self._leaving) > allowed:
             for future in self._leaving.popleft():
                 future.result()
+
+
+def _after(state: torch.Tensor, x: torch.Tensor | None) -> torch.Tensor:
+    """`state` and then `x` along the last axis, in the type of `state`."""
+    assert x is not None
+    joined = state.new_empty((*state.shape, x.shape[-1] + 1))
+    joined[..., 0].copy_(state)
+    joined[..., 1:].copy_(x)
+    return joined
