@@ -43,12 +43,18 @@ def verifier(exact, allowed):
     return verify
 
 
-def numba_call(decorator, declaration, function, arrays, result_like):
+def peers(setup, device):
+    """On the CPU, Numba's serial target is sometimes the faster one."""
+    targets = ["cuda"] if device == "cuda" else ["parallel", "cpu"]
+    return {f"Numba {target}": functools.partial(setup, target) for target in targets}
+
+
+def numba_call(decorator, declaration, function, arrays, result_like, target):
     """On the GPU, Numba gets its result's memory beforehand, as torch's allocator has it ready."""
     import numba
 
-    if isinstance(arrays[0], np.ndarray):
-        compiled = getattr(numba, decorator)(*declaration, target="parallel")(function)
+    if target != "cuda":
+        compiled = getattr(numba, decorator)(*declaration, target=target)(function)
         return functools.partial(compiled, *arrays)
     from xkern_numba_cuda._numba import cuda
 
@@ -63,7 +69,7 @@ def add_contest(count, device):
     verify = verifier(exact, 0)
     peer = functools.partial(numba_call, "vectorize", (SCALAR,), add, arrays, exact)
     floors = {"torch" if device == "cuda" else "NumPy": lambda: lambda: arrays[0] + arrays[1]}
-    return Contest(lambda: ours(*arrays), verify, {"Numba": peer}, verify, floors, 12 * count)
+    return Contest(lambda: ours(*arrays), verify, peers(peer, device), verify, floors, 12 * count)
 
 
 def dot_contest(count, device):
@@ -71,7 +77,7 @@ def dot_contest(count, device):
     ours, terms = xkern.guvectorize(ROWS_OF, LAYOUT)(dot), x.double() * y
     verify = verifier(terms.sum(1), 16 * EPS * terms.abs().sum(1))
     peer = functools.partial(numba_call, "guvectorize", (ROWS_OF, LAYOUT), dot, arrays, x[:, 0])
-    return Contest(lambda: ours(*arrays), verify, {"Numba": peer}, verify, {}, 33 * count // 4)
+    return Contest(lambda: ours(*arrays), verify, peers(peer, device), verify, {}, 33 * count // 4)
 
 
 def reduce_contest(count, device):
@@ -79,11 +85,11 @@ def reduce_contest(count, device):
     ours = xkern.vectorize(SCALAR, identity=0)(add)
     verify = verifier(x.double().sum(), 64 * EPS * x.double().norm())
 
-    def peer():
+    def peer(target):
         import numba
 
         if device == "cpu":
-            compiled = numba.vectorize(SCALAR, target="parallel", identity=0)(add)
+            compiled = numba.vectorize(SCALAR, target=target, identity=0)(add)
             return lambda: compiled.reduce(array)
         from xkern_numba_cuda._numba import cuda
 
@@ -92,7 +98,7 @@ def reduce_contest(count, device):
         return functools.partial(compiled.reduce, cuda.as_cuda_array(x.clone(), sync=False))
 
     floors = {"torch" if device == "cuda" else "NumPy": lambda: array.sum}
-    return Contest(lambda: ours.reduce(array), verify, {"Numba": peer}, None, floors, 4 * count)
+    return Contest(lambda: ours.reduce(array), verify, peers(peer, device), None, floors, 4 * count)
 
 
 def rows(name, device, power, targets):

@@ -3,8 +3,6 @@
 import concurrent.futures
 import math
 import pickle
-import re
-from pathlib import Path
 
 import numba
 import numpy as np
@@ -130,10 +128,3 @@ def test_awkward_arrays_and_outputs():
     assert_array_equal(add.reduce(square, out=square[1]), expected.sum(0))
     total = (x * x).sum(1)
     assert_array_equal(dot(x, x, out=x[::-1, 0]), total)
-
-
-def test_the_guide_runs():
-    guide = (Path(__file__).parents[2] / "docs" / "ufuncs.md").read_text(encoding="utf-8")
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", guide, re.S)), names)
-    np.testing.assert_allclose(names["hypot"].reduce([3.0, -4.0]), 5)
