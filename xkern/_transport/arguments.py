@@ -184,7 +184,7 @@ def require_symmetry(inputs: Inputs, stopping: Stopping, purpose: str) -> None:
         return
     symmetric = inputs.constant_cost().is_symmetric()
     if not inputs.may_read(stopping):
-        inputs.others["eps"] = inputs.context.where(symmetric, inputs.others["eps"], math.nan)
+        inputs.others["eps"] = inputs.others["eps"] * inputs.context.where(symmetric, 1.0, math.nan)
     elif not symmetric:
         raise ValueError(f"cost is not symmetric, as {purpose} needs it to be; {remedy}")
 
