@@ -6,6 +6,8 @@ import xkern
 from benchmarks.harness import Contest, Row
 from benchmarks.rows_exp_matmul import formula, inputs
 
+PIECE = 32
+
 
 def verifier(tensors, seed, slack=1):
     """Checks parts of each gradient against float64, by the accuracy bound on its own sum."""
@@ -52,10 +54,27 @@ def both_passes(shape, device):
         torch.compiler.reset()
         return step(torch.compile(functools.partial(formula, torch), dynamic=False))
 
+    def in_pieces():
+        """The compiled backward holds every term, for which a large batch has no room."""
+        torch.compiler.reset()
+        function = torch.compile(functools.partial(formula, torch), dynamic=False)
+        a, *vectors = tensors
+
+        def call():
+            of_a, others = torch.zeros_like(a), []
+            for *parts, g in zip(*(x.detach().split(PIECE) for x in (*vectors, seed)), strict=True):
+                leaves = [a, *(x.requires_grad_() for x in parts)]
+                first, *rest = torch.autograd.grad(function(*leaves), leaves, g)
+                of_a += first
+                others.append(rest)
+            return of_a, *map(torch.cat, zip(*others, strict=True))
+
+        return call
+
     return Contest(
         step(xkern.exp_matmul),
         verifier(tensors, seed),
-        {"torch.compile": compiled},
+        {"torch.compile": compiled, "torch.compile in pieces": in_pieces},
         verify_peer=verifier(tensors, seed, slack=10),
     )
 
