@@ -51,7 +51,7 @@ class Context(NamedTuple):
         """Whether a derivative in `x` may be asked for."""
         if self.library.name == "jax":
             return not self.library.concrete(x)
-        return self.library.intercepts([x])
+        return not self.library.lazy and self.library.intercepts([x])
 
     def full(self, shape: Sequence[int], value: float, dtype: str | None = None) -> Array:
         return self.library.full(tuple(shape), value, dtype or self.working, self.like)
