@@ -149,19 +149,27 @@ class ScanProblem:
     def _written_along_time(self) -> bool:
         return 0 < abs(self.written.step) < abs(self.written.batch[-1])
 
-    def tiling(self, threads: int, run: int, blocks: int, budget: int | None) -> ScanTiling:
+    def tiling(
+        self, threads: int, run: int, blocks: int, budget: int | None, whole_blocks: bool = False
+    ) -> ScanTiling:
         """For a GPU that `blocks` blocks of `threads` fill, each thread taking `run` steps at once.
 
         Segments cost one more reading of the inputs for each level, so they are a last resort.
+        `whole_blocks` is for kernels with arithmetic to spare: a channel that lies along time then
+        gets a block if it fills its tiles, which keeps the device's accesses closer together.
         """
         written, channels = self.written, self.channels
         ragged = any(x % run for x in (*written.batch, written.offset + (written.step < 0)))
         vectors = abs(written.step) == 1 and self.steps >= 4 * run
         slack = run - 1 if ragged and vectors else 0
-        useful = _power_of_two(-(-(self.steps + slack) // run))
+        length = self.steps + slack
+        useful = _power_of_two(-(-length // run))
         lanes = 1 if self.along_time else min(_WARP, _power_of_two(channels))
         # A channel that lies along time gets a warp, which needs no barrier.
         slots = min(useful, _WARP if self.along_time else 1)
+        tile = threads * run
+        if whole_blocks and self.along_time and length > tile and 16 * (-length % tile) <= length:
+            slots = threads
         while slots < min(useful, threads // lanes) and channels * slots < blocks * threads:
             slots *= 2
         # Narrower rows of channels are worth it if they spare the segments.
@@ -169,17 +177,17 @@ class ScanProblem:
             while lanes > _NARROWEST and slots < useful and 3 * channels < 2 * blocks * lanes:
                 lanes, slots = lanes // 2, slots * 2
         groups = -(-channels * slots // threads)
-        tiles = -(-(self.steps + slack) // (slots * run))
+        tiles = -(-length // (slots * run))
         segment_bytes = 16 * (self.order + 1) * channels
         # A block folds the summaries of earlier segments with `slots` threads for each channel.
         segments = min(blocks // groups, tiles, _WARP * slots)
         if budget is not None:
             segments = min(segments, budget // segment_bytes)
         if segments <= 2 * (self.order + 1) or tiles < 8 * (self.order + 1):
-            return ScanTiling(lanes, slots, groups, 1, self.steps + slack, slack, 0)
-        length = -(-tiles // segments) * slots * run
-        segments = -(-(self.steps + slack) // length)
-        return ScanTiling(lanes, slots, groups, segments, length, slack, segments * segment_bytes)
+            return ScanTiling(lanes, slots, groups, 1, length, slack, 0)
+        each = -(-tiles // segments) * slots * run
+        segments = -(-length // each)
+        return ScanTiling(lanes, slots, groups, segments, each, slack, segments * segment_bytes)
 
 
 def _power_of_two(least: int) -> int:

@@ -19,6 +19,8 @@ CASES = [
     Case((70, 3), 0, "log", 2, regime="padded"),
     Case((2, 300), 1, "max-plus", dtype="float16", reverse=True, layout="offset"),
     Case((2, 45), 1, "max-times", 4, layout="sliced"),
+    Case((200, 9), 0, reverse=True),
+    Case((130, 4096), 1),
 ]
 
 

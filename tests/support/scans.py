@@ -51,8 +51,8 @@ def cut_in_segments(lanes, slots):
     """Give GPU blocks this shape, and make each tile a segment, however small the problem."""
     choose = ScanProblem.tiling
 
-    def tiling(problem, threads, run, blocks, budget):
-        chosen, length = choose(problem, threads, run, blocks, budget), slots * run
+    def tiling(problem, threads, run, *settings):
+        chosen, length = choose(problem, threads, run, *settings), slots * run
         segments = -(-(problem.steps + chosen.slack) // length)
         return chosen._replace(
             lanes=lanes,

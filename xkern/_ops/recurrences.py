@@ -11,7 +11,8 @@ import numpy as np
 from xkern._arguments import Arguments, gather
 from xkern._call import Call, Labels, Shape, batch_labels
 from xkern._contract import Array, FrozenMap
-from xkern._dispatch import run
+from xkern._dispatch import remember, repeat, run
+from xkern._dtypes import FLOATS
 from xkern._entry import enter
 from xkern._ops.shapes import cached_by_shape
 from xkern._options import OptionKeywords, Options
@@ -85,9 +86,17 @@ def _linear_scan(
 ) -> Array:
     if gate is None or x is None:
         raise TypeError(f"{'gate' if gate is None else 'x'} is None; expected an array or a number")
-    args = gather(_SCAN_NAMES, (gate, x, initial), options)
-    call = _scan_call(args.shapes, args.dtype, args.working, *_settings(axis, reverse, name))
-    return deliver(args, call, args.arrays, out)
+    given, settings = (gate, x, initial), _settings(axis, reverse, name)
+    key = ("linear_scan", settings)
+    if out is None and (states := repeat(key, given, x, options)) is not None:
+        return states
+    args = gather(_SCAN_NAMES, given, options)
+    call = _scan_call(args.shapes, args.dtype, args.working, *settings)
+    states = deliver(args, call, args.arrays, out)
+    # The type of a result from integers depends on the library's default, which may change.
+    if out is None and args.arrays is given and args.library.dtype(x) in FLOATS:
+        remember(key, call, given, x, options)
+    return states
 
 
 def _rrnn(

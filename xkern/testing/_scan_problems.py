@@ -60,10 +60,8 @@ def _kinds(target: Target, packed: bool) -> list[tuple[str, int, str]]:
     """Semirings, orders and types. A GPU compiles a kernel for each, so a short run takes few."""
     if target.device == "cuda" and target.examples <= _SHORT_RUN:
         if packed:
-            single = [("real", 1), ("real", 2), ("real", 4), ("max-plus", 2)]
-            return [*((*kind, "float32") for kind in single), ("log", 3, "float64")]
-        names = ("real", "log", "max-times")
-        return [*((name, 0, "float32") for name in names), ("max-plus", 0, target.floats[-1])]
+            return [("real", q, "float32") for q in (1, 2, 4)] + [("max-plus", 2, "float32")]
+        return [("real", 0, "float32"), ("log", 0, "float32"), ("max-times", 0, target.floats[-1])]
     orders = (1, 2, 2, 3, 4, 4) if packed else (0,)
     return list(itertools.product(SEMIRINGS, orders, ("float32",) * 4 + target.floats))
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Decline, Plan, ScanArray, ScanProblem, Spec
 from xkern_cupy_rawkernel._runtime import CTYPE, DTYPE_CODE, Kernel, gpu_for
@@ -16,24 +17,35 @@ _STREAMS = ("gate", "x", "states", "cotangent", "d_gate", "d_x")
 _ARRAYS = (*_STREAMS, "initial", "epsilon", "start", "end", "total")
 
 
-def _run_length(problem: ScanProblem, working: str) -> int:
+class _Tuning(NamedTuple):
+    run: int
     """The steps that a thread holds at once: enough loads in flight, within the registers."""
-    values = 8 if working == "float32" else 4
-    return max(1, values >> (problem.order - 1).bit_length())
+    blocks: int
+    """On each multiprocessor."""
+    whole_blocks: bool = False
 
 
-def _min_blocks(problem: ScanProblem) -> int:
-    return 1 if problem.order > 4 else 2 if problem.backward else 3
+def _tune(problem: ScanProblem, working: str) -> _Tuning:
+    run = 32 // ITEMSIZE[working]
+    levels = (problem.order - 1).bit_length()
+    if problem.order > 4:
+        return _Tuning(1, 1)
+    if problem.backward:
+        return _Tuning(run >> levels, 2)
+    if problem.packed or (not problem.along_time and problem.steps >= 16 * run):
+        return _Tuning(2 * run >> levels, 2)
+    if working == "float64" or problem.semiring == "log":
+        return _Tuning(run, 3)
+    return _Tuning(run, 4, whole_blocks=problem.written.dtype == working)
 
 
-def _kernel(
-    problem: ScanProblem, working: str, run: int, dtypes: Mapping[str, str], segmented: bool
-) -> Kernel:
+def _kernel(problem: ScanProblem, working: str, segmented: bool) -> Kernel:
+    run, blocks, _ = _tune(problem, working)
     streams = _STREAMS if problem.backward else _STREAMS[:3]
     arguments = [_RINGS[problem.semiring], CTYPE[working], problem.order, run, int(problem.packed)]
-    arguments += [CTYPE[dtypes.get(name, dtypes["states"])] for name in streams]
+    arguments += [CTYPE[problem.arrays.get(name, problem.written).dtype] for name in streams]
     kind = f"{'Backward' if problem.backward else 'Forward'}<{', '.join(map(str, arguments))}>"
-    return Kernel("scan.cu", f"scan<{kind}, {int(segmented)}, {_min_blocks(problem)}>")
+    return Kernel("scan.cu", f"scan<{kind}, {int(segmented)}, {blocks}>")
 
 
 def _fields(array: ScanArray | None) -> tuple[int, ...]:
@@ -47,11 +59,10 @@ def plan(spec: Spec) -> Plan | Decline:
     if problem.order > MAX_ORDER:
         return Decline(f"its registers hold {MAX_ORDER} levels, and the order is {problem.order}")
     gpu, arrays = gpu_for(spec.device), problem.arrays
-    steps = _run_length(problem, spec.working)
-    blocks = gpu.multiprocessors * _min_blocks(problem)
-    tiling = problem.tiling(_THREADS, steps, blocks, spec.max_memory)
-    dtypes = {name: array.dtype for name, array in arrays.items()}
-    kernel = _kernel(problem, spec.working, steps, dtypes, tiling.segments > 1)
+    steps, blocks, whole_blocks = _tune(problem, spec.working)
+    blocks *= gpu.multiprocessors
+    tiling = problem.tiling(_THREADS, steps, blocks, spec.max_memory, whole_blocks)
+    kernel = _kernel(problem, spec.working, tiling.segments > 1)
     sizes = (
         *(problem.channels, *problem.batch[1:], problem.steps),
         *(tiling.lanes.bit_length() - 1, tiling.slots.bit_length() - 1),
@@ -75,9 +86,9 @@ def plan(spec: Spec) -> Plan | Decline:
 
 
 def _example(semiring: str, order: int, backward: bool, dtype: str, segmented: bool) -> Kernel:
-    problem = ScanProblem(semiring, order, backward, order > 1, 1, (1, 1, 1), {})
-    working = "float64" if ITEMSIZE[dtype] == 8 else "float32"
-    return _kernel(problem, working, _run_length(problem, working), {"states": dtype}, segmented)
+    arrays = dict.fromkeys(_STREAMS, ScanArray(0, dtype, 0, (0, 0, 0), 1, 0))
+    problem = ScanProblem(semiring, order, backward, order > 1, 1, (1, 1, 1), arrays)
+    return _kernel(problem, "float64" if dtype == "float64" else "float32", segmented)
 
 
 KERNELS = [
