@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from xkern.plugin import ITEMSIZE, Plan
@@ -12,9 +13,11 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, ceil_div
 TILE = 64
 
 _RUN = 32
-# Passes of a thread's loop over which the cost of joining a team's sums is spread.
-_PASSES = 16
+# What a block's start and end cost, and the launch that joins slices, in passes of a thread's loop.
+_BLOCK_PASSES = 3
+_MERGE_PASSES = 8
 _MAX_SLICES = 1024
+_LOOKAHEAD = 0
 
 
 def streams_kernel(working: str, rows: int, steps: int, left: str, right: str) -> Kernel:
@@ -35,6 +38,23 @@ def _packed_or_any(p: Problem, *sides: Side) -> str:
     return "kAny" if p.access(*sides) == "kAny" else "kPacked"
 
 
+def _share(teams: int, inner: int, passes: int, most_slices: int, resident: int) -> tuple[int, int]:
+    """The lanes of a team and the slices of the depth that take the fewest passes in all."""
+    most_lanes = min(power_of_two_above(passes), THREADS // inner)
+    # Along a contiguous depth, a few lanes would use only part of each line of memory.
+    least_lanes = min(1 if inner > 1 else 8 if passes < 256 else 32, most_lanes)
+
+    def time(choice: tuple[int, int]) -> int:
+        lanes, slices = choice
+        waves = ceil_div(ceil_div(teams * lanes, THREADS) * slices, resident)
+        each = ceil_div(passes, lanes * slices) + _BLOCK_PASSES
+        return waves * each + _MERGE_PASSES * (slices > 1)
+
+    lanes = [1 << n for n in range(least_lanes.bit_length() - 1, most_lanes.bit_length())]
+    slices = [1 << n for n in range(max(most_slices, 1).bit_length())]
+    return min(itertools.product(lanes, slices), key=time)
+
+
 def streams_plan(gpu: Gpu, problem: Problem, budget: int) -> Plan:
     """Teams of threads that each sum a few rows, straight from global memory."""
     short = problem.depth <= 2
@@ -52,25 +72,21 @@ def streams_plan(gpu: Gpu, problem: Problem, budget: int) -> Plan:
     bands = ceil_div(p.rows, inner * rows)
     teams = p.groups * bands * p.columns * inner
 
-    passes = ceil_div(p.depth, steps)
-    wanted = 2 * gpu.multiprocessors * THREADS
-    # Fewer than 8 lanes would use only part of each cache line.
-    lanes = max(passes // _PASSES, wanted // teams // 2 + 1, 8 if inner == 1 else 1)
-    lanes = min(power_of_two_above(min(lanes, passes)), THREADS // inner)
+    kernel = streams_kernel(p.working, rows, steps, p.access(p.left), _packed_or_any(p, p.right))
+    passes, slice_bytes = ceil_div(p.depth, steps), p.results * 2 * ITEMSIZE[p.working]
+    most_slices = 1 if short else min(budget // slice_bytes, _MAX_SLICES)
+    lanes, slices = _share(teams, inner, passes, most_slices, gpu.resident_blocks(kernel, THREADS))
     blocks = ceil_div(teams * lanes, THREADS)
-    slice_bytes = p.results * 2 * ITEMSIZE[p.working]
-    slices = min(8 * wanted // (blocks * THREADS), passes // (lanes * _PASSES), _MAX_SLICES)
-    slices = max(min(slices, budget // slice_bytes), 1)
     length = ceil_div(passes, slices * lanes) * lanes * steps
     slices = ceil_div(p.depth, length)
 
     order = p.address_order()
     sums = gpu.bind(
-        streams_kernel(p.working, rows, steps, p.access(p.left), _packed_or_any(p, p.right)),
+        kernel,
         grid=(blocks, slices),
         block=THREADS,
         pointers=8,
-        constants=(p.struct(), (inner, lanes), bands, length),
+        constants=(p.struct(), (inner, lanes), bands, length, _LOOKAHEAD),
     )
     description = f"fused kernel, {lanes * slices} threads to a sum"
     if slices == 1:

@@ -121,12 +121,12 @@ struct Update {
   State<W> own;
   W eps, scale, damping, overshoot;
 
-  DEVICE Update(const Transport<W>& p, W* state, int s)
-      : own(state, p.is, s),
-        eps(p.eps),
-        scale(W(kLog2E) / p.eps),
-        damping(p.rho[s] ? 1 / (1 + p.eps / *p.rho[s]) : 1),
-        overshoot(p.omega - 1) {}
+  DEVICE Update(const Transport<W>& p, W* state, int s) : own(state, p.is, s) { tune(p, s); }
+
+  DEVICE void tune(const Transport<W>& p, int s) {
+    eps = p.eps, scale = W(kLog2E) / eps, overshoot = p.omega - 1;
+    damping = p.rho[s] ? 1 / (1 + eps / *p.rho[s]) : 1;
+  }
 
   DEVICE void set(i64 i, W potential) const {
     const W log_weight = own.log_weight[i];
@@ -165,16 +165,32 @@ DEVICE void prepare(const Transport<W>& p, const Masses& masses, W* state) {
   }
 }
 
-// The cost where the caller keeps it, with one side's points as rows.
+// The cost where the caller keeps it, with one side's `size` points as rows.
 template <class W>
 struct GlobalCost {
   using Index = i64;
   static constexpr int kUnroll = 1;
+  static constexpr bool kLong = true;  // Whether a thread's sums may need compensation.
   const Transport<W>& p;
   int s;
+  i64 size, depth;
+  const Teams& teams;
+
+  DEVICE GlobalCost(const Transport<W>& p, int s)
+      : p(p),
+        s(s),
+        size(p.is.side[s].size),
+        depth(p.is.side[1 - s].size),
+        teams(p.is.side[s].teams) {}
+
+  // How many runs of a row this thread takes.
+  DEVICE i64 runs() const {
+    const i64 rounded = (depth + kRun - 1) / kRun + teams.lanes - 1 - teams.lane();
+    return rounded >> (__ffs(int(teams.lanes)) - 1);
+  }
 
   DEVICE void load(W (&x)[1][kRun], i64 row, i64 k) const {
-    const Patch patch{p.group, row, 1, p.is.side[s].size, k, p.is.side[1 - s].size};
+    const Patch patch{p.group, row, 1, size, k, depth};
     load_patch(x, p.cost, p.is.side[s].cost, patch, W(0));
   }
 };
@@ -225,9 +241,10 @@ DEVICE LogSum<W> partial_sum(const Cost& cost, Index row, const W* exponents, W 
 
 // log2 of the sum of `row`, for every thread of its team. The whole block calls it.
 template <class W, class Cost, class Index>
-DEVICE W log_sum(const Cost& cost, Index row, bool wanted, const W* exponents, W scale, Index depth,
-                 const Teams& teams) {
-  const Index first = teams.lane() * kRun, step = teams.lanes * kRun, stop = wanted ? depth : 0;
+DEVICE W log_sum(const Cost& cost, Index row, bool wanted, const W* exponents, W scale) {
+  const auto& teams = cost.teams;
+  const Index first = teams.lane() * kRun, step = teams.lanes * kRun,
+              stop = wanted ? cost.depth : 0;
   LogSum<W> sum[1] = {partial_sum<false>(cost, row, exponents, scale, first, step, stop)};
   if (sum[0].total != sum[0].total) {
     sum[0] = partial_sum<true>(cost, row, exponents, scale, first, step, stop);
@@ -239,10 +256,9 @@ DEVICE W log_sum(const Cost& cost, Index row, bool wanted, const W* exponents, W
 // As log_sum, without looking for the largest term. NaN unless `guess` is near the answer.
 template <class W, class Cost, class Index>
 DEVICE W log_sum_near(W guess, const Cost& cost, Index row, bool wanted, const W* exponents,
-                      W scale, Index depth, const Teams& teams) {
-  // A count known in advance lets the compiler overlap the runs.
-  const Index runs = (depth + kRun - 1) / kRun + Index(teams.lanes) - 1 - teams.lane();
-  const Index count = wanted ? runs >> (__ffs(int(teams.lanes)) - 1) : 0;
+                      W scale) {
+  const auto& teams = cost.teams;
+  const Index count = wanted ? cost.runs() : 0;
   W total[1] = {0}, recent = 0;
 #pragma unroll Cost::kUnroll
   for (Index run = 0; run < count; ++run) {
@@ -252,28 +268,30 @@ DEVICE W log_sum_near(W guess, const Cost& cost, Index row, bool wanted, const W
     load_vector(h, exponents + k);
     for_each<1, kRun>([&](int, int n) { h[n] = fast_exp2(fma(x[0][n], -scale, h[n]) - guess); });
     recent += ((h[0] + h[1]) + (h[2] + h[3])) + ((h[4] + h[5]) + (h[6] + h[7]));
-    carry_over(total[0], recent);
+    if constexpr (Cost::kLong) carry_over(total[0], recent);
   }
+  total[0] += recent;
   teams.reduce(total, [](W x, W y) { return x + y; });
-  return total[0] > W(0x1p-24) && total[0] < W(0x1p24) ? guess + log2(total[0]) : not_a_number<W>();
+  if (!(total[0] > W(0x1p-15) && total[0] < W(0x1p15))) return not_a_number<W>();
+  // Within that range the approximation is off by 16 epsilon at most.
+  if constexpr (kSame<W, float>) return guess + approx_log2(total[0]);
+  return guess + log2(total[0]);
 }
 
 // A half-step on the points from `first` to `stop`. The whole block calls it.
 template <class W, class Cost>
-DEVICE void half_step(const Transport<W>& p, const Update<W>& update, const W* exponents, int s,
-                      const Cost& cost, typename Cost::Index first, typename Cost::Index stop,
-                      bool move) {
+DEVICE void half_step(const Update<W>& update, const W* exponents, const Cost& cost,
+                      typename Cost::Index first, typename Cost::Index stop, bool move) {
   using Index = typename Cost::Index;
-  const Teams& teams = p.is.side[s].teams;
-  const Index depth = p.is.side[1 - s].size;
+  const auto& teams = cost.teams;
   for (; first < stop; first += teams.count()) {
     const Index row = first + teams.team();
     // A sum changes little from one iteration to the next.
     const W guess = row < stop ? -update.own.softmin[row] * update.scale : 0;
-    W sum = log_sum_near(guess, cost, row, row < stop, exponents, update.scale, depth, teams);
+    W sum = log_sum_near(guess, cost, row, row < stop, exponents, update.scale);
     const bool missed = row < stop && sum != sum;
     if (teams.any(missed)) {
-      const W again = log_sum(cost, row, missed, exponents, update.scale, depth, teams);
+      const W again = log_sum(cost, row, missed, exponents, update.scale);
       if (missed) sum = again;
     }
     if (row < stop && teams.lane() == 0) update(row, sum, move);

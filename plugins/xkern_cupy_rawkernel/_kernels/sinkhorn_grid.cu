@@ -27,6 +27,6 @@ __global__ void __launch_bounds__(kThreads, 3)
   const Transport<W> p = SINKHORN_PROBLEM(W, is, i64(blockIdx.x % u32(is.groups)));
   W* state = states + p.group * State<W>::length(is);
   const i64 count = is.side[s].teams.count(), first = blockIdx.x / u32(is.groups) * count;
-  half_step(p, Update<W>(p, state, s), State<W>(state, is, 1 - s).exponent, s,
-            GlobalCost<W>{p, int(s)}, first, min(first + count, is.side[s].size), move);
+  half_step(Update<W>(p, state, s), State<W>(state, is, 1 - s).exponent, GlobalCost<W>(p, s), first,
+            min(first + count, is.side[s].size), move);
 }

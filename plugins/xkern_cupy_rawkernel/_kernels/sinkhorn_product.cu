@@ -109,8 +109,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         const bool lost = row < size && log_sums[row] != log_sums[row];
         // The whole team has read its row's mark before the row is written.
         if (!__syncthreads_or(lost)) continue;
-        const W sum = log_sum(GlobalCost<W>{p, int(s)}, row, lost, exponents, update.scale,
-                              is.side[1 - s].size, teams);
+        const W sum = log_sum(GlobalCost<W>(p, s), row, lost, exponents, update.scale);
         if (lost && teams.lane() == 0) log_sums[row] = sum;
       }
       __syncthreads();  // All repairs are written.

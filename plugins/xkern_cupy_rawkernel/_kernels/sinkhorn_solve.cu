@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     phase = phase == kPlain ? kMeasurement : schedule.ready || !has_room() ? kPlain : kBlock;
     p.eps = phase == kBlock ? ldexp(*eps, 2 * schedule.stage) : *eps;
     p.omega = phase == kBlock ? schedule.omega : 1;
-    rows.update = Update<W>(p, state, 0), columns.update = Update<W>(p, state, 1);
+    rows.update.tune(p, 0), columns.update.tune(p, 1);
     potentials.each([&](int s, int i, W& potential, W* copy) {
       s ? columns.update.set(i, potential) : rows.update.set(i, potential);
       if (phase == kPlain) copy[kSaved] = potential;

@@ -3,27 +3,65 @@
 
 #include "sinkhorn.cuh"
 
-// A copy of the cost in shared memory, with one side's points as rows.
+// Teams whose `inner * lanes` is one warp. A half-step is so short that working out a thread's
+// place in it would take a good part of the time, so all of that is pinned in registers.
+struct WarpTeams {
+  int lanes, own_lane, own_team, teams;
+
+  DEVICE explicit WarpTeams(const Teams& t)
+      : lanes(pinned(t.lanes)),
+        own_lane(pinned(t.lane())),
+        own_team(pinned(t.team())),
+        teams(pinned(t.count())) {}
+
+  DEVICE int count() const { return teams; }
+  DEVICE int lane() const { return own_lane; }
+  DEVICE int team() const { return own_team; }
+
+  DEVICE bool any(bool vote) const {
+    __syncwarp();
+    return __any_sync(kAllLanes, vote);
+  }
+
+  template <class T, class Op>
+  DEVICE void reduce(T (&x)[1], Op op) const {
+#pragma unroll
+    for (int joined = 1; joined < kWarp; joined *= 2) {
+      if (joined >= lanes) break;
+      x[0] = op(x[0], shuffle_xor(x[0], kWarp / 2 / joined));
+    }
+  }
+};
+
+// As GlobalCost, for a copy in shared memory. That limits a thread to some 30 runs of a row.
 template <class W>
 struct SharedCost {
   using Index = int;
   static constexpr int kUnroll = kSame<W, float> ? 2 : 1;
+  static constexpr bool kLong = false;
   W* data;
-  int pitch;
+  int pitch, size, depth, own_runs;
+  WarpTeams teams;
 
   // The padding spreads neighbouring rows over the banks.
   static DEVICE int pitch_for(i64 depth) { return State<W>::padded(depth) + 16 / sizeof(W); }
 
-  DEVICE SharedCost(const Transport<W>& p, W* start, int s)
-      : data(start + (s ? p.is.side[0].size * pitch_for(p.is.side[1].size) : 0)),
-        pitch(pitch_for(p.is.side[1 - s].size)) {
-    const int runs = pitch / kRun;
-    for (int run = threadIdx.x; run < p.is.side[s].size * runs; run += kThreads) {
+  DEVICE SharedCost(const GlobalCost<W>& from, W* start)
+      : data(pinned_shared(start + (from.s ? from.depth * pitch_for(from.size) : 0))),
+        pitch(pinned(pitch_for(from.depth))),
+        size(from.size),
+        depth(from.depth),
+        own_runs(pinned(from.runs())),
+        teams(from.teams) {
+    const int across = pitch / kRun;
+    for (int run = threadIdx.x; run < size * across; run += kThreads) {
       W x[1][kRun];
-      GlobalCost<W>{p, s}.load(x, run / runs, run % runs * kRun);
-      store_vector(data + run / runs * pitch + run % runs * kRun, x[0]);
+      from.load(x, run / across, run % across * kRun);
+      store_vector(data + run / across * pitch + run % across * kRun, x[0]);
     }
   }
+
+  DEVICE int runs() const { return own_runs; }
 
   DEVICE void load(W (&x)[1][kRun], int row, int k) const {
     load_vector(x[0], data + row * pitch + k);
@@ -33,27 +71,28 @@ struct SharedCost {
 // One side of the block's problem.
 template <class W, class Cost>
 struct Sweep {
-  const Transport<W>& p;
-  int s;
   Cost cost;
   Update<W> update;
   const W* exponents;
 
   DEVICE void operator()(bool move) const {
     __syncthreads();  // The other side's exponents are whole, and this side's have been read.
-    half_step(p, update, exponents, s, cost, 0, p.is.side[s].size, move);
+    half_step(update, exponents, cost, 0, cost.size, move);
   }
 };
 
 template <bool Cached, class W>
 DEVICE auto sweep_of(const Transport<W>& p, W* state, int s) {
-  const Update<W> update(p, state, s);
-  const W* exponents = State<W>(state, p.is, 1 - s).exponent;
+  Update<W> update(p, state, s);
+  State<W>& own = update.own;
+  own.potential = pinned_shared(own.potential), own.log_weight = pinned_shared(own.log_weight);
+  own.exponent = pinned_shared(own.exponent), own.softmin = pinned_shared(own.softmin);
+  const W* exponents = pinned_shared(State<W>(state, p.is, 1 - s).exponent);
+  const GlobalCost<W> cost(p, s);
   if constexpr (Cached) {
-    const SharedCost<W> cost(p, state + State<W>::length(p.is), s);
-    return Sweep<W, SharedCost<W>>{p, s, cost, update, exponents};
+    return Sweep<W, SharedCost<W>>{{cost, state + State<W>::length(p.is)}, update, exponents};
   } else {
-    return Sweep<W, GlobalCost<W>>{p, s, {p, s}, update, exponents};
+    return Sweep<W, GlobalCost<W>>{cost, update, exponents};
   }
 }
 

@@ -21,6 +21,13 @@ inline unsigned half_pair(float a, float b) { return half_bits(a) | unsigned(hal
 
 inline unsigned multiply_add(unsigned a, unsigned b, unsigned c) { return a * b + c; }
 
+inline int pinned(int x) { return x; }
+template <class T>
+T* pinned_shared(T* p) {
+  return p;
+}
+inline void prefetch_to_l2(const void*) {}
+
 inline void spin_pause() { emulator::pause(); }
 inline void named_barrier(int id, int threads) { emulator::barrier(id, threads, false); }
 
