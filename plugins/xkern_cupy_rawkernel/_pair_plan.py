@@ -36,7 +36,7 @@ def plan(spec: Spec) -> Plan | Decline:
 
 def _repair_limit(features: int) -> int:
     """How many of the sampled pairs may need repair before differences are the faster."""
-    return int(_SURVEY_PAIRS * min(1 / 20, features / 1000))
+    return int(_SURVEY_PAIRS * min(1 / 12, features / 700))
 
 
 def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:

@@ -91,14 +91,15 @@ def test_long_segments_meet_the_bound(prepared, case):
 @pytest.mark.parametrize("dominant", [False, True], ids=["equal", "dominant"])
 def test_the_expansion_at_the_edge_of_its_rule(target, prepared, dominant):
     """Duplicates whose products are all positive, so that tensor cores truncate all one way."""
-    x = np.ones((128, 64)) * np.linspace(0.2, 0.245, 128)[:, None]
-    if dominant:
-        x = np.ones((128, 64)) * np.logspace(-14, -9, 128, base=2)[:, None]
-        x[:, 0] = 1.8
-    x = np.stack([x, -x], axis=1).reshape(1, 256, 64)
-    operands = [x, x, np.ones((1, 1)), *[None] * 4, np.ones((1, 256, 1)), None, None]
-    operands = [None if x is None else x.astype(np.float32) for x in operands]
-    Problem("matmul", GAUSSIAN, operands, "float32", "float32").verify(target)
+    for d in (64, 1024) if target.device == "cuda" else (64,):
+        x = np.ones((128, d)) * np.linspace(1.6, 1.96, 128)[:, None] / d**0.5
+        if dominant:
+            x = np.ones((128, d)) * np.logspace(-14, -9, 128, base=2)[:, None]
+            x[:, 0] = 1.8
+        x = np.stack([x, -x], axis=1).reshape(1, 256, d) * (d / 64) ** 0.25
+        operands = [x, x, np.ones((1, 1)), *[None] * 4, np.ones((1, 256, 1)), None, None]
+        operands = [None if z is None else z.astype(np.float32) for z in operands]
+        Problem("matmul", GAUSSIAN, operands, "float32", "float32").verify(target)
 
 
 def test_windows_under_a_budget(target, prepared):

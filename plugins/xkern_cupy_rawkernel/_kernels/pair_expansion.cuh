@@ -110,15 +110,16 @@ struct Expansion : Repairs<Profile, Steps, Single> {
         keep(totals, chunk);
       });
     }
-    float peak[2] = {}, sums[2] = {};
+    // Two sums for each row halve the chains of dependent additions.
+    float peak[2] = {}, sums[2][2] = {};
     Values::each_with(lines(tile).scales, [&](int r, int n, float scale) {
-      sums[r] += w(r, n);
+      sums[r][n % 2] += w(r, n);
       w(r, n) *= scale;
       peak[r] = max(peak[r], fabs(w(r, n)));
     });
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      weight_sums[r] += sums[r];
+      weight_sums[r] += sums[r][0] + sums[r][1];
       weight_scale[r] = half_scale(warp_max<4>(peak[r]));
     }
     const float factor[2] = {inverse_power(weight_scale[0]), inverse_power(weight_scale[1])};
@@ -143,16 +144,19 @@ struct Expansion : Repairs<Profile, Steps, Single> {
   DEVICE void finish_moment(const float* factors) const {
     const float sums[2] = {warp_sum<4>(weight_sums[0]), warp_sum<4>(weight_sums[1])};
     for (int chunk = 0; chunk < chunks(); ++chunk) {
-      const int first = Base::first_feature(chunk);
-      const float* centre = this->per_feature(task.p.centres) + first;
-      const float* weights = this->per_feature(task.p.weights) + first;
       Outputs totals = running(chunk);
-      Outputs::each([&](int r, int k) {
-        if (P::kDot || sums[r] == 0) return;
-        const int at = k / 4 * 16 + k % 4;
-        const float x = this->plain(kX, this->first_row() + own_row(r))[first + at];
-        totals(r, k) = fma((x - centre[at]) * weights[at], sums[r], totals(r, k));
-      });
+      if constexpr (!P::kDot) {
+        using Share = typename Base::Share;
+        const int first = Base::first_feature(chunk);
+        const Share centre(this->per_feature(task.p.centres) + first);
+        const Share weights(this->per_feature(task.p.weights) + first);
+        const Share x[2] = {Share(this->plain(kX, this->first_row() + own_row(0)) + first),
+                            Share(this->plain(kX, this->first_row() + own_row(1)) + first)};
+        Outputs::each([&](int r, int k) {
+          const float centred = (x[r].at[k] - centre.at[k]) * weights.at[k];
+          if (sums[r] != 0) totals(r, k) = fma(centred, sums[r], totals(r, k));
+        });
+      }
       Outputs::each([&](int r, int k) { totals(r, k) *= factors[r]; });
       write(totals, chunk);
     }

@@ -71,7 +71,6 @@ struct Repairs {
     }
   }
 
- private:
   // A lane's share of a chunk of one point.
   struct Share {
     float at[4 * Steps];
@@ -87,6 +86,7 @@ struct Repairs {
     }
   };
 
+ private:
   // `n` is the pair's place in the row of the lane that owns it, or -1 if the quad has none left.
   struct Pair {
     int n;

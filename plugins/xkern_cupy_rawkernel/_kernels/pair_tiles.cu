@@ -92,6 +92,7 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
     slot ^= 1;
   };
 
+  const int own_group = kTakeTurns ? warpgroup() : 0;
   fetch(0, 0, 0);
   if (kTakeTurns) advance(0, 0);
 #pragma unroll 1
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
     const Tile<T> tile = tile_at(number);
     auto stage = [&] { return kTakeTurns ? tile.buffer : slot; };
     auto take_turn = [&](int group) {
-      if (kTakeTurns && warpgroup() == group && number + 1 < tiles) advance(number + 1, 0);
+      if (kTakeTurns && own_group == group && number + 1 < tiles) advance(number + 1, 0);
     };
     typename Source::Values s;
     if (!kTakeTurns) advance(number, 0);
