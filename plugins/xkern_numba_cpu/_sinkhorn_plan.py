@@ -26,9 +26,9 @@ _ROW_BYTES = STRIP_BYTES + 4
 # Sizes in entries of one cost.
 _WORTH_SHARING = 1 << 17
 _TOO_LONG_FOR_A_TASK = 1 << 20
-_BEYOND_THE_CACHE = 1 << 21
 _ENTRIES_PER_TASK = 1 << 15
-_LARGE_BATCH = 32
+_PRODUCTS_WIN = ((32, 1 << 19), (8, 1 << 21))
+"""The least batches and sizes at which a shared cost is better left to `exp_dot`."""
 
 
 def _in_slots(items: Sequence[Any], stepping: bool, absent: Any) -> list[Any]:
@@ -45,7 +45,7 @@ def plan(spec: Spec) -> Plan | Decline:
         return Decline("it cannot show progress")
     if max(n, m) >= 2**31:
         return Decline("it lists points in 32 bits")
-    if cost.strides[0] == 0 and batch >= _LARGE_BATCH and n * m >= _BEYOND_THE_CACHE:
+    if cost.strides[0] == 0 and any(batch >= x and n * m >= y for x, y in _PRODUCTS_WIN):
         return Decline("matrix products over the batch read so large a cost less often")
 
     width, spare = STRIP_BYTES // itemsize, spare_bytes(lengths)
@@ -87,7 +87,7 @@ def plan(spec: Spec) -> Plan | Decline:
         "spares_at": workspaces * layout.size,
         "spare_bytes": spare,
     }
-    pack, work = Call.bind(**constants), tasks(np.dtype(spec.working).type)
+    pack, work = Call.bind(**constants), tasks(getattr(np, spec.working))
     assert len(arrays) == SLOTS
 
     def run_apart(addresses: Sequence[int], scratch: int, stream: int) -> None:

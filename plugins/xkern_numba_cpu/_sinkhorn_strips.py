@@ -39,7 +39,7 @@ from xkern_numba_cpu._simd import (
 from xkern_numba_cpu._sinkhorn_state import STRIP_VECTORS, Side, Solver, result_of
 from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, when
 
-SCALINGS = {32: 2.0**20, 64: 2.0**40}
+SCALINGS = {32: 2.0**24, 64: 2.0**40}
 """How far a scaling may be from 1, by the width of the working type."""
 _CHAINS = 4
 _RUN = 256
@@ -93,14 +93,14 @@ def _build(
     reference, log_weight, live = inputs.reference, inputs.log_weight, inputs.live
     _gather(solver, inputs, offsets, spare)
 
-    def exponents(j: Any) -> list[Any]:
-        base = reference[j] + log_weight[j]
-        costs = [load_like(wide, spare, j * width + part) for part in _parts(dtype)]
-        return [select(cost == math.inf, -math.inf, fma(cost, slope, base)) for cost in costs]
+    def exponents(j: Any, base: Any) -> list[Any]:
+        return [fma(load_like(wide, spare, j * width + at), slope, base) for at in _parts(dtype)]
 
+    # An infinite potential meets a live output only through an infinite cost. The NaN that they
+    # make is passed over here, and avoided below.
     largest = [Variable(splat(-math.inf, wide)) for _ in _parts(dtype)]
     for j in span(0, live):
-        for peak, x in zip(largest, exponents(j), strict=True):
+        for peak, x in zip(largest, exponents(j, reference[j] + log_weight[j]), strict=True):
             peak.value = maximum(x, peak.value)
     for part, peak in zip(_parts(dtype), largest, strict=True):
         store(peaks, part, peak.value)
@@ -110,7 +110,9 @@ def _build(
     share = format_of(dtype).eps / 8 / SCALINGS[dtype.bitwidth] ** 2
     least, kept = log(share / cast(live, types.float64)), Variable(cast(0, types.int64))
     for j in span(0, live):
-        terms = [convert(x - shift, dtype) for x, shift in zip(exponents(j), shifts, strict=True)]
+        base = select(reference[j] == math.inf, -math.inf, reference[j] + log_weight[j])
+        pairs = zip(exponents(j, base), shifts, strict=True)
+        terms = [convert(x - shift, dtype) for x, shift in pairs]
         dropped = [x < least for x in terms]
         with when(~all_lanes(dropped[0] & dropped[1])):
             for part, x, small in zip(_parts(dtype), terms, dropped, strict=True):

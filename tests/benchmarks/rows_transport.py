@@ -99,12 +99,22 @@ def unguarded_products(arrays, device):
     return call
 
 
+def in_float64(problems):
+    """The potentials, by plain scalings, for which float64 has range enough on these inputs."""
+    kernel, (a, b) = np.exp(-np.float64(problems.cost[0]) / problems.eps), problems.weights()
+    v = np.ones_like(b)
+    for _ in range(ITERATIONS):
+        u = 1 / ((v * b) @ kernel.T)
+        v = 1 / ((u * a) @ kernel)
+    return problems.eps * np.log(u), problems.eps * np.log(v)
+
+
 def line_contest(batch, n, device):
     arrays = line_inputs(batch, n)
     cost, a, b = arrays
     picked = np.unique([0, batch - 1])
     sample = Transports(cost[None], a[picked], b[picked], float(np.float32(EPS)))
-    expected = sample.steps(ITERATIONS, None, None)
+    expected = in_float64(sample)
     inputs = on_device(arrays, device)
 
     def verify(t):
@@ -201,12 +211,10 @@ def digits_contest(eps, device):
         errors = np.abs(plans.sum(2) - a).sum(1) + np.abs(plans.sum(1) - b).sum(1)
         assert errors.max() <= 1.05 * TOLERANCE, f"an error of {errors.max():.3g}"
 
-    peers = {
-        f"POT solve_batch {method}": functools.partial(
-            pot_pairs_at_once, arrays, eps, device, method
-        )
-        for method in ("sinkhorn", "log_sinkhorn")
-    }
+    # A batch runs as long as its slowest pair, which on a CPU takes minutes in other cases.
+    at_once = ("sinkhorn", "log_sinkhorn") if device == "cuda" else ("sinkhorn",) * (eps >= 1e-2)
+    batched = functools.partial(pot_pairs_at_once, arrays, eps, device)
+    peers = {f"POT solve_batch {name}": functools.partial(batched, name) for name in at_once}
     if device == "cpu":
         for method in ("sinkhorn", "sinkhorn_stabilized"):
             peers[f"POT {method}"] = functools.partial(pot_pairs, arrays, eps, method)
@@ -224,7 +232,6 @@ def digits_row(name, eps):
     device = "cuda" if name.startswith("G") else "cpu"
     case = f"Sinkhorn to a tolerance, {PAIRS:,} pairs of digits, eps {eps:g}"
     slow = ("POT solve_batch log_sinkhorn", "POT sinkhorn_stabilized")
-    slow += ("POT solve_batch sinkhorn",) * (device == "cpu" and eps < 1e-2)
     return Row(name, case, device, 10, functools.partial(digits_contest, eps, device), slow)
 
 

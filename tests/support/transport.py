@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import xkern
+from support.targets import MAIN
 
 TIGHT = {"tol": 1e-13}
+FUSED_OR_REFERENCE = [t for t in MAIN if t.backend in ("reference", "numba-cpu", "cupy-rawkernel")]
+"""Other backends run the reference's solver over their `exp_dot`, which takes many launches."""
 
 
 def histograms(rng, *shape):

@@ -4,13 +4,11 @@ import numpy as np
 import pytest
 
 import xkern
-from support.targets import MAIN, OTHERS, params
-from support.transport import digits, grid_cost, histograms, normalised
+from support.targets import OTHERS, params
+from support.transport import FUSED_OR_REFERENCE, digits, grid_cost, histograms, normalised
 
 pytestmark = pytest.mark.filterwarnings("error::xkern.ConvergenceWarning", "error::RuntimeWarning")
-everywhere = pytest.mark.parametrize(
-    "target", params(MAIN + OTHERS[:1] + OTHERS[4:5] + OTHERS[8:9])
-)
+everywhere = pytest.mark.parametrize("target", params([*FUSED_OR_REFERENCE, OTHERS[0]]))
 both_costs = pytest.mark.parametrize(
     "cost", [grid_cost((8, 8)), xkern.Grid((8, 8))], ids=["array", "grid"]
 )
@@ -54,7 +52,7 @@ def test_the_divergence_of_a_translation_is_its_square():
         close(xkern.sinkhorn_divergence(xkern.Grid(100), *pair, **keywords), 0.25**2, rtol=1e-5)
 
 
-@pytest.mark.parametrize("target", params(MAIN))
+@pytest.mark.parametrize("target", params(FUSED_OR_REFERENCE))
 @pytest.mark.parametrize(
     ("cost", "debias"),
     [(grid_cost((8, 8)), False), (xkern.Grid((8, 8)), True)],

@@ -8,7 +8,7 @@ from scipy.stats import wasserstein_distance
 
 import xkern
 from support.targets import MAIN, OTHERS, params
-from support.transport import digits, grid_cost, histograms, normalised, problem
+from support.transport import FUSED_OR_REFERENCE, digits, grid_cost, histograms, normalised, problem
 from xkern.testing._drawing import LAYOUTS, for_all, generators, laid_out, lengths
 from xkern.testing._transport_oracle import Transports
 from xkern.testing._transport_problems import RHOS, make_transports
@@ -16,6 +16,7 @@ from xkern.testing._transport_problems import RHOS, make_transports
 pytestmark = pytest.mark.filterwarnings("error")
 everywhere = pytest.mark.parametrize("target", params(MAIN + OTHERS))
 each_backend = pytest.mark.parametrize("target", params(MAIN))
+each_solver = pytest.mark.parametrize("target", params(FUSED_OR_REFERENCE))
 on_the_host = pytest.mark.parametrize("target", params(MAIN[:2]))
 close = np.testing.assert_allclose
 
@@ -65,7 +66,7 @@ def test_the_unbalanced_convention(on):
     close(on.numpy(t.value), 0.356817, atol=2e-6)
 
 
-@each_backend
+@each_solver
 def test_backends_agree_with_the_formulas(on):
     """Everything that a `Transport` offers, from its own potentials in float64."""
 
@@ -75,7 +76,7 @@ def test_backends_agree_with_the_formulas(on):
             rng, shape, 0.05, dtype, cost, (weights,) * 2, rho, rng.random() < 0.5
         )
         t = solve(on, given.cost, given.a, given.b, eps=given.eps, rho=rho, n_iter=n_iter)
-        f, g, value, error = results = [on.numpy(x) for x in (t.f, t.g, t.value, t.error)]
+        f, g, *_ = results = [on.numpy(x) for x in (t.f, t.g, t.value, t.error)]
         given.verify_measures(results)
         assert n_iter or on.numpy(t.converged).all()
         a, b = given.weights()
@@ -109,7 +110,7 @@ def test_backends_agree_with_the_formulas(on):
     for_all(type(on)(on.backend, on.library, on.device, on.examples // 3 + 1), drawn, verify)
 
 
-@each_backend
+@each_solver
 @pytest.mark.parametrize("cost", [grid_cost((8, 8)), xkern.Grid((8, 8))], ids=["array", "grid"])
 def test_digits_as_in_pot(on, cost):
     ot, images, matrix = pytest.importorskip("ot"), digits(5), grid_cost((8, 8))
@@ -138,7 +139,7 @@ def test_unbalanced_as_in_pot(on, rho):
     assert t.n_iter < 500
 
 
-@each_backend
+@each_solver
 @pytest.mark.parametrize("offset", [0, -3])
 def test_it_tends_to_exact_transport(on, offset):
     rng = np.random.default_rng(0)
@@ -247,7 +248,7 @@ def test_one_side_may_be_empty_if_unbalanced(on):
     assert t.value == pytest.approx(2) and t.cost == 0 and not t.plan().any()
 
 
-@each_backend
+@each_solver
 def test_a_fixed_count_resumes_from_init(on):
     arrays = problem(batch=(3,))
     whole, half = (solve(on, *arrays, eps=0.05, n_iter=k) for k in (6, 3))

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import xkern
-from support.targets import MAIN, params
-from support.transport import grid_cost, histograms, problem
+from support.targets import params
+from support.transport import FUSED_OR_REFERENCE, grid_cost, histograms, problem
 
 COST, A, B = problem(3, 4)
 SQUARE, PAIR = grid_cost((3,)), np.stack([A, A[::-1]])
@@ -21,7 +21,7 @@ def changed(x, value):
     return x
 
 
-@pytest.mark.parametrize("target", params(MAIN))
+@pytest.mark.parametrize("target", params(FUSED_OR_REFERENCE))
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [

@@ -256,7 +256,7 @@ def explain_failure(inputs: Inputs, weights: Sequence[str], balanced: bool) -> N
     if "a" in weights:
         one = inputs.context.full((), 1.0)
         masses = [xp.sum(given[name], axis=-1) if name in given else one for name in "ab"]
-        _check_masses(xp, *masses, inputs.slack if balanced else math.inf)
+        _check_masses(xp, masses[0], masses[1], inputs.slack if balanced else math.inf)
     for name in _PARAMETERS[3:]:
         if name in given and xp.any(xp.isnan(given[name])):
             raise ValueError(f"{name} contains NaN; expected potentials, as from an earlier solve")

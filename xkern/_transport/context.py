@@ -98,7 +98,8 @@ class Context(NamedTuple):
             self.xp.where(condition[(..., *[None] * (x.ndim - condition.ndim))], x, y)
             for x, y in zip(first, second, strict=True)
         ]
-        return getattr(first, "_make", tuple)(chosen)
+        make: Callable[[Any], Any] = getattr(first, "_make", tuple)
+        return make(chosen)
 
     def loop(
         self, going: Callable[[_State], Array], step: Callable[[_State], _State], state: _State

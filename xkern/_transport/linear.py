@@ -120,7 +120,7 @@ def _minres(
     norm = xp.sqrt(inner(rhs, rhs))
     enough = goal * at_least(context, norm, 1.0)
     zeros, zero = xp.zeros_like(rhs), xp.zeros_like(norm)
-    first = _Krylov(zeros, over(rhs, norm), *[zeros] * 3, zero, zero - 1, *[zero] * 3, norm)
+    first = _Krylov._make([zeros, over(rhs, norm), *[zeros] * 3, zero, zero - 1, *[zero] * 3, norm])
     last, _ = context.loop(
         lambda state: xp.any(is_open(state[0])) & (state[1] < _MOST_STEPS),
         several,

@@ -135,9 +135,9 @@ class _Plan:
 
     def terms(self, transpose: bool = False) -> list[_Term]:
         """P as a sum. A zero weight has a derivative only as a factor, not in an exponent."""
-        order = slice(None, None, -1 if transpose else 1)
-        rows, columns = self.sides[order]
-        x, y = (self.context.divide(z, self.eps) for z in self.kernel.potentials[order])
+        order = -1 if transpose else 1
+        rows, columns = self.sides[transpose], self.sides[not transpose]
+        x, y = (self.context.divide(z, self.eps) for z in self.kernel.potentials[::order])
         d, c, where = rows.exponents(x), columns.exponents(y), self.context.where
         terms = [_Term(d, c, None, None)]
         if self.may_vary_at_zero(rows):

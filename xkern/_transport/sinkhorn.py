@@ -58,7 +58,10 @@ def solve(
         register_with_jax(Transport)
     params = stopping.params(context.working)
     return Transport(
-        *map(inputs.result, (outcome.value, outcome.f, outcome.g, library.detach(outcome.error))),
+        inputs.result(outcome.value),
+        inputs.result(outcome.f),
+        inputs.result(outcome.g),
+        inputs.result(library.detach(outcome.error)),
         n_iter,
         None if outcome.converged is None else args.restore(outcome.converged),
         tuple([None if x is None else args.restore(x) for x in held]),

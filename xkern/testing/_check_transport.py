@@ -125,7 +125,7 @@ def check_hard_problems(target: Target) -> None:
     again = run_primitive(target, problems, start=results[:2])
     problems.verify_solved(again, 1e-3, floor=False)
     assert (again[5] <= 10).all(), f"a start at the solution took {again[5]} iterations"
-    a, b = np.float32([[0.3, 0.7], [0.499, 0.501]]), np.float32([[0.7, 0.3], [0.5, 0.5]])
+    a, b = rounded([[[0.3, 0.7], [0.499, 0.501]], [[0.7, 0.3], [0.5, 0.5]]], "float32")
     gap = Transports(1 - np.eye(2, dtype=np.float32)[None], a, b, 2.0**-13)
     gap.verify_solved(run_primitive(target, gap), 1e-3)
     gap.verify_solved(run_primitive(target, gap, start=[0 * a, 0 * b]), 1e-3)

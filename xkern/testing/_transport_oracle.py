@@ -75,7 +75,7 @@ class Transports:
 
     def rounding(self, f: np.ndarray, g: np.ndarray) -> np.ndarray:
         """For each problem, what one S or T may be off by. The costs that matter are near f + g."""
-        size = 8 * self.eps
+        size = np.full(1, 8 * self.eps)
         for x, w in zip((f, g), self.weights(), strict=True):
             with np.errstate(all="ignore"):
                 parts = 2 * np.abs(x) + 2 * self.eps * np.abs(np.log(np.where(w > 0, w, 1)))
