@@ -37,6 +37,33 @@ def test_a_ufunc_with_keywords_a_helper_and_a_table():
     assert (ours.nin, ours.nout, ours.__name__) == (2, 1, "blend")
 
 
+def test_a_helper_with_array_signatures_takes_the_read_only_rows():
+    @numba.njit("i8(f8[:], f8[:])")
+    def copy_first(x, into):
+        into[0] = x[0]
+        return x[1]
+
+    @xkern.guvectorize(["void(f8[:], f8[:])"], "(n)->()")
+    def first_two(x, out):
+        truncated = copy_first(x, into=out)
+        out[0] += truncated
+
+    assert first_two([0.25, 2.5]) == 2.25
+    with pytest.raises(TypeError, match="cannot be compiled"):
+        xkern.guvectorize("(n)->(n)")(lambda x, out: copy_first(out, x))(np.ones(2))
+
+
+def test_a_result_follows_the_order_of_transposed_inputs():
+    x = np.arange(24.0).reshape(2, 3, 4)
+    turned = x.transpose(2, 0, 1)
+    for pair in [(x.T, x.T), (turned, 1.0), (turned, x[0, 0, :3]), (x.T, x.T.copy())]:
+        got, expected = add(*pair), np.add(*pair)
+        assert_array_equal(got, expected, strict=True)
+        assert got.strides == expected.strides
+    assert add(x[0].T, np.ones((2, 1, 1))).shape == (2, 4, 3)
+    assert xkern.explain(add, x.T, x.T).backend == "numba-cpu"
+
+
 def test_a_left_fold():
     theirs, ours = both("vectorize", lambda x, y: x / 2 + y, ["float64(float64, float64)"])
     x = RNG.random((5, 6))

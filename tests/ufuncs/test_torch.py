@@ -35,6 +35,11 @@ def test_second_and_forward_derivatives():
     assert torch.autograd.gradcheck(multiply, draw((3, 4), 4), check_forward_ad=True)
 
 
+def test_an_empty_reduction_has_an_empty_gradient():
+    (x,) = draw((0, 2))
+    assert torch.autograd.grad(multiply.reduce(x).sum(), x)[0].shape == (0, 2)
+
+
 def test_differentiating_without_a_rule_raises():
     (x,) = draw(3)
     for result in (add(x, x), add.reduce(x)):

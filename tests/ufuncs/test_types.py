@@ -80,8 +80,32 @@ def test_numbers_yield_to_arrays():
         assert_array_equal(add(x, other), x + other, strict=True)
     assert_array_equal(add(np.float32([1]), 2**70), np.float32([2**70]), strict=True)
     assert type(add(1, 2)) is np.int64
-    with pytest.raises(OverflowError, match="300"):
+    with pytest.raises(OverflowError, match="y is 300, which add would get as int8"):
         add(x, 300)
+
+
+def test_an_int_that_the_arrays_type_cannot_hold():
+    x = np.uint8([1, 200])
+    assert_array_equal(xkern.vectorize(lambda x, y: x > y)(x, -1), x > -1, strict=True)
+    declared = xkern.vectorize(["u1(u1, u1)", "i8(i8, i8)"])(add.py_func)
+    assert_array_equal(declared(x, 300), np.int64([301, 500]), strict=True)
+
+    @xkern.guvectorize("(n),()->()")
+    def cyclic(x, at, out):
+        out[0] = x[at % len(x)]
+
+    assert_array_equal(cyclic(x, 301), np.uint8(200), strict=True)
+
+
+@pytest.mark.parametrize("function", [lambda x, y: max(x, y), lambda x, y: abs(-x) | y])
+def test_integer_reductions_may_call_functions(function):
+    assert result_type(UserFunction(function, {}), ["int8"] * 2, reducing=True) == "int8"
+
+
+def test_a_wider_out_widens_the_partial_results():
+    x = np.float32([2**24, 1, 1])
+    assert add.reduce(x, out=np.zeros(())) == 2**24 + 2
+    assert add.reduce(np.int64([2**62] * 4), out=np.zeros(())) == 2.0**64
 
 
 def test_an_int_stays_an_int_beside_floats():

@@ -69,7 +69,7 @@ def of_fold(backward: Backward) -> list[Labelled | None]:
     batch, folded = _batch(x.labels), _core(x.labels)
     kept, inner = [sizes[label] for label in batch], [sizes[label] for label in folded]
     if 0 in kept + inner:
-        return [None]
+        return [_zero_like(backward, x)]
     values = xp.reshape(backward.align(x, batch + folded), (*kept, math.prod(inner)))
     values = backward.cast(values, dtype)
     started = call.params["initial"] is not None

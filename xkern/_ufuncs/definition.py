@@ -76,7 +76,7 @@ class Definition:
         self._function.signatures = signatures
         if signatures:
             # Numba compiles signatures at once, so code written for it expects today's globals.
-            self._function.freeze()
+            self._function._freeze()
 
     def _recipe(self) -> tuple[Any, ...]:
         """The arguments that make an equal definition."""

@@ -38,7 +38,7 @@ class UserFunction:
     def __repr__(self) -> str:
         return self.name
 
-    def freeze(self, python: Any = None) -> dict[str, Any]:
+    def _freeze(self, python: Any = None) -> dict[str, Any]:
         """Remember the values of the names that the function reads and that exist by now."""
         python = python or self.python
         frozen = self._frozen.setdefault(python, {})
@@ -55,7 +55,7 @@ class UserFunction:
             self._linked[jit] = self._link(self.python, jit, {})
         return self._linked[jit]
 
-    def as_callee(self, jit: Callable[..., Any]) -> Any:
+    def _as_callee(self, jit: Callable[..., Any]) -> Any:
         """What compiled code calls in place of the ufunc: it casts to the signatures, if any."""
         if not self.signatures or self.signatures[0].boxed:
             return self.linked(jit)
@@ -65,7 +65,14 @@ class UserFunction:
             self._linked[jit, "callee"] = with_casts(self, jit)
         return self._linked[jit, "callee"]
 
-    def _link(self, python: Any, jit: Callable[..., Any], done: dict[Any, Any]) -> Any:
+    def _link(
+        self, python: Any, jit: Callable[..., Any], done: dict[Any, Any], declared: Any = None
+    ) -> Any:
+        """`declared` is the dispatcher with signatures, if any, that `python` belongs to."""
+        from numba.core.registry import CPUDispatcher
+
+        from xkern._ufuncs.typed_helpers import ReadOnlyVariants, takes_declared_arrays
+
         if python in done:
             return done[python]
         code, namespace = python.__code__, dict(python.__globals__)
@@ -73,11 +80,17 @@ class UserFunction:
         copy = types.FunctionType(
             code, namespace, python.__name__, python.__defaults__, tuple(cells.values())
         )
-        done[python] = jit(copy, **(self.options if python is self.python else {}))
-        for name, value in self.freeze(python).items():
+        if declared is None:
+            done[python] = jit(copy, **(self.options if python is self.python else {}))
+        else:
+            done[python] = ReadOnlyVariants(copy, declared)
+        on_cpu = isinstance(done[python], CPUDispatcher)
+        for name, value in self._freeze(python).items():
             other = getattr(value, "_function", None)
             if isinstance(other, UserFunction) and other is not self:
-                value = other.as_callee(jit)
+                value = other._as_callee(jit)
+            elif on_cpu and takes_declared_arrays(value):
+                value = self._link(value.py_func, jit, done, value)
             elif callee := _callee(value):
                 value = self._link(callee, jit, done)
             if name in cells:

@@ -105,6 +105,10 @@ def _apply(
     dtype = None if dtype is None else dtype_name(dtype)
     given = tuple([x and x.dtype for x in operands.outs])
     types = gufunc._resolve(operands.dtypes, given, dtype, options.compute_dtype)
+    if dtypes := operands.widened(types.inputs):
+        # An integer that the arrays' type cannot hold is a length or a count.
+        wider = gufunc._resolve(dtypes, given, dtype, options.compute_dtype)
+        types = wider if gufunc._signatures else types._replace(inputs=wider.inputs)
     kept = _kept_rank(gufunc) if keepdims else 0
     placement = _placement(gufunc, axis, axes, kept)
     call = _gufunc_call(gufunc, types, operands.shapes, operands.outs, placement, kept)

@@ -43,7 +43,7 @@ def _jit(function: Any, **options: Any) -> Any:
 
 
 def dispatcher_type(function: UserFunction) -> Any:
-    return types.Dispatcher(function.as_callee(_jit))
+    return types.Dispatcher(function._as_callee(_jit))
 
 
 def result_type(
@@ -164,7 +164,8 @@ class _Flow:
             return called
         if numbas is None or value.op == "cast":
             return origins
-        if self._reducing and kind(numbas) == INTEGER and getattr(value, "fn", None) in _GROWING:
+        grows = value.op in ("binop", "inplace_binop") and value.fn in _GROWING
+        if self._reducing and kind(numbas) == INTEGER and grows:
             return frozenset({numbas})
         return self.combined(origins, numbas)
 

@@ -11,6 +11,23 @@ from typing import NamedTuple
 from xkern._contract import Layout, Plan, Role, Spec
 from xkern._dtypes import ITEMSIZE
 
+__all__ = [
+    "Loop",
+    "Row",
+    "Rows",
+    "alignment",
+    "arrays_of",
+    "flattened",
+    "gufunc_rows",
+    "in_strips",
+    "loops",
+    "padded",
+    "positions",
+    "resumed",
+    "retargeted",
+    "words",
+]
+
 # Short rows get code of their own for each length, once there are enough of them to repay it.
 _SHORT_ROW = 32
 _MANY_ROWS = 1 << 15

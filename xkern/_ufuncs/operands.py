@@ -20,7 +20,7 @@ from xkern._ops.shapes import broadcast_batches
 from xkern._options import Options
 from xkern._output import Output
 from xkern._ufuncs.function import UserFunction
-from xkern._ufuncs.promotion import REAL, can_cast, kind
+from xkern._ufuncs.promotion import INTEGER, REAL, can_cast, kind
 
 _DTYPES = frozenset(ITEMSIZE)
 _PYTHON_NUMBERS = (int, float, complex)
@@ -42,7 +42,7 @@ class Operands:
     def __init__(
         self, names: Sequence[str], values: Sequence[Any], outs: Sequence[Any], options: Options
     ) -> None:
-        self._outs = outs
+        self._names, self._outs = names, outs
         self._loose: dict[int, Any] = {}
         firm = list(values)
         for at, x in enumerate(values):
@@ -72,10 +72,24 @@ class Operands:
                 self.dtypes = (*self.dtypes[:at], "float", *self.dtypes[at + 1 :])
         self.outs = tuple([None if x is None else _describe(x) for x in outs])
 
+    def widened(self, seen: Sequence[str]) -> tuple[str, ...] | None:
+        """`dtypes` with 64 bits for each Python integer that `seen` cannot hold; None if none."""
+        wide = {
+            at: "int64" if x < 2**63 else "uint64"
+            for at, x in self._loose.items()
+            if _overflows(x, seen[at])
+        }
+        return tuple(wide.get(at, x) for at, x in enumerate(self.dtypes)) if wide else None
+
     def deliver(self, call: Call, seen: Sequence[str]) -> list[Any]:
         """Run `call`, with Python numbers in the types `seen`, and hand back its results."""
         args, arrays = self._args, self._arrays
         for at, x in self._loose.items():
+            if _overflows(x, seen[at]):
+                raise OverflowError(
+                    f"{self._names[at]} is {x}, which {call.params['function']} would get as "
+                    f"{seen[at]}; convert the arguments to a type that holds it"
+                )
             with np.errstate(over="ignore"):
                 host = x if isinstance(x, np.ndarray) else np.asarray(x, seen[at])
             arrays[at] = args.library.from_host(host, args.like)
@@ -128,6 +142,14 @@ def broadcast(function: UserFunction, batches: dict[str, Shape], what: str = "sh
             f"{function} got {what} that do not broadcast: {listed}; counted from the last, "
             "their lengths must be equal or 1"
         ) from None
+
+
+def _overflows(x: Any, dtype: str) -> bool:
+    if type(x) is not int or kind(dtype) != INTEGER:
+        return False
+    span = 1 << 8 * ITEMSIZE[dtype]
+    least = 0 if dtype.startswith("u") else -span // 2
+    return not least <= x < least + span
 
 
 def _on_host(name: str, x: Any) -> np.ndarray:

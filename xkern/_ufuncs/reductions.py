@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import numbers
@@ -94,9 +95,15 @@ def _prepare(
     operands = Operands(("x",), *split_outputs(ufunc._function, (x,), out, 1, 1), options)
     (given,), compute = operands.dtypes, options.compute_dtype
     given, dtype = WEAK.get(given, given), None if dtype is None else dtype_name(dtype)
-    key = "fold", given, dtype, compute
+    stored = operands.outs[0].dtype if operands.outs[0] else given
+    key = "fold", given, stored, dtype, compute
     if key not in ufunc._types:
         result = _folded_type(ufunc, given, dtype, compute)
+        if dtype is None and stored != given and can_cast(given, stored, "safe"):
+            # As in NumPy, a wider `out` widens the partial results, if the function allows.
+            with contextlib.suppress(TypeError):
+                wider = _folded_type(ufunc, stored, None, compute)
+                result = wider if can_cast(wider, stored, "same_kind") else result
         seen = (computed_as(result, compute),)
         ufunc._types[key] = Types(seen, seen, (result,))
     return operands, ufunc._types[key]

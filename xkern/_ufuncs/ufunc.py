@@ -37,7 +37,9 @@ class Ufunc(Definition):
         self._declare(parse_scalar_signatures(self.__name__, signatures, self.nin))
         self._given = signatures, identity
         self._reorderable = identity is not None
-        self.identity = None if identity is None or identity == "reorderable" else identity
+        self.identity = (
+            None if isinstance(identity, str) and identity == "reorderable" else identity
+        )
         if self.identity is not None and not isinstance(identity, numbers.Number | np.bool_):
             raise ValueError(
                 f'the identity of {self.__name__} is {identity!r}; expected a number, "reorderable"'
@@ -152,8 +154,36 @@ def _apply(
     operands = Operands(ufunc._names, values, outs, options)
     dtype = None if dtype is None else dtype_name(dtype)
     types = ufunc._resolve(operands.dtypes, dtype, options.compute_dtype)
+    if dtypes := operands.widened(types.inputs):
+        # As in NumPy, `x < 300` and `x / 300` work for bytes, and `x + 300` does not.
+        wider = ufunc._resolve(dtypes, dtype, options.compute_dtype)
+        if ufunc._signatures or wider.results == types.results:
+            types = wider
     call = _map_call(function, ufunc._names, types, operands.shapes, operands.outs[0], outer)
+    if outs[0] is None and not outer and (model := _transposed(values)) is not None:
+        (shape,) = call.result_shapes(operands.shapes)
+        if model.shape == tuple(shape) and types.results[0] != "bfloat16" and not options.device:
+            out = np.empty_like(model, types.results[0])
+            return _apply(options, ufunc, values, out, dtype, False)
     return operands.deliver(call, types.inputs)[0]
+
+
+def _transposed(values: Sequence[Any]) -> np.ndarray | None:
+    """The largest NumPy input, if none of that size is in C order.
+
+    A result that is laid out like it, as NumPy's would be, is written without transposing.
+    """
+    arrays = [x for x in values if type(x) is np.ndarray]
+    if all(x.flags.c_contiguous for x in arrays):
+        return None
+    size = max(x.size for x in arrays)
+    largest = [x for x in arrays if x.size == size]
+    for x in largest:
+        strides = [abs(stride) for stride, n in zip(x.strides, x.shape, strict=True) if n > 1]
+        if 0 in strides or strides == sorted(strides, reverse=True):
+            return None
+    plain = all(type(x) is np.ndarray or isinstance(x, numbers.Number) for x in values)
+    return largest[0] if plain else None
 
 
 @cached_by_shape
