@@ -4,6 +4,13 @@ from __future__ import annotations
 
 import sys
 
+untraced_blocks: list[str] = []
+"""Describes the open `options` blocks that compiled functions ran without tracing them.
+
+Dynamo compiles the operations in such a block one by one, and would reuse that code wherever they
+are called. It cannot guard a context variable, so it guards this list.
+"""
+
 
 def is_loaded() -> bool:
     return "torch._dynamo" in sys.modules

@@ -96,10 +96,16 @@ def options(**keywords: Unpack[OptionKeywords]) -> Iterator[None]:
         finally:
             open_blocks.pop()
         return
-    token = _scoped.set({**(_scoped.get() or {}), **_parse(keywords)})
+    scoped = {**(_scoped.get() or {}), **_parse(keywords)}
+    description = repr(scoped) if _dynamo.is_loaded() and _dynamo.is_watching() else None
+    token = _scoped.set(scoped)
+    if description:
+        _dynamo.untraced_blocks.append(description)
     try:
         yield
     finally:
+        if description:
+            _dynamo.untraced_blocks.remove(description)
         _scoped.reset(token)
 
 

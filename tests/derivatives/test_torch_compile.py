@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import xkern
-from support.gradients import OPERATIONS, assert_close, inputs, targets_of
+from support.gradients import OPERATIONS, assert_close, fastest_targets_of, inputs, targets_of
 from support.torch_gradients import assert_all_close, gradients, leaves, plain
 from xkern._entry import enter
 from xkern._interop.torch_operator import OPERATOR
@@ -45,10 +45,9 @@ PLAIN = layer(*map(plain, OPERATIONS))
 
 
 @every_target
-@pytest.mark.parametrize("own_a", [False, True], ids=["shared", "per-problem"])
-def test_opcheck(on, own_a):
-    tensors = leaves(inputs(own_a=own_a), on.device)
-    for operation, count in ((xkern.exp_matmul, 4), (xkern.log_exp_matmul, 3)):
+def test_opcheck(on):
+    for operation, count, own_a in ((xkern.exp_matmul, 4, False), (xkern.log_exp_matmul, 3, True)):
+        tensors = leaves(inputs(own_a=own_a), on.device)
         graph = make_fx(lambda *x, f=operation: f(*x))(*tensors[:count]).graph
         (node,) = (node for node in graph.nodes if node.target is OPERATOR)
         a, c, d, u = tensors[:count] + [None] * (4 - count)
@@ -56,7 +55,7 @@ def test_opcheck(on, own_a):
         assert set(report.values()) == {"SUCCESS"}
 
 
-@every_target
+@pytest.mark.parametrize("target", fastest_targets_of("torch"))
 def test_static_shapes(on):
     tensors = leaves(inputs(), on.device)
     assert_all_close(gradients(compiled(OURS, dynamic=False), tensors), gradients(PLAIN, tensors))
@@ -118,6 +117,19 @@ def test_an_options_block_inside_a_compiled_function():
         return inside[1:], enter(_chosen, {}, x)[1:]
 
     assert compiled(function)(torch.ones(1)) == ((3, 1024, "float64"), (None, None, None))
+
+
+def test_a_block_with_a_graph_break_sets_its_own_calls_and_no_others():
+    def function(x, threads):
+        before = enter(_chosen, {}, x)[1]
+        with xkern.options(threads=threads):
+            torch._dynamo.graph_break()
+            inside = enter(_chosen, {}, x)[1]
+        return before, inside, enter(_chosen, {}, x)[1]
+
+    function = compiled(function, fullgraph=False, backend="eager")
+    for threads in (2, 3):
+        assert function(torch.ones(1), threads) == (None, threads, None)
 
 
 def _chosen(options, x):

@@ -18,6 +18,11 @@ def targets_of(library, devices=("cpu", "cuda"), without=()):
     return params([target for target in found if target.backend not in without])
 
 
+def fastest_targets_of(library):
+    """One backend on each device, for what acts above the backends."""
+    return targets_of(library, without=["reference", "torch-streamed", "numba-cuda"])
+
+
 def formula(xp, name, a, c=None, d=None, u=None):
     """The operation `name` in the arithmetic of `xp`, which holds every term."""
 

@@ -22,6 +22,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from xkern._contract import Array
+from xkern._dynamo import untraced_blocks
 from xkern._options import Options, options, resolve
 
 # ("tensor",), ("literal", value), ("object", name), or (kind, type's name, keys, skeletons).
@@ -51,7 +52,8 @@ _objects = types.ModuleType("objects")
 def enter_compiled(body: Callable[..., Any], keywords: Mapping[str, Any], args: Any) -> Any:
     """What `enter` does while Dynamo traces it."""
     arrays: list[Array] = []
-    skeletons = [_take_apart(x, arrays) for x in (body, args, (open_blocks, keywords))]
+    settings = open_blocks, keywords, untraced_blocks
+    skeletons = [_take_apart(x, arrays) for x in (body, args, settings)]
     if not arrays or any(isinstance(x, np.ndarray) for x in arrays):
         return outside_graph(body, keywords, args)
     site = _register(*skeletons)
@@ -67,7 +69,7 @@ def outside_graph(body: Callable[..., Any], keywords: Mapping[str, Any], args: A
 
 @torch.compiler.assume_constant_result
 def _register(body: Skeleton, arguments: Skeleton, settings: Skeleton) -> int:
-    blocks, keywords = _put_together(settings, iter(()))
+    blocks, keywords, _ = _put_together(settings, iter(()))
     number = next(_numbers)
     with contextlib.ExitStack() as stack:
         for block in blocks:
