@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,7 +76,7 @@ def gather(
         for name, x in present.items():
             _check_kind(name, x, library, dtypes)
         _check_devices(present, library)
-        _checked[key] = promote_floats(map(library.dtype, present.values()))
+        _checked[key] = _promoted(library, present.values())
     dtype = _checked[key] or library.default_float()
     working = working_type(dtype, options.compute_dtype)
     return Arguments(values, library, like, dtype, working, options)
@@ -115,7 +115,7 @@ def _gather_mixed(
         if library.device(arrays[name]).kind == "cpu" != library.device(like).kind:
             arrays[name] = library.to_device(arrays[name], like)
     _check_devices(arrays, library)
-    dtype = promote_floats(library.dtype(item.array) for item in main.values())
+    dtype = _promoted(library, (item.array for item in main.values()))
     if dtype is None and not main:
         typed = (x for name, x in given.items() if name not in parameters)
         dtype = promote_floats(x.dtype.name for x in typed if isinstance(x, np.generic))
@@ -135,6 +135,10 @@ def _gather_mixed(
         restore = _ordered_with(others, library, like, restore)
     ordered = [arrays.get(name) for name in names]
     return Arguments(ordered, library, like, dtype, working, options, restore)
+
+
+def _promoted(library: Library, arrays: Iterable[Array]) -> str | None:
+    return promote_floats(library.dtype(x) for x in arrays if not library.is_number(x))
 
 
 def _in_working_type(x: np.ndarray, working: str) -> np.ndarray:

@@ -154,6 +154,23 @@ def test_numbers_and_integers_join_traced_arrays():
     assert_close(found(jnp.array([0.0, 1.0])), [2 * math.e, 3 * math.e], 1e-5)
 
 
+def test_a_traced_python_number_does_not_widen_the_result():
+    a = jnp.zeros((1, 2), "bfloat16")
+    for u in (None, [1, 1]):
+        product = functools.partial(xkern.exp_matmul, u=u)
+        assert jax.eval_shape(product, a, 1.0).dtype == "bfloat16"
+        assert jax.eval_shape(product, a, jnp.float32(1)).dtype == "float32"
+    found = grad(lambda c: xkern.exp_matmul(a, c)[0])(1.0)
+    assert found.dtype == "float32"
+    assert_close(found, 2 * math.e, 1e-6)
+
+
+def test_the_two_gradients_of_a_cost_cancel_before_they_are_rounded():
+    exact = 1 + np.array([[1.0, 2.0, 3.0]]) / 128
+    found = jit(grad(xkern.exp_cost_sum))(jnp.asarray(exact, "bfloat16"))
+    assert_close(np.asarray(found, float) / (np.exp(-exact) * (1 - exact)), [[1, 1, 1]], 0.01)
+
+
 def test_a_compiled_function_keeps_the_options_that_it_was_traced_with():
     a = jnp.zeros((2, 3))
     function = jit(lambda a: xkern.exp_matmul(a).sum())

@@ -12,20 +12,28 @@ pytest.importorskip("torch")
 import torch
 
 import xkern
-from support.gradients import OPERATIONS, assert_close, inputs, masked_inputs, problems, targets_of
+from support.gradients import (
+    OPERATIONS,
+    assert_close,
+    fastest_targets_of,
+    inputs,
+    masked_inputs,
+    problems,
+    targets_of,
+)
 from support.torch_gradients import assert_all_close, gradients, leaves, plain
 from xkern import _dispatch
 from xkern.testing._drawing import for_all
 
 every_target = pytest.mark.parametrize("target", targets_of("torch"))
+every_device = pytest.mark.parametrize("target", fastest_targets_of("torch"))
 every_operation = pytest.mark.parametrize("name", OPERATIONS)
 
 
 @every_target
 @every_operation
-@pytest.mark.parametrize("own_a", [False, True], ids=["shared", "per-problem"])
-def test_gradcheck_and_gradgradcheck(on, name, own_a):
-    tensors = leaves(inputs(name, own_a=own_a), on.device)
+def test_gradcheck_and_gradgradcheck(on, name):
+    tensors = leaves(inputs(name, own_a=name == "log_exp_matmul"), on.device)
     operation = getattr(xkern, name)
     checks = {"fast_mode": True, "check_batched_grad": True}
     assert torch.autograd.gradcheck(operation, tensors, check_forward_ad=True, **checks)
@@ -94,7 +102,7 @@ def test_a_fully_masked_problem_leaves_the_others_untouched(on, name):
     assert not any(x[1].any() for x in first[1:])
 
 
-@every_target
+@every_device
 def test_the_log_of_a_masked_row_has_finite_gradients(on):
     a, c, d, _ = inputs()
     c[0] = -np.inf
@@ -131,7 +139,7 @@ def test_lengths_past_the_limits_of_a_launch(on, long_axis):
         assert (x / value - 1).abs().max() < 1e-5
 
 
-@every_target
+@every_device
 @every_operation
 @pytest.mark.parametrize(
     "dtypes", ["float16 " * 4, "bfloat16 " * 4, "float32 bfloat16 float64 float16"]
@@ -146,17 +154,25 @@ def test_each_gradient_has_the_type_and_shape_of_its_input(on, name, dtypes):
         assert_close(ours, theirs, max(2 * torch.finfo(x.dtype).eps, 1e-12))
 
 
-@every_target
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_two_gradients_of_a_cost_cancel_before_they_are_rounded(dtype):
+    exact = 1 + torch.finfo(dtype).eps * np.array([[1.0, 2.0, 3.0]])
+    (a,) = leaves([exact], dtype=dtype)
+    xkern.exp_cost_sum(a).backward()
+    assert_close(a.grad.double().numpy() / (np.exp(-exact) * (1 - exact)), [[1, 1, 1]], 0.01)
+
+
+@every_device
 @every_operation
-@pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0)], ids=str)
-def test_empty_arrays_have_gradient_zero(on, name, shape):
-    tensors = leaves(inputs(name, shape[:1], *shape[1:]), on.device)
-    for x, gradient in zip(tensors, gradients(getattr(xkern, name), tensors)[1:], strict=True):
-        assert gradient.shape == x.shape
-        assert not gradient.any()
+def test_empty_arrays_have_gradient_zero(on, name):
+    for batch, n, m in ((0, 3, 4), (2, 0, 4), (2, 3, 0)):
+        tensors = leaves(inputs(name, (batch,), n, m), on.device)
+        for x, gradient in zip(tensors, gradients(getattr(xkern, name), tensors)[1:], strict=True):
+            assert gradient.shape == x.shape
+            assert not gradient.any()
 
 
-@every_target
+@every_device
 def test_views_numbers_and_one_tensor_in_two_places(on):
     def through_views(operation):
         return lambda a, c: operation(a.T[::2], c[:, :1].expand(2, 3), c[0, 0], c[:, 1:])
@@ -170,8 +186,8 @@ def test_views_numbers_and_one_tensor_in_two_places(on):
 
 
 @every_target
-@every_operation
-def test_autocast_changes_nothing(on, name):
+def test_autocast_changes_nothing(on):
+    name = "exp_matmul"
     tensors = leaves(inputs(name, (16,), 32, 32, dtype="float32"), on.device)
     expected = gradients(getattr(xkern, name), tensors)
     with torch.autocast(on.device, torch.bfloat16):

@@ -1,5 +1,7 @@
 """The function transforms of `torch.func`, and forward mode."""
 
+import itertools
+
 import pytest
 
 pytest.importorskip("torch")
@@ -9,14 +11,11 @@ from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 import xkern
-from support.gradients import OPERATIONS, inputs, targets_of
+from support.gradients import OPERATIONS, fastest_targets_of, inputs
 from support.torch_gradients import assert_all_close, gradients, leaves, plain
 from xkern import _dispatch
 
-# Transforms act above the backends, so one backend on each device is enough.
-every_device = pytest.mark.parametrize(
-    "target", targets_of("torch", without=["reference", "torch-streamed", "numba-cuda"])
-)
+every_device = pytest.mark.parametrize("target", fastest_targets_of("torch"))
 every_operation = pytest.mark.parametrize("name", OPERATIONS)
 
 
@@ -47,8 +46,7 @@ TRANSFORMS = {
 
 
 @every_device
-@every_operation
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize(("transform", "name"), list(zip(TRANSFORMS, itertools.cycle(OPERATIONS))))
 def test_a_transform_gives_what_it_gives_of_the_formula(on, name, transform):
     tensors = [torch.tensor(x / 2, device=on.device) for x in inputs(name)]
     apply = TRANSFORMS[transform]

@@ -27,7 +27,10 @@ class Jax(Library):
         return jnp
 
     def kind(self, x: Array) -> Hashable:
-        return x.dtype, x.sharding if self.concrete(x) and x.committed else None
+        return x.dtype, self.is_number(x), x.sharding if self.concrete(x) and x.committed else None
+
+    def is_number(self, x: Array) -> bool:
+        return x.ndim == 0 and bool(jax.typeof(x).weak_type)
 
     def device(self, x: Array) -> Device:
         """For a traced array, which has no device yet, the default one."""

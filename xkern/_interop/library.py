@@ -55,6 +55,10 @@ class Library:
         """What is wrong with an array that no operation takes, and the remedy."""
         return None
 
+    def is_number(self, x: Array) -> bool:
+        """Whether `x` stands for a Python number, and so never widens a result."""
+        return False
+
     def default_float(self) -> str:
         return "float64"
 

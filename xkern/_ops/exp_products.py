@@ -105,6 +105,7 @@ def _product_call(shapes: Sequence[Shape | None], dtype: str, working: str, log:
 def _cost_sum(options: Options, a: Any, c: Any, d: Any, out: Any) -> Array:
     args = gather(_NAMES, (a, c, d, None), options)
     rows, total = _cost_calls(args.shapes, args.dtype, args.working)
+    args = _with_wide_costs(args)
     a, c, d, _ = args.arrays
     operands = (c, a, d, None, a, None)
     ((*batch, n),) = rows.result_shapes(None if x is None else x.shape for x in operands)
@@ -129,6 +130,21 @@ def _cost_sum(options: Options, a: Any, c: Any, d: Any, out: Any) -> Array:
         )
         least *= 1 if half is None else 2
         raise BudgetError(options.max_memory, "exp_cost_sum", least) from None
+
+
+def _with_wide_costs(args: Arguments) -> Arguments:
+    """With a half-precision `a` in float32, if it may be differentiated.
+
+    `a` is both exponent and weight. Its two gradients cancel near 1, so they must be added before
+    they are rounded.
+    """
+    library, (a, *others) = args.library, args.arrays
+    if library.dtype(a) not in ("float16", "bfloat16") or library.lazy:
+        return args
+    # JAX may differentiate a function after it has traced it.
+    if not (library.records([a]) if library.mutable else not library.concrete(a)):
+        return args
+    return args._replace(arrays=[library.xp.astype(a, library.native_dtype("float32")), *others])
 
 
 def _cost_in_pieces(args: Arguments, rows: Call, total: Call, row_bytes: int) -> Array:
