@@ -82,6 +82,7 @@ def declare(*args, **keywords):
         (lambda: declare("(m,n)->()")()(X, axis=0), TypeError, "single shared .* overwrites"),
         (lambda: xkern.guvectorize(overwrites), TypeError, "overwrites has no layout"),
         (lambda: xkern.vectorize(identity="0")(refuses), ValueError, "identity of refuses"),
+        (lambda: xkern.vectorize(identity=X)(refuses), ValueError, "identity of refuses"),
         (lambda: xkern.vectorize(lambda *xs: 0), TypeError, "plain positional"),
         (lambda: xkern.vectorize(refuses)(X), RuntimeError, "refuses raised"),
         (lambda: xkern.vectorize(refuses).reduce(X), ValueError, "2 inputs; refuses has 1"),

@@ -47,6 +47,22 @@ def count_bits(x):
     return count
 
 
+def through_a_list(x):
+    values = [x]
+    values.append(x * 1000)
+    return values[1]
+
+
+def thousands(x):
+    yield x * 1000
+
+
+def through_a_generator(x):
+    for value in thousands(x):
+        x += value
+    return x
+
+
 @pytest.mark.parametrize(
     ("function", "dtypes", "expected"),
     [
@@ -68,6 +84,8 @@ def count_bits(x):
         (lambda x: -1000 if x == 0 else x, "int8", "int64"),
         (lambda x: math.floor(x), "float32", "int64"),
         (count_bits, "int8", "int64"),
+        (through_a_list, "int8", "int64"),
+        (through_a_generator, "int8", "int64"),
     ],
 )
 def test_inferred_types(function, dtypes, expected):

@@ -35,6 +35,8 @@ Origins: TypeAlias = frozenset[str | int | None]
 
 _PYTHON: Origins = frozenset({None})
 _GROWING = (operator.add, operator.mul, operator.iadd, operator.imul)
+# What is stored in these later is no assignment, so the pass cannot follow it.
+_MUTABLE = (types.Array, types.List, types.ListType, types.Set)
 _MAKE_PYTHON_NUMBERS = (int, float, complex, range, len)
 
 
@@ -150,7 +152,9 @@ class _Flow:
             return _of_constant(value.value)
         if isinstance(value, ir.Var):
             return self._origins.get(value.name)
-        if isinstance(numba_type, types.Array):
+        if isinstance(numba_type, types.DictType):
+            return frozenset(filter(None, map(_name, numba_type.keyvalue_type)))
+        if isinstance(numba_type, _MUTABLE):
             return frozenset(filter(None, [_name(numba_type.dtype)]))
         numbas, operands = _name(numba_type), value.list_vars()
         if value.op == "call":
@@ -174,6 +178,8 @@ class _Flow:
         callee = self._types[call.func.name]
         if isinstance(callee, types.Function):
             return _PYTHON if callee.typing_key in _MAKE_PYTHON_NUMBERS else None
+        if isinstance(numba_type, types.Generator):
+            numba_type, callee = numba_type.yield_type, None
         # A dispatcher that cannot compile has signatures, and one read from disk has no code.
         if isinstance(callee, types.Dispatcher) and callee.dispatcher._can_compile:
             compiled = callee.dispatcher.overloads.get(tuple(self._calls[call].args))
