@@ -10,6 +10,7 @@ pytest.importorskip("torch")
 
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import xkern
@@ -87,6 +88,21 @@ def test_transforms_inside_a_compiled_function():
     a, c = map(torch.tensor, inputs()[:2])
     expected = per_problem(plain("exp_matmul"))(a, c)
     assert_close(compiled(per_problem(xkern.exp_matmul))(a, c), expected)
+
+
+def test_forward_mode_inside_a_compiled_function():
+    def transformed(a):
+        return torch.func.jvp(xkern.exp_matmul, (a,), (a + 1,))[1]
+
+    def dual(a):
+        with forward_ad.dual_level():
+            result = xkern.exp_matmul(forward_ad.make_dual(a, a + 1))
+            return forward_ad.unpack_dual(result).tangent
+
+    for function in (transformed, dual):
+        assert_close(compiled(function)(torch.zeros(1, 2)), [-2], 1e-6)
+    hessian = compiled(torch.func.hessian(lambda a: xkern.log_exp_matmul(a).sum()))
+    assert_close(hessian(torch.zeros(1, 2)).reshape(4), [0.25, -0.25, -0.25, 0.25], 1e-6)
 
 
 def test_the_compiler_does_not_walk_through_the_imported_modules():

@@ -55,7 +55,8 @@ def _save(ctx: Any, call: Call, options: Options, operands: Operands, results: O
     ctx.set_materialize_grads(False)
     saved = (*operands, *results) if call.primitive.reads_results(call) else operands
     ctx.save_for_backward(*saved)
-    if forward_ad._current_level >= 0:
+    # A compiled graph starts forward mode without setting the level.
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         ctx.save_for_forward(*saved)
 
 
@@ -130,7 +131,7 @@ def _jvp(ctx: Any, *tangents: Array | None) -> tuple[Array | None, ...]:
             "take one of the two in reverse mode, as torch.func.hessian does"
         )
     operands, results = (
-        [None if x is None else forward_ad.unpack_dual(x).primal for x in part]
+        [None if x is None else forward_ad.unpack_dual(x, level=0).primal for x in part]
         for part in _saved(ctx)
     )
     with _without_autocast(results[0]):

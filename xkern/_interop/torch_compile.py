@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from xkern._contract import Array
@@ -37,6 +38,7 @@ class _Site:
     options: Options
     body: Skeleton
     arguments: Skeleton
+    dual_level: int
     result: Skeleton = ()
 
 
@@ -74,7 +76,7 @@ def _register(body: Skeleton, arguments: Skeleton, settings: Skeleton) -> int:
     with contextlib.ExitStack() as stack:
         for block in blocks:
             stack.enter_context(options(**block))
-        _sites[number] = _Site(resolve(keywords), body, arguments)
+        _sites[number] = _Site(resolve(keywords), body, arguments, forward_ad._current_level)
     return number
 
 
@@ -82,10 +84,25 @@ def _register(body: Skeleton, arguments: Skeleton, settings: Skeleton) -> int:
 def _operation(number: int, *tensors: Array) -> tuple[Array, ...]:
     site = _sites[number]
     body = _put_together(site.body, iter(()))
-    result = body(site.options, *_put_together(site.arguments, iter(tensors)))
+    with _at_dual_level(site.dual_level):
+        result = body(site.options, *_put_together(site.arguments, iter(tensors)))
     results: list[Array] = []
     site.result = _take_apart(result, results)
     return tuple(results)
+
+
+@contextlib.contextmanager
+def _at_dual_level(level: int) -> Iterator[None]:
+    """Dynamo's graph starts forward mode without telling `forward_ad`, which xkern asks."""
+    before = forward_ad._current_level
+    if level <= before:
+        yield
+        return
+    forward_ad._current_level = level
+    try:
+        yield
+    finally:
+        forward_ad._current_level = before
 
 
 @torch.compiler.assume_constant_result
