@@ -17,7 +17,6 @@ _RUN = 32
 _BLOCK_PASSES = 3
 _MERGE_PASSES = 8
 _MAX_SLICES = 1024
-_LOOKAHEAD = 0
 
 
 def streams_kernel(working: str, rows: int, steps: int, left: str, right: str) -> Kernel:
@@ -86,7 +85,7 @@ def streams_plan(gpu: Gpu, problem: Problem, budget: int) -> Plan:
         grid=(blocks, slices),
         block=THREADS,
         pointers=8,
-        constants=(p.struct(), (inner, lanes), bands, length, _LOOKAHEAD),
+        constants=(p.struct(), (inner, lanes), bands, length),
     )
     description = f"fused kernel, {lanes * slices} threads to a sum"
     if slices == 1:

@@ -9,7 +9,7 @@
 template <class W, int R, int N, Access Left, Access Right>
 __global__ void __launch_bounds__(kThreads, kSame<W, float> && R * N < 16 ? 3 : 2)
     exp_dot_streams(EXP_DOT_OPERANDS, Scaled<W>* partial, const __grid_constant__ Layouts is,
-                    Teams teams, i64 bands, i64 slice, i64 lookahead) {
+                    Teams teams, i64 bands, i64 slice) {
   const Problem p = EXP_DOT_PROBLEM(is);
   const u64 team = u64(blockIdx.x) * teams.count() + teams.team();
   const u64 cell = team >> (__ffs(int(teams.inner)) - 1), band = cell / u64(is.columns);
@@ -30,9 +30,6 @@ __global__ void __launch_bounds__(kThreads, kSame<W, float> && R * N < 16 ? 3 : 
   for (i64 k = first; k < stop; k += step) {
     if constexpr (kAhead) {
       left = next_left, right = next_right;
-      if (lookahead && k + (lookahead + 1) * step < stop) {
-        for_each<R, 1>([&](int r, int) { prefetch_to_l2(rows.exponents[r] + lookahead * step); });
-      }
       if (k + step < stop) rows.next(next_left, step), one.next(next_right, step);
     } else {
       rows.next(left, step), one.next(right, step);

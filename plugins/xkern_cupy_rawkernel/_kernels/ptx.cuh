@@ -78,8 +78,6 @@ DEVICE T* pinned_shared(T* p) {
   return static_cast<T*>(__cvta_shared_to_generic(u32(pinned(shared_address(p)))));
 }
 
-DEVICE void prefetch_to_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
-
 // Belongs in the body of every loop that waits for another thread's write.
 DEVICE void spin_pause() { asm volatile("nanosleep.u32 20;" ::: "memory"); }
 

@@ -26,7 +26,6 @@ template <class T>
 T* pinned_shared(T* p) {
   return p;
 }
-inline void prefetch_to_l2(const void*) {}
 
 inline void spin_pause() { emulator::pause(); }
 inline void named_barrier(int id, int threads) { emulator::barrier(id, threads, false); }
