@@ -3,8 +3,8 @@
 Many channels take their steps together, one at a time. Few long sequences are cut into about √t
 chunks, which then count as channels: the chunks are summarised in float64, a scan of the summaries
 gives the state in which each begins, and then they take their steps. Sequences that did not stay
-finite are run again step by step. Finding those reads values, so on a GPU it is worth a wait only
-for very long sequences, and cannot be done while a graph is captured.
+finite are run again step by step. Finding those reads values, which on a GPU would be a wait,
+so only the host uses chunks.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ _OPERATIONS = {
     "max-plus": (torch.add, torch.maximum),
     "max-times": (torch.mul, torch.maximum),
 }
-# The most channels and the fewest steps for chunks, on the host and elsewhere.
-_CHUNKED_ON_HOST = (2048, 256)
-_CHUNKED_ON_DEVICE = (2**17, 4097)
+# The most channels and the fewest steps for chunks.
+_MAX_CHANNELS = 2048
+_MIN_STEPS = 256
 # Beyond this gain, a real summary may be the difference of two huge numbers where the loop's state
 # stays small.
 _MAX_GAIN = 2.0**20
@@ -68,11 +68,7 @@ class _Scan:
         return (states.movedim(0, -1).to(getattr(torch, self.spec.results[0].dtype)),)
 
     def worth_chunks(self, x: torch.Tensor) -> bool:
-        kind = self.spec.device.kind
-        channels, steps = _CHUNKED_ON_HOST if kind == "cpu" else _CHUNKED_ON_DEVICE
-        if kind == "mps" or (kind == "cuda" and torch.cuda.is_current_stream_capturing()):
-            return False
-        return len(x) >= steps and x[0].numel() <= channels
+        return x.is_cpu and len(x) >= _MIN_STEPS and x[0].numel() <= _MAX_CHANNELS
 
     def loop(self, gate: torch.Tensor, x: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
         states = x.new_empty(x.shape)
