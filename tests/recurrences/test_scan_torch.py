@@ -180,3 +180,31 @@ def test_the_gradient_of_a_shared_gate_keeps_to_the_budget(dtype):
     events = [x for x in profiler.profiler.kineto_results.events() if x.name() == "[memory]"]
     changes = [x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())]
     assert np.cumsum(changes).max() <= budget + sum(x.nbytes for x in tensors)
+
+
+@pytest.mark.parametrize("backend", ["reference", "torch-streamed"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_gradient_names_the_least_budget_that_works(backend, dtype):
+    tensors = leaves(draw("log", (20, 1), (20, 6), ()), dtype=dtype)
+
+    def differentiate(budget):
+        bounded = functools.partial(scan, semiring="log", backend=backend, max_memory=budget)
+        return gradients(bounded, tensors)
+
+    with pytest.raises(MemoryError, match="scan_backward") as caught:
+        differentiate(1600)
+    least = caught.value.least
+    assert_all_close(differentiate(least), differentiate(10**6), 8 * torch.finfo(dtype).eps)
+    with pytest.raises(MemoryError, match=f"works is {least} bytes"):
+        differentiate(least - 1)
+
+
+@pytest.mark.gpu
+def test_a_long_scan_in_torch_streamed_does_not_wait():
+    ones = torch.ones(5000, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        states = scan(ones, ones, backend="torch-streamed")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert states.tolist() == list(range(1, 5001))

@@ -30,9 +30,27 @@ def first_derivative(fused: Primitive, backward: Backward) -> Gradients:
     try:
         return _within_budget(fused, backward)
     except BudgetError as error:
-        call, _ = _fused_call(fused, backward)
-        least = least_budget(call, _arrays(call, backward, backward.results[0]), options)
-        raise BudgetError(options.max_memory, fused.name, 2 * max(error.least, least)) from None
+        share = error.least
+    raise BudgetError(options.max_memory, fused.name, 2 * _least_share(fused, backward, share))
+
+
+def _least_share(fused: Primitive, backward: Backward, share: int) -> int:
+    """The least budget, from `share` up, under which every call of `_fused` runs.
+
+    A composed pass learns its needs only as it runs, so this tries it on one sequence.
+    """
+    call, _ = _fused_call(fused, backward)
+    arrays = _arrays(call, backward, backward.results[0])
+    share = max(share, least_budget(call, arrays, backward.options))
+    first = _part(backward, dict.fromkeys(_batch(call.results[0]), slice(1)))
+    while True:
+        try:
+            _fused(fused, first._replace(options=first.options._replace(max_memory=share)))
+        except BudgetError as error:
+            if error.least > share:
+                share = error.least
+                continue
+        return share
 
 
 def _fused(fused: Primitive, backward: Backward) -> list[Labelled]:
@@ -148,30 +166,32 @@ def _within_budget(fused: Primitive, backward: Backward) -> Gradients:
     return totals
 
 
-def _add_part(
-    fused: Primitive, backward: Backward, totals: Gradients, window: Mapping[Label, slice]
-) -> None:
-    def index(x: Labelled) -> tuple[Any, ...]:
-        varying = x.varying()
-        return (
-            *(window.get(a, slice(None)) if a in varying else slice(None) for a in x.labels),
-            ...,
-        )
+def _index(x: Labelled, window: Mapping[Label, slice]) -> tuple[Any, ...]:
+    varying = x.varying()
+    return (*(window.get(a, slice(None)) if a in varying else slice(None) for a in x.labels), ...)
 
+
+def _part(backward: Backward, window: Mapping[Label, slice]) -> Backward:
     def cut(arrays: Gradients) -> list[Any]:
-        return [x and Labelled(x.array[index(x)], x.labels) for x in arrays]
+        return [x and Labelled(x.array[_index(x, window)], x.labels) for x in arrays]
 
-    part = backward._replace(
+    return backward._replace(
         operands=cut(backward.operands),
         results=cut(backward.results),
         cotangents=cut(backward.cotangents),
     )
+
+
+def _add_part(
+    fused: Primitive, backward: Backward, totals: Gradients, window: Mapping[Label, slice]
+) -> None:
+    part = _part(backward, window)
     for total, found in zip(totals, _fused(fused, part), strict=True):
         if total:
             axes = tuple(at for at, x in enumerate(found.labels) if x not in total.varying())
             if axes:
                 found = Labelled(part.xp.sum(found.array, axis=axes, keepdims=True), found.labels)
-            total.array[index(total)] += part.align(found, total.labels)
+            total.array[_index(total, window)] += part.align(found, total.labels)
 
 
 def second_derivative(scan: Primitive, backward: Backward) -> Gradients:
