@@ -33,6 +33,7 @@ def test_a_sigma_that_changes_is_checked_before_out_is_touched():
         (lambda: Gaussian("wide"), TypeError, "sigma is 'wide'"),
         (lambda: Gaussian(None), TypeError, "sigma is None"),
         (lambda: Gaussian(1j), TypeError, "sigma is 1j"),
+        (lambda: Gaussian([1, [2, 3]]), ValueError, "sigma has rows of different lengths"),
         (lambda: Matern(1, 2), ValueError, "nu is 2; expected 0.5, 1.5, 2.5 or inf"),
         (lambda: Matern(1, "inf"), ValueError, "nu is 'inf'"),
         (lambda: Polynomial(0), ValueError, "degree is 0; expected a whole number"),

@@ -53,3 +53,10 @@ def test_sigma_is_checked_where_it_can_be_read_and_gives_nan_elsewhere():
         Gaussian(jax.device_put(-1.0, jax.devices("cpu")[0]))
     assert jnp.isnan(jax.jit(lambda sigma: xkern.kernel_matrix(Gaussian(sigma), x))(-1.0)).all()
     assert (jax.jit(lambda x: xkern.kernel_matrix(Gaussian(fixed), x))(x) == 1).all()
+
+
+def test_a_traced_sigma_that_is_not_positive_has_a_nan_gradient():
+    x = jnp.array([[0.0], [1.0]])
+    slope = jax.jit(jax.grad(lambda sigma: xkern.kernel_matrix(Gaussian(sigma), x)[0, 1]))
+    np.testing.assert_allclose(slope(1.0), np.exp(-0.5), rtol=1e-5)
+    assert np.isnan(slope(-1.0)) and np.isnan(slope(0.0))

@@ -208,3 +208,10 @@ def test_a_rectangular_operator_has_a_transpose_and_takes_any_vectors():
         (operator @ np.arange(5), matrix @ np.arange(5)),
     ]:
         np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["reference", "numba-cpu"])
+def test_a_function_sees_every_finite_squared_distance(backend):
+    x = np.array([[0], [1e19]], np.float32)
+    k = xkern.kernel_matrix(xkern.kernels.Radial(math.sqrt), x, backend=backend)
+    np.testing.assert_allclose(k, np.abs(x - x.T), rtol=1e-6)

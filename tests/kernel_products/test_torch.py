@@ -12,7 +12,7 @@ from support.gradients import assert_close, targets_of
 from support.kernels import CASES, crossed, inverse_quadric, normal
 from support.targets import require
 from support.torch_gradients import assert_all_close, gradients, leaves
-from xkern.kernels import Gaussian, Laplacian, Radial
+from xkern.kernels import Gaussian, Laplacian, Radial, Sigmoid
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 GAUSSIAN = CASES["Gaussian"]
@@ -221,3 +221,25 @@ def test_torch_alone_runs_a_function_that_is_plain_arithmetic(device):
     assert is_arithmetic(k.fn)
     got = xkern.kernel_matrix(k, x, backend="torch-streamed")
     assert_close(got, CASES["Radial"].matrix(torch, x, x, 1))
+
+
+@pytest.mark.parametrize(
+    ("sigma", "message"),
+    [
+        (lambda one: [one, one], "sigma is a sequence of arrays; stack them"),
+        (lambda one: (1.0, one), "sigma is a sequence of arrays; stack them"),
+        (lambda one: one * 1j, "sigma has dtype complex64"),
+        (lambda one: one[None].to_sparse(), "sigma .*sparse"),
+    ],
+)
+def test_a_sigma_of_the_wrong_kind(sigma, message):
+    with pytest.raises(TypeError, match=message):
+        Gaussian(sigma(torch.ones((), requires_grad=True)))
+
+
+@pytest.mark.parametrize("backend", ["reference", "numba-cpu", "torch-streamed"])
+def test_the_gradient_of_a_saturated_sigmoid_keeps_its_digits(backend):
+    x = torch.tensor([[-9.0], [0.0], [9.0], [200.0]], requires_grad=True)
+    xkern.kernel_matrix(Sigmoid(), x, torch.ones(1, 1), backend=backend).sum().backward()
+    expected = (x.detach().double().cosh() ** -2).float()
+    torch.testing.assert_close(x.grad, expected, rtol=1e-5, atol=1e-30)

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from xkern._dtypes import REALS
 from xkern._interop import find_library
+from xkern._interop.adoption import adopt
 
 Scalar = Callable[[float], float]
 
@@ -37,6 +39,10 @@ def check_sigma(sigma: Any, working: str = "float64") -> bool:
 
 
 def _least(sigma: Any) -> float | None:
+    if isinstance(sigma, list | tuple):
+        if any(getattr(find_library(z), "name", "numpy") != "numpy" for z in sigma):
+            raise TypeError("sigma is a sequence of arrays; stack them into one array first")
+        sigma = adopt("sigma", sigma, own_namespace=False, arithmetic=False).array
     library = find_library(sigma)
     if library is None or library.name == "numpy":
         if hasattr(sigma, "__cuda_array_interface__") or hasattr(sigma, "__array_namespace__"):
@@ -49,6 +55,12 @@ def _least(sigma: Any) -> float | None:
                 f"sigma is {sigma!r}; expected a positive number, or one for each feature"
             )
         return float(values.min()) if values.size else 1.0
+    if refusal := library.refusal(sigma):
+        raise TypeError(f"sigma {refusal}")
+    if (dtype := library.dtype(sigma)) not in REALS:
+        raise TypeError(
+            f"sigma has dtype {dtype}; expected a positive number, or one for each feature"
+        )
     if not library.concrete(sigma) or library.device(sigma).kind != "cpu":
         return None
     if 0 in sigma.shape:

@@ -123,7 +123,9 @@ def gather_points(
     x, y, sigma, *rest = args.arrays
     y = x if y is None else y
     if unchecked:
-        sigma = args.library.xp.where(sigma > 0, sigma, math.nan)
+        # Selecting NaN in place of sigma would give it a gradient of 0.
+        xp = args.library.xp
+        sigma = sigma + xp.where(sigma > 0, xp.zeros_like(sigma), math.nan)
     elif distance and args.working == "float32":
         check_sigma(parameters[0], args.working)
     if min(x.ndim, y.ndim) > 1 and x.shape[-1] == y.shape[-1] == 0:

@@ -129,6 +129,9 @@ class _Pairs:
             s = gamma[:, None, None] * pairwise_sum(xp, x * y, 3) + beta[:, None, None]
             return _Tile(xp.broadcast_arrays(x, y)[1], s, [])
         largest = _LARGEST_S[self.spec.working]
+        if self.profile == "user":
+            # The function need not have decayed by then.
+            largest = float(xp.finfo(self.dtype).max)
         delta = xp.clip((x - y) / sigma[:, None, None, :], -math.sqrt(largest), math.sqrt(largest))
         s = xp.clip(pairwise_sum(xp, delta * delta, 3), None, largest)
         offsets = [] if c is None else [c[:, None, :]]
@@ -155,7 +158,9 @@ class _Pairs:
         if self.profile == "user":
             return self._user(s)
         if self.profile == "tanh":
-            return 1 - xp.tanh(s) ** 2
+            # 1 − tanh² would cancel where the kernel saturates.
+            decayed = xp.exp(-2 * xp.abs(s))
+            return 4 * decayed / (1 + decayed) ** 2
         if self.profile == "polynomial":
             degree = self.spec.params["degree"]
             return degree * _power(s, degree - 1) if degree > 1 else xp.ones_like(s)
