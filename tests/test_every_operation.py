@@ -50,12 +50,12 @@ X = np.array([[0, 1, 2, 1], [1, 0, 1, 2], [2, 1, 0, 1], [1, 2, 1, 0]])
 Y = np.array([[2, 1, 1, 0], [0, 0, 3, 1], [1, 1, 1, 1], [0, 3, 0, 1]])
 
 
-class Bare:
-    """An object with one protocol of an array, and nothing else."""
-
-    def __init__(self, x, *names):
-        self._owner = x
-        vars(self).update({name: getattr(x, name) for name in names})
+def bare(x, *names):
+    """An object with one protocol of the array `x`, and nothing else."""
+    members = {name: getattr(x, name) for name in names}
+    if "__dlpack__" in members:
+        members["__dlpack__"] = lambda self, **keywords: x.__dlpack__(**keywords)
+    return type("Bare", (), {"_owner": x, **members})()
 
 
 DLPACK, CUDA_INTERFACE = ("__dlpack__", "__dlpack_device__"), ("__cuda_array_interface__",)
@@ -63,9 +63,9 @@ WRAPPERS = {
     "pandas": ("numpy", "cpu", lambda x: pytest.importorskip("pandas").DataFrame(x)),
     "matrix": ("numpy", "cpu", np.asmatrix),
     "swapped": ("numpy", "cpu", lambda x: x.astype(x.dtype.newbyteorder())),
-    "dlpack": ("numpy", "cpu", lambda x: Bare(x, *DLPACK)),
-    "gpu-dlpack": ("cupy", "cuda", lambda x: Bare(x, *DLPACK)),
-    "gpu-interface": ("cupy", "cuda", lambda x: Bare(x, *CUDA_INTERFACE)),
+    "dlpack": ("numpy", "cpu", lambda x: bare(x, *DLPACK)),
+    "gpu-dlpack": ("cupy", "cuda", lambda x: bare(x, *DLPACK)),
+    "gpu-interface": ("cupy", "cuda", lambda x: bare(x, *CUDA_INTERFACE)),
 }
 ARRAYS = {f"{name}-{device}": (name, device, lambda x: x) for name, device in KINDS} | WRAPPERS
 

@@ -1,10 +1,11 @@
 """Times xkern beside its peers. A module `rows_*.py` in this folder lists its rows in `ROWS`."""
 
 import re
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 
 @dataclass
@@ -67,14 +68,13 @@ def synchronised(call, device):
 
 
 def measure(call, seconds):
-    """Wall times of a warm call in ms: at least 5 runs, or 3 of one that takes over a second."""
-    call()
+    """Wall times of a warm call in ms: at least 5 runs, or as many as pass 5 seconds."""
     times = []
-    while sum(times) < seconds or len(times) < (3 if times[0] > 1 else 5):
+    while sum(times) < seconds or (len(times) < 5 and sum(times) < 5):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+    low, median, high = np.quantile(times, [0.25, 0.5, 0.75])
     milliseconds = {"median": median, "q1": low, "q3": high}
     return {name: float(f"{t * 1e3:.4g}") for name, t in milliseconds.items()} | {
         "runs": len(times)

@@ -16,7 +16,13 @@ BACKENDS = pytest.mark.parametrize("backend", ["numba-cpu", "reference"])
 
 class OnlyDLPack:
     def __init__(self, x):
-        self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+        self._x = x
+
+    def __dlpack__(self, **keywords):
+        return self._x.__dlpack__(**keywords)
+
+    def __dlpack_device__(self):
+        return self._x.__dlpack_device__()
 
 
 class OnlyInterface:
