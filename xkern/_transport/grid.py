@@ -46,7 +46,8 @@ class Grid(Geometry):
 
 
 def _items(name: str, value: Any, kind: type, noun: str) -> list[Any]:
-    items = list(value) if hasattr(value, "__len__") else [value]
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    items = list(plain) if hasattr(plain, "__len__") else [plain]
     expected = f"expected a positive {noun}, or one for each axis"
     if not all(isinstance(item, kind) for item in items):
         raise TypeError(f"{name} is {value!r}; {expected}")

@@ -15,6 +15,8 @@ from xkern._transport.cost import Cost
 
 LOOSEST_TOLERANCE = 0.1
 """The rounding floor raises no tolerance beyond this."""
+UNRESOLVED = 0.25
+"""Rounding of the exponents from which a plan is noise, however small its error comes out."""
 
 
 class Solution(NamedTuple):
@@ -203,6 +205,16 @@ class Problem:
         size = xp.minimum(size, 4 * potentials) if self.cost.exact else size
         size = size if self.balanced else xp.maximum(size, potentials)
         return at_most(self.context, self.context.precision * size / eps, LOOSEST_TOLERANCE)
+
+    def rounding(self, f: Array, g: Array) -> Array:
+        """The mean rounding of the plan's exponents, weighted by the mass that they carry."""
+        context = self.context
+        first, second = (
+            context.dot(side.target(x), self.xp.abs(context.finite(x)))
+            for side, x in ((self.first, f), (self.second, g))
+        )
+        mass = (self.masses[0] + self.masses[1]) / 2
+        return context.precision * (first + second) / mass / self.eps
 
     def _log_sums(self, side: Side, other: Side, x: Array) -> Array:
         return side.cost.log_apply(other.exponents(x), self.eps)

@@ -17,7 +17,7 @@ from xkern._contract import Array
 from xkern._transport import schedule
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
-from xkern._transport.problem import LOOSEST_TOLERANCE, Side, at_least, at_most, masked
+from xkern._transport.problem import LOOSEST_TOLERANCE, UNRESOLVED, Side, at_least, at_most, masked
 from xkern._transport.schedule import BLOCK, Arrays
 
 
@@ -147,7 +147,7 @@ class Projections(schedule.Iteration):
         self, state: _Iterate, eps: Array, momentum: Array | None
     ) -> tuple[Arrays, Array, Arrays]:
         """The potentials after a step, their error, and the results."""
-        xp = self.xp
+        context, xp = self.context, self.xp
 
         def distance(first: Array, second: Array) -> Array:
             return xp.sum(xp.abs(first - second), axis=-1)
@@ -155,7 +155,12 @@ class Projections(schedule.Iteration):
         (y, c, *changes), x, columns = self._step(state, eps, momentum)
         psi, barycenter = y + c[:, None, :], xp.exp(self.mean(columns) + c)
         error = distance(self.side.marginal(x, self.cost.log_apply(psi, eps)), self.histograms)
-        error = xp.max(error + distance(xp.exp(psi + columns), barycenter[:, None, :]), axis=-1)
+        error = error + distance(xp.exp(psi + columns), barycenter[:, None, :])
+        rounding = context.precision * context.dot(self.histograms, xp.abs(x))
+        error = xp.where(rounding > UNRESOLVED, xp.maximum(error, rounding), error)
+        # A histogram without weight need not be able to reach the barycenter.
+        excused = (self.weights == 0) & (rounding == math.inf)
+        error = xp.max(context.where(excused, 0.0, error), axis=-1)
         if self.own is not None:
             blurred = self.own.log_apply(c, eps)
             error = error + distance(xp.exp(c + blurred), barycenter)

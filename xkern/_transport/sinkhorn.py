@@ -29,6 +29,8 @@ from xkern._transport.result import Setting, Transport, register_with_jax
 
 _RHOS = ("rho_a", "rho_b")
 _INIT = ("init[0]", "init[1]")
+_HEAVY = 1024
+"""The mass from which a divergence is solved at a smaller scale."""
 
 
 class _Outcome(NamedTuple):
@@ -94,8 +96,27 @@ def divergence(
 
 
 def _divergence(inputs: Inputs, stopping: Stopping) -> Array:
+    """Each value holds `eps·Σa·Σb`, whose rounding would swamp the divergence of large masses.
+
+    Scaling both weights by k scales the divergence by a power of k, so such masses are divided.
+    """
     context, xp, given = inputs.context, inputs.context.xp, inputs.others
     require_symmetry(inputs, stopping, "a divergence")
+    a, b, eps, rho = (given[name] for name in ("a", "b", "eps", "rho_a"))
+    # Unbalanced iterates, unlike their limit, do not scale.
+    scales = rho is None or stopping.n_iter is None
+    if a is None or b is None or not scales or math.prod(_batch(inputs)) == 0:
+        return _three_solves(inputs, inputs, stopping)
+    mass = context.library.detach(xp.min(xp.sum(a, axis=-1) + xp.sum(b, axis=-1))) / 2
+    scale = context.where((mass > _HEAVY) & (mass < math.inf), mass, 1.0)
+    light = inputs._replace(others=given | {"a": a / scale, "b": b / scale})
+    factor = scale if rho is None else scale * xp.exp(xp.log(scale) * eps / (eps + 2 * rho))
+    return factor * _three_solves(light, inputs, stopping)
+
+
+def _three_solves(inputs: Inputs, original: Inputs, stopping: Stopping) -> Array:
+    """The divergence of `inputs`. An error message describes `original`."""
+    context, xp, given = inputs.context, inputs.context.xp, inputs.others
     outcomes = [_run(inputs, stopping)]
     a, b = (
         context.full((n,), 1 / n) if given[name] is None else given[name]
@@ -106,7 +127,7 @@ def _divergence(inputs: Inputs, stopping: Stopping) -> Array:
         alone = inputs._replace(arrays=own.arrays, others=others, sizes=(n, n))
         outcomes.append(_run(alone, stopping, symmetric=True))
     if stopping.n_iter is None:
-        _review("sinkhorn_divergence", inputs, outcomes)
+        _review("sinkhorn_divergence", original, outcomes)
     across, first, second = (outcome.value for outcome in outcomes)
     mass_a, mass_b, eps = xp.sum(a, axis=-1), xp.sum(b, axis=-1), given["eps"]
     if given["rho_a"] is not None:

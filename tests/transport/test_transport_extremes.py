@@ -1,0 +1,52 @@
+"""Problems at the edge of the working type, and parts of a problem that carry no weight."""
+
+import numpy as np
+import pytest
+
+import xkern
+from support.transport import grid_cost, histograms
+
+COST, PAIR = grid_cost((8,)), histograms(np.random.default_rng(0), 2, 8)
+POINTS = np.linspace(0, 1, 8, dtype="float32")[:, None]
+
+
+@pytest.mark.parametrize(
+    "cost",
+    [np.float32(COST + 1e6), xkern.PointCloud(POINTS, POINTS + 1e4)],
+    ids=["array", "cloud"],
+)
+def test_a_plan_lost_in_rounding_has_not_converged(cost):
+    pair, keywords = np.float32(PAIR), {"eps": 0.01, "backend": "reference"}
+    with pytest.warns(xkern.ConvergenceWarning):
+        t = xkern.sinkhorn(cost, *pair, max_iter=100, **keywords)
+    assert not t.converged and t.error > 0.1
+    assert not xkern.sinkhorn(cost, *pair, n_iter=50, **keywords).converged
+    with pytest.warns(xkern.ConvergenceWarning):
+        assert not xkern.barycenter(cost, pair, max_iter=100, **keywords).converged
+
+
+@pytest.mark.parametrize("rho", [None, 1.0, 0.05])
+def test_the_divergence_of_large_masses(rho):
+    a, b = PAIR * [[1e8], [1e8 if rho is None else 2e8]]
+    keywords = {"eps": 0.05, "rho": rho}
+    across, first, second = (
+        xkern.sinkhorn(COST, x, y, n_iter=3000, **keywords).value
+        for x, y in ((a, b), (a, a), (b, b))
+    )
+    expected = across - first / 2 - second / 2 + 0.05 / 2 * (a.sum() - b.sum()) ** 2
+    found = xkern.sinkhorn_divergence(*map(np.float32, (COST, a, b)), **keywords)
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("debias", [False, True])
+def test_a_histogram_without_weight_need_not_reach_the_barycenter(debias):
+    cost, ends = np.where(COST > 0.1, np.inf, COST), np.eye(8)[[0, 7]]
+    both = xkern.barycenter(cost, ends, [1, 0], eps=0.01, debias=debias)
+    alone = xkern.barycenter(cost, ends[:1], eps=0.01, debias=debias)
+    assert both.converged
+    np.testing.assert_allclose(both.histogram, alone.histogram, atol=1e-3)
+
+
+def test_a_grid_takes_arrays_without_axes():
+    found = xkern.sinkhorn(xkern.Grid(np.array(8), np.array(1 / 7)), *PAIR, eps=0.1)
+    assert found.value == xkern.sinkhorn(xkern.Grid(8), *PAIR, eps=0.1).value
