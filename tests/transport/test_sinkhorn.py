@@ -13,7 +13,8 @@ from xkern.testing._drawing import LAYOUTS, for_all, generators, laid_out, lengt
 from xkern.testing._transport_oracle import Transports
 from xkern.testing._transport_problems import RHOS, make_transports
 
-pytestmark = pytest.mark.filterwarnings("error")
+# Importing numba-cuda under NumPy 2.5 gives the one warning that is let through.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:The 'generic' unit:DeprecationWarning")
 everywhere = pytest.mark.parametrize("target", params(MAIN + OTHERS))
 each_backend = pytest.mark.parametrize("target", params(MAIN))
 each_solver = pytest.mark.parametrize("target", params(FUSED_OR_REFERENCE))

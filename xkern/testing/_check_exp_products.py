@@ -169,6 +169,8 @@ def check_known_answers(target: Target) -> None:
         ([[inf, nan, -inf, 0]], [nan, -inf, 0, 0], None, [inf, nan, 0, 1], [1]),
         ([[nan, 0], [0, 0]], None, [-inf, inf], None, [0, inf]),
         ([[nan, 0], [0, 0]], None, None, None, [nan, 2]),
+        # An infinite weight keeps its sign, and two of opposite signs give NaN.
+        ([[1, 2, inf], [inf, 2, 3], [1, 2, 3]], None, None, [-inf, 1, inf], [-inf, inf, nan]),
     ]
     for (*values, answer), copies in itertools.product(cases, (0, 40)):
         a, c, d, u = (None if x is None else np.array(x, np.float32) for x in values)

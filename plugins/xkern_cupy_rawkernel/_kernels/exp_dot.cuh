@@ -82,6 +82,9 @@ struct Element {
   }
 
   DEVICE bool is_zero() const { return exponent == -infinity<double>() || weight == 0; }
+
+  // That of the weight: 1, -1, 0 or NaN.
+  DEVICE double sign() const { return weight > 0 ? 1 : weight < 0 ? -1 : weight; }
 };
 
 // One result, term by term in float64, for any values at all. A whole warp calls it.
@@ -103,7 +106,9 @@ DEVICE double exact_result(const Problem& p, i64 group, i64 row, i64 column) {
       Scaled<double> term = weighted({1.0, 0}, left.weight);
       term = weighted(weighted(term, right.weight), outer.weight);
       if (!(exponent < inf) || !is_finite(term.mantissa)) {
-        non_finite += (exponent == exponent ? inf : exponent) * term.mantissa;
+        // An infinite weight's mantissa is NaN, so the sign comes from the weights themselves.
+        const double sign = left.sign() * right.sign() * outer.sign();
+        non_finite += (exponent == exponent ? inf : exponent) * sign;
       } else if (pass == 0) {
         peak = max(peak, exponent);
       } else if (exponent > -inf) {
