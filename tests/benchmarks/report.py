@@ -14,7 +14,9 @@ METHOD = """\
 Each time is the median wall time, in ms, of a whole warm call with its synchronisation, in float32.
 Peers are timed in the same run on the same inputs, and the ratio is the fastest correct peer's time
 over xkern's. A row is recorded only if xkern's result meets its accuracy bound in that run. Bold
-marks a row that is short of its target.
+marks a row that is short of its target. A "backward" row's peer is its own forward, so 0.2× means
+five times as long. Entries "for scale" do other work, or have no guard against under- and overflow,
+and their results are not checked.
 
 Inputs are standard normal. Shapes of `exp_matmul` are (batch, n, m); "wide" draws `a` and `c` from
 [0, 10⁴], with `d` such that each row's largest exponent is 0. GPU rows use torch tensors.
