@@ -10,7 +10,7 @@ from xkern.plugin import Decline, Plan, Spec
 
 SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
 
-_INSTALL = "pip install 'xkern[cuda13]' (or 'xkern[cuda12]' for a CUDA 12 driver)"
+_INSTALL = "install xkern's `cuda12` or `cuda13` extra, whichever matches the driver"
 
 
 def probe() -> str | None:

@@ -29,8 +29,8 @@ python tests/benchmarks/run.py C1 'G*' --record
 
 `--record` updates this machine's file in `tests/benchmarks/results`, which has quartiles too, and
 generates this page. It lists only rows that have been recorded. C5 and C5-digits-1e-2 were run with
-`--quick`, which leaves out their slowest peers. The CPU is a virtual machine, on which a row's ratio
-can move by a third between runs.
+`--quick`, which leaves out their slowest peers. The CPU is a virtual machine, on which a row's
+ratio can move by a third between runs.
 
 ![Each row's ratio to the fastest peer, with its target](performance.png)
 """

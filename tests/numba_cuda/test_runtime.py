@@ -129,7 +129,7 @@ def test_compiling_leaves_numpy_as_it_was():
 
 def test_probe_names_the_missing_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "numba_cuda", None)
-    assert "pip install 'xkern[cuda13]'" in _probe.probe()
+    assert "`cuda13` extra" in _probe.probe()
 
 
 @pytest.mark.parametrize(
