@@ -26,6 +26,7 @@ from xkern_numba_cpu._pair_profiles import log_sums, profile, user_profile
 from xkern_numba_cpu._pair_scores import scores
 from xkern_numba_cpu._pair_tiles import worker
 from xkern_numba_cpu._pool import Task, run
+from xkern_numba_cpu._rounding import ceil_div, round_up
 from xkern_numba_cpu._simd import VECTOR_BYTES
 
 _S0 = {"gaussian": 8.0, "matern32": 2.0, "matern52": 2.0}
@@ -38,14 +39,6 @@ _ITEMS_WANTED = 64
 _TASK_COST = 100_000
 _ABSENT = 12
 _LINE = 64
-
-
-def _ceil(n: int, by: int) -> int:
-    return -(-n // by)
-
-
-def _round_up(n: int, unit: int) -> int:
-    return _ceil(n, unit) * unit
 
 
 @dataclass(frozen=True)
@@ -83,7 +76,7 @@ class _Problem:
         """A pitch at which the rows of a block fall into different sets of the cache."""
         if length <= short:
             return length
-        return (_ceil(length * self.itemsize, _LINE) | 1) * _LINE // self.itemsize
+        return (ceil_div(length * self.itemsize, _LINE) | 1) * _LINE // self.itemsize
 
     def row_cost(self, points: int) -> int:
         """The cost of one row of X against this many points of Y."""
@@ -114,7 +107,7 @@ class _Problem:
             **dict.fromkeys(("inverse", "centre"), k),
             **dict.fromkeys(("x_norms", "d_offsets", "tops"), rows),
             **dict.fromkeys(("y_norms", "c_offsets"), BLOCK),
-            **dict.fromkeys(("scores", "values"), _round_up(block, 4) * self.pitch),
+            **dict.fromkeys(("scores", "values"), round_up(block, 4) * self.pitch),
             "weights": block * self.pitch * moment,
             **dict.fromkeys(("partial", "total", "error"), rows * self.outputs),
         }
@@ -122,7 +115,7 @@ class _Problem:
             lengths[name] * (8 if name in pair.INTEGER_BUFFERS else self.itemsize)
             for name in pair.BUFFERS
         )
-        return [0, *itertools.accumulate(_round_up(size, _LINE) for size in sizes)]
+        return [0, *itertools.accumulate(round_up(size, _LINE) for size in sizes)]
 
 
 def _describe(spec: Spec) -> _Problem:
@@ -168,11 +161,11 @@ class _Tiling:
 
     @property
     def tiles(self) -> int:
-        return _ceil(self.problem.i, self.rows)
+        return ceil_div(self.problem.i, self.rows)
 
     @property
     def segments(self) -> int:
-        return _ceil(self.problem.j, self.segment)
+        return ceil_div(self.problem.j, self.segment)
 
     @property
     def items(self) -> int:
@@ -195,7 +188,7 @@ class _Tiling:
         return self.items * self.rows * (problem.outputs + 1) * problem.itemsize
 
     def with_tiles(self, tiles: int) -> _Tiling:
-        rows = _round_up(_ceil(self.problem.i, tiles), self.problem.pitch)
+        rows = round_up(ceil_div(self.problem.i, tiles), self.problem.pitch)
         return dataclasses.replace(self, rows=rows)
 
 
@@ -204,17 +197,17 @@ def _segment(problem: _Problem, budget: float) -> int:
     unit = BLOCK * BLOCKS_PER_FLUSH
     if problem.kind == pair.MATRIX:
         return 4 * unit
-    wanted = _ceil(_ITEMS_WANTED, problem.g * _ceil(problem.i, _TILE_ROWS))
-    rows = 2 * _round_up(problem.i, problem.pitch)
+    wanted = ceil_div(_ITEMS_WANTED, problem.g * ceil_div(problem.i, _TILE_ROWS))
+    rows = 2 * round_up(problem.i, problem.pitch)
     each = problem.g * rows * (problem.outputs + 1) * problem.itemsize
     segments = min(wanted, problem.j // (2 * unit), int(min(_STORED_BYTES, budget / 4)) // each)
-    return _round_up(_ceil(problem.j, max(segments, 1)), unit)
+    return round_up(ceil_div(problem.j, max(segments, 1)), unit)
 
 
 def _tiling(problem: _Problem, threads: int, budget: float) -> _Tiling:
     """The largest tiles that fit, cut further where that shortens the longest thread's work."""
     tiling = _Tiling(problem, 0, _segment(problem, budget))
-    tiling = tiling.with_tiles(_ceil(problem.i, _TILE_ROWS))
+    tiling = tiling.with_tiles(ceil_div(problem.i, _TILE_ROWS))
     while tiling.rows > problem.pitch and tiling.worker_bytes > min(
         _WORKER_BYTES, (budget - tiling.stored_bytes) / threads
     ):
@@ -227,9 +220,9 @@ def _tiling(problem: _Problem, threads: int, budget: float) -> _Tiling:
 
     def duration(candidate: _Tiling) -> float:
         # The fraction of an item stands for threads that start late or run slowly.
-        return (_ceil(candidate.items, threads) + 0.15) * candidate.item_cost
+        return (ceil_div(candidate.items, threads) + 0.15) * candidate.item_cost
 
-    even = _round_up(tiling.tiles, threads)
+    even = round_up(tiling.tiles, threads)
     finer = (tiling.with_tiles(even * factor) for factor in (1, 2, 4, 8))
     fitting = (x for x in finer if x.worker_bytes + x.stored_bytes <= budget)
     return min([tiling, *fitting], key=duration)
@@ -261,7 +254,7 @@ def plan(spec: Spec) -> Plan | Decline:
     if (least := problem.buffers(problem.pitch)[-1]) > budget:
         return Decline(f"its smallest tile needs {least} bytes", min_memory=least)
     tiling = _tiling(problem, spec.threads, budget)
-    per_task = _ceil(_TASK_COST, tiling.item_cost)
+    per_task = ceil_div(_TASK_COST, tiling.item_cost)
     affordable = (budget - tiling.stored_bytes) / tiling.worker_bytes
     threads = max(1, int(min(spec.threads, tiling.items // per_task, affordable)))
     stages, items = _stages(spec, problem, dtype), worker(dtype)
@@ -301,7 +294,7 @@ def plan(spec: Spec) -> Plan | Decline:
 
     zeros = (0,) * (_ABSENT + 1 - len(spec.operands) - len(spec.results))
     tasks, merges = (
-        _ceil(tiling.items, per_task),
+        ceil_div(tiling.items, per_task),
         problem.g * tiling.tiles * bool(tiling.stored_bytes),
     )
 

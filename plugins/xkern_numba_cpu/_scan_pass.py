@@ -12,6 +12,7 @@ from xkern.plugin import ITEMSIZE, ScanArray, ScanProblem
 from xkern_numba_cpu import _scan_call as call
 from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._pool import run
+from xkern_numba_cpu._rounding import ceil_div
 from xkern_numba_cpu._scan_steps import MULTIPLYING, stepper
 from xkern_numba_cpu._scan_sweep import sweeper, worker_elements
 from xkern_numba_cpu._simd import VECTOR_BYTES
@@ -87,10 +88,6 @@ class Pass(NamedTuple):
         return self._replace(steps=self.steps - steps, arrays=arrays)
 
 
-def _ceil(n: int, by: int) -> int:
-    return -(-n // by)
-
-
 class Sweep:
     """A pass that is ready to run. No choice made here changes a bit of the results."""
 
@@ -103,8 +100,10 @@ class Sweep:
         # Short rows leave lanes idle, which costs less than gathering only in a long sweep.
         short = inner < (lanes if work.steps < 4 * lanes else lanes // 4)
         by_lane = (short and channels > inner) or (along_time and work.steps >= lanes)
-        pieces = max(_ceil(threads * inner, channels), _ceil(inner * size * work.order, _ROW_BYTES))
-        width = lanes if by_lane else _ceil(inner, pieces * lanes) * lanes
+        pieces = max(
+            ceil_div(threads * inner, channels), ceil_div(inner * size * work.order, _ROW_BYTES)
+        )
+        width = lanes if by_lane else ceil_div(inner, pieces * lanes) * lanes
         depth = min(work.steps, max(1, _TILE_BYTES // (size * width * work.order)))
         levels = sum(map(work.levels, call.STREAMS))
 
@@ -115,9 +114,11 @@ class Sweep:
             while worker_bytes() > budget and depth > 1:
                 depth //= 2
             while worker_bytes() > budget and width > lanes:
-                width = _ceil(width, 2 * lanes) * lanes
+                width = ceil_div(width, 2 * lanes) * lanes
             threads = max(1, min(threads, budget // worker_bytes()))
-        self._tasks = _ceil(channels, width) if by_lane else channels // inner * _ceil(inner, width)
+        self._tasks = (
+            ceil_div(channels, width) if by_lane else channels // inner * ceil_div(inner, width)
+        )
         self._threads = min(threads, self._tasks)
         self.scratch_bytes = self._threads * worker_bytes()
         self.description = f"tiles of {depth} steps and {width} channels"

@@ -21,6 +21,7 @@ from xkern_numba_cpu._exp_dot_tiles import STACK_BYTES, merger, worker
 from xkern_numba_cpu._panels import strip_elements
 from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._product import MAX_CHUNK, ROWS, VECTORS
+from xkern_numba_cpu._rounding import ceil_div, round_up
 from xkern_numba_cpu._simd import VECTOR_BYTES
 
 # Costs are in multiply-adds of one vector, about a cycle each.
@@ -28,14 +29,6 @@ _PACK_COST = 25
 _ITEM_COST = 400
 _TASK_COST = 40_000
 _EXACT_TERMS_PER_TASK = 2**18
-
-
-def _ceil(n: int, by: int) -> int:
-    return -(-n // by)
-
-
-def _round_up(n: int, unit: int) -> int:
-    return _ceil(n, unit) * unit
 
 
 @dataclass(frozen=True)
@@ -93,23 +86,23 @@ class _Tiling:
         self.problem, self.method, self.chunk = problem, method, chunk
         self.row_tiles, self.column_tiles = row_tiles, column_tiles
         self.units = _units(method, problem.lanes)
-        rows = _round_up(_ceil(problem.i, row_tiles), self.units[0])
-        columns = _round_up(_ceil(problem.j, column_tiles), self.units[1])
+        rows = round_up(ceil_div(problem.i, row_tiles), self.units[0])
+        columns = round_up(ceil_div(problem.j, column_tiles), self.units[1])
         # The most rows and columns in a tile.
-        self.shape = rows, _round_up(min(columns, problem.j), problem.lanes)
+        self.shape = rows, round_up(min(columns, problem.j), problem.lanes)
         # A length along k that keeps a task short, and gives tasks where outputs are few.
         longest = 2**13 if problem.i * problem.j > 64 else 2**15
-        self.segment = _round_up(_ceil(problem.k, _ceil(problem.k, longest)), chunk)
-        self.segments = _ceil(problem.k, self.segment)
+        self.segment = round_up(ceil_div(problem.k, ceil_div(problem.k, longest)), chunk)
+        self.segments = ceil_div(problem.k, self.segment)
         self.items = problem.g * row_tiles * column_tiles * self.segments
         self.areas = self._areas()
 
     def _areas(self) -> tuple[int, int, int]:
         """The elements of a tile's sums, left factors and right factors."""
         (rows, pitch), lanes = self.shape, self.problem.lanes
-        strip, line = strip_elements(self.chunk, lanes), 2 * _round_up(self.chunk, lanes)
+        strip, line = strip_elements(self.chunk, lanes), 2 * round_up(self.chunk, lanes)
         if self.method == "outer":
-            return 0, 2 * _round_up(rows, lanes), 2 * pitch
+            return 0, 2 * round_up(rows, lanes), 2 * pitch
         if self.method == "product":
             return 3 * rows * pitch, rows // lanes * strip, min(VECTORS, pitch // lanes) * strip
         return 3 * rows * pitch, rows * line, strip if self.method == "strips" else line
@@ -159,9 +152,11 @@ def _tilings(problem: _Problem) -> Iterator[_Tiling]:
         least = (*_units(method, lanes), min(chunk, 4 * lanes if method == "product" else 8))
         sizes = [min(rows, problem.i), min(columns, problem.j), min(chunk, problem.k)]
         while True:
-            even = _round_up(_ceil(problem.k, _ceil(problem.k, sizes[2])), min(lanes, sizes[2]))
+            even = round_up(
+                ceil_div(problem.k, ceil_div(problem.k, sizes[2])), min(lanes, sizes[2])
+            )
             tiles = (
-                _ceil(_ceil(length, unit), _ceil(size, unit))
+                ceil_div(ceil_div(length, unit), ceil_div(size, unit))
                 for length, size, unit in zip((problem.i, problem.j), sizes, least, strict=False)
             )
             yield _Tiling(problem, method, min(even, problem.k), *tiles)
@@ -185,12 +180,12 @@ def _spread(tiling: _Tiling, threads: int) -> _Tiling:
         return tiling
 
     def counts(least: int, length: int, unit: int) -> list[int]:
-        more = {least * 2**n for n in range(8)} | {_round_up(least, threads) * n for n in (1, 2, 4)}
-        return sorted({min(count, _ceil(length, unit)) for count in more})
+        more = {least * 2**n for n in range(8)} | {round_up(least, threads) * n for n in (1, 2, 4)}
+        return sorted({min(count, ceil_div(length, unit)) for count in more})
 
     def duration(candidate: _Tiling) -> float:
         # The fraction of a task stands for threads that start late or run slowly.
-        return (_ceil(candidate.items, threads) + 0.15) * candidate.item_cost
+        return (ceil_div(candidate.items, threads) + 0.15) * candidate.item_cost
 
     candidates = (
         _Tiling(tiling.problem, tiling.method, tiling.chunk, row_tiles, column_tiles)
@@ -213,7 +208,7 @@ def plan(spec: Spec) -> Plan | Decline:
         least = min(t.scratch_bytes(1, 1) for t in _tilings(problem))
         return Decline(f"its smallest tile needs {least} bytes", min_memory=least)
     tiling = _spread(fitting, spec.threads)
-    per_task = _ceil(_TASK_COST, tiling.item_cost)
+    per_task = ceil_div(_TASK_COST, tiling.item_cost)
     threads = max(1, min(spec.threads, tiling.items // per_task))
     while tiling.scratch_bytes(threads, threads) > budget:
         threads -= 1
@@ -255,15 +250,15 @@ def _assemble(
         right_at=own_sums + left,
     )
     compute, pack = worker(tiling.method, dtype), bind(items_per_task=per_task)
-    tasks = _ceil(items, per_task)
+    tasks = ceil_div(items, per_task)
 
     def recompute(addresses: Sequence[int]) -> None:
         outputs, each = (
             problem.g * problem.i * problem.j,
-            _ceil(_EXACT_TERMS_PER_TASK, problem.k + 32),
+            ceil_div(_EXACT_TERMS_PER_TASK, problem.k + 32),
         )
         record = bind(items_per_task=each)(*addresses, 0, 0, outputs)
-        run(exact, record, _ceil(outputs, each), spec.threads)
+        run(exact, record, ceil_div(outputs, each), spec.threads)
 
     def run_whole(addresses: Sequence[int], scratch: int, stream: int) -> None:
         if run(compute, pack(*addresses, 0 if on_stack else scratch, 0, items), tasks, threads):
@@ -274,7 +269,7 @@ def _assemble(
         for first in range(0, items, stored):
             count = min(stored, items - first)
             record = pack(*addresses, scratch, first, first + count)
-            run(compute, record, _ceil(count, per_task), threads)
+            run(compute, record, ceil_div(count, per_task), threads)
             flagged |= run(merger(dtype), record, 1, 1)
         if flagged:
             recompute(addresses)
