@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from xkern._interop.library import numpy_dtype
@@ -24,7 +25,7 @@ layouts = st.sampled_from(LAYOUTS)
 
 
 def for_all(target: Target, strategy: st.SearchStrategy[_T], test: Callable[[_T], None]) -> None:
-    """Run `test` on `target.examples` values, the same ones every time."""
+    """Run `test` on `target.examples` values, the same ones for the same `XKERN_TEST_SEED`."""
 
     @settings(
         max_examples=target.examples,
@@ -40,6 +41,8 @@ def for_all(target: Target, strategy: st.SearchStrategy[_T], test: Callable[[_T]
     def run(value: _T) -> None:
         test(value)
 
+    if chosen := os.environ.get("XKERN_TEST_SEED"):
+        run = seed(chosen)(run)
     run()
 
 
