@@ -68,6 +68,19 @@ def test_failures(target):
 
 
 @pytest.mark.parametrize("way", ["blocks"])
+@pytest.mark.parametrize("eps", [1e-9, 1e-12])
+def test_a_plan_that_rounding_has_made_noise_has_not_converged(target, eps):
+    rng = np.random.default_rng(0)
+    arrays = 1 + rng.random((8, 5, 6)), rng.dirichlet(np.ones(5), 8), rng.dirichlet(np.ones(6), 8)
+
+    def solve(*arrays, **options):
+        with pytest.warns(xkern.ConvergenceWarning, match="8 of 8"):
+            return xkern.sinkhorn(*arrays, eps=eps, max_iter=330, **options).error
+
+    assert (target.call(solve, *map(np.float32, arrays)) > 100).all()
+
+
+@pytest.mark.parametrize("way", ["blocks"])
 def test_divergence_agrees_with_the_reference(target):
     rng = np.random.default_rng(0)
     x = np.linspace(0, 1, 11, dtype=np.float32)
