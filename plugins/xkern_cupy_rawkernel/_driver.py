@@ -27,12 +27,6 @@ class DriverError(RuntimeError):
         self.status = status
 
 
-class LaunchAttribute(ctypes.Structure):
-    """`CUlaunchAttribute`, with its value as an integer."""
-
-    _fields_ = (("id", c_int), ("_pad", c_int), ("value", c_int * 16))
-
-
 class LaunchConfig(ctypes.Structure):
     """`CUlaunchConfig`."""
 
@@ -41,7 +35,7 @@ class LaunchConfig(ctypes.Structure):
         ("block", c_uint * 3),
         ("shared", c_uint),
         ("stream", c_void_p),
-        ("attributes", ctypes.POINTER(LaunchAttribute)),
+        ("attributes", c_void_p),
         ("attribute_count", c_uint),
     )
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from xkern.plugin import ITEMSIZE, Plan
 from xkern_cupy_rawkernel._exp_dot_problem import Problem, Side
-from xkern_cupy_rawkernel._patches import THREADS, power_of_two_above
-from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, ceil_div
+from xkern_cupy_rawkernel._patches import THREADS
+from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 
 TILE = 64
 

@@ -11,7 +11,8 @@ from xkern_cupy_rawkernel import _tensor_product as tensor
 from xkern_cupy_rawkernel._exp_dot_fused import bind_tiles
 from xkern_cupy_rawkernel._exp_dot_problem import Problem, Side
 from xkern_cupy_rawkernel._patches import THREADS
-from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, ceil_div
+from xkern_cupy_rawkernel._rounding import ceil_div, even_share
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 from xkern_cupy_rawkernel._tensor_product import SINCE, TILE_COLUMNS, TILE_ROWS
 
 _MAX_GROUPS = 65_535
@@ -38,12 +39,9 @@ def largest_panel(p: Problem, budget: int) -> Panel | None:
     if room < TILE_ROWS + wide:
         return None
 
-    def even(count: int, most: int) -> int:
-        return ceil_div(count, ceil_div(count, max(most, 1)))
-
-    rows = TILE_ROWS * even(down, max(room // 2, room - across * wide) // TILE_ROWS)
-    columns = wide * even(across, (room - rows) // wide)
-    return Panel(even(p.groups, min(room // (rows + columns), _MAX_GROUPS)), rows, columns)
+    rows = TILE_ROWS * even_share(down, max(room // 2, room - across * wide) // TILE_ROWS)
+    columns = wide * even_share(across, (room - rows) // wide)
+    return Panel(even_share(p.groups, min(room // (rows + columns), _MAX_GROUPS)), rows, columns)
 
 
 def product_plan(gpu: Gpu, p: Problem, panel: Panel) -> Plan:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Spec
-from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, ceil_div
+from xkern_cupy_rawkernel._rounding import ceil_div, even_share, power_of_two_above
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
 X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W = range(10)
 
@@ -108,14 +109,6 @@ def _profile(spec: Spec) -> str:
     return f"Profile<{CTYPE[spec.working]}, {_KINDS[name]}, {offsets}, {degree}>"
 
 
-def _next_power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
-def _even_share(total: int, most: int) -> int:
-    return ceil_div(total, ceil_div(total, most))
-
-
 def methods(spec: Spec, gpu: Gpu) -> Iterator[Method]:
     """The ways to run `spec`, fastest first. The last needs the least memory."""
     few_vectors = vector_count(spec) <= (4 if _power(spec) else 8)
@@ -150,7 +143,7 @@ def repays_preparing(spec: Spec, gpu: Gpu, pairs: int) -> bool:
 
 def _rows(spec: Spec, gpu: Gpu) -> Method:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    power, vectors = _power(spec), _next_power_of_two(vector_count(spec))
+    power, vectors = _power(spec), power_of_two_above(vector_count(spec))
     form = "kLog" if is_log(spec) else ("kSum", "kFirstMoment", "kSecondMoment")[power]
     # What a row costs in registers: its point, and three levels of each sum.
     cost = d + (20 if is_log(spec) else 2 * (d + 2) + vectors if power else 3 * vectors)
@@ -187,15 +180,15 @@ def _sink(spec: Spec, gpu: Gpu) -> _Sink:
     if _power(spec) and vectors == 1:
         return _Sink("Moments<{}, kOneVector>", column_lines=3)
     if _power(spec):
-        width = _even_share(vectors, (128 if _is_roomy(gpu) else 32) // ITEMSIZE[spec.working])
+        width = even_share(vectors, (128 if _is_roomy(gpu) else 32) // ITEMSIZE[spec.working])
         return _Sink("Moments<{}, kManyVectors>", width, 3 * width, width, registers=32)
-    width = _next_power_of_two(_even_share(vectors, 16 if _is_roomy(gpu) else 8))
+    width = power_of_two_above(even_share(vectors, 16 if _is_roomy(gpu) else 8))
     return _Sink(f"Sums<{{}}, {width}>", width, 2 * width, registers=2 * width)
 
 
 def _products(spec: Spec, gpu: Gpu, most: int) -> _Sink:
     most //= 1 if gpu.max_shared >= 220 * 1024 else 2 if _is_roomy(gpu) else 4
-    width = max(16, _next_power_of_two(_even_share(vector_count(spec), most)))
+    width = max(16, power_of_two_above(even_share(vector_count(spec), most)))
     pack = _preparing(f"pair_pack_vectors<{_type_of(spec, V)}>")
     return _Sink(f"Products<{{}}, {width}>", width, 4 * width, 0, width + 32, pack)
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from xkern.plugin import Decline, Plan, Spec
 from xkern_cupy_rawkernel._pair_methods import Method, W, is_log, methods, repays_preparing
 from xkern_cupy_rawkernel._pair_problem import Arrangement, arrange, widths
-from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, ceil_div, gpu_for
+from xkern_cupy_rawkernel._rounding import ceil_div
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, gpu_for
 
 # `Window` in `pair_problem.cuh`: twelve arrays, the scratch and three indices.
 _WINDOW_FIELDS = 16

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Layout, Spec
 from xkern_cupy_rawkernel._pair_methods import TILE_ROWS, Method, Sweep, W, vector_count
-from xkern_cupy_rawkernel._runtime import DTYPE_CODE, ceil_div
+from xkern_cupy_rawkernel._rounding import ceil_div, round_up
+from xkern_cupy_rawkernel._runtime import DTYPE_CODE
 
 _DEFAULT_BUDGET = 512 << 20
 # Kernels number a window's blocks, rows, columns and outputs in 32 bits.
@@ -75,16 +76,12 @@ class Problem(NamedTuple):
 
     def blocks(self, sweep: Sweep) -> int:
         down = ceil_div(self.window.rows, sweep.rows)
-        return self.window.batches * down * self.passes * _round_up(self.segments, self.band)
+        return self.window.batches * down * self.passes * round_up(self.segments, self.band)
 
 
 class Arrangement(NamedTuple):
     problem: Problem
     scratch_bytes: int
-
-
-def _round_up(length: int, unit: int) -> int:
-    return ceil_div(length, unit) * unit
 
 
 def widths(spec: Spec) -> tuple[int, ...]:
@@ -124,7 +121,7 @@ def _lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> A
 
     def take(nbytes: int) -> int:
         nonlocal used
-        start = _round_up(used, 128)
+        start = round_up(used, 128)
         used = start + nbytes
         return start
 
@@ -152,13 +149,13 @@ def _lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> A
     verdicts, centres, weights = -1, 0, 0
     if expansion:
         for n, count in enumerate(window[1:]):
-            points = _round_up(count, TILE_ROWS)
+            points = round_up(count, TILE_ROWS)
             size = 4 * window.batches * points
             packed[n] = Packed(points, *map(take, (size * padded, size * padded, size, size)))
         centres, weights = take(4 * window.batches * padded), take(4 * window.batches * padded)
         verdicts = take(4 * window.batches) if len(method.sweeps) > 1 else -1
 
-    columns, vectors = _round_up(window.columns, TILE_ROWS), 0
+    columns, vectors = round_up(window.columns, TILE_ROWS), 0
     if method.vector_pack:
         vectors = take(8 * window.batches * columns * passes * method.pass_width)
 
@@ -193,9 +190,9 @@ def _smaller(method: Method, window: Window) -> list[Window]:
     sweep = method.sweeps[0]
     halves = []
     if window.rows > sweep.rows:
-        halves.append(window._replace(rows=_round_up(ceil_div(window.rows, 2), sweep.rows)))
+        halves.append(window._replace(rows=round_up(ceil_div(window.rows, 2), sweep.rows)))
     if window.columns > (sweep.columns if method.prepares else method.longest_segment):
-        columns = _round_up(ceil_div(window.columns, 2), sweep.columns)
+        columns = round_up(ceil_div(window.columns, 2), sweep.columns)
         halves.append(window._replace(columns=columns))
     if not halves and window.rows > 1 and not method.prepares:
         halves.append(window._replace(rows=ceil_div(window.rows, 2)))
@@ -205,7 +202,7 @@ def _smaller(method: Method, window: Window) -> list[Window]:
 def arrange(spec: Spec, method: Method, slots: int) -> Arrangement:
     """The largest windows that fit the budget, or else those that need least."""
     budget = _DEFAULT_BUDGET if spec.max_memory is None else min(spec.max_memory, _DEFAULT_BUDGET)
-    rows = _round_up(spec.sizes["i"], TILE_ROWS if method.expansion else 1)
+    rows = round_up(spec.sizes["i"], TILE_ROWS if method.expansion else 1)
     window = Window(spec.sizes["g"], min(rows, _MOST), min(spec.sizes["j"], _MOST))
     launchable = []
     while True:

@@ -42,8 +42,3 @@ class Operand(NamedTuple):
     def struct(self) -> tuple[int, ...]:
         code = DTYPE_CODE[self.layout.dtype] if self.layout else 0
         return code, *self.strides, int(self.packed)
-
-
-def power_of_two_above(n: int) -> int:
-    """The least power of two that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()

@@ -23,7 +23,7 @@ from xkern.plugin import Device
 from xkern_cupy_rawkernel import _compiler, _driver
 from xkern_cupy_rawkernel._compiler import Kernel
 
-__all__ = ["CTYPE", "DTYPE_CODE", "MAX_BLOCKS", "Gpu", "Kernel", "Launch", "ceil_div", "gpu_for"]
+__all__ = ["CTYPE", "DTYPE_CODE", "Gpu", "Kernel", "Launch", "gpu_for"]
 
 CTYPE = {
     "float32": "float",
@@ -45,22 +45,13 @@ CTYPE = {
 DTYPE_CODE = {name: code for code, name in enumerate(CTYPE)}
 """The values of `DType` in `common.cuh`, for kernels that learn a dtype at run time."""
 
-MAX_BLOCKS = 2**31 - 1
-"""The longest grid along x. Along y and z it is 65,535."""
-
 Launch: TypeAlias = Callable[..., None]
 """`launch(stream, *pointers)` enqueues a kernel. It may be called from any thread."""
 
 Dim: TypeAlias = int | tuple[int, ...]
 
-_COOPERATIVE = 2
 _MAX_DYNAMIC_SHARED = 8
 _STATIC_SHARED = 1
-
-
-def ceil_div(a: int, b: int) -> int:
-    """The number of pieces of size `b` that cover `a`."""
-    return -(-a // b)
 
 
 def pack(value: Any) -> bytes:
@@ -92,7 +83,6 @@ class Gpu:
     multiprocessors: int
     max_shared: int
     """The most shared memory that one block may have, in bytes."""
-    l2_bytes: int
     fast_float64: bool
     """Whether float64 runs at half the rate of float32, rather than a 32nd or 64th."""
 
@@ -105,25 +95,19 @@ class Gpu:
         pointers: int,
         constants: Sequence[Any] = (),
         shared: int = 0,
-        cooperative: bool = False,
         record: bool = False,
     ) -> Launch:
         """Compile and load a kernel, and fix all of its launch but the stream and the addresses.
 
         The kernel's first `pointers` parameters are addresses, or other unsigned 64-bit values,
         given at each launch. The others are `constants`, as `pack` lays them out. `shared` is
-        the size of the dynamic shared memory. The blocks of a `cooperative` launch all run at
-        once, and so may wait for each other. With `record`, the kernel takes the addresses as
+        the size of the dynamic shared memory. With `record`, the kernel takes the addresses as
         one struct.
         """
         raise NotImplementedError
 
     def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0) -> int:
         """How many blocks of a kernel the whole device runs at once."""
-        raise NotImplementedError
-
-    def zero(self, stream: int, address: int, nbytes: int) -> None:
-        """Enqueue the clearing of memory."""
         raise NotImplementedError
 
 
@@ -141,13 +125,9 @@ class _CudaGpu(Gpu):
         pointers: int,
         constants: Sequence[Any] = (),
         shared: int = 0,
-        cooperative: bool = False,
         record: bool = False,
     ) -> Launch:
         config = _driver.LaunchConfig(dim3(grid), dim3(block), shared)
-        if cooperative:
-            config.attributes = ctypes.pointer(_driver.LaunchAttribute(_COOPERATIVE, 0, (1,)))
-            config.attribute_count = 1
         function = self._function(kernel)
         return _launcher(kernel, function, self.context, config, pointers, constants, record)
 
@@ -156,12 +136,6 @@ class _CudaGpu(Gpu):
         with _driver.current(self.context):
             each = _driver.query("cuOccupancyMaxActiveBlocksPerMultiprocessor", *arguments)
         return each * self.multiprocessors
-
-    def zero(self, stream: int, address: int, nbytes: int) -> None:
-        with _driver.current(self.context):
-            _driver.call(
-                "cuMemsetD8Async", c_uint64(address), 0, c_size_t(nbytes), c_void_p(stream)
-            )
 
     def _function(self, kernel: Kernel) -> c_void_p:
         if kernel not in self.functions:
@@ -241,15 +215,14 @@ def gpu_for(device: Device) -> Gpu:
 def _open(ordinal: int) -> Gpu:
     _driver.call("cuInit", 0)
     device = _driver.query("cuDeviceGet", ordinal)
-    major, minor, multiprocessors, max_shared, l2_bytes, float64_ratio = (
+    major, minor, multiprocessors, max_shared, float64_ratio = (
         _driver.query("cuDeviceGetAttribute", attribute, device)
-        for attribute in (75, 76, 16, 97, 38, 87)  # Values of `CUdevice_attribute`.
+        for attribute in (75, 76, 16, 97, 87)  # Values of `CUdevice_attribute`.
     )
     return _CudaGpu(
         capability=10 * major + minor,
         multiprocessors=multiprocessors,
         max_shared=max_shared,
-        l2_bytes=l2_bytes,
         fast_float64=float64_ratio <= 4,
         # The primary context is the one that CuPy, torch, JAX and Numba all use.
         context=_driver.handle("cuDevicePrimaryCtxRetain", device),

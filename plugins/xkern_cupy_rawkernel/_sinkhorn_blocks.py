@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from xkern.plugin import ITEMSIZE, Plan
-from xkern_cupy_rawkernel._patches import THREADS, power_of_two_above
+from xkern_cupy_rawkernel._patches import THREADS
+from xkern_cupy_rawkernel._rounding import power_of_two_above
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 from xkern_cupy_rawkernel._sinkhorn_problem import POINTERS, RUN, Teams, Transport, padded
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from xkern.plugin import ITEMSIZE, Plan
 from xkern_cupy_rawkernel import _tensor_product as tensor
 from xkern_cupy_rawkernel._patches import THREADS
-from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, ceil_div
+from xkern_cupy_rawkernel._rounding import ceil_div, round_up
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 from xkern_cupy_rawkernel._sinkhorn_problem import POINTERS, Teams, Transport
 
 _NOTHING = 2  # `kNothing`.
@@ -101,7 +102,7 @@ class Products:
             *kernels,
             *(shape.width * 4 for shape in shapes),
         ]
-        rounded = (ceil_div(size, 256) * 256 for size in sizes)
+        rounded = (round_up(size, 256) for size in sizes)
         *self._offsets, self.scratch_bytes = itertools.accumulate(rounded, initial=0)
         self.kernel_bytes = sum(kernels)
         self.terms = shapes[0].height * p.terms

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from xkern.plugin import ITEMSIZE, Layout, Spec
-from xkern_cupy_rawkernel._patches import THREADS, Operand, power_of_two_above
-from xkern_cupy_rawkernel._runtime import ceil_div
+from xkern_cupy_rawkernel._patches import THREADS, Operand
+from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above, round_up
 
 RUN = 8
 POINTERS = 13
@@ -77,7 +77,7 @@ class Transport:
 
 def padded(size: int) -> int:
     """A vector's length in whole runs."""
-    return ceil_div(size, RUN) * RUN
+    return round_up(size, RUN)
 
 
 def _strides(layout: Layout | None, rank: int) -> tuple[int, ...]:

@@ -10,7 +10,8 @@ from xkern_cupy_rawkernel import _sinkhorn_blocks as blocks
 from xkern_cupy_rawkernel import _sinkhorn_grid as grid
 from xkern_cupy_rawkernel import _tensor_product as tensor
 from xkern_cupy_rawkernel._patches import THREADS
-from xkern_cupy_rawkernel._runtime import Gpu, ceil_div
+from xkern_cupy_rawkernel._rounding import ceil_div
+from xkern_cupy_rawkernel._runtime import Gpu
 from xkern_cupy_rawkernel._sinkhorn_problem import Transport
 
 Way: TypeAlias = tuple[float, Callable[[], Plan]]

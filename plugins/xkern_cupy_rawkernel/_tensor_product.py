@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xkern_cupy_rawkernel._patches import THREADS, power_of_two_above
-from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, ceil_div
+from xkern_cupy_rawkernel._patches import THREADS
+from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
 SINCE = 80
 """The first compute capability whose tensor cores take bfloat16 and float64."""

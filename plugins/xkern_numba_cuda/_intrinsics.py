@@ -168,4 +168,3 @@ def _shuffle(mode: str, source: Callable[[int, int], int]) -> Any:
 shuffle = _shuffle("idx", lambda lane, source: source % WARP)
 shuffle_xor = _shuffle("bfly", lambda lane, mask: lane ^ mask)
 shuffle_up = _shuffle("up", lambda lane, delta: lane - delta)
-shuffle_down = _shuffle("down", lambda lane, delta: lane + delta)

@@ -11,16 +11,11 @@ __global__ void widen_all(double* out, const void* in, DType dtype) {
   out[threadIdx.x] = load_any<double>(in, dtype, threadIdx.x);
 }
 
-// Every block writes the sum over the whole grid.
-__global__ void grid_total(double* out, const double* in, double* partial, u64* arrivals) {
+// Every thread writes the sum over its block.
+__global__ void block_total(double* out, const double* in) {
   __shared__ double warps[32];
-  const double x = in[blockIdx.x * blockDim.x + threadIdx.x];
-  const double sum = block_reduce(x, [](double a, double b) { return a + b; }, warps);
-  if (threadIdx.x == 0) partial[blockIdx.x] = sum;
-  grid_barrier(arrivals);
-  double total = 0;
-  for (int n = 0; n < gridDim.x; ++n) total += partial[n];
-  if (threadIdx.x == 0) out[blockIdx.x] = total;
+  const int n = blockIdx.x * blockDim.x + threadIdx.x;
+  out[n] = block_reduce(in[n], [](double a, double b) { return a + b; }, warps);
 }
 
 // out (16 x 16) = a b^T for row-major a and b.

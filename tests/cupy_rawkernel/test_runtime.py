@@ -40,11 +40,10 @@ def test_every_dtype_loads(machine, name):
     np.testing.assert_array_equal(got, x.astype(float))
 
 
-def test_blocks_of_a_cooperative_launch_wait_for_each_other(machine):
-    x = np.arange(3 * 96.0)
-    arrays = np.zeros(3), x, np.zeros(3), np.zeros(1, np.uint64)
-    got = run(machine, "grid_total", *arrays, grid=3, block=96, cooperative=True)
-    np.testing.assert_array_equal(got, [x.sum()] * 3)
+def test_every_thread_of_a_block_gets_its_sum(machine):
+    x = np.arange(3 * 96.0).reshape(3, 96)
+    got = run(machine, "block_total", np.zeros_like(x), x, grid=3, block=96)
+    np.testing.assert_array_equal(got, np.repeat(x.sum(1, keepdims=True), 96, 1))
 
 
 def test_tensor_core_fragments(machine):

@@ -185,19 +185,6 @@ DEVICE T block_reduce(T x, Op op, T* partial) {
   return x;
 }
 
-// A barrier among all blocks of a cooperative launch along x, which also makes their writes
-// visible to each other. `arrivals` is zero at launch, and only counts up.
-DEVICE void grid_barrier(u64* arrivals) {
-  __syncthreads();  // The whole block has written.
-  if (threadIdx.x == 0) {
-    __threadfence();
-    const u64 goal = (atomicAdd(arrivals, u64(1)) / gridDim.x + 1) * gridDim.x;
-    while (*static_cast<volatile u64*>(arrivals) < goal) spin_pause();
-    __threadfence();
-  }
-  __syncthreads();  // The other threads wait for the first.
-}
-
 // ---- exponentials ----
 
 // 2^x within 2 ulp. In float32, a result below the smallest normal number is 0.

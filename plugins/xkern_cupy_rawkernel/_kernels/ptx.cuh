@@ -69,17 +69,12 @@ DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
 
 // Keeps a value in a register, where the compiler would compute it anew in every pass of a loop.
 // The whole warp calls it.
-DEVICE int pinned(int x) {
-  return __shfl_sync(0xffffffffu, x, threadIdx.x % 32);
-}
+DEVICE int pinned(int x) { return __shfl_sync(0xffffffffu, x, threadIdx.x % 32); }
 
 template <class T>
 DEVICE T* pinned_shared(T* p) {
   return static_cast<T*>(__cvta_shared_to_generic(u32(pinned(shared_address(p)))));
 }
-
-// Belongs in the body of every loop that waits for another thread's write.
-DEVICE void spin_pause() { asm volatile("nanosleep.u32 20;" ::: "memory"); }
 
 // A barrier, numbered 1 to 15, among `threads` threads in whole warps.
 DEVICE void named_barrier(int id, int threads) {

@@ -9,7 +9,8 @@ from xkern_cupy_rawkernel import _exp_dot_fused as fused
 from xkern_cupy_rawkernel import _exp_dot_product as product
 from xkern_cupy_rawkernel import _tensor_product as tensor
 from xkern_cupy_rawkernel._exp_dot_problem import Problem
-from xkern_cupy_rawkernel._runtime import Gpu, ceil_div, gpu_for
+from xkern_cupy_rawkernel._rounding import ceil_div
+from xkern_cupy_rawkernel._runtime import Gpu, gpu_for
 
 KERNELS = [
     fused.streams_kernel("float32", 4, 4, "kBare", "kPacked"),

@@ -2,8 +2,8 @@
 
 The `.cu` files are built with g++, and each CUDA thread is a fiber. Deadlocks, misaligned
 accesses, wrong argument sizes and launches beyond the device's limits raise `EmulationError`.
-Dynamic shared memory and unfinished asynchronous copies read as NaN. The blocks of an ordinary
-launch run one after another, in order.
+Dynamic shared memory and unfinished asynchronous copies read as NaN. The blocks of a launch
+run one after another, in order.
 """
 
 from __future__ import annotations
@@ -100,7 +100,6 @@ class EmulatedGpu(Gpu):
     capability: int = 90
     multiprocessors: int = 4
     max_shared: int = 227 * 1024
-    l2_bytes: int = 50 * 2**20
     fast_float64: bool = True
     launched: list[Kernel] = dataclasses.field(default_factory=list)
 
@@ -113,7 +112,6 @@ class EmulatedGpu(Gpu):
         pointers: int,
         constants: Sequence[Any] = (),
         shared: int = 0,
-        cooperative: bool = False,
         record: bool = False,
     ) -> Launch:
         blocks, threads = _runtime.dim3(grid), _runtime.dim3(block)
@@ -125,12 +123,10 @@ class EmulatedGpu(Gpu):
             f"takes arguments of {wanted} bytes, not {given}": wanted != given,
             f"is not for sm_{self.capability}": not kernel.since <= self.capability <= kernel.until,
             f"has a grid of {blocks}": min(blocks) < 1
-            or blocks[0] > _runtime.MAX_BLOCKS
+            or blocks[0] >= 2**31
             or max(blocks[1:]) > 65_535,
             f"has blocks of {threads}": not 1 <= math.prod(threads) <= 1024,
             f"has {shared} bytes of shared memory": shared > self.max_shared,
-            "has more cooperative blocks than run at once": cooperative
-            and math.prod(blocks) > self.resident_blocks(kernel, math.prod(threads), shared),
         }
         for fault, found in faults.items():
             if found:
@@ -145,7 +141,7 @@ class EmulatedGpu(Gpu):
             arguments = (ctypes.c_char_p * len(values))(*values)
             self.launched.append(kernel)
             entry = library.emulated_entry
-            if error := _run_grid()(entry, arguments, sizes, ctypes.c_size_t(shared), cooperative):
+            if error := _run_grid()(entry, arguments, sizes, ctypes.c_size_t(shared)):
                 raise EmulationError(f"{kernel.entry}: {error.decode()}")
 
         return launch
@@ -153,13 +149,10 @@ class EmulatedGpu(Gpu):
     def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0) -> int:
         return self.multiprocessors * (1 if 2 * shared > self.max_shared else 2)
 
-    def zero(self, stream: int, address: int, nbytes: int) -> None:
-        ctypes.memset(address, 0, nbytes)
-
 
 HOPPER = EmulatedGpu()
-AMPERE = EmulatedGpu(capability=80, max_shared=163 * 1024, l2_bytes=40 * 2**20)
-TURING = EmulatedGpu(capability=75, max_shared=64 * 1024, l2_bytes=4 * 2**20, fast_float64=False)
+AMPERE = EmulatedGpu(capability=80, max_shared=163 * 1024)
+TURING = EmulatedGpu(capability=75, max_shared=64 * 1024, fast_float64=False)
 
 
 def device_of(gpu: Gpu) -> Device:

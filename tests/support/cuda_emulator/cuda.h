@@ -11,8 +11,6 @@
 #define XKERN_EMULATED
 #define __global__
 #define __device__
-#define __host__
-#define __constant__
 #define __grid_constant__
 #define __forceinline__ inline
 #define __noinline__
@@ -24,16 +22,10 @@
 #define blockDim (emulator::place.block_size)
 #define gridDim (emulator::place.grid_size)
 
-#define VECTORS(name, T)                                     \
-  struct alignas(2 * sizeof(T)) name##2 { T x, y; };         \
-  struct alignas(16) name##4 { T x, y, z, w; };              \
-  inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
-  inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
-VECTORS(float, float)
-VECTORS(double, double)
-VECTORS(int, int)
-VECTORS(uint, unsigned)
-#undef VECTORS
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 
 // ---- arithmetic ----
 
@@ -68,85 +60,22 @@ inline float __double2float_rz(double x) {
   const float y = float(x);
   return fabs(double(y)) > fabs(x) ? nextafterf(y, 0) : y;
 }
-inline int __double2int_rn(double x) {
-  return x != x ? 0 : int(fmin(fmax(rint(x), -2147483648.0), 2147483647.0));
-}
-inline int __float2int_rn(float x) { return __double2int_rn(x); }
-inline float __fadd_rn(float a, float b) { return a + b; }
-inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
-inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
-inline float __fdividef(float a, float b) { return a / b; }
-inline float __frcp_rn(float x) { return 1 / x; }
-inline double __dadd_rn(double a, double b) { return a + b; }
-inline double __dsub_rn(double a, double b) { return a - b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
-inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
-inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
-inline int __ffsll(long long x) { return __builtin_ffsll(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
-inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
-  const unsigned long long bytes = (unsigned long long)b << 32 | a;
-  unsigned result = 0;
-  for (int n = 0; n < 4; ++n) result |= (bytes >> 8 * (selector >> 4 * n & 7) & 0xff) << 8 * n;
-  return result;
-}
 
 // ---- memory ----
 
-template <class T>
-T __ldg(const T* p) {
-  return *p;
-}
 template <class T>
 T __ldcg(const T* p) {
   return *p;
 }
 template <class T>
-T __ldcs(const T* p) {
-  return *p;
-}
-template <class T>
 void __stcg(T* p, T x) {
   *p = x;
-}
-template <class T>
-void __stcs(T* p, T x) {
-  *p = x;
-}
-inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
-inline void __threadfence_block() {}
-inline void __nanosleep(unsigned) { emulator::pause(); }
-inline void __trap() { emulator::fail("the kernel trapped"); }
-
-template <class T, class Change>
-T atomic_update(T* p, Change change) {
-  T old = __atomic_load_n(p, __ATOMIC_SEQ_CST);
-  while (!__atomic_compare_exchange_n(p, &old, T(change(old)), false, __ATOMIC_SEQ_CST,
-                                      __ATOMIC_SEQ_CST)) {
-  }
-  return old;
-}
-#define ATOMIC(name, value)                                \
-  template <class T, class U>                              \
-  T name(T* p, U operand) {                                \
-    const T x = operand;                                   \
-    return atomic_update(p, [x](T old) { return value; }); \
-  }
-ATOMIC(atomicAdd, old + x)
-ATOMIC(atomicOr, old | x)
-ATOMIC(atomicAnd, old& x)
-ATOMIC(atomicMax, max(old, x))
-ATOMIC(atomicMin, min(old, x))
-ATOMIC(atomicExch, x)
-ATOMIC(atomicInc, old >= x ? 0 : old + 1)
-#undef ATOMIC
-template <class T>
-T atomicCAS(T* p, T expected, T x) {
-  return atomic_update(p, [=](T old) { return old == expected ? x : old; });
 }
 
 // ---- barriers and warp operations ----
@@ -190,11 +119,6 @@ template <class T>
 T __shfl_up_sync(unsigned mask, T x, int step, int width = 32) {
   const int lane = emulator::place.lane;
   return shuffle_from(mask, x, lane % width >= step ? lane - step : lane);
-}
-template <class T>
-T __shfl_down_sync(unsigned mask, T x, int step, int width = 32) {
-  const int lane = emulator::place.lane;
-  return shuffle_from(mask, x, lane % width + step < width ? lane + step : lane);
 }
 
 inline unsigned __ballot_sync(unsigned mask, int vote) {

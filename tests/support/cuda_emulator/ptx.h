@@ -27,7 +27,6 @@ T* pinned_shared(T* p) {
   return p;
 }
 
-inline void spin_pause() { emulator::pause(); }
 inline void named_barrier(int id, int threads) { emulator::barrier(id, threads, false); }
 
 template <int Bytes = 16>
@@ -167,7 +166,7 @@ inline void warpgroup_wait(float (&)[16][4]) {}
 
 inline void warpgroup_bf16(float (&d)[16][4], const void* a, const void* b) {
   const unsigned char* shared = emulator::place.shared;
-  auto read = [=](float(&x)[16], const void* start, int row) {
+  auto read = [=](float (&x)[16], const void* start, int row) {
     for (int k = 0; k < 16; ++k) {
       const size_t at = static_cast<const unsigned char*>(start) - shared + row * 64 + k * 2;
       const auto* bits = reinterpret_cast<const unsigned short*>(shared + (at ^ (at >> 3 & 0x30)));

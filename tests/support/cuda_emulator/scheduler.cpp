@@ -3,13 +3,11 @@
 // reverse, so that a missing barrier gives a wrong result.
 #include "scheduler.h"
 
-#include <sched.h>
 #include <sys/mman.h>
 
-#include <atomic>
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <thread>
 #include <vector>
 
 // Saves the callee-saved registers of x86-64 on this stack, and resumes another.
@@ -35,7 +33,7 @@ constexpr size_t kStack = 128 << 10;
 constexpr int kMaxThreads = 1024;
 constexpr size_t kGuard = 4096;
 
-enum State { kReady, kPaused, kInWarp, kAtBarrier, kDone };
+enum State { kReady, kInWarp, kAtBarrier, kDone };
 
 struct Fiber {
   void* stack;
@@ -54,7 +52,7 @@ struct Grid {
   void** arguments;
   Dim blocks, threads;
   size_t shared;
-  std::atomic<const char*> error{nullptr};
+  const char* error = nullptr;
 };
 
 struct Worker {
@@ -123,7 +121,7 @@ void run_warp(int warp, bool reverse) {
   do {
     for (int n = 0; n < count && !worker->grid->error; ++n) {
       const int lane = reverse ? count - 1 - n : n;
-      if (lanes[lane].state != kReady && lanes[lane].state != kPaused) continue;
+      if (lanes[lane].state != kReady) continue;
       place.thread = lanes[lane].index, place.lane = lane, place.warp = warp;
       worker->running = &lanes[lane];
       switch_stack(&worker->home, lanes[lane].stack);
@@ -155,11 +153,10 @@ void run_block(Grid& grid, size_t number) {
   while (!grid.error) {
     for (int n = 0; n < warps; ++n) run_warp(reverse ? warps - 1 - n : n, reverse);
     if (release_barriers(own.fibers)) continue;
-    bool paused = false, done = true;
-    for (Fiber& f : own.fibers) paused |= f.state == kPaused, done &= f.state == kDone;
+    bool done = true;
+    for (Fiber& f : own.fibers) done &= f.state == kDone;
     if (done || grid.error) break;
-    if (!paused) grid.error = "deadlock: threads wait at different barriers or warp operations";
-    sched_yield();
+    grid.error = "deadlock: threads wait at different barriers or warp operations";
   }
   for (size_t n = grid.shared; n < bytes; ++n) {
     if (shared[n] != 0xff) grid.error = "a write past the end of dynamic shared memory";
@@ -182,8 +179,6 @@ void collective(unsigned mask, void* payload, Collective combine) {
   self.mask = mask, self.payload = payload, self.combine = combine;
   suspend(kInWarp);
 }
-
-void pause() { suspend(kPaused); }
 
 // The destination holds NaN until the copy is waited for.
 void start_copy(Copy copy) {
@@ -219,19 +214,11 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
 
 // Returns an error message, or null.
 extern "C" const char* run_grid(void (*entry)(void**), void** arguments, const unsigned* sizes,
-                                size_t shared, bool cooperative) {
+                                size_t shared) {
   using namespace emulator;
   Grid grid{
       entry, arguments, {sizes[0], sizes[1], sizes[2]}, {sizes[3], sizes[4], sizes[5]}, shared};
   const size_t blocks = size_t(sizes[0]) * sizes[1] * sizes[2];
-  std::vector<std::thread> threads;
-  for (size_t n = 0; n < blocks && !grid.error; ++n) {
-    if (cooperative) {
-      threads.emplace_back([&grid, n] { run_block(grid, n); });
-    } else {
-      run_block(grid, n);
-    }
-  }
-  for (std::thread& thread : threads) thread.join();
+  for (size_t n = 0; n < blocks && !grid.error; ++n) run_block(grid, n);
   return grid.error;
 }
