@@ -38,11 +38,14 @@ def plan_exp_dot(spec: Spec) -> Plan | Decline:
                 x = x * spec.params["signs"][at]
                 exponent, masked = exponent + x, masked | (x == -np.inf)
             else:
-                weight, masked = weight * x, masked | (x == 0)
+                weight = weight * x
+                masked = masked | (x == 0) & (at == 5 or spec.params["zero_masks"])
         exponents = np.where(masked, -np.inf, exponent)
         shift = exponents.max(-1) if log else np.zeros((1, 1, 1))
-        terms = np.where(np.isinf(weight), 1, scale(exponents, shift[..., None])) * weight
-        return shift, np.where(masked, 0, np.where(np.isnan(exponents), np.nan, terms)).sum(-1)
+        # Neither underflow nor overflow may turn an infinite or zero weight into NaN.
+        decided = (np.isinf(weight) | (weight == 0)) & np.isfinite(exponents)
+        terms = np.where(decided, 1, scale(exponents, shift[..., None])) * weight
+        return shift, np.where(masked, 0, terms).sum(-1)
 
     def merge(first: Sum, second: Sum) -> Sum:
         shift = np.maximum(first[0], second[0])

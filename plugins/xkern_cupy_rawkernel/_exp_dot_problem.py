@@ -43,6 +43,7 @@ class Problem:
     result: Operand
     sign: int
     log: bool
+    zero_masks: bool
     working: str
     swapped: bool = False
 
@@ -52,7 +53,7 @@ class Problem:
         left, right, outer = map(Side, operands[:3], operands[3:], spec.params["signs"])
         groups, rows, columns, depth = (spec.sizes[axis] for axis in "gijk")
         sides = left, right.transposed(), outer, Operand(spec.results[0])
-        form = spec.params["sign"], spec.params["log"], spec.working
+        form = spec.params["sign"], spec.params["log"], spec.params["zero_masks"], spec.working
         return cls(groups, rows, columns, depth, *sides, *form)
 
     def transposed(self) -> Problem:
@@ -89,4 +90,4 @@ class Problem:
     def struct(self) -> tuple[Any, ...]:
         sizes = self.groups, self.rows, self.columns, self.depth
         sides = (x.struct() for x in (self.left, self.right, self.outer, self.result))
-        return *sizes, *sides, self.sign, int(self.log)
+        return *sizes, *sides, self.sign, int(self.log), int(self.zero_masks)

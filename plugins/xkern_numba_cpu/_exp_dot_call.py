@@ -45,6 +45,7 @@ Call = Parameters(
     matrices=(int, (7, 5)),
     signs=(float, 4),  # of the three exponents and the result
     log=int,
+    zero=float,  # the exponent of a weight of 0 on the left or right
     i=int,
     j=int,
     k=int,
@@ -75,7 +76,8 @@ def matrix_of(p: Any, which: int, g: Any) -> Matrix:
 
 def factors_of(p: Any, which: int, g: Any) -> Factors:
     """The `LEFT`, `RIGHT` or `OUTER` factors of problem `g`."""
-    return Factors(matrix_of(p, which, g), matrix_of(p, which + 3, g), p.signs[which])
+    zero = cast(MASKED, types.float64) if which == OUTER else p.zero
+    return Factors(matrix_of(p, which, g), matrix_of(p, which + 3, g), p.signs[which], zero)
 
 
 def _logarithm(mantissa: Any, exponent: Any, x: Any) -> tuple[Any, Any]:

@@ -61,8 +61,8 @@ def _terms(p: Any, g: Any, i: Any, j: Any, spoilt: Variable) -> Iterator[tuple[A
                 select(s.weight.address != 0, w, 1) for (_, w), s in zip(parts, sides, strict=True)
             ]
             live = first_lanes(count - k, _F64)
-            for x, w in zip(xs, ws, strict=True):
-                live &= (x != -math.inf) & (w != 0)
+            for x, w, side in zip(xs, ws, sides, strict=True):
+                live &= (x != -math.inf) & ((w != 0) | (splat(side.zero, w) != MASKED))
             yield (xs[0] + xs[1]) + xs[2], ws, live
         with when(any_lane(spoilt.value != spoilt.value)):
             end.value = 0
@@ -87,6 +87,7 @@ def _output(p: Any, g: Any, i: Any, j: Any) -> Any:
         finite, ieee = quarter < math.inf, select(quarter < math.inf, 1, quarter)
         for weight in weights:
             (m, n), usual = frexp(weight), abs(weight) < math.inf
+            m, n = select(weight == 0, 0, m), select(weight == 0, MASKED, n)
             mantissa, exponent = mantissa * m, exponent + n
             finite, ieee = finite & usual, ieee * select(usual, m, weight)
         special.value += select(live & ~finite, ieee, 0)

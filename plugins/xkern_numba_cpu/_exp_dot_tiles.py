@@ -153,9 +153,9 @@ def _finish(p: Any, tile: _Tile, sums: Sums, flagged: Variable) -> None:
 
 def _outer(p: Any, tile: _Tile, x: Any, y: Any, flagged: Variable) -> None:
     def along_lines(which: int) -> Factors:
-        *matrices, sign = factors_of(p, which, tile.g)
+        *matrices, sign, zero = factors_of(p, which, tile.g)
         exponent, weight = (Matrix(m.address, m.code, 0, m.line_stride) for m in matrices)
-        return Factors(exponent, weight, sign)
+        return Factors(exponent, weight, sign, zero)
 
     left, right = _line(x, tile.rows), _line(y, tile.columns)
     split_row(along_lines(LEFT), 0, tile.row, tile.rows, *left)

@@ -18,6 +18,8 @@ from xkern_numba_cpu._trace import Variable, Vector, cast, either, traced, when
 
 MASKED = -(2.0**120)
 UNKNOWN = 2.0**100
+VANISHED = -(2.0**60)
+"""The exponent of a zero that is no mask, and so does not outweigh `UNKNOWN`."""
 MAX_TERMS = 2**16
 """The most terms that may be compared with one running exponent."""
 
@@ -40,8 +42,11 @@ def negligible(like: Any) -> int:
     return -(format_of(like).fraction_bits + MAX_TERMS.bit_length() + 4)
 
 
-def split(x: Any, weighted: Any, weight: Callable[[], Any]) -> tuple[Any, Any]:
-    """The vector `exp(x)`, times `weight()` if `weighted`, with 0.7 < |mantissa| < 2.84."""
+def split(x: Any, weighted: Any, weight: Callable[[], Any], zero: Any = MASKED) -> tuple[Any, Any]:
+    """The vector `exp(x)`, times `weight()` if `weighted`, with 0.7 < |mantissa| < 2.84.
+
+    `zero` is the exponent of a weight of 0.
+    """
     mantissa, exponent = map(Variable, exp_split(x))
     with when(any_lane(~(abs(x) <= limit(x))), likely=False):
         mantissa.value, n = exp_split(maximum(minimum(x, limit(x)), -4 * limit(x)))
@@ -51,7 +56,7 @@ def split(x: Any, weighted: Any, weight: Callable[[], Any]) -> tuple[Any, Any]:
         (m, n), size = frexp(w), abs(w)
         usual = (size > 0) & (size < math.inf)
         mantissa.value *= select(usual, m, 1)
-        exponent.value += select(w == 0, MASKED, select(usual, n, UNKNOWN))
+        exponent.value += select(w == 0, zero, select(usual, n, UNKNOWN))
     return mantissa.value, exponent.value
 
 

@@ -58,6 +58,8 @@ class Factors(NamedTuple):
     exponent: Matrix
     weight: Matrix
     sign: Any
+    zero: Any
+    """The exponent of a weight of 0: `MASKED` or `VANISHED`."""
 
 
 class Strip(NamedTuple):
@@ -138,7 +140,8 @@ def split_row(
     sign, weighted = splat(factors.sign, x), factors.weight.address != 0
     for k, rest in vectors(count, x):
         prefetch(x, k + factors.exponent.line_stride)
-        m, n = split(load(x, k, rest) * sign, weighted, functools.partial(load, w, k, rest))
+        weight = functools.partial(load, w, k, rest)
+        m, n = split(load(x, k, rest) * sign, weighted, weight, splat(factors.zero, x))
         store(mantissas, k, m)
         store(exponents, k, n if rest is None else select(first_lanes(rest, n), n, MASKED))
 
@@ -212,7 +215,7 @@ def split_strip(
         for k in span(0, steps):
             prefetch(later, k * later_step)
             weight = lambda k=k, w=w, step=w_step: load(w.value, k * step.value)  # noqa: E731
-            m, n = split(load(x, k * x_step) * sign, weighted, weight)
+            m, n = split(load(x, k * x_step) * sign, weighted, weight, splat(factors.zero, like))
             n = minimum(n, ceiling)
             shift.value = maximum(shift.value, n)
             store(strip.mantissas, (done + k) * width, m)

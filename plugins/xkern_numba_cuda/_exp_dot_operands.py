@@ -1,8 +1,8 @@
 """What the `exp_dot` kernels share: their parameters, reading factors, and finishing an output.
 
 An operand is (address, type code, three strides), with address 0 if it is omitted. A side is an
-exponent, its weight and the exponent's sign. The left side has axes (g, i, k), the right side
-(g, j, k), and the outer side and the result (g, i, j).
+exponent, its weight, the exponent's sign, and whether a weight of 0 is a mask. The left side has
+axes (g, i, k), the right side (g, j, k), and the outer side and the result (g, i, j).
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ class Side(NamedTuple):
     exponent: Any
     weight: Any
     sign: Any
+    zero_masks: Any
 
 
 class Areas(NamedTuple):
@@ -71,8 +72,8 @@ def exp_dot_kernel(work: Callable[..., None], working: str, min_blocks: int = 1)
     """A kernel that calls the device function `work(problem, tuning)`.
 
     Its values are the operands A, U, B, V, C, W and the result; the signs of A, B, C and the sum;
-    the fields of `Problem` from `log` to `segment_length`; two integers of tuning; the
-    addresses of the segments' scratch and of the `Areas`.
+    `zero_masks`; the fields of `Problem` from `log` to `segment_length`; two integers of tuning;
+    the addresses of the segments' scratch and of the `Areas`.
     """
     real = np.dtype(working).type
 
@@ -89,10 +90,10 @@ def exp_dot_kernel(work: Callable[..., None], working: str, min_blocks: int = 1)
         tuning: Any,
         scratch: Any,
     ) -> None:
-        left = Side(a, u, real(signs[0]))
-        right = Side(b, v, real(signs[1]))
-        outer = Side(c, w, real(signs[2]))
-        log, g, i, j, k, segments, length = sizes
+        zero_masks, log, g, i, j, k, segments, length = sizes
+        left = Side(a, u, real(signs[0]), zero_masks != 0)
+        right = Side(b, v, real(signs[1]), zero_masks != 0)
+        outer = Side(c, w, real(signs[2]), True)
         sign = real(signs[3])
         parts, areas = scratch[0], Areas(scratch[1], scratch[2], scratch[3])
         work(
@@ -102,7 +103,7 @@ def exp_dot_kernel(work: Callable[..., None], working: str, min_blocks: int = 1)
 
     return Kernel(
         body,
-        "5q 5q 5q 5q 5q 5q 5q 4f 7q 2q 4q",
+        "5q 5q 5q 5q 5q 5q 5q 4f 8q 2q 4q",
         threads=THREADS,
         float64=working == "float64",
         min_blocks=min_blocks,
@@ -117,7 +118,13 @@ def operand_access(working: str) -> SimpleNamespace:
     zero, one, inf = real(0), real(1), real(np.inf)
     scaled = scaled_arithmetic(working)
     from_exponent, weighted, product = scaled.from_exponent, scaled.weighted, scaled.product
-    to_float, to_logarithm = scaled.to_float, scaled.to_logarithm
+    to_float, to_logarithm, vanished = scaled.to_float, scaled.to_logarithm, scaled.vanished
+
+    @device
+    def weigh(side: Any, pair: Any, weight: Any) -> Any:
+        if (weight == zero) & (pair[1] != zero) & (not side.zero_masks):
+            return vanished, pair[1]
+        return weighted(pair, weight)
 
     @device
     def read(operand: Any, g: int, row: int, column: int, omitted: Any) -> Any:
@@ -130,7 +137,7 @@ def operand_access(working: str) -> SimpleNamespace:
     def factor(side: Any, g: int, row: int, column: int) -> Any:
         """One element of a side, as a pair."""
         pair = from_exponent(side.sign * read(side.exponent, g, row, column, zero))
-        return weighted(pair, read(side.weight, g, row, column, one))
+        return weigh(side, pair, read(side.weight, g, row, column, one))
 
     @device
     def read_four(operand: Any, g: int, row: int, column: int, step: Any, count: int) -> Any:
@@ -173,7 +180,8 @@ def operand_access(working: str) -> SimpleNamespace:
         r, s = from_exponent(side.sign * x[2]), from_exponent(side.sign * x[3])
         if side.weight[0] == 0:
             return p, q, r, s
-        return weighted(p, w[0]), weighted(q, w[1]), weighted(r, w[2]), weighted(s, w[3])
+        p, q = weigh(side, p, w[0]), weigh(side, q, w[1])
+        return p, q, weigh(side, r, w[2]), weigh(side, s, w[3])
 
     @device
     def write(problem: Any, g: int, i: int, j: int, value: Any) -> None:
@@ -189,15 +197,16 @@ def operand_access(working: str) -> SimpleNamespace:
             value = to_logarithm(power, mantissa, offset)
         else:
             last = factor(outer, g, i, j)
-            if abs(last[1]) < inf:
+            if abs(last[1]) < inf and (problem.left.zero_masks or abs(mantissa) != inf):
                 power, mantissa = product((power, mantissa), last)
                 value = to_float(power, mantissa)
             else:
-                # Every unmasked term is infinite or NaN, and the sum depends on all their signs.
+                # The sum is infinite or NaN, as the signs and zeros of its terms decide.
                 value, k = zero, 0
                 while k < problem.k and value == value:
-                    term = product(factor(problem.left, g, i, k), factor(problem.right, g, j, k))
-                    value += product(term, last)[1]
+                    left, right = factor(problem.left, g, i, k), factor(problem.right, g, j, k)
+                    term = product(product(left, right), last)[1]
+                    value += term * zero if min(left[0], right[0]) == vanished else term
                     k += 1
             value *= problem.sign
         write(problem, g, i, j, value)

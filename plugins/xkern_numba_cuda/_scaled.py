@@ -22,7 +22,10 @@ STEP = 8
 
 @functools.cache
 def scaled_arithmetic(working: str) -> SimpleNamespace:
-    """The device functions for one floating type, and `empty`, the power of a sum of no terms."""
+    """The device functions for one floating type, and two powers below that of any exponential.
+
+    `empty` is that of a sum of no terms, and `vanished` that of a zero which is no mask.
+    """
     real = np.dtype(working).type
     info = np.finfo(real)
     zero, one, inf, tiny = real(0), real(1), real(np.inf), real(info.tiny)
@@ -30,7 +33,7 @@ def scaled_arithmetic(working: str) -> SimpleNamespace:
     log2e, ln2 = real(math.log2(math.e)), real(math.log(2))
     no_fraction = real(1 / info.eps)
     saturated = real(2.25 * info.maxexp)
-    empty = real(-0.6 * float(info.max))
+    empty, vanished = real(-0.6 * float(info.max)), real(-0.2 * float(info.max))
 
     @device
     def from_exponent(x: Any) -> Any:
@@ -92,6 +95,7 @@ def scaled_arithmetic(working: str) -> SimpleNamespace:
 
     return SimpleNamespace(
         empty=empty,
+        vanished=vanished,
         from_exponent=from_exponent,
         weighted=weighted,
         shrink=shrink,

@@ -43,7 +43,9 @@ def shared_a(batch, n, m, dtype, *values, operation="exp_matmul"):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("check", ["accuracy", "primitive", "known_answers"])
+@pytest.mark.parametrize(
+    "check", ["accuracy", "primitive", "known_answers", "a_cost_of_zero_is_no_mask"]
+)
 def test_conformance(target, check):
     testing.checks("cupy-rawkernel")[f"exp_products.{check}"](target)
 

@@ -106,6 +106,17 @@ def check_small():
         check(np, (1, 30, 29, 32), "float32", "plain", False, "certified")
     for case in SMALL:
         check(np, *case)
+    check_costs_of_zero()
+
+
+def check_costs_of_zero():
+    inf, nan = np.inf, np.nan
+    c = np.array([[nan, 0], [inf, 0], [0, inf], [0, 0], [1e30, 0], [0, 0]], np.float32)
+    d = np.array([[0], [0], [0], [inf], [0], [0]], np.float32)
+    got = xkern.exp_cost_sum(np.array([[0, 1]], np.float32), c, d, backend="numba-cuda")
+    np.testing.assert_allclose(got, [nan, nan, inf, nan, np.exp(-1), np.exp(-1)], rtol=1e-6)
+    got = xkern.exp_cost_sum(np.zeros((1, 1), np.float32), c[:, :1], d, backend="numba-cuda")
+    np.testing.assert_array_equal(got, [nan, nan, 0, nan, 0, 0])
 
 
 @pytest.mark.cuda_toolchain

@@ -171,9 +171,9 @@ def _cost_in_pieces(args: Arguments, rows: Call, total: Call, row_bytes: int) ->
 @cached_by_shape
 def _cost_calls(shapes: Sequence[Shape | None], dtype: str, working: str) -> tuple[Call, Call]:
     (a, c, d, _), batch = _labels(shapes)
-    rows = (*batch, "n")
+    rows, operands = (*batch, "n"), (c, a, d, None, a, None)
     return (
-        exp_dot_call((c, a, d, None, a, None), rows, working, working, signs=_SIGNS),
+        exp_dot_call(operands, rows, working, working, signs=_SIGNS, zero_masks=False),
         exp_dot_call((None, None, None, rows, None, None), batch, dtype, working),
     )
 

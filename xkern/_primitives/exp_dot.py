@@ -33,7 +33,8 @@ def exp_dot_call(
     *,
     signs: tuple[int, int, int] = (1, 1, 1),
     log: bool = False,
+    zero_masks: bool = True,
 ) -> Call:
     """A call on operands A, B, C, U, V, W with these labels. C and W lack the reduced label."""
-    params = FrozenMap[object](signs=signs, sign=1, log=log)
+    params = FrozenMap[object](signs=signs, sign=1, log=log, zero_masks=zero_masks)
     return Call(EXP_DOT, tuple(operands), (result,), (dtype,), working, params)

@@ -36,7 +36,7 @@ def _union(first: Labels, second: Labels) -> Labels:
 
 @functools.cache
 def _params(signs: tuple[int, int, int], sign: int) -> FrozenMap[object]:
-    return FrozenMap[object](signs=signs, sign=sign, log=False)
+    return FrozenMap[object](signs=signs, sign=sign, log=False, zero_masks=True)
 
 
 def derivative(backward: Backward) -> list[Labelled | None]:

@@ -45,8 +45,10 @@ class _Form:
         pairs = zip(cast[:3], self.spec.params["signs"], strict=True)
         exponents = [x if sign > 0 else -x for x, sign in pairs if x is not None]
         weights = [x for x in cast[3:] if x is not None]
-        zeros = [x == -math.inf for x in exponents] + [x == 0 for x in weights]
-        exponent = functools.reduce(operator.add, exponents or [xp.zeros_like(weights[0])])
+        exponents = exponents or [xp.zeros_like(weights[0])]
+        masks = cast[3:] if self.spec.params["zero_masks"] else cast[5:]
+        zeros = [x == -math.inf for x in exponents] + [x == 0 for x in masks if x is not None]
+        exponent = functools.reduce(operator.add, exponents)
         return exponent, weights, functools.reduce(operator.or_, zeros)
 
     def rounded(self, x: Array) -> tuple[Array]:
@@ -72,9 +74,9 @@ class _PlainForm(_Form):
         xp = self.xp
         top = math.frexp(float(xp.finfo(self.dtype).max))[1] - 2
         # Past this limit no three weights can bring a term back into range.
-        exponent = xp.clip(exponent, -6 * top * _LN2, 6 * top * _LN2)
-        power = xp.round(exponent / _LN2)
-        mantissa = xp.exp(exponent - power * _LN2)
+        clipped = xp.clip(exponent, -6 * top * _LN2, 6 * top * _LN2)
+        power = xp.round(clipped / _LN2)
+        mantissa = xp.where(exponent == math.inf, exponent, xp.exp(clipped - power * _LN2))
         for weight in weights:
             scale = xp.clip(xp.floor(xp.log2(xp.abs(weight))), -top, top)
             mantissa = mantissa * (weight * 2.0**-scale)

@@ -137,7 +137,7 @@ def _verify_primitive(
     labels = [tuple(axes) for axes in ["gik", "gkj", "gij"] * 2]
     given = [None if x is None else axes for x, axes in zip(operands, labels, strict=True)]
     call = exp_dot_call(given, ("g", "i", "j"), dtype, dtype)
-    call = call._replace(params=FrozenMap[object](signs=signs, sign=sign, log=log))
+    call = call._replace(params=FrozenMap(call.params, signs=signs, sign=sign, log=log))
     with target.precision():
         (got,) = run(call, [target.array(x) for x in operands], Options(backend=target.backend))
 
@@ -183,6 +183,27 @@ def check_known_answers(target: Target) -> None:
             c, answer = (np.tile(np.atleast_2d(x), (copies, 1)) for x in (c, answer))
         got = target.call(xkern.exp_matmul, a, c, d, u)
         np.testing.assert_allclose(got, answer, rtol=1e-4, strict=True, err_msg=str(values))
+
+
+def check_a_cost_of_zero_is_no_mask(target: Target) -> None:
+    """In `exp_cost_sum`, 0 times NaN or infinity is NaN, and 0 times any finite number is 0."""
+    inf, nan = np.inf, np.nan
+    cases: list[tuple[Any, ...]] = [
+        ([[0]], [nan], [0], nan),
+        ([[0]], [0], [inf], nan),
+        ([[0, inf], [inf, 1]], [nan, 0], [0, 0], nan),
+        ([[0, 0], [1, 1]], [0, 0], [nan, 0], nan),
+        ([[0, 1], [1, 0]], [inf, 0], [0, 0], nan),
+        ([[2, 1], [1, 0]], [inf, 0], [0, 0], inf),
+        ([[0, 1], [inf, 0]], [nan, 0], [-inf, 0], 0),
+        ([[0, 1]], [1e4, 1], [0], 1),
+        ([[0, 1]], [1e30, 1], [0], 1),
+    ]
+    for (*values, answer), copies in itertools.product(cases, (1, 70)):
+        a, c, d = (np.array(x, np.float32) for x in values)
+        a, c, d = np.tile(a, (copies, 1)), np.tile(c, (copies, 1)), np.tile(d, copies)
+        got = target.call(xkern.exp_cost_sum, a, c, d)
+        np.testing.assert_allclose(got, answer * copies, rtol=1e-5, err_msg=str(values))
 
 
 def check_a_result_wider_than_the_working_type(target: Target) -> None:

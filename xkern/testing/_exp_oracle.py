@@ -43,10 +43,14 @@ def expect(
     working: str,
     *,
     log: bool = False,
+    factors: Sequence[np.ndarray] = (),
 ) -> Expected:
-    """The sum over the last axis of the weights times exp of the exponents, all broadcast."""
-    exponents, weights = ([widened(x) for x in part] for part in (exponents, weights))
-    shape = np.broadcast_shapes(*(x.shape for x in (*exponents, *weights)))
+    """The sum over the last axis of the weights times exp of the exponents, all broadcast.
+
+    `factors` are weights whose zeros are no masks.
+    """
+    exponents, weights, factors = (list(map(widened, x)) for x in (exponents, weights, factors))
+    shape = np.broadcast_shapes(*(x.shape for x in (*exponents, *weights, *factors)))
     exponent, size, weight = np.zeros(shape, _WIDE), np.full(shape, 8, _WIDE), _WIDE(1)
     masked = np.zeros(shape, bool)
     with np.errstate(all="ignore"):
@@ -54,6 +58,9 @@ def expect(
             exponent, size, masked = exponent + x, size + np.abs(x), masked | (x == -np.inf)
         for x in weights:
             weight, masked = weight * x, masked | (x == 0)
+        for x in factors:
+            weight = weight * x
+        masked |= (weight == 0) & (exponent < np.inf)
         exponent = np.where(masked, -np.inf, exponent)
         relative = np.where(masked, 0, 8 * float(limits(working).eps) * size)
         if log:

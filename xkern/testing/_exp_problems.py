@@ -55,16 +55,16 @@ class Problem:
         exponents = [-widened(self.a)]
         exponents += [] if self.c is None else [self.c[..., None, :]]
         exponents += [] if self.d is None else [self.d[..., :, None]]
-        weights = []
+        weights, factors = [], []
         if self.operation == "exp_matmul" and self.u is not None:
             weights = [self.u[..., None, :]]
         elif self.operation == "exp_cost_sum":
             arrays = np.broadcast_arrays(self.a, *exponents)
             flat = [x.reshape(*x.shape[:-2], -1) for x in arrays]
-            weights, exponents = flat[:1], flat[1:]
+            factors, exponents = flat[:1], flat[1:]
         working = working_type(self.dtype, self.options.get("compute_dtype"))
         log = self.operation == "log_exp_matmul"
-        return expect(exponents, weights, self.dtype, working, log=log)
+        return expect(exponents, weights, self.dtype, working, log=log, factors=factors)
 
     def verify(self, target: Target) -> None:
         self.expected().verify(self.solve(target))
@@ -126,6 +126,8 @@ def make_problem(
         # Peaks of a and c in different columns, as in Sinkhorn at small eps.
         x, y = np.linspace(0, 1, a.shape[-2])[:, None], np.linspace(0, 1, a.shape[-1])
         a, c = a / spread + spread * (x - y) ** 2, c / spread + spread * y * rng.uniform(-1, 1)
+    if operation == "exp_cost_sum":
+        a = a * (rng.random(a.shape) < rng.choice([1, 0.9, 0.1]))
     d = None
     if shape_d is not None:
         top = _largest_exponents(a, c)

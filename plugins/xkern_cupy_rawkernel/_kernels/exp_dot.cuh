@@ -10,7 +10,7 @@ struct Layouts {
   i64 groups, rows, columns, depth;
   SideLayout left, right, outer;
   Strided result;
-  i64 sign, log;
+  i64 sign, log, zero_masks;
 };
 
 struct Problem {
@@ -28,8 +28,12 @@ struct Problem {
 // A result from the sum over the depth and the outer side. NaN means that it is not yet known.
 template <class W>
 DEVICE W finish(const Layouts& is, Scaled<W> sum, W exponent, W weight) {
-  if (exponent == -infinity<W>() || weight == 0 || sum.power < kZeroBand) {
-    return is.log ? -infinity<W>() : 0;
+  const W nothing = is.log ? -infinity<W>() : 0;
+  if (exponent == -infinity<W>() || weight == 0) return nothing;
+  if (sum.power < kZeroBand) {
+    // Every term has a zero in it. Unless all zeros are masks, one may have met a NaN or infinity.
+    const bool plain = is_finite(sum.mantissa) && is_finite(exponent) && is_finite(weight);
+    return is.zero_masks || plain ? nothing : not_a_number<W>();
   }
   auto [mantissa, power] = split_number(sum.mantissa);
   power += sum.power;
@@ -81,7 +85,11 @@ struct Element {
     weight = side.weight ? read(side.weight, side.layout.weight) : 1;
   }
 
-  DEVICE bool is_zero() const { return exponent == -infinity<double>() || weight == 0; }
+  DEVICE bool is_mask(bool zero_masks) const {
+    return exponent == -infinity<double>() || (zero_masks && weight == 0);
+  }
+
+  DEVICE bool is_usual() const { return is_finite(weight); }
 
   // That of the weight: 1, -1, 0 or NaN.
   DEVICE double sign() const { return weight > 0 ? 1 : weight < 0 ? -1 : weight; }
@@ -101,12 +109,12 @@ DEVICE double exact_result(const Problem& p, i64 group, i64 row, i64 column) {
       const i64 k = start + threadIdx.x % kWarp;
       if (k >= p.is.depth) continue;
       const Element left(p.left, group, row, k), right(p.right, group, column, k);
-      if (left.is_zero() || right.is_zero() || outer.is_zero()) continue;
+      const bool zero_masks = p.is.zero_masks;
+      if (left.is_mask(zero_masks) || right.is_mask(zero_masks) || outer.is_mask(true)) continue;
       const double exponent = left.exponent + right.exponent + outer.exponent;
       Scaled<double> term = weighted({1.0, 0}, left.weight);
       term = weighted(weighted(term, right.weight), outer.weight);
-      if (!(exponent < inf) || !is_finite(term.mantissa)) {
-        // An infinite weight's mantissa is NaN, so the sign comes from the weights themselves.
+      if (!(exponent < inf) || !left.is_usual() || !right.is_usual() || !outer.is_usual()) {
         const double sign = left.sign() * right.sign() * outer.sign();
         non_finite += (exponent == exponent ? inf : exponent) * sign;
       } else if (pass == 0) {

@@ -18,6 +18,7 @@ from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._exp_dot_call import RESULT, RIGHT, Call
 from xkern_numba_cpu._exp_dot_exact import exact
 from xkern_numba_cpu._exp_dot_tiles import STACK_BYTES, merger, worker
+from xkern_numba_cpu._extended import MASKED, VANISHED
 from xkern_numba_cpu._panels import strip_elements
 from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._product import MAX_CHUNK, ROWS, VECTORS
@@ -232,6 +233,7 @@ def _assemble(
         matrices=problem.matrices,
         signs=problem.signs,
         log=spec.params["log"],
+        zero=MASKED if spec.params["zero_masks"] else VANISHED,
         i=problem.i,
         j=problem.j,
         k=problem.k,

@@ -107,7 +107,7 @@ def plan(spec: Spec) -> Plan:
     if swap:
         left, right, i, j, sa, sb = right, left, j, i, sb, sa
 
-    signs = sa, sb, sc, spec.params["sign"], log
+    signs = sa, sb, sc, spec.params["sign"], spec.params["zero_masks"], log
     task = _Task(spec, working, tiled, left, right, rest, signs, k)
     budget = _PRODUCT_SCRATCH if spec.max_memory is None else spec.max_memory
     panel = _panel(task, (g, i, j), budget) if tiled else None
@@ -177,7 +177,7 @@ def _plan_part(task: _Task, sizes: Sequence[int], budget: int | None, certified:
         count = g * -(-i // TILE) * -(-j // TILE)
         tuning = _along_k(left), _along_k(right)
         choice = _Choice(tiles(working), "tiles", count, CHUNK[working], tuning)
-    elif k == 1 and not spec.params["log"]:
+    elif k == 1 and spec.params["zero_masks"] and not spec.params["log"]:
         choice = _Choice(outer(working), "outer product", -(-slots // THREADS), 1, (0, 0))
     else:
         choice = _choose_rows(working, slots, k, _along_k(right), wanted)

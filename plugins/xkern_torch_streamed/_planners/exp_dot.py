@@ -60,10 +60,12 @@ class _ExpDot:
         return self.dtype.itemsize * (_TEMPORARIES * sides + 3 * terms) + rounding
 
     def compute(self, operands: Sequence[torch.Tensor | None]) -> _Split:
-        device = next(x.device for x in operands if x is not None)
+        device, params = next(x.device for x in operands if x is not None), self.spec.params
         left, right, outer = (
-            self.split(operands[at], sign, operands[at + 3], device)
-            for at, sign in enumerate(self.spec.params["signs"])
+            self.split(
+                operands[at], sign, operands[at + 3], device, at == 2 or params["zero_masks"]
+            )
+            for at, sign in enumerate(params["signs"])
         )
         g = max(len(left.power), len(right.power))
         k = max(left.power.shape[2], right.power.shape[1])
@@ -79,6 +81,7 @@ class _ExpDot:
         sign: int,
         weight: torch.Tensor | None,
         device: torch.device,
+        zero_masks: bool,
     ) -> _Split:
         if exponent is None:
             x = torch.zeros((1, 1, 1), dtype=self.dtype, device=device)
@@ -94,8 +97,11 @@ class _ExpDot:
             mantissa = torch.where(x.isfinite(), (x - power * _LN2).clamp_(-1, 1).exp_(), x)
         if weight is not None:
             fraction, scale = torch.frexp(weight.detach().to(self.dtype))
-            masked = masked | (fraction == 0)
             mantissa, power = mantissa * fraction, power + scale.where(fraction.isfinite(), 0)
+            if zero_masks:
+                masked = masked | (fraction == 0)
+            else:
+                power = power.masked_fill_(fraction == 0, -limit)
         return _Split(mantissa.masked_fill_(masked, 0), power.masked_fill_(masked, -math.inf))
 
     def below(self, power: torch.Tensor, top: torch.Tensor) -> torch.Tensor:
