@@ -102,6 +102,27 @@ class Backward(NamedTuple):
         return self.xp.astype(array, self.library.native_dtype(dtype))
 
 
+class FusedRule:
+    """A rule that is often a single call, which takes less time to run than the rule to apply."""
+
+    def __call__(self, backward: Backward) -> Sequence[Labelled | None]:
+        raise NotImplementedError
+
+    def directly(
+        self,
+        library: Library,
+        call: Call,
+        arrays: Sequence[Array | None],
+        needed: tuple[bool, ...],
+        options: Options,
+    ) -> list[Array | None] | None:
+        """What `pull_back` gives, if one call gives just that; otherwise None.
+
+        `arrays` are the operands, the results and the cotangents. Nothing records or traces them.
+        """
+        raise NotImplementedError
+
+
 def pull_back(
     library: Library,
     call: Call,

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._C import _functorch
+from torch._C import _autograd, _functorch
 from torch.autograd import forward_ad
 
 from xkern._call import Call
 from xkern._contract import Array
-from xkern._derivatives import pull_back, push_forward
+from xkern._derivatives import FusedRule, pull_back, push_forward
 from xkern._dispatch import execute, run
 from xkern._interop.torch_arrays import LIBRARY, is_traced
 from xkern._options import Options
@@ -42,6 +42,22 @@ def compute(call: Call, operands: Operands, options: Options) -> list[Array]:
     return results
 
 
+def vjp(function: Callable[..., Any], *primals: Array) -> tuple[Any, Callable[..., Any]]:
+    """`torch.func.vjp`, which by itself refuses to run under hooks on saved tensors."""
+    with _without_saving_hooks():
+        value, pull = torch.func.vjp(function, *primals)
+    return value, _without_saving_hooks()(pull)
+
+
+@contextlib.contextmanager
+def _without_saving_hooks() -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        while hooks := _autograd._top_saved_tensors_default_hooks(True):
+            _autograd._pop_saved_tensors_default_hooks()
+            restore.callback(_autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
 def _evaluate(call: Call, operands: Operands, options: Options) -> tuple[Array, ...]:
     if is_traced(operands) and not options.explain:
         from xkern._interop.torch_operator import OPERATOR, arguments
@@ -60,14 +76,14 @@ def _save(ctx: Any, call: Call, options: Options, operands: Operands, results: O
         ctx.save_for_forward(*saved)
 
 
-def _saved(ctx: Any) -> tuple[Operands, Operands]:
+def _split(call: Call, saved: Operands) -> tuple[Operands, Operands]:
     """The operands and results. Results that were not saved have only their shape and type."""
-    saved, count = _plain(ctx.saved_tensors), len(ctx.call.operands)
+    saved, count = _plain(saved), len(call.operands)
     if saved[count:]:
         return saved[:count], saved[count:]
     like = next(x for x in saved if x is not None)
-    shapes = ctx.call.result_shapes(None if x is None else x.shape for x in saved)
-    pairs = zip(shapes, ctx.call.result_dtypes, strict=True)
+    shapes = call.result_shapes(None if x is None else x.shape for x in saved)
+    pairs = zip(shapes, call.result_dtypes, strict=True)
     return saved, [LIBRARY.empty((), dtype, like).expand(shape) for shape, dtype in pairs]
 
 
@@ -87,14 +103,31 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
     if torch.compiler.is_dynamo_compiling():
         # A compiled function has called `backward` on a graph that was recorded eagerly.
         return torch.compiler.disable(_backward)(ctx, *cotangents)
-    operands, results = _saved(ctx)
-    needed = ctx.needs_input_grad[2:]
+    call, options, saved = ctx.call, ctx.options, ctx.saved_tensors
+    needed, rule = ctx.needs_input_grad[2:], call.primitive.derivative
+    if (
+        isinstance(rule, FusedRule)
+        and _are_ordinary(tensors := (*saved, *cotangents))
+        and (gradients := rule.directly(LIBRARY, call, tensors, needed, options))
+    ):
+        return None, None, *gradients
+    operands, results = _split(call, saved)
 
     def pull(seeds: Operands) -> Operands:
-        return pull_back(LIBRARY, ctx.call, operands, results, seeds, needed, ctx.options)
+        return pull_back(LIBRARY, call, operands, results, seeds, needed, options)
 
     with _without_autocast(results[0]):
         return None, None, *_over_legacy_batches(pull, _plain(cotangents))
+
+
+def _are_ordinary(tensors: Operands) -> bool:
+    """Whether they hold their own values, and nothing records or traces work on them."""
+    if LIBRARY.intercepts(tensors):
+        return False
+    for x in tensors:
+        if x is not None and (x._is_zerotensor() or not torch._C._has_storage(x)):
+            return False
+    return True
 
 
 def _over_legacy_batches(pull: Callable[[Operands], Operands], seeds: Operands) -> Operands:
@@ -132,11 +165,11 @@ def _jvp(ctx: Any, *tangents: Array | None) -> tuple[Array | None, ...]:
         )
     operands, results = (
         [None if x is None else forward_ad.unpack_dual(x, level=0).primal for x in part]
-        for part in _saved(ctx)
+        for part in _split(ctx.call, ctx.saved_tensors)
     )
     with _without_autocast(results[0]):
         pushed = push_forward(
-            LIBRARY, torch.func.vjp, ctx.call, operands, results, _plain(tangents[2:]), ctx.options
+            LIBRARY, vjp, ctx.call, operands, results, _plain(tangents[2:]), ctx.options
         )
     return tuple(pushed)
 
@@ -152,6 +185,23 @@ class Recorded(torch.autograd.Function):
 
     backward = staticmethod(_backward)
     jvp = staticmethod(_jvp)
+
+
+class _Finished(torch.autograd.Function):
+    """A call under reverse-mode autograd alone, whose kernel has been started already."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, described: tuple[Call, Options], results: Sequence[Array], *operands: Array
+    ) -> tuple[Array, ...]:
+        _save(ctx, *described, operands, results)
+        return tuple(results)
+
+    backward = staticmethod(_backward)
+
+
+# `Function.apply` adds only what concerns the transforms of `torch.func`.
+record = super(torch.autograd.Function, _Finished).apply
 
 
 class _Transformed(torch.autograd.Function):

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 from xkern._call import Composition, Cuts, Primitive
 from xkern._contract import Array, FrozenMap, Role
+from xkern._derivatives import Backward
 from xkern._primitives.scan_composition import compose
-from xkern._primitives.scan_derivative import first_derivative, second_derivative
+from xkern._primitives.scan_derivative import FirstDerivative, Gradients, second_derivative
 from xkern._primitives.scan_reference import reference
 
 _ROLES: dict[str, Role] = {"a": "parallel", "b": "parallel", "c": "parallel", "t": "carried"}
@@ -24,6 +25,19 @@ def _by_scans(inner: Composition, operands: Sequence[Array | None]) -> Sequence[
     return compose(SCAN, inner, operands)
 
 
+def _second_derivative(backward: Backward) -> Gradients:
+    return second_derivative(SCAN, backward)
+
+
+SCAN_BACKWARD = Primitive(
+    name="scan_backward",
+    roles=FrozenMap(_ROLES, s="whole"),
+    operand_axes=(_STEPS, _STEPS, _BATCH, _STEPS, _STEPS),
+    result_axes=((*_BATCH, "s"), _STEPS, _BATCH),
+    compose=_by_scans,
+    derivative=_second_derivative,
+)
+
 SCAN: Primitive = Primitive(
     name="scan",
     roles=FrozenMap(_ROLES),
@@ -31,32 +45,23 @@ SCAN: Primitive = Primitive(
     result_axes=(_STEPS,),
     reference=reference,
     cuts=lambda params: Cuts(state=2, reverse=params["reverse"]),
-    derivative=lambda backward: first_derivative(SCAN_BACKWARD, backward),
+    derivative=FirstDerivative(SCAN_BACKWARD),
 )
 
-SCAN_BACKWARD: Primitive = Primitive(
-    name="scan_backward",
-    roles=FrozenMap(_ROLES, s="whole"),
-    operand_axes=(*SCAN.operand_axes, _STEPS, _STEPS),
-    result_axes=((*_BATCH, "s"), _STEPS, _BATCH),
-    compose=_by_scans,
-    derivative=lambda backward: second_derivative(SCAN, backward),
-)
-
-RRNN: Primitive = Primitive(
-    name="rrnn",
+RRNN_BACKWARD = Primitive(
+    name="rrnn_backward",
     roles=FrozenMap(_ROLES, k="whole", q="whole"),
+    operand_axes=(_PACKED, _STATE, _BATCH, _LEVELS, _LEVELS, _STATE),
+    result_axes=(_PACKED, _STATE, _BATCH),
+    compose=_by_scans,
+    derivative=_second_derivative,
+)
+
+RRNN = Primitive(
+    name="rrnn",
+    roles=RRNN_BACKWARD.roles,
     operand_axes=(_PACKED, _STATE, _BATCH),
     result_axes=(_LEVELS, _STATE),
     compose=_by_scans,
-    derivative=lambda backward: first_derivative(RRNN_BACKWARD, backward),
-)
-
-RRNN_BACKWARD: Primitive = Primitive(
-    name="rrnn_backward",
-    roles=RRNN.roles,
-    operand_axes=(*RRNN.operand_axes, _LEVELS, *RRNN.result_axes),
-    result_axes=RRNN.operand_axes,
-    compose=_by_scans,
-    derivative=SCAN_BACKWARD.derivative,
+    derivative=FirstDerivative(RRNN_BACKWARD),
 )

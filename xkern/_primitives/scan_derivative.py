@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,29 +10,80 @@ from typing import Any
 
 from xkern._call import Call, Label, Labels, Primitive
 from xkern._contract import Array
-from xkern._derivatives import Backward, Labelled
-from xkern._dispatch import least_budget, run
+from xkern._derivatives import Backward, FusedRule, Labelled
+from xkern._dispatch import execute, least_budget, run
 from xkern._dtypes import FLOATS, ITEMSIZE
 from xkern._errors import BudgetError
+from xkern._interop.library import Library
 from xkern._ops.shapes import cached_by_shape
+from xkern._options import Options
 from xkern._primitives.scan_composition import Formulas
 
 Gradients = Sequence[Labelled | None]
 
 
-def first_derivative(fused: Primitive, backward: Backward) -> Gradients:
+class FirstDerivative(FusedRule):
     """Runs `fused`, which takes the operands, the states and the cotangents."""
-    library, options = backward.library, backward.options
-    # A compiler plans memory itself, and a streamed call's budget is not for the host.
-    if options.max_memory is None or not library.mutable or options.device:
-        return _fused(fused, backward)
-    if not all(library.concrete(x.array) for x in (*backward.operands, *backward.cotangents) if x):
-        return _fused(fused, backward)
-    try:
-        return _within_budget(fused, backward)
-    except BudgetError as error:
-        share = error.least
-    raise BudgetError(options.max_memory, fused.name, 2 * _least_share(fused, backward, share))
+
+    def __init__(self, fused: Primitive) -> None:
+        self._fused = fused
+
+    def __call__(self, backward: Backward) -> Gradients:
+        fused, library, options = self._fused, backward.library, backward.options
+        # A compiler plans memory itself, and a streamed call's budget is not for the host.
+        if options.max_memory is None or not library.mutable or options.device:
+            return _fused(fused, backward)
+        arrays = (x.array for x in (*backward.operands, *backward.cotangents) if x)
+        if not all(map(library.concrete, arrays)):
+            return _fused(fused, backward)
+        try:
+            return _within_budget(fused, backward)
+        except BudgetError as error:
+            share = error.least
+        raise BudgetError(options.max_memory, fused.name, 2 * _least_share(fused, backward, share))
+
+    def directly(
+        self,
+        library: Library,
+        call: Call,
+        arrays: Sequence[Array | None],
+        needed: tuple[bool, ...],
+        options: Options,
+    ) -> list[Array | None] | None:
+        if options.max_memory is not None:
+            return None
+        kinds = tuple([None if x is None else (x.shape, library.dtype(x)) for x in arrays[:3]])
+        seeded = tuple([x is not None for x in arrays[3 + len(call.results) :]])
+        found = _single_call(self._fused, call, kinds, seeded, needed)
+        if found is None:
+            return None
+        operands = [None if at is None else arrays[at] for at in found[1]]
+        results = execute(library, arrays[0], found[0], operands, options)
+        return [x if need else None for x, need in zip(results, needed, strict=True)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _single_call(
+    fused: Primitive,
+    call: Call,
+    kinds: Sequence[Any],
+    seeded: Sequence[bool],
+    needed: Sequence[bool],
+) -> tuple[Call, list[int | None]] | None:
+    """The fused call, if it gives the needed gradients as they are, and where its operands are."""
+    if not any(seeded) or _needs_precise_states(call):
+        return None
+    described, labels = _describe(fused, call, kinds, seeded, needed[0])
+    shapes = [kind and kind[0] for kind in kinds]
+    sizes = call.label_sizes(shapes) | dict(described.sizes)
+    for at in itertools.compress(range(3), needed):
+        shape = tuple(sizes[label] for label in described.results[at])
+        if (labels[at], shape, described.result_dtypes[at]) != (call.operands[at], *kinds[at]):
+            return None
+    first_seed = 3 + len(call.results)
+    places = (*range(4), *range(first_seed, first_seed + len(seeded)))
+    pairs = zip(places, described.operands, strict=True)
+    return described, [None if own is None else at for at, own in pairs]
 
 
 def _least_share(fused: Primitive, backward: Backward, share: int) -> int:
