@@ -243,6 +243,16 @@ def test_user_functions(device):
     np.testing.assert_array_equal(add(x, x[0].copy(), out=x, **keywords), expected)
 
 
+def test_a_users_derivative_streams_as_its_forward_call_did(device, uploads):
+    torch = pytest.importorskip("torch")
+    double = xkern.vectorize(lambda x: x + x)
+    double.defvjp(lambda cotangent, x: double(cotangent))
+    x = torch.ones(50, dtype=torch.float64, requires_grad=True)
+    double(x, device=device).backward(torch.arange(50.0, dtype=x.dtype))
+    assert x.grad.tolist() == list(range(0, 100, 2))
+    assert uploads == [50, 50]
+
+
 def test_a_left_fold_and_its_partial_results_are_cut_in_time(device):
     subtract = xkern.vectorize(lambda x, y: x - y)
     x, keywords = RNG.integers(0, 2**40, (40_001, 2)), {"device": device, "max_memory": 200_000}

@@ -127,8 +127,10 @@ def _rule(backward: Backward) -> Any:
 
 def _forward_options(backward: Backward) -> Any:
     given = backward.options
+    devices = [x.kind if x.ordinal < 0 else str(x) for x in given.device or ()]
     return options(
         backend=given.backend,
+        device=devices or None,
         max_memory=given.max_memory,
         compute_dtype=given.compute_dtype,
         stream=given.stream and given.stream.handle,
