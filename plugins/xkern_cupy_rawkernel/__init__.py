@@ -1,6 +1,6 @@
 """The `cupy-rawkernel` backend: CUDA C++ kernels for CuPy, torch and JAX arrays on a GPU."""
 
-from xkern.plugin import Backend, planners_in
+from xkern import plugin as _plugin
 
 
 def _why_unavailable() -> str | None:
@@ -9,11 +9,11 @@ def _why_unavailable() -> str | None:
     return why_unavailable()
 
 
-backend = Backend(
+backend = _plugin.Backend(
     name="cupy-rawkernel",
     contract=1,
     priority=50,
     devices=frozenset({"cuda"}),
-    planners=planners_in("xkern_cupy_rawkernel._planners"),
+    planners=_plugin.planners_in("xkern_cupy_rawkernel._planners"),
     probe=_why_unavailable,
 )

@@ -1,11 +1,11 @@
 """The `numba-cpu` backend: threaded SIMD kernels for host arrays of any library."""
 
-from xkern.plugin import Backend, planners_in
+from xkern import plugin as _plugin
 
-backend = Backend(
+backend = _plugin.Backend(
     name="numba-cpu",
     contract=1,
     priority=50,
     devices=frozenset({"cpu"}),
-    planners=planners_in("xkern_numba_cpu._planners"),
+    planners=_plugin.planners_in("xkern_numba_cpu._planners"),
 )

@@ -4,30 +4,30 @@ It computes tiles in torch, on any device. It also schedules host arrays through
 tile goes to the best backend there.
 """
 
-import importlib.util
+import importlib.util as _util
 
-from xkern.plugin import Backend, Decline, Plan, Spec, planners_in, streamed_plan
+from xkern import plugin as _plugin
 
 
 def _probe() -> str | None:
-    if importlib.util.find_spec("torch") is None:
+    if _util.find_spec("torch") is None:
         return "PyTorch is not installed; install xkern's `torch` extra"
     return None
 
 
-def _schedule(spec: Spec) -> Plan | Decline:
+def _schedule(spec: _plugin.Spec) -> _plugin.Plan | _plugin.Decline:
     if len({target.kind for target in spec.targets}) > 1:
-        return Decline("it does not share one call between the host and a GPU")
-    return streamed_plan(spec)
+        return _plugin.Decline("it does not share one call between the host and a GPU")
+    return _plugin.streamed_plan(spec)
 
 
-backend = Backend(
+backend = _plugin.Backend(
     name="torch-streamed",
     contract=1,
     priority=10,
     devices=None,
     namespaces=frozenset({"torch", "numpy"}),
-    planners=planners_in("xkern_torch_streamed._planners"),
+    planners=_plugin.planners_in("xkern_torch_streamed._planners"),
     scheduler=_schedule,
     probe=_probe,
     fallback=True,
