@@ -249,6 +249,3 @@ def planners_in(package: str) -> dict[str, str]:
         raise ModuleNotFoundError(f"{package!r} is not a package")
     names = [module.name for module in pkgutil.iter_modules(found.submodule_search_locations)]
     return {name: f"{package}.{name}:plan" for name in names if not name.startswith("_")}
-
-
-Params: TypeAlias = FrozenMap[Hashable]

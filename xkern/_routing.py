@@ -45,7 +45,7 @@ def prepare(
 ) -> Runner:
     """A runner for arrays with these layouts. Results are contiguous unless they are given."""
     check_backend(options)
-    targets = _targets(options, device)
+    targets = streaming_targets(options, device)
     shapes = [view and view.shape for view in operands]
     if results is None:
         results = list(map(View.contiguous, call.result_shapes(shapes), call.result_dtypes))
@@ -82,7 +82,7 @@ def prepare(
     return CopyingRunner(runner, library, copied) if any(copied) else runner
 
 
-def _targets(options: Options, device: Device) -> tuple[Device, ...]:
+def streaming_targets(options: Options, device: Device) -> tuple[Device, ...]:
     """The devices to stream through; none if the arrays are computed on where they are."""
     wanted = options.device or ()
     if all(d.kind == device.kind and d.ordinal in (-1, device.ordinal) for d in wanted):
@@ -103,7 +103,9 @@ def local_budget(library: Library, like: Array, options: Options) -> int | None:
     if options.max_memory is None or library.lazy:
         return None
     device = library.device(like)
-    return None if device.kind == "cpu" and _targets(options, device) else options.max_memory
+    return (
+        None if device.kind == "cpu" and streaming_targets(options, device) else options.max_memory
+    )
 
 
 def check_backend(options: Options) -> None:

@@ -8,7 +8,9 @@ def device(request, monkeypatch):
     """A device to stream through. The host stands in for a GPU, with plain copies for the bus."""
     pytest.importorskip("torch")
     if request.param == "cpu":
-        monkeypatch.setattr(_routing, "_targets", lambda options, device: options.device or ())
+        monkeypatch.setattr(
+            _routing, "streaming_targets", lambda options, device: options.device or ()
+        )
     _dispatch._runners.clear()
     yield request.param
     _dispatch._runners.clear()

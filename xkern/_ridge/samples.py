@@ -60,7 +60,7 @@ class Samples:
     def resident(self, centers: int, targets: int) -> Iterator[Samples]:
         """These points for many passes: on the one device named, if half its budget holds them."""
         given, library = resolve(self.options), self.library
-        devices = () if library.lazy else _routing._targets(given, library.device(self.x))
+        devices = () if library.lazy else _routing.streaming_targets(given, library.device(self.x))
         if len(devices) != 1 or importlib.util.find_spec("torch") is None:
             yield self
             return
