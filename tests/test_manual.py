@@ -35,6 +35,14 @@ def test_the_reference_and_the_support_table_are_current():
         assert (ROOT / "docs" / page).read_text() == make(), "run python docs/generate.py"
 
 
+def test_the_readme_and_the_source_name_only_pages_that_exist():
+    """Sphinx checks the links between the manual's own pages."""
+    files = [ROOT / "README.md", *ROOT.glob("xkern/**/*.py"), *ROOT.glob("plugins/**/*.py")]
+    named = {name for path in files for name in re.findall(r"docs/[\w/-]+\.\w+", path.read_text())}
+    assert len(named) > 10
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
 def test_the_published_figures_are_the_recorded_ones():
     assert report.PAGE.read_text() == report.page()
     recorded = {

@@ -1,6 +1,6 @@
 """Fills in a photograph from a quarter of its pixels by kernel ridge regression.
 
-The photograph is scikit-learn's `flower.jpg` (danielbuechele, CC BY 2.0).
+The photograph is scikit-learn's `flower.jpg`, by the Flickr user vultilion (CC BY 2.0).
 """
 
 import argparse
