@@ -1,5 +1,7 @@
 """Problems at the edge of the working type, and parts of a problem that carry no weight."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -25,16 +27,41 @@ def test_a_plan_lost_in_rounding_has_not_converged(cost):
         assert not xkern.barycenter(cost, pair, max_iter=100, **keywords).converged
 
 
+@pytest.mark.parametrize("n_iter", [None, 200])
+@pytest.mark.parametrize("backend", [None, "reference"])
+@pytest.mark.parametrize(
+    ("cost", "tol"),
+    [
+        (np.float32(COST + 300), 1e-5),
+        (xkern.PointCloud(POINTS, POINTS + 17), 1e-5),
+        (xkern.PointCloud(POINTS, POINTS + 120), None),
+    ],
+    ids=["array", "cloud", "far cloud"],
+)
+def test_a_tolerance_below_the_rounding_is_not_met(cost, tol, backend, n_iter):
+    """Iterations come to rest there, with a true error some hundred times what they measure."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        t = xkern.sinkhorn(
+            cost, *np.float32(PAIR), eps=0.01, tol=tol, max_iter=200, n_iter=n_iter, backend=backend
+        )
+    assert not t.converged
+    assert n_iter or (t.error > (tol or 0.1) and caught[0].category is xkern.ConvergenceWarning)
+
+
+@pytest.mark.parametrize("n_iter", [None, 3])
 @pytest.mark.parametrize("rho", [None, 1.0, 0.05])
-def test_the_divergence_of_large_masses(rho):
-    a, b = PAIR * [[1e8], [1e8 if rho is None else 2e8]]
+def test_the_divergence_of_large_masses(rho, n_iter):
+    """Beside light problems in one batch."""
+    masses = [[1e8, 1, 3e4]] * 2 if rho is None else [[1e8, 1, 2], [2e8, 1, 1e7]]
+    a, b = PAIR[:, None] * np.array(masses)[..., None]
     keywords = {"eps": 0.05, "rho": rho}
     across, first, second = (
-        xkern.sinkhorn(COST, x, y, n_iter=3000, **keywords).value
+        xkern.sinkhorn(COST, x, y, n_iter=n_iter or 3000, **keywords).value
         for x, y in ((a, b), (a, a), (b, b))
     )
-    expected = across - first / 2 - second / 2 + 0.05 / 2 * (a.sum() - b.sum()) ** 2
-    found = xkern.sinkhorn_divergence(*map(np.float32, (COST, a, b)), **keywords)
+    expected = across - first / 2 - second / 2 + 0.05 / 2 * (a.sum(-1) - b.sum(-1)) ** 2
+    found = xkern.sinkhorn_divergence(*map(np.float32, (COST, a, b)), n_iter=n_iter, **keywords)
     np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 

@@ -9,6 +9,7 @@ from xkern._contract import Array
 from xkern._entry import enter
 from xkern._options import OptionKeywords
 from xkern._transport import barycenter as _barycenter
+from xkern._transport import divergence as _divergence
 from xkern._transport import sinkhorn as _sinkhorn
 from xkern._transport.arguments import Stopping
 from xkern._transport.barycenter import Barycenter
@@ -80,7 +81,7 @@ def sinkhorn_divergence(
     each set of points and itself. An array must be a symmetric cost on one support.
     """
     stopping = Stopping(tol, max_iter, n_iter)
-    return enter(_sinkhorn.divergence, options, cost, a, b, eps, rho, stopping, out)
+    return enter(_divergence.solve, options, cost, a, b, eps, rho, stopping, out)
 
 
 def barycenter(

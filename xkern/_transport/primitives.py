@@ -17,7 +17,7 @@ from xkern._transport.composition import composed, run_flat
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
 from xkern._transport.derivative import PROBLEM_AXES, derivative
-from xkern._transport.problem import UNRESOLVED, Problem, Solution, masked
+from xkern._transport.problem import Problem, Solution, masked
 from xkern._transport.schedule import BLOCK, Arrays
 
 _SOLUTION_AXES = (("g", "n"), ("g", "m"), ("g",), ("g",))
@@ -112,16 +112,12 @@ def _solve(
     if params["symmetric"]:
         start = (problem.symmetric_guess(_SYMMETRIC_STEPS),) * 2
     zeros = context.full((batch,), 0.0)
-    (f, g, value, error), converged, count = schedule.solve(
+    results, converged, count = schedule.solve(
         iteration,
         start,
         (*start, zeros, zeros),
         warm=params["symmetric"] or problem.f is not None,
         **{name: params[name] for name in ("tol", "floor", "max_iter")},
     )
-    rounding = problem.rounding(f, g)
-    noise = rounding > UNRESOLVED
-    results = f, g, value, xp.where(noise, xp.maximum(error, rounding), error)
-    converged = converged & ~noise
     valid = xp.broadcast_to(~xp.isnan(iteration.spread), (batch,))
     return [*masked(context, valid, results), converged, xp.broadcast_to(count, (batch,))]

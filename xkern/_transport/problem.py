@@ -15,8 +15,15 @@ from xkern._transport.cost import Cost
 
 LOOSEST_TOLERANCE = 0.1
 """The rounding floor raises no tolerance beyond this."""
-UNRESOLVED = 0.25
-"""Rounding of the exponents from which a plan is noise, however small its error comes out."""
+
+
+def most_rounding(kind: type[Cost], tol: float, floor: bool) -> float:
+    """The rounding of the exponents beyond which an error within the tolerance proves nothing.
+
+    An iteration can come to rest on its own rounding, where it measures no error at all. The true
+    error is then about half of the rounding, and more where costs are themselves computed.
+    """
+    return (4.0 if kind.exact else 1.6) * (1 / 16 if floor else tol)
 
 
 class Solution(NamedTuple):

@@ -17,7 +17,14 @@ from xkern._contract import Array
 from xkern._transport import schedule
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
-from xkern._transport.problem import LOOSEST_TOLERANCE, UNRESOLVED, Side, at_least, at_most, masked
+from xkern._transport.problem import (
+    LOOSEST_TOLERANCE,
+    Side,
+    at_least,
+    at_most,
+    masked,
+    most_rounding,
+)
 from xkern._transport.schedule import BLOCK, Arrays
 
 
@@ -74,6 +81,7 @@ class Projections(schedule.Iteration):
         least, greatest = (xp.reshape(x, (-1,)) for x in self.cost.bounds())
         self.spread, self._size = greatest - least, xp.maximum(xp.abs(least), xp.abs(greatest))
         self._offset = xp.abs(least)
+        self._most_rounding = most_rounding(type(self.cost), params["tol"], params["floor"])
         y, c = (context.full((batch, *axes, m), 0.0) for axes in (self.weights.shape[1:], ()))
         state = _Iterate(y, c, y, c)
         if steps is None:
@@ -157,7 +165,7 @@ class Projections(schedule.Iteration):
         error = distance(self.side.marginal(x, self.cost.log_apply(psi, eps)), self.histograms)
         error = error + distance(xp.exp(psi + columns), barycenter[:, None, :])
         rounding = context.precision * context.dot(self.histograms, xp.abs(x))
-        error = xp.where(rounding > UNRESOLVED, xp.maximum(error, rounding), error)
+        error = xp.where(rounding > self._most_rounding, xp.maximum(error, rounding), error)
         # A histogram without weight need not be able to reach the barycenter.
         excused = (self.weights == 0) & (rounding == math.inf)
         error = xp.max(context.where(excused, 0.0, error), axis=-1)

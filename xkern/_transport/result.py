@@ -18,7 +18,7 @@ from xkern._options import Options
 from xkern._transport.arguments import finished
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
-from xkern._transport.problem import UNRESOLVED, Kernel, Problem, Side, at_least
+from xkern._transport.problem import Kernel, Problem, Side, at_least, most_rounding
 
 
 class Setting(NamedTuple):
@@ -194,7 +194,8 @@ def _converged(options: Options, t: Transport) -> Array:
         if t._setting.floor:
             floor = p.problem.floor(p.f, p.g, p.eps, p.problem.cost.bounds())
             tolerance = at_least(p.context, floor, t._setting.tol)
-        sound = p.xp.isfinite(p.value) & ~(p.problem.rounding(p.f, p.g) > UNRESOLVED)
+        limit = most_rounding(t._setting.kind, t._setting.tol, t._setting.floor)
+        sound = p.xp.isfinite(p.value) & ~(p.problem.rounding(p.f, p.g) > limit)
         return finished(p.args, p.context, (error <= tolerance) & sound, "bool")
 
 

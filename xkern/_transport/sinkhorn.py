@@ -1,4 +1,4 @@
-"""The bodies of `sinkhorn` and `sinkhorn_divergence`."""
+"""The body of `sinkhorn`."""
 
 from __future__ import annotations
 
@@ -12,28 +12,26 @@ from xkern._call import Shape
 from xkern._contract import Array
 from xkern._ops.shapes import broadcast_batches
 from xkern._options import Options
-from xkern._output import Output
 from xkern._transport.arguments import (
     Inputs,
     Stopping,
     check_length,
     collect,
     explain_failure,
+    finished,
     penalties,
-    require_symmetry,
     run_solver,
     warn_unconverged,
 )
 from xkern._transport.primitives import primitives
+from xkern._transport.problem import Problem, most_rounding
 from xkern._transport.result import Setting, Transport, register_with_jax
 
 _RHOS = ("rho_a", "rho_b")
-_INIT = ("init[0]", "init[1]")
-_HEAVY = 1024
-"""The mass from which a divergence is solved at a smaller scale."""
+INIT = ("init[0]", "init[1]")
 
 
-class _Outcome(NamedTuple):
+class Outcome(NamedTuple):
     f: Array
     g: Array
     value: Array
@@ -45,12 +43,12 @@ class _Outcome(NamedTuple):
 def solve(
     options: Options, cost: Any, a: Any, b: Any, eps: Any, rho: Any, init: Any, stopping: Stopping
 ) -> Transport:
-    inputs = _collect(options, cost, a, b, eps, penalties(rho), init, stopping)
+    inputs = collect_problems(options, cost, a, b, eps, penalties(rho), init, stopping)
     args, context, library, given = inputs.args, inputs.context, inputs.args.library, inputs.others
-    outcome, n_iter = _run(inputs, stopping), stopping.n_iter
+    outcome, n_iter = run_problems(inputs, stopping), stopping.n_iter
     if n_iter is None:
         with context.computing():
-            n_iter = _review("sinkhorn", inputs, [outcome])
+            n_iter = review("sinkhorn", inputs, [outcome])
     held = [*inputs.arrays, given["a"], given["b"], outcome.f, outcome.g]
     held += [given[name] for name in ("eps", *_RHOS)]
     if not context.tracks(outcome.f):
@@ -65,7 +63,7 @@ def solve(
         inputs.result(outcome.g),
         inputs.result(library.detach(outcome.error)),
         n_iter,
-        None if outcome.converged is None else args.restore(outcome.converged),
+        None if outcome.converged is None else finished(args, context, outcome.converged, "bool"),
         tuple([None if x is None else args.restore(x) for x in held]),
         Setting(
             inputs.kind,
@@ -78,67 +76,7 @@ def solve(
     )
 
 
-def divergence(
-    options: Options, cost: Any, a: Any, b: Any, eps: Any, rho: Any, stopping: Stopping, out: Any
-) -> Array:
-    rhos = penalties(rho)
-    first, second = rhos.values()
-    if first is not second and not (isinstance(first, int | float) and first == second):
-        raise ValueError(f"rho is {rho!r}; expected one number, as a divergence is symmetric")
-    inputs = _collect(options, cost, a, b, eps, rhos, None, stopping)
-    args, context = inputs.args, inputs.context
-    output = None if out is None else Output(args, out, _batch(inputs), args.dtype)
-    with context.computing():
-        result = _divergence(inputs, stopping)
-        if output is None:
-            return inputs.result(result)
-        return output.assign(context.cast(result, args.dtype))
-
-
-def _divergence(inputs: Inputs, stopping: Stopping) -> Array:
-    """Each value holds `eps·Σa·Σb`, whose rounding would swamp the divergence of large masses.
-
-    Scaling both weights by k scales the divergence by a power of k, so such masses are divided.
-    """
-    context, xp, given = inputs.context, inputs.context.xp, inputs.others
-    require_symmetry(inputs, stopping, "a divergence")
-    a, b, eps, rho = (given[name] for name in ("a", "b", "eps", "rho_a"))
-    # Unbalanced iterates, unlike their limit, do not scale.
-    scales = rho is None or stopping.n_iter is None
-    if a is None or b is None or not scales or math.prod(_batch(inputs)) == 0:
-        return _three_solves(inputs, inputs, stopping)
-    mass = context.library.detach(xp.min(xp.sum(a, axis=-1) + xp.sum(b, axis=-1))) / 2
-    scale = context.where((mass > _HEAVY) & (mass < math.inf), mass, 1.0)
-    light = inputs._replace(others=given | {"a": a / scale, "b": b / scale})
-    factor = scale if rho is None else scale * xp.exp(xp.log(scale) * eps / (eps + 2 * rho))
-    return factor * _three_solves(light, inputs, stopping)
-
-
-def _three_solves(inputs: Inputs, original: Inputs, stopping: Stopping) -> Array:
-    """The divergence of `inputs`. An error message describes `original`."""
-    context, xp, given = inputs.context, inputs.context.xp, inputs.others
-    outcomes = [_run(inputs, stopping)]
-    a, b = (
-        context.full((n,), 1 / n) if given[name] is None else given[name]
-        for name, n in zip("ab", inputs.sizes, strict=True)
-    )
-    for own, weights, n in zip(inputs.cost().self_costs(), (a, b), inputs.sizes, strict=True):
-        others = given | {"a": weights, "b": weights}
-        alone = inputs._replace(arrays=own.arrays, others=others, sizes=(n, n))
-        outcomes.append(_run(alone, stopping, symmetric=True))
-    if stopping.n_iter is None:
-        _review("sinkhorn_divergence", original, outcomes)
-    across, first, second = (outcome.value for outcome in outcomes)
-    mass_a, mass_b, eps = xp.sum(a, axis=-1), xp.sum(b, axis=-1), given["eps"]
-    if given["rho_a"] is not None:
-        return across - first / 2 - second / 2 + eps / 2 * (mass_a - mass_b) ** 2
-    # The value that b would have had with the mass of a, without a solve for each such mass.
-    ratio = mass_a / mass_b
-    second = ratio * second + eps * mass_a * (mass_a - mass_b - xp.log(ratio))
-    return across - first / 2 - second / 2
-
-
-def _collect(
+def collect_problems(
     options: Options,
     cost: Any,
     a: Any,
@@ -153,10 +91,10 @@ def _collect(
         not isinstance(init, tuple | list) or len(init) != 2 or any(x is None for x in init)
     ):
         raise TypeError(f"init is a {type(init).__name__}; expected a pair of potentials (f, g)")
-    start = dict(zip(_INIT, init or (None, None), strict=True))
+    start = dict(zip(INIT, init or (None, None), strict=True))
     inputs = collect(options, cost, {"a": a, "b": b, "eps": eps, **rhos, **start}, "ab")
     given, (n, m) = inputs.others, inputs.sizes
-    for names, length, axis in ((("a", _INIT[0]), n, "n"), (("b", _INIT[1]), m, "m")):
+    for names, length, axis in ((("a", INIT[0]), n, "n"), (("b", INIT[1]), m, "m")):
         for name in names:
             if given[name] is not None:
                 check_length(name, given[name], length, f"the cost is {n} × {m}", axis)
@@ -167,25 +105,48 @@ def _collect(
     return inputs
 
 
-def _batch(inputs: Inputs) -> Shape:
-    vectors = {name: inputs.others[name] for name in ("a", "b", *_INIT)}
+def batch_of(inputs: Inputs) -> Shape:
+    vectors = {name: inputs.others[name] for name in ("a", "b", *INIT)}
     batches = {name: tuple(x.shape[:-1]) for name, x in vectors.items() if x is not None}
     return broadcast_batches(inputs.cost_batches() | batches)
 
 
-def _run(inputs: Inputs, stopping: Stopping, symmetric: bool = False) -> _Outcome:
-    given, context, batch = inputs.others, inputs.context, _batch(inputs)
+def run_problems(inputs: Inputs, stopping: Stopping, symmetric: bool = False) -> Outcome:
+    given, context, batch = inputs.others, inputs.context, batch_of(inputs)
     operands = [
         *inputs.arrays,
-        *(_along(inputs, batch, given[name]) for name in ("a", "b", *_INIT)),
+        *(_along(inputs, batch, given[name]) for name in ("a", "b", *INIT)),
         *(given[name] for name in ("eps", *_RHOS)),
     ]
     found, params = primitives(inputs.kind), {"slack": inputs.slack}
     if stopping.n_iter is not None:
         params["steps"] = int(stopping.n_iter)
-        return _Outcome(*run_solver(inputs, found.steps, [*operands, None], batch, (), params))
+        return Outcome(*run_solver(inputs, found.steps, [*operands, None], batch, (), params))
     params |= stopping.params(context.working) | {"symmetric": symmetric}
-    return _Outcome(*run_solver(inputs, found.solve, operands, batch, ("bool", "int32"), params))
+    outcome = Outcome(*run_solver(inputs, found.solve, operands, batch, ("bool", "int32"), params))
+    with context.computing():
+        return _vouched(inputs, outcome, most_rounding(inputs.kind, params["tol"], params["floor"]))
+
+
+def _vouched(inputs: Inputs, outcome: Outcome, limit: float) -> Outcome:
+    """Where the exponents' rounding exceeds `limit`, it is the error, whatever a solver found."""
+    context, xp, library = inputs.context, inputs.context.xp, inputs.context.library
+    f, g, eps = map(library.detach, (outcome.f, outcome.g, inputs.others["eps"]))
+    if math.prod(outcome.value.shape) == 0:
+        return outcome
+    balanced = all(inputs.others[rho] is None for rho in _RHOS)
+    readable = balanced and library.concrete(f)
+    if readable and context.precision * (xp.max(xp.abs(f)) + xp.max(xp.abs(g))) <= limit * eps:
+        return outcome
+    given = [inputs.others[name] for name in ("a", "b", *_RHOS)]
+    a, b, *rhos = (None if x is None else library.detach(x) for x in given)
+    problem = Problem(inputs.constant_cost(), (1, *inputs.sizes), (a, b, f, g, eps, *rhos))
+    rounding = xp.reshape(problem.rounding(f, g), tuple(outcome.value.shape))
+    error = library.detach(outcome.error)
+    return outcome._replace(
+        error=xp.where(rounding > limit, xp.maximum(error, rounding), error),
+        converged=outcome.converged & ~(rounding > limit),
+    )
 
 
 def _along(inputs: Inputs, batch: Shape, x: Array | None) -> Array | None:
@@ -199,7 +160,7 @@ def _along(inputs: Inputs, batch: Shape, x: Array | None) -> Array | None:
     return xp.reshape(xp.reshape(xp.broadcast_to(x, shape), (math.prod(shape),)), shape)
 
 
-def _review(name: str, inputs: Inputs, outcomes: Sequence[_Outcome]) -> Any:
+def review(name: str, inputs: Inputs, outcomes: Sequence[Outcome]) -> Any:
     """The count of iterations. Raises or warns if a problem was not solved, where it may."""
     context, xp = inputs.context, inputs.context.xp
     if math.prod(outcomes[0].value.shape) == 0:
