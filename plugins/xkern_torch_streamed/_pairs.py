@@ -28,8 +28,6 @@ _RUN = 64
 
 
 def plan(spec: Spec) -> ArrayPlan | Decline:
-    if spec.device.kind == "mps" and spec.working == "float64":
-        return Decline("the device has no float64")
     function = spec.params["function"]
     if function and spec.device.kind != "cpu" and not is_arithmetic(function):
         return Decline("off the CPU, it takes a kernel's function only if that is plain arithmetic")

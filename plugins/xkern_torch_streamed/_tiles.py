@@ -17,6 +17,8 @@ def plan_tiles(spec: Spec, build: Callable[[Spec], TileKernel]) -> ArrayPlan | D
     """A tiled plan from a kernel that takes tensors and gives tensors of the results' types."""
     if spec.device.kind == "meta":
         return Decline("meta tensors hold no values")
+    if spec.device.kind == "mps" and spec.working == "float64":
+        return Decline("the device has no float64")
     kernel = build(spec)
     if spec.namespace == "torch":
         return tiled_plan(spec, kernel)
