@@ -1,11 +1,19 @@
-"""Times xkern beside its peers. A module `rows_*.py` in this folder lists its rows in `ROWS`."""
+"""Times xkern beside its peers.
 
+A module `rows_*.py` in this folder lists its rows in `ROWS`. It may also have `BESIDE(device)`,
+which gives cases of other shapes, types and layouts, in which xkern should lose to no peer.
+"""
+
+import importlib
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
+
+BESIDE_PREFIXES = {"cpu": "cpu-", "cuda": "gpu-"}
 
 
 @dataclass
@@ -45,6 +53,16 @@ class Row:
 def natural_order(name):
     """A key that sorts G2 before G10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(4), name)
+
+
+def all_rows():
+    rows = []
+    for path in Path(__file__).parent.glob("rows_*.py"):
+        module = importlib.import_module(f"benchmarks.{path.stem}")
+        rows += module.ROWS
+        for device, prefix in BESIDE_PREFIXES.items() if hasattr(module, "BESIDE") else ():
+            rows += (replace(row, name=prefix + row.name) for row in module.BESIDE(device))
+    return sorted(rows, key=lambda row: natural_order(row.name))
 
 
 def synchronised(call, device):
@@ -105,6 +123,8 @@ def run_row(row, seconds, skipped=lambda name: False):
         for name, setup in contest.peers.items()
         if not skipped(name)
     }
+    if left_out := [name for name in contest.peers if skipped(name)]:
+        record["left_out"] = left_out
     if contest.floors:
         record["floors"] = {name: rival(setup, None) for name, setup in contest.floors.items()}
     timed = {name: peer["median"] for name, peer in record["peers"].items() if "median" in peer}

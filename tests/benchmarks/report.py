@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from benchmarks.harness import natural_order
+from benchmarks.harness import BESIDE_PREFIXES, all_rows, natural_order
 
 RESULTS = Path(__file__).resolve().parent / "results"
 PAGE = RESULTS.parents[2] / "docs" / "performance.md"
@@ -24,13 +24,13 @@ Inputs are standard normal. Shapes of `exp_matmul` are (batch, n, m); "wide" dra
 ```sh
 pip install ".[benchmarks]"
 python tests/benchmarks/run.py               # lists the rows
-python tests/benchmarks/run.py C1 'G*' --record
+python tests/benchmarks/run.py 'C*' 'cpu-*' --record
+python tests/benchmarks/run.py 'G*' 'gpu-*' --record
 ```
 
 `--record` updates this machine's file in `tests/benchmarks/results`, which has quartiles too, and
-generates this page. It lists only rows that have been recorded. C5 and C5-digits-1e-2 were run with
-`--quick`, which leaves out their slowest peers. The CPU is a virtual machine, on which a row's
-ratio can move by a third between runs.
+generates this page. `--quick` leaves out the slowest peers, which are then listed as not timed. The
+two-core CPU is a virtual machine, on which a row's ratio can move by a third between runs.
 
 ![Each row's ratio to the fastest peer, with its target](performance.png)
 """
@@ -40,8 +40,13 @@ def machines():
     return [json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))]
 
 
-def rows_of(machine):
-    return sorted(machine["rows"].items(), key=lambda pair: natural_order(pair[0]))
+def rows_of(machine, beside=False):
+    rows = [pair for pair in machine["rows"].items() if is_beside(pair[0]) == beside]
+    return sorted(rows, key=lambda pair: natural_order(pair[0]))
+
+
+def is_beside(name):
+    return name.startswith(tuple(BESIDE_PREFIXES.values()))
 
 
 def times(contenders):
@@ -51,34 +56,56 @@ def times(contenders):
     )
 
 
-def line(name, record):
+def cells(name, record):
     ratio = f"{record['ratio']:g}×" if "ratio" in record else "no peer"
     if record.get("ratio", record["target"]) < record["target"]:
         ratio = f"**{ratio}**"
     ours = f"{record['xkern']['median']:,g}"
     if "gb_per_s" in record:
         ours += f" ({record['gb_per_s']:,.0f} GB/s)"
-    others = times(record["peers"]), times(record.get("floors", {}))
-    cells = name, record["case"], ratio, f"{record['target']:g}×", ours, *others
-    return f"| {' | '.join(cells)} |"
+    peers = times(record["peers"])
+    if "left_out" in record:
+        peers += f"; not timed: {', '.join(record['left_out'])}"
+    found = {
+        "row": name,
+        "case": record["case"],
+        "ratio": ratio,
+        "target": f"{record['target']:g}×",
+    }
+    return found | {"xkern": ours, "peers": peers, "for scale": times(record.get("floors", {}))}
+
+
+def table(rows, columns):
+    lines = [columns, ["---"] * len(columns), *([row[name] for name in columns] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def section(machine):
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    yield f"## {machine['hardware']}\n\nWith {versions}.\n"
+    rows = rows_of(machine)
+    if timed := [cells(name, record) for name, record in rows if "xkern" in record]:
+        yield table(timed, list(timed[0]))
+    if others := [{"row": name} | record for name, record in rows if "outcome" in record]:
+        yield table(others, ["row", "case", "outcome"])
+    if beside := [cells(*pair) for pair in rows_of(machine, beside=True)]:
+        yield "Other shapes, types and layouts, in which xkern should lose by no more than 10%:\n"
+        yield table(beside, ["row", "case", "ratio", "xkern", "peers"])
+
+
+def unrecorded():
+    recorded = {name for machine in machines() for name in machine["rows"]}
+    names = [row.name for row in all_rows() if row.name not in recorded]
+    families = dict.fromkeys(
+        "-".join([*n.split("-")[:2], "*"]) if is_beside(n) else n for n in names
+    )
+    if families:
+        yield f"## Not measured\n\nNo run is recorded of {', '.join(f'`{n}`' for n in families)}.\n"
 
 
 def page():
-    parts = [METHOD]
-    for machine in machines():
-        versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-        parts += [
-            f"## {machine['hardware']}\n\nWith {versions}.\n",
-            "| row | case | ratio | target | xkern | peers | for scale |\n" + "|---" * 7 + "|",
-            *(line(name, record) for name, record in rows_of(machine) if "xkern" in record),
-            "",
-            *(
-                f"{name}: {record['case']}. {record['outcome']}.\n"
-                for name, record in rows_of(machine)
-                if "outcome" in record
-            ),
-        ]
-    return "\n".join(parts)
+    sections = (part for machine in machines() for part in section(machine))
+    return "\n".join([METHOD, *sections, *unrecorded()])
 
 
 def plot(path):

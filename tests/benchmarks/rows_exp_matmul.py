@@ -9,17 +9,20 @@ import xkern
 from benchmarks.harness import Contest, Row
 
 
-def inputs(shape, device, wide=False):
+def inputs(shape, device, wide=False, dtype="float32", layout="shared"):
     """Torch tensors a, c, d and u. If `wide`, exponents span 10⁴ and each row's largest is 0."""
     import torch
 
     batch, n, m = shape
     keywords = {"generator": torch.Generator(device).manual_seed(0), "device": device}
-    a, c, d, u = (torch.randn(s, **keywords) for s in [(n, m), (batch, m), (batch, n), (batch, m)])
+    shapes = [shape if layout == "per-problem" else (n, m), (batch, m), (batch, n), (batch, m)]
+    a, c, d, u = (torch.randn(s, **keywords) for s in shapes)
     if wide:
         a, c = (1e4 * torch.rand(x.shape, **keywords) for x in (a, c))
         d = torch.stack([-(row - a).amax(-1) for row in c])
-    return a, c, d, u
+    if layout == "transposed":
+        a = a.T.contiguous().T
+    return tuple(x.to(getattr(torch, dtype)) for x in (a, c, d, u))
 
 
 def formula(xp, a, c, d, u):
@@ -37,14 +40,17 @@ def verifier(tensors, slack=1):
     import torch
 
     a, c, d, u = tensors
+    a = a.expand(len(c), *a.shape[-2:])
+    eps, rounding = min(torch.finfo(a.dtype).eps, 2.0**-23), torch.finfo(a.dtype).eps / 2
 
     def verify(result):
         result = torch.tensor(to_numpy(result), device=a.device)
         for b in np.unique(np.linspace(0, len(c) - 1, 16).astype(int)):
-            for rows in torch.arange(len(a), device=a.device).split(1024):
-                parts = -a[rows].double(), c[b].double(), d[b, rows, None].double()
+            for rows in torch.arange(d.shape[1], device=a.device).split(1 + 2**22 // c.shape[1]):
+                parts = -a[b, rows].double(), c[b].double(), d[b, rows, None].double()
                 terms = sum(parts).exp() * u[b]
-                bound = 8 * 2.0**-23 * (terms.abs() * (8 + sum(map(abs, parts)))).sum(-1)
+                bound = 8 * eps * (terms.abs() * (8 + sum(map(abs, parts)))).sum(-1)
+                bound += rounding * terms.sum(-1).abs()
                 error = (result[b, rows] - terms.sum(-1)).abs()
                 assert (error <= slack * bound).all(), f"{(error / bound).max():.3g} of the bound"
 
@@ -63,9 +69,12 @@ def jax_jit(tensors):
     import jax
 
     device = jax.devices(tensors[0].device.type)[0]
-    arrays = [jax.device_put(to_numpy(x), device) for x in tensors]
+    with jax.enable_x64():
+        arrays = [jax.device_put(to_numpy(x), device) for x in tensors]
     compiled = jax.jit(functools.partial(formula, jax.numpy))
-    return lambda: compiled(*arrays)
+    return functools.partial(
+        jax.enable_x64()(compiled) if arrays[0].itemsize == 8 else compiled, *arrays
+    )
 
 
 def numba_loop(tensors):
@@ -126,6 +135,30 @@ def contest(shape, device, wide=False, backend=None):
     )
 
 
+def cublas_contest(shape):
+    """Against one float32 product of the same size, which takes no exponential at all."""
+    tensors = a, c, _, _ = inputs(shape, "cuda")
+    peers = {"float32 cuBLAS": lambda: lambda: c @ a.T}
+    return Contest(lambda: xkern.exp_matmul(*tensors), verifier(tensors), peers)
+
+
+def beside_contest(shape, device, library="torch", **kind):
+    tensors = arrays = inputs(shape, device, **kind)
+    if device == "cpu":
+        arrays = [x.numpy() for x in tensors]
+    elif library == "cupy":
+        import cupy
+
+        arrays = [cupy.from_dlpack(x) for x in tensors]
+    peers = {"torch.compile": torch_compile, "jax.jit": jax_jit}
+    return Contest(
+        lambda: xkern.exp_matmul(*arrays),
+        verifier(tensors),
+        {name: functools.partial(peer, tensors) for name, peer in peers.items()},
+        verify_peer=verifier(tensors, slack=10),
+    )
+
+
 def tiny_contest():
     tensors = inputs((1, 4, 4), "cpu")
     arrays = [x.numpy() for x in tensors]
@@ -148,7 +181,44 @@ ROWS = [
     Row("C-tiny", "exp_matmul (1, 4, 4)", "cpu", 0.333, tiny_contest),
     row("G1", (1024, 4096, 4096), 15),
     row("G1-numba-cuda", (1024, 4096, 4096), 15, backend="numba-cuda"),
+    Row(
+        "G1-cublas",
+        "G1, against a bare matrix product",
+        "cuda",
+        1.5,
+        functools.partial(cublas_contest, (1024, 4096, 4096)),
+    ),
     row("G2", (100, 200, 300), 1.1),
     row("G3", (1, 16384, 16384), 1),
     row("G4", (1024, 4096, 4096), 2, wide=True),
 ]
+
+
+def BESIDE(device):
+    n, many = (8192, 16) if device == "cuda" else (2048, 1)
+    cases = {
+        **{f"batch-{batch}": ((batch, n, n), {}) for batch in (2, 4, 8, 64)},
+        "odd": ((7, 301 * many, 1013), {}),
+        "tall": ((1, 1_000_000 * many, 3), {}),
+        "flat": ((1, 3, 1_000_000 * many), {}),
+        "many-tiny": ((100_000 * many, 4, 4), {}),
+        "per-problem": ((16 * many, 512, 512), {"layout": "per-problem"}),
+        "per-problem-small": ((10_000 * many, 16, 16), {"layout": "per-problem"}),
+        "per-problem-tiny": ((100_000 * many, 4, 4), {"layout": "per-problem"}),
+        "transposed": ((1, n, n), {"layout": "transposed"}),
+        "wide": ((4, n, n), {"wide": True}),
+        "float64": ((1, n, n), {"dtype": "float64"}),
+        "float16": ((1, n, n), {"dtype": "float16"}),
+    }
+    if device == "cuda":
+        cases["cupy"] = (100, 200, 300), {"library": "cupy"}
+    return [
+        Row(
+            f"exp-{name}",
+            ", ".join([f"exp_matmul {shape}", *(k if v is True else v for k, v in kind.items())]),
+            device,
+            0.9,
+            functools.partial(beside_contest, shape, device, **kind),
+        )
+        for name, (shape, kind) in cases.items()
+    ]

@@ -3,7 +3,6 @@
 import argparse
 import datetime
 import fnmatch
-import importlib
 import importlib.metadata
 import json
 import os
@@ -21,17 +20,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 sys.path.insert(0, str(FOLDER.parent))
 
 from benchmarks import report  # noqa: E402
-from benchmarks.harness import natural_order, run_row  # noqa: E402
+from benchmarks.harness import all_rows, run_row  # noqa: E402
 from xkern._interop.streams import device_names  # noqa: E402
 from xkern._options import usable_cores  # noqa: E402
 
 LIBRARIES = ("numpy", "numba", "numba-cuda", "torch", "jax", "cupy-cuda13x", "pot", "pykeops")
-
-
-def all_rows():
-    modules = [importlib.import_module(f"benchmarks.{p.stem}") for p in FOLDER.glob("rows_*.py")]
-    rows = [row for module in modules for row in module.ROWS]
-    return sorted(rows, key=lambda row: natural_order(row.name))
 
 
 def hardware(device):
@@ -85,7 +78,7 @@ def main():
     args = parser.parse_args()
     rows = all_rows()
     if not args.names:
-        print("\n".join(f"{row.name:16} {row.case}" for row in rows))
+        print("\n".join(f"{row.name:28} {row.case}" for row in rows))
     for name in args.names:
         if not fnmatch.filter([row.name for row in rows], name):
             parser.error(f"no row is named {name}")
