@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +31,9 @@ _LEAST_ELEMENTS = 1 << 11
 # Two threads that first touch one huge page both clear it, so tasks span several.
 _MOST_ELEMENTS = 1 << 21
 _TASKS_PER_THREAD = 8
+# Ctrl-C is seen only between tasks, and a user's function may take any time. So a long call starts
+# with a sample, and cuts the rest by its time. The cuts change no result.
+_SAMPLE_ELEMENTS, _LEAST_SAMPLES_PER_TASK, _TASK_SECONDS = 1 << 13, 8, 0.1
 
 
 @functools.cache
@@ -36,9 +41,10 @@ def _parameters(arrays: int, rank: int, details: int) -> Parameters:
     return Parameters(
         addresses=(int, arrays),
         scratch=int,
-        scratch_bytes=int,
-        total=int,
+        first=int,
+        end=int,
         grain=int,
+        scratch_bytes=int,
         inner=int,
         middle=int,
         outer_nest=(int, (rank - 1) * (arrays + 1)),
@@ -57,8 +63,9 @@ def _walker(visit: Any, parameters: Parameters) -> Task:
         outer_nest, middle_nest = as_tuple(p.outer_nest), as_tuple(p.middle_nest)
         inner_nest, inner = as_tuple(p.inner_nest), p.inner
         scratch = p.scratch + worker * p.scratch_bytes
-        left = min(p.grain, p.total - index * p.grain)
-        row, start = divmod(index * p.grain, inner)
+        position = p.first + index * p.grain
+        left = min(p.grain, p.end - position)
+        row, start = divmod(position, inner)
         while left > 0:
             first = locate(addresses, row, outer_nest)
             rows = p.middle - row % p.middle
@@ -133,8 +140,6 @@ def walking_plan(
         threads = max(1, min(threads, spec.max_memory // scratch_bytes))
     pack: Callable[..., bytes] = _parameters(len(loops[0].strides), len(loops), len(details)).bind(
         scratch_bytes=scratch_bytes,
-        total=total,
-        grain=grain,
         inner=loops[-1].length,
         middle=loops[-2].length,
         outer_nest=nest.flattened(loops[:-1]),
@@ -142,8 +147,18 @@ def walking_plan(
         inner_nest=nest.flattened(loops[-1:]),
         details=details,
     )
+    sample = -(-_SAMPLE_ELEMENTS // max(elements, 1))
+    if grain < _LEAST_SAMPLES_PER_TASK * sample:
+        sample = 0
 
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        run_user(function, work, pack(*addresses, scratch), tasks, threads)
+        size = grain
+        if sample:
+            start = time.perf_counter()
+            run_user(function, work, pack(*addresses, scratch, 0, sample, sample), 1, 1)
+            seconds = max(time.perf_counter() - start, 1e-9)
+            size = min(grain, math.ceil(sample * _TASK_SECONDS / seconds))
+        record = pack(*addresses, scratch, sample, total, size)
+        run_user(function, work, record, -((sample - total) // size), threads)
 
     return Plan(run, threads * scratch_bytes, f"{function} in {tasks} tasks on {threads} threads")
