@@ -1,51 +1,15 @@
 """The table of every operation against every kind of array, layout and type."""
 
-import functools
-
 import numpy as np
 import pytest
 
-import xkern
+from support.operations import OPERATIONS
 from support.targets import require
 from xkern._dtypes import working_type
 from xkern.testing import Target
 from xkern.testing._drawing import LAYOUTS, laid_out, limits, rounded
 from xkern.testing._target import KINDS
 
-K = xkern.kernels.Gaussian(2.0)
-SETTINGS = {"eps": 1.0, "n_iter": 8}
-
-
-@xkern.vectorize(identity=0)
-def add(x, y):
-    return x + y
-
-
-@xkern.guvectorize("(n),(n)->()")
-def dot(x, y, out):
-    out[0] = 0
-    for at in range(len(x)):
-        out[0] += x[at] * y[at]
-
-
-# Each takes two square arrays whose rows have equal sums. The first is symmetric.
-OPERATIONS = {
-    "exp_matmul": xkern.exp_matmul,
-    "log_exp_matmul": xkern.log_exp_matmul,
-    "exp_cost_sum": xkern.exp_cost_sum,
-    "sinkhorn": lambda x, y: xkern.sinkhorn(x, x, y, **SETTINGS).cost,
-    "point cloud": lambda x, y: xkern.sinkhorn(xkern.PointCloud(x, y), **SETTINGS).map(),
-    "sinkhorn_divergence": lambda x, y: xkern.sinkhorn_divergence(x, x, y, **SETTINGS),
-    "barycenter": lambda x, y: xkern.barycenter(x, y, **SETTINGS).histogram,
-    "kernel_matrix": functools.partial(xkern.kernel_matrix, K),
-    "kernel_matmul": lambda x, y: xkern.kernel_matmul(K, x, y, y),
-    "kernel_normal_matmul": lambda x, y: xkern.kernel_normal_matmul(K, x, y, x, y),
-    "linear_scan": functools.partial(xkern.linear_scan, axis=0),
-    "rrnn": lambda x, y: xkern.rrnn(y, axis=0)[0],
-    "ufunc": add,
-    "reduce": lambda x, y: add.reduce(y),
-    "gufunc": dot,
-}
 X = np.array([[0, 1, 2, 1], [1, 0, 1, 2], [2, 1, 0, 1], [1, 2, 1, 0]])
 Y = np.array([[2, 1, 1, 0], [0, 0, 3, 1], [1, 1, 1, 1], [0, 3, 0, 1]])
 

@@ -1,11 +1,13 @@
 """Measured peak memory, and arrays too large for 32-bit indices."""
 
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import xkern
+from support.many_shapes import resident, verify_bounded
 from support.targets import MAIN, params, require
 
 CUDA = params(t for t in MAIN if t.device == "cuda")
@@ -59,6 +61,30 @@ def test_the_device_peak_is_within_the_budget(operation, target):
     got = operation(a, c, backend=target.backend, max_memory=budget)
     assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= budget + got.nbytes
     torch.testing.assert_close(got.double(), expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.gpu
+def test_ten_thousand_shapes_on_the_device_compile_nothing_and_leave_memory_bounded():
+    torch = pytest.importorskip("torch")
+    from xkern_cupy_rawkernel import _compiler
+    from xkern_numba_cuda import _driver
+
+    def device_in_use():
+        """Also what torch's allocator does not see, such as loaded kernels."""
+        torch.cuda.synchronize()
+        free, total = torch.cuda.mem_get_info()
+        return total - free
+
+    memory = {torch.cuda.memory_allocated: 0, device_in_use: 64 << 20, resident: 32 << 20}
+    with (
+        mock.patch.object(_compiler, "binary", wraps=_compiler.binary) as cupy_kernels,
+        mock.patch.object(_driver, "load", wraps=_driver.load) as numba_kernels,
+    ):
+        verify_bounded(
+            lambda x: torch.from_numpy(x).cuda(),
+            lambda: cupy_kernels.call_count + numba_kernels.call_count,
+            memory,
+        )
 
 
 def test_a_small_host_view_that_spans_over_2_to_the_32_elements(tmp_path):

@@ -1,13 +1,13 @@
 """Which backend gets a call, and what happens to one that is broken or cannot run."""
 
-import os
+import textwrap
 
 import numpy as np
 import pytest
 
 import xkern
 from support.backends import installed
-from support.processes import python, run_code
+from support.processes import path_with, python
 from xkern.plugin import ArrayPlan, Decline
 
 A = np.zeros((2, 3), np.float32)
@@ -100,6 +100,7 @@ def test_broken_plugins_are_reported_and_skipped(tmp_path):
         "fields = dict(priority=0, devices=None, planners={})\n"
         "future = Backend(name='future', contract=99, **fields)\n"
         "twin = Backend(name='reference', contract=1, **fields)\n"
+        "double = Backend(name='double', contract=1, **fields)\n"
     )
     info = tmp_path / "odd-1.dist-info"
     info.mkdir()
@@ -107,6 +108,7 @@ def test_broken_plugins_are_reported_and_skipped(tmp_path):
     (info / "entry_points.txt").write_text(
         "[xkern.backends]\nlost = no_such_module:backend\n"
         "future = odd:future\ntwin = odd:twin\nother = odd:fields\n"
+        "once = odd:double\nagain = odd:double\n"
     )
     code = """
         import xkern
@@ -114,13 +116,16 @@ def test_broken_plugins_are_reported_and_skipped(tmp_path):
         for backend in xkern.list_backends():
             print(backend.name, backend.reason)
     """
-    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    printed = run_code(code, env={"PYTHONPATH": path})
+    done = python("-c", textwrap.dedent(code), env={"PYTHONPATH": path_with(tmp_path)})
+    printed = done.stdout
     assert printed.startswith("[1.]")
+    assert done.stderr.count("UserWarning: xkern skips the backend") == 5
     for line in [
         "lost loading no_such_module:backend raised ModuleNotFoundError",
         "future it is written for contract 99",
         "twin the name 'reference' is taken",
+        "double None",
+        "again the name 'double' is taken",
         "other its entry point gives a dict",
     ]:
         assert line in printed

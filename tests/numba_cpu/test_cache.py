@@ -1,8 +1,8 @@
 """The disk cache of kernels: whatever is wrong with it costs only a compilation."""
 
-import os
 import shutil
 import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import pytest
 
 import xkern
 import xkern_numba_cpu
-from support.processes import run_code
+from support.processes import path_with, run_code
 from xkern_numba_cpu import _cache
 from xkern_numba_cpu._jit import kernel
 
@@ -24,6 +24,21 @@ with event.install_recorder("numba:compile") as recorder:
     v = xkern.exp_matmul(np.zeros((5, 1), np.float32), None, None, np.full((3, 1), 2, np.float32))
 assert v.tolist() == [[2] * 5] * 3
 print(len(recorder.buffer) // 2)
+"""
+
+# The superuser ignores permissions until it gives up its capabilities. Taking another user's
+# number instead would shut the child out of an interpreter that lies in the superuser's home.
+AS_AN_ORDINARY_USER = """
+import ctypes, os, sys
+
+if sys.platform == "linux" and os.geteuid() == 0:
+    version_3_of_this_process, nothing = (ctypes.c_uint32 * 2)(0x20080522, 0), bytes(24)
+    assert ctypes.CDLL(None).capset(version_3_of_this_process, nothing) == 0
+try:
+    open(os.path.join(os.environ["HOME"], "written"), "w")
+    sys.exit("the home is writable")
+except PermissionError:
+    pass
 """
 
 
@@ -87,6 +102,12 @@ def test_a_read_only_cache_is_still_read(folder):
     assert is_loaded()
 
 
+def test_a_file_in_the_place_of_the_folder_is_left_alone(folder):
+    folder.write_text("mine")
+    assert [is_loaded(), is_loaded()] == [False, False]
+    assert folder.read_text() == "mine"
+
+
 def test_a_function_from_outside_the_package_is_not_kept(folder):
     assert kernel(lambda x: x + 1)(1) == 2
     assert not folder.exists()
@@ -100,13 +121,13 @@ def test_processes_fill_one_empty_cache_together(folder):
     assert int(run_code(FIRST_CALL)) == 0
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX permissions")
 def test_a_read_only_install_and_home(tmp_path):
     site, home = tmp_path / "site", tmp_path / "home"
     for package in (xkern, xkern_numba_cpu):
         source = Path(package.__file__).parent
         shutil.copytree(source, site / source.name, ignore=shutil.ignore_patterns("__pycache__"))
-    # Permissions do not stop the superuser, but a file in the place of the folder does.
-    home.touch()
+    home.mkdir()
     before = sorted(tmp_path.rglob("*"))
     for path in before:
         path.chmod(stat.S_IRUSR | stat.S_IXUSR)
@@ -114,11 +135,11 @@ def test_a_read_only_install_and_home(tmp_path):
         "HOME": home,
         "XDG_CACHE_HOME": "",
         "XKERN_CACHE_DIR": "",
-        "PYTHONDONTWRITEBYTECODE": 1,
-        "PYTHONPATH": os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")]),
+        "PYTHONPATH": path_with(site),
     }
     where = "import xkern_numba_cpu; print(xkern_numba_cpu.__file__)"
-    compiled, file = run_code(FIRST_CALL + where, env=env, cwd=site).splitlines()
+    printed = run_code(AS_AN_ORDINARY_USER + FIRST_CALL + where, env=env, cwd=site)
+    compiled, file = printed.splitlines()
     assert int(compiled) > 0
     assert Path(file).is_relative_to(site)
     assert sorted(tmp_path.rglob("*")) == before

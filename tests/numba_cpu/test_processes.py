@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import xkern
-from support.processes import run_code
+from support.operations import large_inputs, run_all
+from support.processes import path_with, run_code
 from xkern._options import usable_cores
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
@@ -18,6 +19,7 @@ _SETUP = """
 import os, signal, sys, threading, time
 import numpy as np
 import xkern
+from support.operations import OPERATIONS, K, add, dot, large_inputs, run_all
 
 rng = np.random.default_rng(0)
 a, c = rng.random((400, 700), np.float32), rng.random((64, 700), np.float32)
@@ -33,7 +35,8 @@ def workers():
 
 def scenario(code, **keywords):
     """Run `code` in a new process, where `check` makes a call large enough for several threads."""
-    return run_code(_SETUP + textwrap.dedent(code), env={"XKERN_THREADS": ""}, **keywords)
+    env = {"XKERN_THREADS": "", "PYTHONPATH": path_with()}
+    return run_code(_SETUP + textwrap.dedent(code), env=env, **keywords)
 
 
 def test_eight_threads_with_different_options():
@@ -48,6 +51,16 @@ def test_eight_threads_with_different_options():
     with ThreadPoolExecutor(8) as callers:
         together = list(callers.map(calls, range(8), [25] * 8))
     assert together == [calls(caller, 1) for caller in range(8)]
+
+
+def test_every_operation_from_four_threads_with_different_options():
+    def calls(caller):
+        with xkern.options(threads=1 + caller % 2, max_memory=[None, "16MiB"][caller // 2 % 2]):
+            return run_all(*large_inputs())
+
+    with ThreadPoolExecutor(4) as callers:
+        together = list(callers.map(calls, range(12)))
+    assert together == [calls(caller) for caller in range(4)] * 3
 
 
 def test_first_calls_from_eight_threads_at_once():
@@ -94,12 +107,13 @@ def test_children_forked_while_other_threads_plan_and_compute():
     """)
 
 
-def test_spawned_workers_after_a_first_call():
+def test_forked_and_spawned_workers_after_a_first_call():
     scenario("""
         import multiprocessing
-        first = xkern.exp_matmul(a, c)
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            np.testing.assert_array_equal(pool.apply(xkern.exp_matmul, (a, c)), first)
+        first = run_all(*large_inputs())
+        for method in {"fork", "spawn"} & set(multiprocessing.get_all_start_methods()):
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                assert pool.apply(run_all, large_inputs()) == first
     """)
 
 
@@ -110,20 +124,41 @@ def test_data_loader_workers_and_torch_settings():
         import torch
 
         def settings():
-            return torch.get_num_threads(), torch.is_grad_enabled(), torch.get_default_dtype()
+            return (
+                (torch.get_num_threads(), torch.get_num_interop_threads()),
+                (torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_default_device()),
+                (torch.get_float32_matmul_precision(), torch.get_rng_state().tolist()),
+            )
 
         def collate(rows):
             return xkern.exp_matmul(torch.from_numpy(a), torch.stack(rows))
 
         torch.set_num_threads(1)
+        torch.set_float32_matmul_precision("medium")
         rows, before = list(torch.from_numpy(c)), settings()
         collate(rows)
+        for backend in ("numba-cpu", "torch-streamed"):
+            leaf = torch.from_numpy(c).requires_grad_()
+            xkern.exp_matmul(torch.from_numpy(a), leaf, backend=backend).sum().backward()
         assert settings() == before
         loader = torch.utils.data.DataLoader(
             rows, 32, collate_fn=collate, num_workers=2, multiprocessing_context="fork"
         )
         for _ in range(2):
             np.testing.assert_allclose(torch.cat(list(loader)), exact, rtol=1e-5)
+    """)
+
+
+def test_no_setting_of_jax_changes():
+    pytest.importorskip("jax")
+    scenario("""
+        import jax
+
+        x = jax.numpy.asarray(a)
+        before = dict(jax.config.values), dict(os.environ)
+        xkern.exp_matmul(x)
+        jax.jit(jax.grad(lambda x: xkern.exp_matmul(x).sum()))(x).block_until_ready()
+        assert (dict(jax.config.values), dict(os.environ)) == before
     """)
 
 
@@ -154,6 +189,47 @@ def test_ctrl_c_stops_a_long_call():
     """)
 
 
+@linux_only
+def test_ctrl_c_stops_every_kind_of_call():
+    """Each call would take hours. The signal comes once it has been seen in its kernels."""
+    scenario("""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        main = threading.get_ident()
+
+        def interrupt():
+            seen = 0
+            while seen < 10:
+                time.sleep(0.005)
+                seen += sys._current_frames()[main].f_code.co_filename.endswith("_pool.py")
+            os.kill(os.getpid(), signal.SIGINT)
+
+        @xkern.vectorize
+        def slow(x):
+            for _ in range(2000):
+                x = np.cos(x)
+            return x
+
+        def ones(*shape):
+            return np.broadcast_to(np.float32(1), shape)
+
+        points, out = rng.random((3 * 10**6, 3), np.float32), np.zeros(2**27, np.float32)
+        for call in [
+            lambda: xkern.kernel_matmul(K, points, points, points[:, 0]),
+            lambda: xkern.sinkhorn(xkern.PointCloud(points, points), eps=1.0),
+            lambda: add.reduce(ones(2**23, 2**23), axis=1, max_memory="1MiB"),
+            lambda: slow(ones(len(out)), out=out),
+        ]:
+            threading.Thread(target=interrupt, daemon=True).start()
+            try:
+                call()
+                sys.exit("the call ran to its end")
+            except KeyboardInterrupt:
+                check()
+        # A cheap function gets tasks of two million elements.
+        assert np.count_nonzero(out) < 2**21
+    """)
+
+
 def test_a_process_exits_while_a_daemon_thread_computes():
     scenario("""
         check()
@@ -172,6 +248,8 @@ def test_threads_and_affinity_are_obeyed():
 
         every = os.sched_getaffinity(0)
         check(threads=1)
+        with xkern.options(threads=1):
+            run_all(*large_inputs())
         assert not workers()
         check(threads=2)
         (worker,) = workers()
@@ -209,6 +287,7 @@ def test_no_global_state_changes():
 
         before = state()
         check()
+        run_all(*large_inputs())
         xkern.log_exp_matmul(a[:1] * np.nan, c)
         changed = [name for name, value in state().items() if value != before[name]]
         assert not changed, changed
@@ -219,38 +298,44 @@ def test_no_global_state_changes():
 def test_ten_thousand_shapes_compile_nothing_and_leave_memory_bounded():
     scenario("""
         from numba.core import event
-        from xkern import _dispatch
+        from support.many_shapes import resident, verify_bounded
 
-        def resident():
-            with open("/proc/self/statm") as file:
-                return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-        def calls(count):
-            for batch, n, m in rng.integers(1, [24, 100, 300], (count, 3)):
-                xkern.exp_matmul(a[:n, :m], c[:batch, :m])
-
-        check()
-        calls(2000)
-        before = resident()
         with event.install_recorder("numba:compile") as recorder:
-            calls(8000)
-        assert not recorder.buffer
-        assert len(_dispatch._runners) <= _dispatch.CACHE_LIMIT
-        assert resident() - before < 8 * 2**20
+            verify_bounded(np.asarray, lambda: len(recorder.buffer), {resident: 8 * 2**20})
     """)
 
 
 @linux_only
 def test_a_result_too_large_for_memory_fails_with_its_size():
-    message = scenario("""
+    messages = scenario(
+        """
         import resource
         check()
         resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36))
-        rows, batch = (np.broadcast_to(x[0], (2**20, 700)) for x in (a, c))
-        try:
-            xkern.exp_matmul(rows, batch)
-        except MemoryError as error:
-            print(error)
+
+        def ones(*shape):
+            return np.broadcast_to(np.float32(1), shape)
+
+        n = 2**20
+        rows = ones(n, 3)
+        for call in [
+            lambda: xkern.exp_matmul(rows, rows),
+            lambda: xkern.log_exp_matmul(rows, rows),
+            lambda: xkern.exp_cost_sum(ones(n, 1, 1, 3), rows),
+            lambda: xkern.sinkhorn(ones(1, 1), ones(n, 1, 1), ones(n, 1), eps=1.0),
+            lambda: xkern.kernel_matrix(K, rows),
+            lambda: xkern.kernel_matmul(K, rows, rows, ones(n, n)),
+            lambda: xkern.linear_scan(ones(n, 1), ones(n), axis=0),
+            lambda: xkern.rrnn(ones(n, n, 2), axis=0),
+            lambda: add.outer(ones(n), ones(n)),
+            lambda: dot(rows[:, None], rows),
+        ]:
+            try:
+                call()
+            except MemoryError as error:
+                print(error)
         check()
-    """)
-    assert "4.00 TiB" in message
+    """,
+        timeout=120,
+    )
+    assert messages.count("4.00 TiB") == 10, messages

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 
 def python(*arguments, env=None, cwd=None, check=True, timeout=300):
@@ -23,3 +24,9 @@ def python(*arguments, env=None, cwd=None, check=True, timeout=300):
 def run_code(code, **keywords):
     """What `code` prints."""
     return python("-c", textwrap.dedent(code), **keywords).stdout
+
+
+def path_with(*folders):
+    """A `PYTHONPATH` that starts with `folders`, and reaches `support`."""
+    paths = [*folders, Path(__file__).parents[1], os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(str(path) for path in paths if path)
