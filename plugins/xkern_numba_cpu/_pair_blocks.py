@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from numba.core import types
 
-from xkern_numba_cpu._simd import REGISTERS, fma, lanes, load, minimum, splat, store, transpose
-from xkern_numba_cpu._trace import Variable, call, cast, either, outlined, span, when
+from xkern_numba_cpu._simd import (
+    REGISTERS,
+    fma,
+    lanes,
+    load,
+    minimum,
+    pinned,
+    select,
+    splat,
+    store,
+    transpose,
+)
+from xkern_numba_cpu._trace import Variable, call, cast, either, outlined, span
 
-VECTORS = 3
+VECTORS = 2 if REGISTERS == 16 else 3
 """The vectors across a panel, unless X has so few points that one holds them."""
-_RUN = 64
+RUN = 64
+"""No register takes more terms of a sum than this in a row."""
 
 Term = Callable[[Any, Any, int], tuple[Any, Any]]
 
@@ -29,6 +42,7 @@ def panel_lanes(pitch: Any, like: Any) -> Iterator[range]:
 
 def accumulate(
     term: Term,
+    locate: Callable[[Any], Any],
     lines: Any,
     count: Any,
     target: Any,
@@ -38,42 +52,55 @@ def accumulate(
     spare: bool = False,
     scale: Callable[[Any], Any] | None = None,
 ) -> None:
-    """`target[line, at] = scale(line) · Σ_k a·b`, where `a, b = term(line, k, at)`.
+    """`target[line, at] = scale(line) · Σ_k a·b`, where `a, b = term(locate(line), k, at)`.
 
     With `adding`, the sums are added to `target`. With `spare`, half of the registers are left
-    to `term`. No register takes more than `_RUN` terms in a row.
+    to `term`.
     """
-    rows = 8 if len(across) == 1 else REGISTERS // 8 if spare else REGISTERS // 4
-    whole = lines & -rows
-    for start in span(0, count, _RUN):
-        stop, onto = minimum(start + _RUN, count), (start > 0) | adding
-        for low, high, height in ((0, whole, rows), (whole, lines, 1)):
-            for first in span(low, high, height):
-                places = [(first + r, at) for r in range(height) for at in across]
-                sums = _sums(term, places, start, stop, splat(0, target))
-                if scale:
-                    sums = [x * scale(line) for x, (line, _) in zip(sums, places, strict=True)]
-                _put(target + first * across.stop, sums, onto)
+    for start in span(0, count, RUN):
+        stop, onto = minimum(start + RUN, count), (start > 0) | adding
+        for group in register_tiles(lines, across, 4 if spare else None):
+            places = list(itertools.product(map(locate, group), across))
+            sums = run_sums(term, places, start, stop, [splat(0, target)] * len(places))
+            if scale:
+                factors = [scale(line) for line in group for _ in across]
+                sums = [x * factor for x, factor in zip(sums, factors, strict=True)]
+            _put(target + group[0] * across.stop, sums, onto)
 
 
-def _sums(term: Term, places: list[tuple[Any, int]], start: Any, stop: Any, zero: Any) -> list[Any]:
-    # A single line has too few accumulators to hide the latency, so it gets two sets.
-    chains = [[Variable(zero) for _ in places] for _ in range(2 if len(places) <= VECTORS else 1)]
+def register_tiles(lines: Any, across: range, most: int | None) -> Iterator[list[Any]]:
+    """A run-time loop over groups of lines whose sums fit the registers."""
+    tall = 8 if len(across) == 1 else most or 3 * REGISTERS // 4 // len(across)
+    done = 0
+    for height in sorted({tall, 4, 1}, reverse=True):
+        left = lines - done
+        stop = lines - left % height
+        if height == 6:
+            # Two groups of 4 are faster than one of 6 and two of 1.
+            stop -= select((left >= 8) & (left % 6 // 2 == 1), 6, 0)
+        for first in span(done, stop, height):
+            yield [first + r for r in range(height)]
+        done = stop
+
+
+def run_sums(term: Term, places: list[Any], start: Any, stop: Any, initial: list[Any]) -> list[Any]:
+    """`initial` plus the terms from `start` to `stop`, for each place."""
+    # A single line has too few accumulators to hide the latency, so it gets several sets.
+    ways = 1 if len(places) > VECTORS else 4 if len(places) < 3 else 2
+    chains = [[Variable(splat(0, x) if way else x) for x in initial] for way in range(ways)]
 
     def add(totals: list[Variable], k: Any) -> None:
         for total, (line, at) in zip(totals, places, strict=True):
             total.value = fma(*term(line, k, at), total.value)
 
-    if len(chains) == 1:
-        for k in span(start, stop):
+    whole = stop - (stop - start & ways - 1)
+    for k in span(start, whole, ways):
+        for way, totals in enumerate(chains):
+            add(totals, k + way)
+    if ways > 1:
+        for k in span(whole, stop):
             add(chains[0], k)
-        return [total.value for total in chains[0]]
-    for k in span(start, stop - 1, 2):
-        add(chains[0], k)
-        add(chains[1], k + 1)
-    with when((stop - start) & 1 != 0):
-        add(chains[0], stop - 1)
-    return [even.value + odd.value for even, odd in zip(*chains, strict=True)]
+    return [sum((x.value for x in rest), x.value) for x, *rest in zip(*chains, strict=True)]
 
 
 def _put(target: Any, sums: list[Any], onto: Any) -> None:
@@ -95,9 +122,17 @@ def product(
     for across in panel_lanes(pitch, b):
 
         def term(line: Any, k: Any, at: int, width: int = across.stop) -> tuple[Any, Any]:
-            return load(b, k * width + at), (a + line * strides[0])[k * strides[1]]
+            return load(b, k * width + at), line[k * strides[1]]
 
-        accumulate(term, lines, count, target, across, adding=adding)
+        accumulate(
+            term,
+            lambda line: pinned(a + line * strides[0]),
+            lines,
+            count,
+            target,
+            across,
+            adding=adding,
+        )
 
 
 @outlined

@@ -43,13 +43,15 @@ BUFFERS = (
     "x_rows",
     "x_panels",
     "x_centred",
-    "x_norms",
+    "x_norms",  # `_pair_scores` defines these, and the limits and the slack
+    "x_limits",
     "d_offsets",
     "g_panels",
     "w_panels",
     "y_rows",
     "y_centred",  # negated, and followed by a column of ones
-    "y_norms",
+    "y_norms",  # two for each point, one for each turn of `_pair_winograd`
+    "y_slack",  # and at `BLOCK`, the least
     "c_offsets",
     "v_rows",
     "scores",
@@ -69,6 +71,7 @@ STATE = (
     "count",
     "moderate",  # whether every sigma is so near 1 that scaling can wait until after a sum
     "uniform",  # whether, moreover, they are equal
+    "bounded",  # whether no s of the panel and the block is huge, so no difference is infinite
     "repaired",  # the lanes with repaired pairs, or `DENSE` if all pairs took differences
 )
 
@@ -77,6 +80,7 @@ _SIZES = (
     "method",
     "symmetric",
     "degree",
+    "paired",  # the features that the expansion takes in fours, two of them paired; or 0
     "sharp",  # whether the profile can tell a tiny or huge s from 0 or infinity
     "i",
     "j",

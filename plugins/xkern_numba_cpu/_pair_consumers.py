@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from typing import Any
 
 from xkern_numba_cpu._math import format_of
@@ -17,6 +18,7 @@ from xkern_numba_cpu._pair_call import DENSE, MATMUL, MATRIX, Area, stage
 from xkern_numba_cpu._pair_profiles import largest_s
 from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
+    all_lanes,
     fma,
     lanes,
     load,
@@ -76,13 +78,18 @@ def _weigh(a: Area, first: Any, r_sums: Any, dot: bool) -> None:
 
     def run(across: range, weight: Any) -> None:
         totals = [Variable(splat(0, a.dtype)) for _ in across]
+        reach = Variable(splat(0, a.dtype))
         for j in span(0, count):
-            for at, total in zip(across, totals, strict=True):
+            line = [minimum(largest, load(a.scores, j * across.stop + at)) for at in across]
+            for at, s, total in zip(across, line, totals, strict=True):
                 index = j * across.stop + at
-                w, s = weight(j, at, index) * load(a.values, index), load(a.scores, index)
+                w = weight(j, at, index) * load(a.values, index)
                 w = w if dot else select(s < tiny, 0, w)
-                total.value = total.value + w if dot else fma(w, minimum(largest, s), total.value)
+                total.value = total.value + w if dot else fma(w, s, total.value)
                 store(a.values, index, w)
+            reach.value += functools.reduce(operator.add, line)
+        if not dot:
+            a.set(bounded=all_lanes(reach.value < largest))
         for at, total in zip(across, totals, strict=True):
             store(r_sums, at, load(r_sums, at) + total.value)
 
@@ -115,12 +122,21 @@ def _by_differences(a: Area, first: Any, sums: Any, power: int) -> None:
                 delta = _bounded(delta * -a.inverse[k])
             return w if power == 1 else w * delta, delta
 
-        add = functools.partial(accumulate, target=sums, across=across, adding=True, spare=True)
-        with either(a.moderate != 0) as (moderate, extreme):
+        add = functools.partial(
+            accumulate,
+            locate=lambda k: k,
+            lines=a.k,
+            count=count,
+            target=sums,
+            across=across,
+            adding=True,
+            spare=True,
+        )
+        with either((a.moderate != 0) & (a.bounded != 0)) as (moderate, extreme):
             with moderate:
-                add(term, a.k, count, scale=scale)
+                add(term, scale=scale)
             with extreme:
-                add(functools.partial(term, scaled=True), a.k, count)
+                add(functools.partial(term, scaled=True))
 
 
 def _take_out_repaired(a: Area, first: Any, sums: Any) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 from numba.core import types
 
-from xkern_numba_cpu._access import read_row
+from xkern_numba_cpu._access import read_row, row
 from xkern_numba_cpu._exp_dot_call import matrix_of
+from xkern_numba_cpu._math import format_of
 from xkern_numba_cpu._pair_blocks import copy_transposed, fill
 from xkern_numba_cpu._pair_call import (
     BETA,
@@ -27,6 +28,7 @@ from xkern_numba_cpu._pair_call import (
     Y,
 )
 from xkern_numba_cpu._pair_profiles import largest_s
+from xkern_numba_cpu._pair_winograd import surplus_of_point, surplus_of_rows
 from xkern_numba_cpu._panels import Matrix
 from xkern_numba_cpu._simd import (
     all_lanes,
@@ -145,16 +147,16 @@ def _choose_centre(a: Area, g: Any) -> None:
                 store(counts, k, count)
 
 
-# A point too far out to be expanded gets a norm of NaN, which flags its pairs, and coordinates of
-# 0, which keep it out of a moment's product.
+# A point too far out to be expanded gets a limit or slack that flags its pairs, and coordinates
+# of 0, which keep it out of a moment's product.
 
 
 def _centre_tile(a: Area) -> None:
-    width = lanes(a.dtype)
-    for row in span(0, (a.row_count + a.pitch - 1) // a.pitch * a.pitch, width):
-        start = row // a.pitch * a.pitch * a.k + row % a.pitch
+    width, tiny = lanes(a.dtype), format_of(a.dtype).tiny
+    for at in span(0, (a.row_count + a.pitch - 1) // a.pitch * a.pitch, width):
+        start = at // a.pitch * a.pitch * a.k + at % a.pitch
         source, target = a.x_panels + start, a.x_centred + start
-        norm = Variable(splat(0, source))
+        norm, surplus = Variable(splat(0, source)), Variable(splat(0, source))
         for run in span(0, a.k, 32):
             part = Variable(splat(0, source))
             for k in span(run, minimum(run + 32, a.k)):
@@ -162,8 +164,11 @@ def _centre_tile(a: Area) -> None:
                 store(target, k * a.pitch, x)
                 part.value = fma(x, x, part.value)
             norm.value += part.value
+            stop = minimum(run + 32, a.paired)
+            surplus.value += surplus_of_rows(target, a.pitch, at % a.pitch // width, run, stop)
         usable = norm.value < largest_s(source)
-        store(a.x_norms, row, select(usable, norm.value, math.nan))
+        store(a.x_norms, at, select(usable, norm.value - surplus.value, 0))
+        store(a.x_limits, at, select(usable, fma(norm.value, 0.5, 2 * tiny), math.inf))
         with when(~all_lanes(usable), likely=False):
             for k in span(0, a.k * a.pitch, a.pitch):
                 store(target, k, select(usable, load(target, k), 0))
@@ -173,27 +178,37 @@ def pack_block(a: Area, g: Any) -> None:
     """All that belongs to the block's points."""
     first, count = a.first_point, a.count
     y, c, v, w = (matrix_of(a.p, which, g) for which in (Y, C, V, W))
-    _read_rows(y, first, count, a.k, a.y_rows, a.k_pitch)
     with when(c.address != 0):
         _read_rows(c, first, count, 1, a.c_offsets, 1)
     with when(v.address != 0):
         _read_rows(v, first, count, a.t, a.v_rows, a.t_pitch)
     with when(w.address != 0):
         _pack_rows(a, w, first, count, a.w_panels)
-    with when(a.method == EXPANSION):
-        for j in span(0, count):
-            _centre_point(a, j)
+    with either(a.method == EXPANSION) as (expansion, plain):
+        with expansion:
+            a.y_slack[BLOCK] = math.inf
+            for j in span(0, count):
+                index, copy = (first + j) * y.line_stride, a.y_rows + j * a.k_pitch
+                _centre_point(a, j, row(y.address, y.code, index, y.stride, a.k, copy))
+                a.y_slack[BLOCK] = minimum(a.y_slack[j], a.y_slack[BLOCK])
+        with plain:
+            _read_rows(y, first, count, a.k, a.y_rows, a.k_pitch)
 
 
-def _centre_point(a: Area, j: Any) -> None:
-    source, target = a.y_rows + j * a.k_pitch, a.y_centred + j * a.k_pitch
+def _centre_point(a: Area, j: Any, source: Any) -> None:
+    copy, target = a.y_rows + j * a.k_pitch, a.y_centred + j * a.k_pitch
     total = Variable(splat(0, source))
     for k, rest in vectors(a.k, source):
-        y = (load(a.centre, k, rest) - load(source, k, rest)) * load(a.inverse, k, rest)
+        store(copy, k, point := load(source, k, rest))
+        y = (load(a.centre, k, rest) - point) * load(a.inverse, k, rest)
         store(target, k, y)
         total.value = fma(y, y, total.value)
-    a.y_norms[j] = norm = reduce_sum(total.value)
+    norm, norms = reduce_sum(total.value), a.y_norms + 2 * j
+    norms[0], a.y_slack[j] = norm, (cast(a.p.s0, a.dtype) - norm) * 0.5
+    with when(a.paired != 0):
+        for turn, surplus in enumerate(surplus_of_point(target, a.paired)):
+            norms[turn] = norm - surplus
     with when(~(norm < largest_s(source)), likely=False):
-        a.y_norms[j] = math.nan
+        norms[0], norms[1], a.y_slack[j] = 0, 0, -math.inf
         fill(target, a.k, 0)
     target[a.k] = 1

@@ -22,16 +22,16 @@ from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import BLOCK, BLOCKS_PER_FLUSH, Call
 from xkern_numba_cpu._pair_consumers import consumer
-from xkern_numba_cpu._pair_profiles import log_sums, profile, user_profile
+from xkern_numba_cpu._pair_profiles import log_sums, profile, user_profile, weighted_sums
 from xkern_numba_cpu._pair_scores import scores
 from xkern_numba_cpu._pair_tiles import worker
 from xkern_numba_cpu._pool import Task, run
 from xkern_numba_cpu._rounding import ceil_div, round_up
-from xkern_numba_cpu._simd import VECTOR_BYTES
+from xkern_numba_cpu._simd import SEPARATE_ADDERS, VECTOR_BYTES
 
 _S0 = {"gaussian": 8.0, "matern32": 2.0, "matern52": 2.0}
 _MOST_FEATURES_BY_DIFFERENCES = 16
-_TILE_ROWS = 384
+_TILE_ROWS = 768
 _WORKER_BYTES = 8 << 20
 _STORED_BYTES = 4 << 20
 _ITEMS_WANTED = 64
@@ -61,7 +61,7 @@ class _Problem:
 
     @property
     def pitch(self) -> int:
-        return self.lanes * (1 if self.i <= 2 * self.lanes else VECTORS)
+        return self.lanes * (1 if self.i <= (VECTORS - 1) * self.lanes else VECTORS)
 
     @property
     def outputs(self) -> int:
@@ -71,6 +71,11 @@ class _Problem:
     def k_pitch(self) -> int:
         # The expansion stores whole vectors, and a column of ones.
         return self.padded(self.k + 1, 0) if self.method == pair.EXPANSION else self.padded(self.k)
+
+    @property
+    def paired(self) -> int:
+        pairs = SEPARATE_ADDERS and self.method == pair.EXPANSION and self.pitch == 2 * self.lanes
+        return self.k & -4 if pairs else 0
 
     def padded(self, length: int, short: int = 32) -> int:
         """A pitch at which the rows of a block fall into different sets of the cache."""
@@ -102,11 +107,13 @@ class _Problem:
             "w_panels": rows * block * dense,
             "y_rows": block * k_pitch,
             "y_centred": block * k_pitch * expansion,
-            "v_rows": block * self.padded(t),
+            "v_rows": round_up(block, 4) * self.padded(t),
             "finished": block * rows * matrix,
             **dict.fromkeys(("inverse", "centre"), k),
-            **dict.fromkeys(("x_norms", "d_offsets", "tops"), rows),
-            **dict.fromkeys(("y_norms", "c_offsets"), BLOCK),
+            **dict.fromkeys(("x_norms", "x_limits", "d_offsets", "tops"), rows),
+            "y_norms": 2 * BLOCK,
+            "y_slack": BLOCK + 1,
+            "c_offsets": BLOCK,
             **dict.fromkeys(("scores", "values"), round_up(block, 4) * self.pitch),
             "weights": block * self.pitch * moment,
             **dict.fromkeys(("partial", "total", "error"), rows * self.outputs),
@@ -229,12 +236,14 @@ def _tiling(problem: _Problem, threads: int, budget: float) -> _Tiling:
 
 
 def _stages(spec: Spec, problem: _Problem, dtype: Any) -> list[Task]:
-    params, first = spec.params, scores(problem.method, dtype)
+    params, first = spec.params, scores(problem.method, dtype, SEPARATE_ADDERS)
     if problem.kind == pair.LOG:
         return [first, log_sums(params["profile"], dtype)]
     moment = problem.kind == pair.MOMENT
     if params["profile"] == "user":
         second = user_profile(params["function"], dtype)
+    elif problem.kind == pair.MATMUL and problem.t == 1 and not _has_offsets(spec):
+        return [first, weighted_sums(params["profile"], dtype)]
     else:
         second = profile(params["profile"], moment, _has_offsets(spec), dtype)
     settings = (problem.method == pair.DOT, params["power"]) if moment else ()
@@ -272,6 +281,7 @@ def plan(spec: Spec) -> Plan | Decline:
             method=problem.method,
             symmetric=spec.params.get("symmetric", False),
             degree=spec.params["degree"],
+            paired=problem.paired,
             sharp=not smooth,
             i=problem.i,
             j=problem.j,

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from xkern.plugin import UserFunction
 from xkern_numba_cpu._math import LOG2E, exp2, exp2_factors, format_of, polynomial, power_of_two
-from xkern_numba_cpu._pair_blocks import panel_lanes
+from xkern_numba_cpu._pair_blocks import fill, panel_lanes
 from xkern_numba_cpu._pair_call import Area, Call, stage
 from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._simd import (
     AVX512,
     copysign,
     fma,
+    halves,
+    join,
     lanes,
     load,
     load_like,
@@ -44,6 +48,12 @@ def largest_s(like: Any) -> float:
 def profile(name: str, slope: bool, offsets: bool, dtype: Any) -> Task:
     """The stage for φ, or with `slope` for φ′."""
     return stage(_built_in, dtype, name, slope, offsets)
+
+
+@functools.cache
+def weighted_sums(name: str, dtype: Any) -> Task:
+    """The stage that multiplies φ by a V of one column, and so needs no consumer."""
+    return stage(_weighted_sums, dtype, name)
 
 
 @functools.cache
@@ -80,15 +90,40 @@ def _built_in(a: Area, first: Any, name: str, slope: bool, offsets: bool) -> Non
             for at in span(0, a.pitch, lanes(a.dtype)):
                 store(a.values, j * a.pitch + at, load(a.d_offsets, first + at) + a.c_offsets[j])
     for at in span(0, count * a.pitch, lanes(wide)):
-        s = load_like(wide, a.scores, at)
-        if name == "polynomial":
-            value = _power(s, a.degree - 1) * a.degree if slope else _power(s, a.degree)
-        elif name == "tanh":
-            value = _tanh(s, slope)
-        else:
-            offset = load_like(wide, a.values, at) if offsets else None
-            value = _of_distance(name, slope, s, offset)
-        store(a.values, at, value)
+        offset = load_like(wide, a.values, at) if offsets else None
+        store(a.values, at, _evaluate(a, name, slope, load_like(wide, a.scores, at), offset))
+
+
+def _weighted_sums(a: Area, first: Any, name: str) -> None:
+    count, width = a.count, lanes(a.dtype)
+    side = min(_SIDE_BY_SIDE, 2)  # Registers are left for the sums.
+    wide = cast(0, Vector(a.dtype, side * width))
+    for across in panel_lanes(a.pitch, a.dtype):
+        points = side // math.gcd(side, len(across))
+        places = list(itertools.product(range(points), across))
+        for j in span(count, count + (-count & points - 1)):
+            a.v_rows[j] = 0
+            fill(a.scores + j * across.stop, across.stop, 0)
+        totals = {n: Variable(wide) for n in range(0, len(places), side)}
+        for j in span(0, count, points):
+            for n, total in totals.items():
+                s = load_like(wide, a.scores, j * across.stop + n * width)
+                v = [splat(a.v_rows[j + r], a.dtype) for r, _ in places[n : n + side]]
+                while len(v) > 1:
+                    v = list(map(join, v[::2], v[1::2]))
+                total.value = fma(_evaluate(a, name, False, s, None), v[0], total.value)
+        sums = [total.value for total in totals.values()]
+        while len(sums) < len(places):
+            sums = [half for x in sums for half in halves(x)]
+        for n, at in enumerate(across):
+            total = functools.reduce(operator.add, sums[n :: len(across)])
+            store(a.partial, first + at, load(a.partial, first + at) + total)
+
+
+def _evaluate(a: Area, name: str, slope: bool, s: Any, offset: Any) -> Any:
+    if name == "polynomial":
+        return _power(s, a.degree - 1) * a.degree if slope else _power(s, a.degree)
+    return _tanh(s, slope) if name == "tanh" else _of_distance(name, slope, s, offset)
 
 
 def _of_distance(name: str, slope: bool, s: Any, offset: Any) -> Any:

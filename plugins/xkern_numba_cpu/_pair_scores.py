@@ -2,28 +2,45 @@
 
 Few features take differences. Many take `s = S − 2⟨x̃, ỹ⟩` from a product of centred and scaled
 points, with `S = ‖x̃‖² + ‖ỹ‖²`. That cancels unless `S < 2s + s₀`, so the other pairs are
-repaired from the original coordinates: one by one, or all at once where they are many.
+repaired from the original coordinates: one by one, or all at once where they are many. The
+test is `s + slack > limit`, with `slack = (s₀ − ‖ỹ‖²)/2` and `limit = ‖x̃‖²/2`.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import math
+import operator
 from typing import Any
 
 from numba.core import types
 
+from xkern_numba_cpu import _pair_winograd
 from xkern_numba_cpu._math import format_of
-from xkern_numba_cpu._pair_blocks import accumulate, count_bits, panel_lanes, product, set_bits
-from xkern_numba_cpu._pair_call import DENSE, DIFFERENCES, DOT, EXPANSION, Area, stage
+from xkern_numba_cpu._pair_blocks import (
+    RUN,
+    accumulate,
+    count_bits,
+    panel_lanes,
+    product,
+    register_tiles,
+    run_sums,
+    set_bits,
+)
+from xkern_numba_cpu._pair_call import BLOCK, DENSE, DOT, EXPANSION, Area, stage
 from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
+    all_lanes,
     fma,
     lanes,
     load,
     mask_bits,
     maximum,
     minimum,
+    pinned,
     reduce_sum,
+    select,
     splat,
     store,
     vectors,
@@ -35,8 +52,10 @@ _REPAIR_COST = 6
 
 
 @functools.cache
-def scores(method: int, dtype: Any) -> Task:
-    return stage({DIFFERENCES: _differences, EXPANSION: _expansion, DOT: _dot}[method], dtype)
+def scores(method: int, dtype: Any, paired: bool = False) -> Task:
+    if method == EXPANSION:
+        return stage(_expansion, dtype, paired)
+    return stage(_dot if method == DOT else _differences, dtype)
 
 
 def _dot(a: Area, first: Any) -> None:
@@ -52,54 +71,109 @@ def _differences(a: Area, first: Any) -> None:
     a.set(repaired=DENSE)
     for across in panel_lanes(a.pitch, x):
 
-        def plain(j: Any, k: Any, at: int, width: int = across.stop) -> tuple[Any, Any]:
-            difference = load(x, k * width + at) - (a.y_rows + j * a.k_pitch)[k]
+        def plain(y: Any, k: Any, at: int, width: int = across.stop) -> tuple[Any, Any]:
+            difference = load(x, k * width + at) - y[k]
             return difference, difference
 
-        def scaled(j: Any, k: Any, at: int, plain: Any = plain) -> tuple[Any, Any]:
-            delta = plain(j, k, at)[0] * a.inverse[k]
+        def scaled(y: Any, k: Any, at: int, plain: Any = plain) -> tuple[Any, Any]:
+            delta = plain(y, k, at)[0] * a.inverse[k]
             return delta, delta
 
+        def point(j: Any) -> Any:
+            return pinned(a.y_rows + j * a.k_pitch)
+
+        sizes = point, count, a.k, a.scores, across
         with either((a.uniform != 0) & (a.sharp == 0)) as (uniform, general):
             with uniform:
-                accumulate(plain, count, a.k, a.scores, across, spare=True, scale=lambda _: factor)
+                accumulate(plain, *sizes, spare=True, scale=lambda _: factor)
             with general:
-                accumulate(scaled, count, a.k, a.scores, across, spare=True)
+                accumulate(scaled, *sizes, spare=True)
 
 
-def _expansion(a: Area, first: Any) -> None:
+def _expansion(a: Area, first: Any, paired: bool) -> None:
     row, point, count, panel = a.first_row + first, a.first_point, a.count, first // a.pitch
     on_diagonal = (a.symmetric != 0) & (point < row + a.pitch) & (row < point + count)
     dense = Variable(on_diagonal | (a.skipping[panel] != 0))
+    a.set(repaired=0)
     with when(~dense.value):
-        x = a.x_centred + first * a.k
-        product(a.y_centred, (a.k_pitch, 1), count, a.k, x, a.pitch, a.scores, False)
-        failed = _complete(a, first)
-        dense.value = failed * _REPAIR_COST > count * a.pitch
-        a.skipping[panel] = dense.value
-        with when(~dense.value & (failed > 0)):
-            for j in span(0, count):
-                for lane in set_bits(a.flags[j]):
-                    a.scores[j * a.pitch + lane] = _pair(a, first + lane, j)
+        passed = Variable(cast(False, types.boolean))
+        for across in panel_lanes(a.pitch, a.dtype):
+            passed.value = _expand(a, first, across, paired and len(across) == 2)
+        with when(~passed.value):
+            dense.value = _flag(a, first) * _REPAIR_COST > count * a.pitch
+            a.skipping[panel] = dense.value
+            with when(~dense.value):
+                for j in span(0, count):
+                    for lane in set_bits(a.flags[j]):
+                        a.scores[j * a.pitch + lane] = _pair(a, first + lane, j)
     with when(dense.value):
         _differences(a, first)
 
 
-def _complete(a: Area, first: Any) -> Any:
-    """Turn products into s, and flag the pairs that need repair. Returns their number."""
-    tiny, s0 = format_of(a.dtype).tiny, cast(a.p.s0, a.dtype)
+def _expand(a: Area, first: Any, across: range, paired: bool) -> Any:
+    """Fill the scores from the product. Returns whether every pair passes the test."""
+    x, count, width, margins = a.x_centred + first * a.k, a.count, across.stop, a.staging
+    tiny, zero, run = format_of(x).tiny, splat(0, x), _pair_winograd.RUN if paired else RUN
+
+    def passes(margin: Any) -> Any:
+        tests = (margin(at) > load(a.x_limits, first + at) for at in across)
+        return all_lanes(functools.reduce(operator.and_, tests))
+
+    def term(y: Any, k: Any, at: int) -> tuple[Any, Any]:
+        return load(x, k * width + at), y[k]
+
+    # Near the centre, pairs pass whatever their s.
+    testing = ~passes(lambda _: splat(a.y_slack[BLOCK], x))
+    for at in across:
+        store(margins, at, splat(math.inf, x))
+    for start in span(0, a.k, run):
+        stop = minimum(start + run, a.k)
+        for lines in register_tiles(count, across, _pair_winograd.LINES if paired else None):
+            places = list(itertools.product(range(len(lines)), across))
+            y, line = a.y_centred + lines[0] * a.k_pitch, a.scores + lines[0] * width
+            norms, slack = a.y_norms + 2 * lines[0], a.y_slack + lines[0]
+            sums, rest = [zero] * len(places), start
+            if paired:
+                rest = stop & -4
+                sizes = a.k_pitch, len(lines), rest - start
+                sums = _pair_winograd.paired_sums(x + start * width, y + start, *sizes)
+            scores = list(map(Variable, sums))
+            with when(rest < stop):
+                rows = [pinned(y + r * a.k_pitch) for r in range(len(lines))]
+                sums = run_sums(term, list(itertools.product(rows, across)), rest, stop, sums)
+                for s, total in zip(scores, sums, strict=True):
+                    s.value = total
+            with either(start == 0) as (opening, later):
+                with opening:
+                    for s, (r, at) in zip(scores, places, strict=True):
+                        both = load(a.x_norms + first, at) + norms[2 * r + (paired and at > 0)]
+                        s.value = fma(s.value, 2, both)
+                with later:
+                    for s, (r, at) in zip(scores, places, strict=True):
+                        s.value = fma(s.value, 2, load(line, r * width + at))
+            with when(testing & (stop == a.k)):
+                least = {at: load(margins, at) for at in across}
+                for s, (r, at) in zip(scores, places, strict=True):
+                    least[at] = minimum(s.value + slack[r], least[at])
+                for at in across:
+                    store(margins, at, least[at])
+            # A moment takes s = 0 to mean that the points coincide.
+            floor = select(stop == a.k, cast(tiny, a.dtype), -math.inf)
+            for s, (r, at) in zip(scores, places, strict=True):
+                store(line, r * width + at, maximum(s.value, floor))
+    return passes(lambda at: load(margins, at)) | ~testing
+
+
+def _flag(a: Area, first: Any) -> Any:
+    """Flag the pairs that need repair. Returns their number."""
     present = (cast(1, types.int64) << minimum(a.row_count - first, a.pitch)) - 1
     failed, touched = (Variable(cast(0, types.int64)) for _ in range(2))
     for across in panel_lanes(a.pitch, a.dtype):
-        norms = [load(a.x_norms, first + at) for at in across]
+        limits = [load(a.x_limits, first + at) for at in across]
         for j in span(0, a.count):
-            line, other, kept = a.scores + j * across.stop, a.y_norms[j], 0
-            for at, norm in zip(across, norms, strict=True):
-                both = norm + other
-                s = fma(load(line, at), 2, both)
-                kept |= mask_bits(both < fma(s, 2, s0)) << at
-                # A moment takes s = 0 to mean that the points coincide.
-                store(line, at, maximum(s, tiny))
+            line, slack, kept = a.scores + j * across.stop, a.y_slack[j], 0
+            for at, limit in zip(across, limits, strict=True):
+                kept |= mask_bits(load(line, at) + slack > limit) << at
             a.flags[j] = flags = ~kept & present
             failed.value += count_bits(flags)
             touched.value |= flags

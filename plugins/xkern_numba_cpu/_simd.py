@@ -47,6 +47,9 @@ VECTOR_BYTES = 64 if AVX512 else 32 if "+avx" in _FEATURES else 16
 """The width of a vector register."""
 REGISTERS = 16 if X86 and not AVX512 else 32
 """How many vector registers there are."""
+_PROCESSOR = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+SEPARATE_ADDERS = _PROCESSOR == "znver3" and "+fma" in _FEATURES and VECTOR_BYTES == 32
+"""Whether two additions are known to run beside two multiply-adds in every cycle."""
 
 
 def _full(like: Any) -> Vector:
@@ -100,6 +103,12 @@ def pointer(address: Any, like: Any) -> Any:
 def address_of(p: Any) -> Any:
     """A pointer as an integer."""
     return Value(types.int64, builder().ptrtoint(p.ir, ir.IntType(64)))
+
+
+def pinned(p: Any) -> Any:
+    """For traced code: the pointer in a register of its own, which LLVM derives from no other."""
+    prototype = ir.FunctionType(p.ir.type, [p.ir.type])
+    return Value(p.type, builder().asm(prototype, "", "=r,0", [p.ir], False))
 
 
 @traced

@@ -158,6 +158,17 @@ def check_known_answers(target: Target) -> None:
         np.testing.assert_allclose(got, answer, rtol=1e-5, strict=True, err_msg=f"{k}, {d=}")
 
 
+@_needs("pair_moment")
+def check_infinitely_far_points(target: Target) -> None:
+    """A pair whose difference is infinite, or overflows, adds nothing to a moment."""
+    rng = np.random.default_rng(0)
+    cases = itertools.product(("moment", "moment of W", "moment 2"), (3, 40), (np.inf, 3e38))
+    for at, (form, d, far) in enumerate(cases):
+        cloud = ("normal", "clusters")[at // 2 % 3 == 0]
+        problem = make_problem(rng, form, DISTANCES[at % 4], (1, 30, 70, d, 1), cloud)
+        problem.verify_with_far_points(target, far)
+
+
 @_needs("pair_matrix")
 def check_diagonal(target: Target) -> None:
     n = 700 if target.device == "cuda" else 130

@@ -101,7 +101,9 @@ class Problem:
 
     def verify(self, target: Target, rows: Any = slice(None)) -> None:
         """Check the results, or only those for some `rows` of X."""
-        got = self.solve(target)
+        self.check(self.solve(target), rows)
+
+    def check(self, got: list[np.ndarray], rows: Any = slice(None)) -> None:
         if self.form == "symmetric":
             matrix = got[0].astype(float)
             assert np.array_equal(matrix, matrix.mT, equal_nan=True), self
@@ -124,6 +126,16 @@ class Problem:
                 wanted.verify(result[:, rows], dtype)
         except AssertionError as error:
             raise AssertionError(f"{self}: {error}") from None
+
+    def verify_with_far_points(self, target: Target, far: float) -> None:
+        """Points that are moved out to ±`far` count as little as they do at ±10⁹."""
+
+        def moved(distance: float) -> Problem:
+            x, y = (np.array(z) for z in self.operands[:2])
+            x[0, 3, 1], y[0, 5, 1], y[0, -3, 0] = distance, -distance, distance
+            return dataclasses.replace(self, operands=[x, y, *self.operands[2:]])
+
+        moved(1e9).check(moved(far).solve(target))
 
     def verify_sample(self, target: Target, rng: np.random.Generator) -> None:
         """Check a few rows, the first and the last among them."""
