@@ -102,6 +102,12 @@ def test_the_expansion_at_the_edge_of_its_rule(target, prepared, dominant):
         Problem("matmul", GAUSSIAN, operands, "float32", "float32").verify(target)
 
 
+@pytest.mark.parametrize("sizes", [(1, 130, 600, 3, 2), (1, 30, 70, 40, 1)], ids=["rows", "tiles"])
+def test_infinitely_far_points_add_nothing_to_a_moment(target, sizes):
+    problem = make_problem(np.random.default_rng(0), "moment", GAUSSIAN, sizes)
+    problem.verify_with_far_points(target, np.inf)
+
+
 def test_windows_under_a_budget(target, prepared):
     verify(target, "matmul", GAUSSIAN, (2, 130, 300, 64, 1), ("clusters",), max_memory=140_000)
     verify(target, "moment", GAUSSIAN, (1, 3, 20_000, 3, 2), ("normal",), max_memory=450)

@@ -125,7 +125,9 @@ struct Differences {
   template <bool Scaled>
   static DEVICE void weigh(T (&sums)[2], const Values& w, const Stage& stage, int k) {
     each_delta<Scaled>(stage, k, [&](int r, int n, T d) {
+      // An infinite difference has the weight 0, which must not meet it.
       if (Scaled) d = clamped(d);
+      if (!Scaled && !P::kDot && w(r, n) == 0) return;
       sums[r] = fma(Power == 2 ? w(r, n) * d : w(r, n), d, sums[r]);
     });
   }

@@ -201,6 +201,8 @@ struct RowSums {
 #pragma unroll
         for (int k = 0; k < Features; ++k) {
           const T d = W == kScaled ? clamped(delta[k]) : delta[k];
+          // An infinite difference has the weight 0, which must not meet it.
+          if (W == kDeferred && !P::kDot && w == 0) continue;
           sums[r][k] = fma(F == kSecondMoment ? w * d : w, d, sums[r][k]);
         }
         const T term = W == kExpanded ? record[kFields - 1] : P::row_term(raw);
