@@ -53,20 +53,27 @@ def _check(backend: str, examples: int) -> int:
         targets = testing.targets(backend, examples)
     except xkern.BackendError as error:
         sys.exit(str(error))
+    checks = testing.checks(backend)
+    if not targets:
+        sys.exit(f"nothing was checked: no library whose arrays {backend!r} takes is usable here")
+    if not checks:
+        sys.exit(f"nothing was checked: {backend!r} offers no primitives that the suite covers")
     passed = failed = 0
     for target in targets:
-        for name, check in testing.checks(backend).items():
+        for name, check in checks.items():
             try:
                 check(target)
             except Exception as error:
                 failed += 1
                 notes = "\n".join(getattr(error, "__notes__", ()))
-                print(f"FAILED {target} {name}: {type(error).__name__}: {error}\n{notes}")
+                print(
+                    f"FAILED {target} {name}: {type(error).__name__}: {error}\n{notes}", flush=True
+                )
             else:
                 passed += 1
                 print(f"passed {target} {name}", flush=True)
     print(f"{passed} passed, {failed} failed")
-    return 1 if failed or not passed else 0
+    return 1 if failed else 0
 
 
 def _main(arguments: Sequence[str] | None = None) -> int:

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import inspect
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -59,6 +60,15 @@ def test_a_plugin_imports_only_the_contract(plugin):
 def test_the_core_imports_no_plugin():
     assert len(PLUGINS) == 5
     assert [pair for pair in imported_by("xkern") if pair[0].startswith("xkern_")] == []
+
+
+def test_every_name_of_the_contract_is_documented():
+    from xkern import plugin
+
+    members = [getattr(plugin, name) for name in plugin.__all__]
+    # A dataclass or a named tuple without a docstring gets its signature as one.
+    texts = {x.__name__: x.__doc__ for x in members if callable(x) or inspect.ismodule(x)}
+    assert [name for name, text in texts.items() if not text or text.startswith(f"{name}(")] == []
 
 
 def test_the_public_names_are_those_listed():

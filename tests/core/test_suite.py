@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+import xkern
 from support.backends import installed
 from support.processes import python
 from xkern import testing
@@ -87,6 +88,23 @@ def test_the_command_tells_a_right_backend_from_a_wrong_one(capsys, monkeypatch)
         assert "1 passed, 0 failed" in capsys.readouterr().out
         assert _main(["check", "wrong"]) == 1
         assert "FAILED wrong-numpy-cpu" in capsys.readouterr().out
+
+
+def test_a_backend_gets_the_checks_of_what_it_offers():
+    with installed("partial", right) as backend:
+        assert {name.split(".")[0] for name in testing.checks("partial")} == {
+            "exp_products",
+            "transport",
+        }
+        backend.planners.clear()
+        with pytest.raises(SystemExit, match="nothing was checked"):
+            _main(["check", "partial"])
+        backend.planners["map"] = right
+        assert "ufuncs.broadcasting" in testing.checks("partial")
+        assert "ufuncs.gufuncs" not in testing.checks("partial")
+    assert testing.checks("dask").keys() == testing.checks("numba-cpu").keys()
+    with pytest.raises(xkern.BackendError, match="choose"):
+        testing.checks("absent")
 
 
 def test_the_command_refuses_an_unknown_backend():

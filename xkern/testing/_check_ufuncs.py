@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 
 from xkern._ops.ufuncs import guvectorize, vectorize
 from xkern.testing._drawing import for_all, generators, laid_out, layouts, rounded
-from xkern.testing._target import Target, every_library
+from xkern.testing._target import Target, every_library, needs
 
 PRIMITIVES = ("map", "fold", "accumulate", "gufunc")
 NEEDS_COMPILER = True
@@ -65,6 +65,7 @@ def _whole(rng: np.random.Generator, shape: Any, dtype: str = "float32") -> np.n
 
 
 @every_library
+@needs("map")
 def check_broadcasting(target: Target) -> None:
     def test(drawn: Any) -> None:
         rng, shapes, orders = drawn
@@ -75,6 +76,7 @@ def check_broadcasting(target: Target) -> None:
     for_all(target, st.tuples(generators, shapes, st.tuples(layouts, layouts)), test)
 
 
+@needs("map")
 def check_long_maps(target: Target) -> None:
     """Lengths that take several tasks or blocks, with tails, unaligned starts and a transpose."""
     rng = np.random.default_rng(0)
@@ -106,6 +108,7 @@ def check_types(target: Target) -> None:
 
 
 @every_library
+@needs("fold")
 def check_reductions(target: Target) -> None:
     def test(drawn: Any) -> None:
         rng, (shape, axes), order, keepdims, start = drawn
@@ -119,6 +122,7 @@ def check_reductions(target: Target) -> None:
     for_all(target, st.tuples(generators, placed, layouts, st.booleans(), starts), test)
 
 
+@needs("fold")
 def check_long_reductions(target: Target) -> None:
     rng = np.random.default_rng(0)
     cases: list[tuple[Any, Any]] = [
@@ -138,6 +142,7 @@ def check_long_reductions(target: Target) -> None:
     _same(target.call(maximum.reduce, x, axis=1), x.max(1))
 
 
+@needs("fold", "accumulate")
 def check_left_folds(target: Target) -> None:
     """Without an identity, every rounding is NumPy's."""
     rng = np.random.default_rng(0)
@@ -152,6 +157,7 @@ def check_left_folds(target: Target) -> None:
     _same(target.call(add.accumulate, x, axis=1), x.cumsum(1))
 
 
+@needs("fold")
 def check_reductions_repeat_and_leave_their_input(target: Target) -> None:
     for values in (np.ones(10**7), np.arange(1.0, 5), np.random.default_rng(0).random(10**6)):
         with target.precision():
@@ -169,6 +175,7 @@ def check_reductions_repeat_and_leave_their_input(target: Target) -> None:
 
 
 @every_library
+@needs("gufunc")
 def check_gufuncs(target: Target) -> None:
     def test(drawn: Any) -> None:
         rng, shapes, order = drawn
@@ -185,6 +192,7 @@ def check_gufuncs(target: Target) -> None:
     for_all(target, st.tuples(generators, shapes, layouts), test)
 
 
+@needs("gufunc")
 def check_known_rows(target: Target) -> None:
     rows = np.arange(10, dtype=np.float32).reshape(2, 5)[:, :4]
     _same(target.call(dot, rows, np.ones(4, np.float32)), np.array([6, 26], "f4"))
@@ -194,6 +202,7 @@ def check_known_rows(target: Target) -> None:
     _same(target.call(dot, rows[:, :0], rows[:, :0]), np.array([0, 0], "f4"))
 
 
+@needs("gufunc")
 def check_many_short_rows(target: Target) -> None:
     """Sizes at which a backend keeps rows in registers."""
     rng = np.random.default_rng(0)
@@ -206,9 +215,10 @@ def check_many_short_rows(target: Target) -> None:
 
 
 @every_library
+@needs("map")
 def check_outputs(target: Target) -> None:
     """`out` may be an input, overlap one, be strided, and broadcast the inputs."""
-    if target.library == "jax":
+    if target.library in ("jax", "dask"):
         return
     values = np.arange(3000, dtype=np.float32)
     everything, head, rest = slice(None), slice(None, -1), slice(1, None)

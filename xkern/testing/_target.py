@@ -22,6 +22,7 @@ KINDS = (
     ("torch", "cpu"),
     ("jax", "cpu"),
     ("array_api_strict", "cpu"),
+    ("dask", "cpu"),
     ("torch", "cuda"),
     ("cupy", "cuda"),
     ("jax", "cuda"),
@@ -74,6 +75,9 @@ class Target:
         """A NumPy array as this kind of array, with its strides if the library can have them."""
         if not isinstance(x, np.ndarray) or self.library == "numpy":
             return x
+        if self.library == "dask":
+            halves = tuple(max(-(-n // 2), 1) for n in x.shape)
+            return importlib.import_module("dask.array").from_array(x, halves)
         module = importlib.import_module(self.library)
         if self.library == "array_api_strict":
             return module.asarray(x)
@@ -127,10 +131,23 @@ class Target:
         return tuple(map(self.numpy, result)) if isinstance(result, tuple) else self.numpy(result)
 
 
-def every_library(check: Callable[[Target], None]) -> Callable[[Target], None]:
+Check = Callable[[Target], None]
+
+
+def every_library(check: Check) -> Check:
     """Mark a check as worth repeating for each array library, even in a quick run."""
     check.every_library = True  # type: ignore[attr-defined]
     return check
+
+
+def needs(*primitives: str) -> Callable[[Check], Check]:
+    """Mark a check as applying to any backend with these primitives, whatever its module needs."""
+
+    def mark(check: Check) -> Check:
+        check.primitives = primitives  # type: ignore[attr-defined]
+        return check
+
+    return mark
 
 
 def _span(x: np.ndarray) -> tuple[np.ndarray, int]:
