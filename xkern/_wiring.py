@@ -78,6 +78,9 @@ class Wiring:
         open_axes = [
             a for a, role in primitive.roles.items() if role == "parallel" and a not in self.sizes
         ]
+        # The axis that fewest arrays have comes first, since backends exploit what is shared.
+        open_axes.sort(key=lambda axis: sum(axis in axes for axes in primitive.operand_axes))
+        open_axes.sort(key=lambda axis: sum(axis in array.axes for array in self._arrays))
         self.loops = self._place(self._merge([x for x in free if x in kept]), open_axes)
 
     def length(self, labels: Labels) -> int:
@@ -127,8 +130,6 @@ class Wiring:
 
     def _place(self, groups: list[Labels], axes: list[str]) -> Labels:
         """Give the longest groups an axis each, by bipartite matching; return the other labels."""
-        # The axis that fewest arrays have comes first, since backends exploit what is shared.
-        axes = sorted(axes, key=lambda axis: sum(axis in array.axes for array in self._arrays))
 
         def place(group: Labels, visited: set[str]) -> bool:
             suitable = [axis for axis in axes if axis not in visited and self._fits(group, axis)]

@@ -6,20 +6,23 @@ The planner may have exchanged i and j, so each matrix names the address that it
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba.core import types
 
 from xkern_numba_cpu._access import write_row
 from xkern_numba_cpu._extended import MASKED, UNKNOWN, limit, split
-from xkern_numba_cpu._math import LOG2E, format_of, ldexp, log
+from xkern_numba_cpu._math import LOG2E, exp_split, format_of, ldexp, ldexp_moderate, log
 from xkern_numba_cpu._panels import Factors, Matrix, fetch, fetch_weights, is_native
 from xkern_numba_cpu._pool import Parameters
 from xkern_numba_cpu._simd import (
+    all_lanes,
     any_lane,
     first_lanes,
     fma,
+    lanes,
     load,
     minimum,
     pointer,
@@ -30,7 +33,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
-from xkern_numba_cpu._trace import Variable, cast, either, span, when
+from xkern_numba_cpu._trace import Variable, cast, either, element, outlined, span, when
 
 LEFT, RIGHT, OUTER, RESULT = 0, 1, 2, 6
 _PIECE = 256
@@ -41,11 +44,13 @@ Call = Parameters(
     first_item=int,
     last_item=int,  # exclusive; an item is one segment along k of one tile
     # For the three exponents, the three weights and the result: the index in `addresses`, the
-    # type's code, the stride along g in bytes, and the strides of `Matrix`.
-    matrices=(int, (7, 5)),
+    # type's code, the stride along g in bytes, the strides of `Matrix`, and that along g again in
+    # elements.
+    matrices=(int, (7, 6)),
     signs=(float, 4),  # of the three exponents and the result
     log=int,
     zero=float,  # the exponent of a weight of 0 on the left or right
+    g=int,
     i=int,
     j=int,
     k=int,
@@ -70,8 +75,15 @@ Call = Parameters(
 
 def matrix_of(p: Any, which: int, g: Any) -> Matrix:
     """One operand, or the result, of problem `g`."""
-    slot, code, problem_stride, line_stride, stride = (p.matrices[5 * which + n] for n in range(5))
+    slot, code, problem_stride, line_stride, stride = (p.matrices[6 * which + n] for n in range(5))
     return Matrix(p.addresses[slot] + g * problem_stride, code, line_stride, stride)
+
+
+def along_problems(p: Any, which: int, line: Any, step: Any) -> Matrix:
+    """One element of an operand, or of the result, in every problem: line 1 of this matrix."""
+    own = matrix_of(p, which, 0)
+    offset = line * own.line_stride + step * own.stride
+    return Matrix(own.address, own.code, offset, p.matrices[6 * which + 5])
 
 
 def factors_of(p: Any, which: int, g: Any) -> Factors:
@@ -88,45 +100,89 @@ def _logarithm(mantissa: Any, exponent: Any, x: Any) -> tuple[Any, Any]:
     return select(zero, -math.inf, value), inexact & ~zero
 
 
-def finish_row(
-    p: Any, g: Any, i: Any, first: Any, count: Any, sums: tuple[Any, Any], common: Any = (1, 0)
+class _Piece(NamedTuple):
+    """Neighbouring results: pointers to their sums, their outer exponents, and where they go."""
+
+    mantissas: Any
+    exponents: Any
+    xs: Any
+    out: Any
+    length: Any
+
+
+@outlined
+def _finish_usual(piece: _Piece, sign: Any, common: Any, ahead: Any, done: Any) -> None:
+    """The plain form without outer weights, in a loop with no branch. It may not be `done`."""
+    sign, factor, shift = (splat(x, piece.out) for x in (sign, *common))
+    usual = Variable(sign == sign)
+    for j, rest in vectors(piece.length, piece.out):
+        prefetch(piece.xs, j + ahead)
+        x = load(piece.xs, j, rest) * sign
+        m, n = exp_split(x)
+        n += load(piece.exponents, j, rest) + shift
+        usual.value &= (abs(x) <= limit(x)) & (n <= format_of(x).bias)
+        store(piece.out, j, ldexp_moderate(load(piece.mantissas, j) * factor * m, n) + 0, rest)
+    done[0] = cast(all_lanes(usual.value), types.int64)
+
+
+def _finish_any(p: Any, piece: _Piece, outer: Factors, ws: Any, common: Any) -> Any:
+    sign, factor = (splat(x, piece.out) for x in (outer.sign, common[0]))
+    flagged = Variable(cast(False, types.boolean))
+    for j, rest in vectors(piece.length, piece.out):
+        prefetch(piece.xs, j + outer.exponent.line_stride)
+        mantissa, exponent = load(piece.mantissas, j) * factor, load(piece.exponents, j) + common[1]
+        x = load(piece.xs, j, rest) * sign
+        value, unknown = Variable(x), Variable(x != x)
+        with either(p.log != 0) as (logarithm, plain):
+            with logarithm:
+                value.value, unknown.value = _logarithm(mantissa, exponent, x)
+            with plain:
+                m, n = split(x, outer.weight.address != 0, functools.partial(load, ws, j, rest))
+                # Adding 0 makes a masked result +0, whatever the sign of its mantissa.
+                value.value = ldexp(mantissa * m, exponent + n) + 0
+                unknown.value = exponent + n > UNKNOWN / 2
+        store(piece.out, j, select(unknown.value, math.nan, value.value), rest)
+        wanted = unknown.value if rest is None else unknown.value & first_lanes(rest, x)
+        flagged.value |= any_lane(wanted)
+    return flagged.value
+
+
+def finish_line(
+    p: Any,
+    outer: Factors,
+    result: Matrix,
+    line: Any,
+    first: Any,
+    count: Any,
+    sums: tuple[Any, Any],
+    common: Any = (1, 0),
 ) -> Any:
-    """Write `count` results of row `i` from column `first`, given their mantissas and exponents.
+    """Write `count` results of a line from `first` on, given their mantissas and exponents.
 
     `common` is a split factor of them all. Results that need the exact kernel are written as NaN.
     Returns whether there are any.
     """
-    outer, result, like = factors_of(p, OUTER, g), matrix_of(p, RESULT, g), sums[0]
+    like, finished = sums[0], stack(1, types.int64)
     x_buffer, w_buffer, out_buffer = (stack(_PIECE, like) for _ in range(3))
-    sign, factor = splat(outer.sign, like), splat(p.signs[3], like) * common[0]
+    common = tuple(cast(x, element(like)) for x in (p.signs[3] * common[0], common[1]))
     in_place = is_native(result, like) & ((result.stride == 1) | (count == 1))
     flagged = Variable(cast(False, types.boolean))
     for done in span(0, count, _PIECE):
         length = minimum(count - done, _PIECE)
-        index = i * result.line_stride + (first + done) * result.stride
-        xs = fetch(outer.exponent, i, first + done, length, x_buffer)
-        ws = fetch_weights(outer, i, first + done, length, w_buffer)
+        index = line * result.line_stride + (first + done) * result.stride
+        xs = fetch(outer.exponent, line, first + done, length, x_buffer)
         out = select(in_place, pointer(result.address, like) + index, out_buffer)
-        for j, rest in vectors(length, like):
-            prefetch(xs, j + outer.exponent.line_stride)
-            mantissa, exponent = (
-                load(sums[0], done + j) * factor,
-                load(sums[1], done + j) + common[1],
-            )
-            x = load(xs, j, rest) * sign
-            value, unknown = Variable(x), Variable(x != x)
-            with either(p.log != 0) as (logarithm, plain):
-                with logarithm:
-                    value.value, unknown.value = _logarithm(mantissa, exponent, x)
-                with plain:
-                    weight = lambda ws=ws, j=j, rest=rest: load(ws, j, rest)  # noqa: E731
-                    m, n = split(x, outer.weight.address != 0, weight)
-                    # Adding 0 makes a masked result +0, whatever the sign of its mantissa.
-                    value.value = ldexp(mantissa * m, exponent + n) + 0
-                    unknown.value = exponent + n > UNKNOWN / 2
-            store(out, j, select(unknown.value, math.nan, value.value), rest)
-            wanted = unknown.value if rest is None else unknown.value & first_lanes(rest, x)
-            flagged.value |= any_lane(wanted)
+        piece, finished[0] = _Piece(sums[0] + done, sums[1] + done, xs, out, length), 0
+        with when((p.log == 0) & (outer.weight.address == 0) & (length > lanes(like))):
+            _finish_usual(piece, outer.sign, common, outer.exponent.line_stride, finished)
+        with when(finished[0] == 0):
+            ws = fetch_weights(outer, line, first + done, length, w_buffer)
+            flagged.value |= _finish_any(p, piece, outer, ws, common)
         with when(~in_place):
             write_row(result.address, result.code, index, result.stride, length, out_buffer)
     return flagged.value
+
+
+def finish_row(p: Any, g: Any, i: Any, *rest: Any) -> Any:
+    """`finish_line` for row `i` of problem `g`."""
+    return finish_line(p, factors_of(p, OUTER, g), matrix_of(p, RESULT, g), i, *rest)

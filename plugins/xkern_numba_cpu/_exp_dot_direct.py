@@ -1,23 +1,25 @@
 """One line times unweighted exponentials: the matrix-vector case of `exp_dot`.
 
-No other line shares the right factors, so they are not split and stored. A first pass over a chunk
-finds its largest term, and a second takes each exponential relative to that. Both are bound by
-the multiply-add units, or by memory. A chunk that holds a NaN or an enormous exponent, or is wholly
-masked, is not `done`, and takes the general path.
+No other line shares the right factors, so they are not split and stored. Each exponential is taken
+relative to about the largest term of its chunk, which a first pass finds, or which `sweep` raises
+as it goes. All are bound by the multiply-add units, or by memory. A chunk that holds a NaN or an
+enormous exponent, or is wholly masked, is not `done`, and takes the general path.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from xkern_numba_cpu._extended import MASKED, limit
+from xkern_numba_cpu._extended import MASKED, limit, rescaled
 from xkern_numba_cpu._math import LOG2E, exp2_factors
-from xkern_numba_cpu._panels import Factors, block_of, fetch, next_block
+from xkern_numba_cpu._panels import Factors, Matrix, block_of, fetch, next_block
 from xkern_numba_cpu._product import interleaved_max
 from xkern_numba_cpu._simd import (
     all_lanes,
+    any_lane,
     first_lanes,
     fma,
     lanes,
@@ -32,11 +34,15 @@ from xkern_numba_cpu._simd import (
     splat,
     stack,
     store,
+    vectors,
 )
 from xkern_numba_cpu._trace import Variable, outlined, span, when
 
 Line = tuple[Any, Any]
 _RUN = 64
+SWEEP_STEPS = 8
+"""Steps along k that `sweep` reads at once: the ways of a cache, as all may fall in one set."""
+_HEADROOM = 16
 
 
 class Attempt(NamedTuple):
@@ -134,3 +140,62 @@ def across_lines(
     _sum_across(x, buffer, count, right.sign, result)
     mantissa = load(result)
     return Attempt(all_lanes(mantissa == mantissa), mantissa, load(result, width))
+
+
+@outlined
+def _sweep_steps(x: Line, rows: tuple[Any, ...], lines: Any, sign: Any, found: Line) -> None:
+    """Add the terms of one step for each of `rows` to the sums `found`."""
+    scale = splat(sign * LOG2E, found[0])
+    mantissas, exponents = ([splat(part[k], scale) for k in range(len(rows))] for part in x)
+    for j, rest in vectors(lines, scale):
+        top, total = Variable(load(found[1], j)), Variable(load(found[0], j))
+
+        def powers(below: Any, j: Any = j, rest: Any = rest) -> list[Any]:
+            return [
+                fma(load(row, j, rest), scale, n - below)
+                for row, n in zip(rows, exponents, strict=True)
+            ]
+
+        held = [Variable(power) for power in powers(top.value)]
+        highest = functools.reduce(maximum, [power.value for power in held])
+        with when(any_lane(~(highest <= _HEADROOM)), likely=False):
+            raised = maximum(rint(functools.reduce(maximum, powers(0))), top.value)
+            total.value, top.value = rescaled(total.value, top.value - raised), raised
+            store(found[1], j, raised)
+            for power, value in zip(held, powers(raised), strict=True):
+                power.value = value
+        part = splat(0, scale)
+        for power, mantissa in zip(held, mantissas, strict=True):
+            fraction, whole = exp2_factors(power.value)
+            part = fma(fraction * mantissa, whole, part)
+        store(found[0], j, total.value + part)
+
+
+def sweep(
+    x: Line, right: Factors, first: Any, lines: Any, start: Any, count: Any, memory: Any
+) -> None:
+    """`x` times many lines of `right` that are neighbours in memory, for `swept` to read.
+
+    `memory` holds `2 + SWEEP_STEPS` rows of `lines` elements, rounded up to whole vectors.
+    """
+    width, a = lanes(memory), right.exponent
+    steps, pitch = min(SWEEP_STEPS, width), (lines + (width - 1)) & -width
+    turned, found = Matrix(a.address, a.code, a.stride, a.line_stride), (memory, memory + pitch)
+    for j in span(0, lines, width):
+        store(found[0], j, splat(0, memory))
+        store(found[1], j, splat(MASKED, memory))
+    for k in span(0, count, steps):
+        # `x` is padded with zeros, beside which the last step is read again.
+        rows = tuple(
+            fetch(turned, start + minimum(k + n, count - 1), first, lines, memory + (2 + n) * pitch)
+            for n in range(steps)
+        )
+        _sweep_steps((x[0] + k, x[1] + k), rows, lines, right.sign, found)
+
+
+def swept(memory: Any, lines: Any, j: Any) -> Attempt:
+    """A vector of the results of `sweep`, from line `j`."""
+    width = lanes(memory)
+    mantissa, top = load(memory, j), load(memory, j + ((lines + (width - 1)) & -width))
+    good = (mantissa == mantissa) & _in_range(top)
+    return Attempt(all_lanes(good | ~first_lanes(lines - j, memory)), mantissa, top)

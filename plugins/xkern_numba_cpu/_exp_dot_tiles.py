@@ -3,10 +3,12 @@
     method     for                        vectors along  bound by
     "product"  many rows and columns      j              multiply-adds
     "strips"   few rows                   j              reading and splitting the right matrix
-    "dots"     few rows and a long k      k              the same
+    "sweeps"   one row, j contiguous      j              the exponential, or memory
+    "dots"     few rows and a long k      k              reading and splitting the right matrix
     "outer"    k = 1                      j              reading the outer matrix, and writing
 
-With a single row, "strips" and "dots" first try the shorter way of `_exp_dot_direct`.
+With a single row, the middle three first try the shorter way of `_exp_dot_direct`. Many tiny
+problems go to `_exp_dot_batches` instead.
 
 A long k is cut into segments, which are tasks of their own. Their sums are stored, and `merger`
 adds them in order. The arithmetic of an output does not depend on the tile that it falls in.
@@ -21,9 +23,17 @@ from typing import Any, NamedTuple
 from numba.core import types
 
 from xkern_numba_cpu._exp_dot_call import LEFT, RIGHT, Call, factors_of, finish_row
-from xkern_numba_cpu._exp_dot_direct import across_lines, along_line, is_tame
+from xkern_numba_cpu._exp_dot_direct import across_lines, along_line, is_tame, sweep, swept
 from xkern_numba_cpu._extended import Sums, add, exponent_so_far, from_column, sums_at
-from xkern_numba_cpu._panels import Factors, Matrix, pack, split_row, split_strip, strip_at
+from xkern_numba_cpu._panels import (
+    Factors,
+    Matrix,
+    pack,
+    split_row,
+    split_strip,
+    strip_at,
+    strip_elements,
+)
 from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._product import VECTORS, dot, multiply, sum_terms
 from xkern_numba_cpu._simd import lanes, load, minimum, pointer, select, splat, stack
@@ -105,16 +115,26 @@ def _may_go_direct(p: Any, right: Factors, x: Any, count: Any) -> Any:
     return (p.i == 1) & (right.weight.address == 0) & is_tame(_line(x, count), count)
 
 
-def _strips(p: Any, tile: _Tile, segment: Any, sums: Sums, x: Any, y: Any) -> None:
+def _strips(
+    p: Any, tile: _Tile, segment: Any, sums: Sums, x: Any, y: Any, sweeping: bool = False
+) -> None:
     right, width = factors_of(p, RIGHT, tile.g), lanes(x)
+    found = y + strip_elements(p.chunk, width)
     for start, count, first, last in _chunks(p, segment):
         _split_rows(p, tile, start, count, x)
         strip, direct = strip_at(y, count, 0), _may_go_direct(p, right, x, count)
+        if sweeping:
+            with when(direct):
+                sweep(_line(x, count), right, tile.column, tile.columns, start, count, found)
         for j in span(0, tile.columns, width):
             part = right, tile.column + j, minimum(tile.columns - j, width), start, count
             done = Variable(direct)
             with when(direct):
-                done.value, mantissa, exponent = across_lines(_line(x, count), *part, y)
+                done.value, mantissa, exponent = (
+                    swept(found, tile.columns, j)
+                    if sweeping
+                    else across_lines(_line(x, count), *part, y)
+                )
                 with when(done.value):
                     add(sums, j, mantissa, exponent, first, last)
             with when(~done.value):
@@ -143,6 +163,14 @@ def _dots(p: Any, tile: _Tile, segment: Any, sums: Sums, x: Any, y: Any) -> None
                 for i in span(0, tile.rows):
                     mantissa, exponent = dot(_line(x, count, i), _line(y, count), count)
                     add(sums, i * sums.pitch + j, mantissa, exponent, first, last)
+
+
+_ACCUMULATORS: dict[str, Any] = {
+    "product": _product,
+    "strips": _strips,
+    "sweeps": functools.partial(_strips, sweeping=True),
+    "dots": _dots,
+}
 
 
 def _finish(p: Any, tile: _Tile, sums: Sums, flagged: Variable) -> None:
@@ -189,8 +217,7 @@ def worker(method: str, dtype: Any) -> Task:
                 continue
             stored = _stored(p, 1 + item - p.first_item, like)
             sums = sums_at(select(p.segments == 1, own, stored.mantissas), p.rows, p.pitch)
-            accumulate = {"product": _product, "strips": _strips, "dots": _dots}[method]
-            accumulate(p, tile, segment, sums, x, y)
+            _ACCUMULATORS[method](p, tile, segment, sums, x, y)
             with when(p.segments == 1):
                 _finish(p, tile, sums, flagged)
         return flagged.value

@@ -37,6 +37,11 @@ def scaled(mantissa: Any, below: Any) -> Any:
     return ldexp_above(mantissa, below, negligible(mantissa))
 
 
+def rescaled(total: Any, below: Any) -> Any:
+    """`scaled` for a sum, which may hold any number of terms, and be one of any number."""
+    return ldexp_above(total, below, 2 * negligible(total))
+
+
 def negligible(like: Any) -> int:
     """The exponent, relative to the largest, under which `MAX_TERMS` terms are below a rounding."""
     return -(format_of(like).fraction_bits + MAX_TERMS.bit_length() + 4)
@@ -118,9 +123,9 @@ def add(sums: Sums, index: Any, mantissa: Any, exponent: Any, first: Any, last: 
         with continuing:
             before = get(sums.exponents)
             top = maximum(before, exponent)
-            factor = scaled(cast(1, mantissa.type), before - top)
+            factor = rescaled(cast(1, mantissa.type), before - top)
             old = get(sums.mantissas) * factor
-            new = scaled(mantissa, exponent - top) + get(sums.errors) * factor
+            new = rescaled(mantissa, exponent - top) + get(sums.errors) * factor
             total = old + new
             kept = total - old
             put(sums.errors, (old - (total - kept)) + (new - kept))

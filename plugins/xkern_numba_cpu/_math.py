@@ -139,6 +139,16 @@ def ldexp(x: Any, n: Any) -> Any:
 
 
 @traced
+def ldexp_moderate(x: Any, n: Any) -> Any:
+    """A faster `ldexp` for |x| below 2^100, and n up to the highest exponent of a normal number."""
+    if _native(x):
+        return ldexp(x, n)
+    lowest = 1 - format_of(x).bias
+    step = maximum(lowest, n)
+    return x * power_of_two(step) * power_of_two(maximum(lowest - 1, n - step))
+
+
+@traced
 def ldexp_above(x: Any, n: Any, least: Any) -> Any:
     """A faster `ldexp` for finite x and n in the normal range, but 0 wherever n < `least`."""
     if _native(x):

@@ -21,16 +21,19 @@ SHAPES = [
     ((1, 70, 4500), "", "fused dots"),
     ((3, 5, 70_000), "", "fused dots"),
     ((1, 3001, 45), "", "fused strips"),
-    ((1, 37, 9000), "transposed", "fused strips"),
+    ((1, 70, 9003), "transposed", "fused sweeps"),
+    ((1, 4500, 301), "transposed", "fused sweeps"),
+    ((1, 13, 9000), "transposed", "fused strips"),
     ((3, 100, 300), "transposed", "fused strips"),
     ((300, 700, 1), "", "outer product"),
+    ((9001, 3, 5), "per-problem", "fused batches"),
 ]
 each_method = pytest.mark.parametrize(("shape", "layout", "method"), SHAPES)
 
 
 def problem_of(rng, shape, layout, operation="exp_matmul", dtype="float32", *values):
     batch, n, m = shape
-    shapes = [(n, m), (batch, m), (batch, n), (batch, m)]
+    shapes = [shape if layout == "per-problem" else (n, m), (batch, m), (batch, n), (batch, m)]
     problem = make_problem(rng, operation, shapes, [dtype] * 4, *(values or [300.0]))
     return dataclasses.replace(problem, a=laid_out(problem.a, layout))
 
@@ -52,10 +55,11 @@ def test_enormous_exponents_and_specials_meet_ordinary_ones(batch, layout):
     """Each row of a, and each problem, has one odd entry in the same column."""
     rng, m = np.random.default_rng(0), 200
     odd = [0, np.nan, np.inf, -np.inf, 4e5, -4e5, 9e5, -9e5, 3e6, -3e6, 1e9, -1e9, 3e38, -3e38]
+    odd *= 5
     a = rng.normal(size=(len(odd), m)).astype(np.float32)
     a[:, 77] = odd
     a = laid_out(a, layout)
-    for value, weight in itertools.product(odd, (1, 0, np.inf)):
+    for value, weight in itertools.product(odd[:14], (1, 0, np.inf)):
         c, u = rng.normal(size=(2, batch, m)).astype(np.float32)
         c[-1, 77], u[-1, 77] = value, weight
         # The bound is void where two enormous exponents cancel.
@@ -64,6 +68,16 @@ def test_enormous_exponents_and_specials_meet_ordinary_ones(batch, layout):
             problem = Problem(operation, a, c, None, u)
             got = problem.solve(TARGET)
             dataclasses.replace(problem, a=a[sound]).expected().verify(got[:, sound])
+
+
+@pytest.mark.parametrize("rise", [0.4, 11.0, 31.0, 70.0])
+def test_terms_that_rise_in_steps(rise):
+    """A sweep's sums lag behind their largest term, and are rescaled only now and then."""
+    rng, n, m = np.random.default_rng(0), 70, 1000
+    a = -rise * np.cumsum(rng.random((n, m)) < 0.01, axis=1) + rng.normal(size=(n, m))
+    a = laid_out((a - a.min(1, keepdims=True)).astype(np.float32), "transposed")
+    assert "sweeps" in str(xkern.explain(xkern.exp_matmul, a))
+    Problem("exp_matmul", a).verify(TARGET)
 
 
 @each_method
@@ -101,6 +115,7 @@ def test_scratch_does_not_grow_with_the_problem():
 def test_a_processor_without_wide_vectors():
     run_code(
         """
+        import dataclasses
         import numpy as np
         from xkern.testing import Target
         from xkern.testing._exp_problems import make_problem
@@ -111,6 +126,8 @@ def test_a_processor_without_wide_vectors():
         for batch, spread in [(9, 1.0), (9, 1e4), (1, 300.0)]:
             shapes = [(29, 601), (batch, 601), (batch, 29), (batch, 601)]
             make_problem(rng, "exp_matmul", shapes, ["float32"] * 4, spread).verify(target)
+        problem = make_problem(rng, "exp_matmul", shapes, ["float32"] * 4, 300.0)
+        dataclasses.replace(problem, a=np.asfortranarray(problem.a)).verify(target)
         """,
         env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
     )

@@ -15,7 +15,9 @@ import numpy as np
 
 from xkern.plugin import ITEMSIZE, Decline, Layout, Plan, Spec
 from xkern_numba_cpu._access import CODES
+from xkern_numba_cpu._exp_dot_batches import batch_worker
 from xkern_numba_cpu._exp_dot_call import RESULT, RIGHT, Call
+from xkern_numba_cpu._exp_dot_direct import SWEEP_STEPS
 from xkern_numba_cpu._exp_dot_exact import exact
 from xkern_numba_cpu._exp_dot_tiles import STACK_BYTES, merger, worker
 from xkern_numba_cpu._extended import MASKED, VANISHED
@@ -40,7 +42,7 @@ class _Problem:
     i: int
     j: int
     k: int
-    matrices: tuple[tuple[int, int, int, int, int], ...]
+    matrices: tuple[tuple[int, ...], ...]
     signs: tuple[int, ...]
     itemsize: int
 
@@ -49,9 +51,14 @@ class _Problem:
         return VECTOR_BYTES // self.itemsize
 
     @property
+    def weighted(self) -> bool:
+        """Whether the right matrix has weights that vary."""
+        return any(self.matrices[RIGHT + 3][2:])
+
+    @property
     def along_k(self) -> bool:
         """Whether the right matrix is best read along k."""
-        *_, line_stride, stride = max(self.matrices[RIGHT::3][:2], key=lambda m: bool(m[3] or m[4]))
+        line_stride, stride = max((m[3:5] for m in self.matrices[RIGHT::3][:2]), key=any)
         return line_stride == 0 or 0 < abs(stride) <= abs(line_stride)
 
 
@@ -67,13 +74,13 @@ def _orient(spec: Spec, itemsize: int) -> _Problem:
     for slot in order:
         layout = layouts[slot]
         if layout is None:
-            matrices.append((slot, 0, 0, 0, 0))
+            matrices.append((slot, 0, 0, 0, 0, 0))
             continue
         problem_stride, *strides = layout.strides
         if slot in (1, 4) or (swap and slot not in (0, 3)):
             strides.reverse()
-        size = ITEMSIZE[layout.dtype]
-        matrices.append((slot, CODES[layout.dtype], problem_stride * size, strides[0], strides[1]))
+        in_bytes = problem_stride * ITEMSIZE[layout.dtype]
+        matrices.append((slot, CODES[layout.dtype], in_bytes, *strides, problem_stride))
     signs = (*(spec.params["signs"][slot] for slot in order[:3]), spec.params["sign"])
     return _Problem(g, *((j, i) if swap else (i, j)), k, tuple(matrices), signs, itemsize)
 
@@ -106,6 +113,8 @@ class _Tiling:
             return 0, 2 * round_up(rows, lanes), 2 * pitch
         if self.method == "product":
             return 3 * rows * pitch, rows // lanes * strip, min(VECTORS, pitch // lanes) * strip
+        if self.method == "sweeps":
+            return 3 * pitch, line, strip + (2 + SWEEP_STEPS) * pitch
         return 3 * rows * pitch, rows * line, strip if self.method == "strips" else line
 
     def scratch_bytes(self, threads: int, stored: int) -> int:
@@ -124,10 +133,30 @@ class _Tiling:
         return _ITEM_COST + work // lanes
 
 
+class _Batches(_Tiling):
+    """Items of `count` whole problems."""
+
+    def __init__(self, problem: _Problem, count: int) -> None:
+        super().__init__(problem, "batches", problem.k, 1, 1)
+        self.shape, self.items = (problem.i, count), ceil_div(problem.g, count)
+        self.areas = 2 * count, 2 * problem.i * problem.k * count, 2 * problem.k * count
+
+    @property
+    def item_cost(self) -> int:
+        problem = self.problem
+        return _PACK_COST * problem.i * problem.j * (problem.k + 1) * self.shape[1] // problem.lanes
+
+
 def _units(method: str, lanes: int) -> tuple[int, int]:
     if method == "product":
         return max(ROWS, lanes), VECTORS * lanes
     return 1, 1 if method == "dots" else lanes
+
+
+def _is_tiny(problem: _Problem) -> bool:
+    """Whether a problem's elements take less time to gather than its own tile takes to set up."""
+    i, j, k = problem.i, problem.j, problem.k
+    return k <= 32 and (i + j) * k + 2 * i * j <= 48 + 16 * i
 
 
 def _method(problem: _Problem) -> str:
@@ -136,17 +165,22 @@ def _method(problem: _Problem) -> str:
         return "outer"
     if (problem.along_k and i <= 4 and k >= 12 * lanes) or (2 * j <= lanes and k >= 2 * lanes):
         return "dots"
+    if i == 1 and j >= 4 * lanes and not problem.along_k and not problem.weighted:
+        return "sweeps"
     return "strips" if i <= 3 else "product"
 
 
 def _tilings(problem: _Problem) -> Iterator[_Tiling]:
     """The largest tiles that suit the caches, and then ever smaller ones."""
     method, lanes = _method(problem), problem.lanes
+    if problem.g >= 2 * lanes and _is_tiny(problem):
+        yield from (_Batches(problem, count) for count in (128, lanes))
     while True:
         rows, columns, chunk = {
             # A long k gets narrower tiles, as Ctrl-C waits for the tiles in progress.
             "product": (256, 1152 if problem.k * problem.itemsize <= 2**14 else 576, MAX_CHUNK),
             "strips": (8, 2048, 8 * lanes if problem.along_k else 32),
+            "sweeps": (1, 2048, 256),
             "dots": (8, 256, 8192 // problem.itemsize if problem.i == 1 else 64 * lanes),
             "outer": (256, 2048, 1),
         }[method]
@@ -166,7 +200,7 @@ def _tilings(problem: _Problem) -> Iterator[_Tiling]:
                 break
             axis = max(reducible, key=sizes.__getitem__)
             sizes[axis] = max(least[axis], 1 << ((sizes[axis] - 1).bit_length() - 1))
-        if method != "product":
+        if method not in ("product", "sweeps"):
             return
         method = "strips"
 
@@ -175,6 +209,7 @@ def _spread(tiling: _Tiling, threads: int) -> _Tiling:
     """Cut tiles further where that shortens the longest thread's work."""
     if (
         threads == 1
+        or tiling.method == "batches"
         or tiling.items >= 16 * threads
         or tiling.items * tiling.item_cost < 2 * _TASK_COST
     ):
@@ -227,13 +262,15 @@ def _assemble(
     problem, items, cut = tiling.problem, tiling.items, tiling.segments > 1
     sums, left, right = tiling.areas
     own_sums = 0 if cut else sums
-    on_stack = not cut and tiling.scratch_bytes(1, 1) <= STACK_BYTES
+    batches = tiling.method == "batches"
+    on_stack = not (cut or batches) and tiling.scratch_bytes(1, 1) <= STACK_BYTES
     bind = functools.partial(
         Call.bind,
         matrices=problem.matrices,
         signs=problem.signs,
         log=spec.params["log"],
         zero=MASKED if spec.params["zero_masks"] else VANISHED,
+        g=problem.g,
         i=problem.i,
         j=problem.j,
         k=problem.k,
@@ -251,8 +288,8 @@ def _assemble(
         left_at=own_sums,
         right_at=own_sums + left,
     )
-    compute, pack = worker(tiling.method, dtype), bind(items_per_task=per_task)
-    tasks = ceil_div(items, per_task)
+    compute = batch_worker(dtype) if batches else worker(tiling.method, dtype)
+    pack, tasks = bind(items_per_task=per_task), ceil_div(items, per_task)
 
     def recompute(addresses: Sequence[int]) -> None:
         outputs, each = (

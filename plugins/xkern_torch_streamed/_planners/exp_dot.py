@@ -37,8 +37,6 @@ class _Split(NamedTuple):
 
 
 def plan(spec: Spec) -> ArrayPlan | Decline:
-    if spec.device.kind == "mps" and spec.working == "float64":
-        return Decline("the device has no float64")
     return plan_tiles(spec, lambda spec: _ExpDot(spec).kernel())
 
 
