@@ -8,8 +8,6 @@
 constexpr int kBlockSteps = 10;
 constexpr int kPatience = 30;
 constexpr int kSymmetricSteps = 16;
-// Rounding of the exponents from which a plan is noise, however small its error comes out.
-constexpr double kUnresolved = 0.25;
 
 template <class W>
 constexpr double kPrecision = kSame<W, float> ? 0x1p-23 : 0x1p-52;
@@ -80,18 +78,6 @@ struct Potentials {
     auto size = [](double, double x) { return is_finite(x) ? fabs(x) : 0; };
     const double both = max(reduce<true>(0, size), 0.0) + max(reduce<true>(1, size), 0.0);
     return min(0.1, kPrecision<W> * max(min(cost, 4 * both), p.balanced() ? 0 : both) / p.eps);
-  }
-
-  // The mean rounding of the plan's exponents, weighted by the mass that they carry.
-  DEVICE double rounding() const {
-    double sum = 0;
-#pragma unroll 1
-    for (int s = 0; s < 2; ++s) {
-      const double rate = p.rho[s] ? 1 / double(*p.rho[s]) : 0;
-      sum += reduce<false>(
-          s, [=](double w, double x) { return is_finite(x) ? w * exp(-x * rate) * fabs(x) : 0; });
-    }
-    return kPrecision<W> * sum / ((masses.total.first + masses.total.second) / 2) / p.eps;
   }
 };
 
@@ -230,9 +216,6 @@ __global__ void __launch_bounds__(kThreads, 2)
       });
     }
   }
-  const double rounding = potentials.rounding();
-  if (rounding > kUnresolved) met = false;
-  if (rounding > kUnresolved && rounding > quality.error) quality.error = rounding;
   deliver(p, state, quality, valid);
   if (threadIdx.x == 0) {
     converged[p.group * goal.converged] = Bool{met};
