@@ -11,6 +11,7 @@ import numpy as np
 
 from xkern._call import Call
 from xkern._contract import Array
+from xkern._dtypes import FLOATS
 from xkern._errors import BudgetError
 from xkern._explain import Explained
 from xkern._interop import BY_TYPE, library_of
@@ -18,11 +19,12 @@ from xkern._interop.library import Library
 from xkern._interop.numpy_arrays import LIBRARY as NUMPY
 from xkern._options import Options
 from xkern._routing import prepare
-from xkern._runners import Operands, Runner
+from xkern._runners import Operands, PointerRunner, Runner
 
 CACHE_LIMIT = 1024
 
-_runners: dict[Hashable, Runner] = {}
+_runners: dict[Hashable, Any] = {}
+"""A runner for each call; and for each operation that `repeat` knows, its call and its runner."""
 _insertion = threading.Lock()
 
 
@@ -54,7 +56,7 @@ def execute(
     """
     layouts, addresses = library.scan(operands)
     key = (call, options, library, layouts, out and library.scan(out)[0])
-    runner = _runners.get(key)
+    runner: Runner | None = _runners.get(key)
     if runner is None:
         views = [None if x is None else library.view(x) for x in operands]
         results = None if out is None else [library.view(x) for x in out]
@@ -63,44 +65,59 @@ def execute(
     return runner(operands, addresses, like, out)
 
 
-def _keep(key: Hashable, runner: Runner) -> None:
+def _keep(key: Hashable, entry: Runner | tuple[Call, Runner]) -> None:
     with _insertion:
         if len(_runners) >= CACHE_LIMIT:
             del _runners[next(iter(_runners))]
-        _runners[key] = runner
+        _runners[key] = entry
 
 
 def remember(name: Hashable, call: Call, operands: Operands, like: Array, options: Options) -> None:
     """Let `repeat` know that the operation `name`, on operands like these, is just `call`.
 
-    The call has been run, and the operands are the user's own arrays.
+    The call has been run, and the operands are the user's own arrays, of which `like` is one.
     """
     library = library_of(like)
-    if not library.intercepts(operands):
+    # The type of a result from integers depends on the library's default, which may change.
+    if library.dtype(like) not in FLOATS:
+        return
+    if not library.intercepts(operands) or library.only_records(operands):
         layouts = library.scan(operands)[0]
         if runner := _runners.get((call, options, library, layouts, None)):
-            _keep((name, options, library, layouts), runner)
+            _keep((name, options, library, layouts), (call, runner))
 
 
-def repeat(name: Hashable, operands: Sequence[Any], like: Any, options: Options) -> Array | None:
-    """The result of an operation whose checks such operands have passed before; otherwise None.
+def repeat(
+    name: Hashable, operands: Sequence[Any], like: Any, options: Options
+) -> Sequence[Array] | None:
+    """The results of an operation whose checks such operands have passed before; otherwise None.
 
     Checking takes longer than a small kernel does. `like` is one of the operands.
     """
-    kind = type(like)
-    library = BY_TYPE.get(kind)
+    library = BY_TYPE.get(type(like))
+    if library is None:
+        return None
     for x in operands:
-        if x is not None and type(x) is not kind:
+        if x is not None and BY_TYPE.get(type(x)) is not library:
             return None
-    if library is None or library.intercepts(operands):
+    recorded = library.intercepts(operands)
+    if recorded and not library.only_records(operands):
         return None
     try:
         layouts, addresses = library.scan(operands)
     except Exception:
         # Sparse arrays and the like have no layout, and the checks will say so.
         return None
-    runner = _runners.get((name, options, library, layouts))
-    return None if runner is None else runner(operands, addresses, like, None)[0]
+    entry = _runners.get((name, options, library, layouts))
+    if entry is None:
+        return None
+    call, runner = entry
+    if not recorded:
+        return runner(operands, addresses, like, None)
+    if type(runner) is not PointerRunner:
+        return library.run_intercepted(call, operands, options)
+    # The kernel starts first, so that a GPU is busy while the host records the call.
+    return library.record(call, operands, runner(operands, addresses, like, None), options)
 
 
 def least_budget(call: Call, operands: Operands, options: Options) -> int:

@@ -62,6 +62,7 @@ _VARIABLES = {
     "max_memory": "XKERN_MAX_MEMORY",
     "threads": "XKERN_THREADS",
 }
+_ENCODED_VARIABLES = tuple(x if os.name == "nt" else x.encode() for x in _VARIABLES.values())
 
 
 @contextlib.contextmanager
@@ -111,8 +112,13 @@ def options(**keywords: Unpack[OptionKeywords]) -> Iterator[None]:
 
 def resolve(keywords: Mapping[str, Any]) -> Options:
     """The options of a call that was given `keywords`."""
-    get = os.environ.get
-    found = _from_environment(get("XKERN_BACKEND"), get("XKERN_MAX_MEMORY"), get("XKERN_THREADS"))
+    # `os.environ.get` raises and catches an error for each variable that is not set, which takes
+    # a quarter of a small call. `_data` is the dict behind it, unless it has been replaced.
+    data = getattr(os.environ, "_data", None)
+    if data is not None and data.keys().isdisjoint(_ENCODED_VARIABLES):
+        found = _DEFAULTS
+    else:
+        found = _from_environment(*map(os.environ.get, _VARIABLES.values()))
     if scoped := _scoped.get():
         found = found._replace(**scoped)
     if keywords:

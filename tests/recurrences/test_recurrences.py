@@ -88,6 +88,17 @@ def test_result_types():
     assert_array_equal(wide, np.float32(2**24 + np.arange(1, 6)), strict=True)
 
 
+def test_repeated_calls_take_their_own_numbers():
+    x, u = np.float32([1, 1]), np.float32([[0, 1, 0, 0]])
+    for n in (2, 0.5, 2.0, -0.25):
+        expected = np.float32([n * n + 1, n**3 + n + 1])
+        assert_array_equal(xkern.linear_scan(n, x, n), expected, strict=True)
+        assert_array_equal(xkern.rrnn(u, n, axis=0, epsilon=n)[1], np.float32([0, 2 * n]))
+    # A number is not rounded to the type of x where the work is done in a wider one.
+    assert xkern.linear_scan(1 + 2.0**-30, -x, 1, compute_dtype="float64")[0] == 2.0**-30
+    assert xkern.linear_scan(1 + 2.0**-30, -x, np.ones(()))[0] == 2.0**-30
+
+
 def test_out_may_be_strided_or_an_input():
     gate, x = draw("real", (50, 20), (50, 20))
     expected = xkern.linear_scan(gate, x, axis=0)

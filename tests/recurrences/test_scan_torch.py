@@ -9,8 +9,9 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 
 import xkern
 from support.gradients import assert_close, targets_of
@@ -152,6 +153,67 @@ def test_function_transforms(device):
         return [*each, torch.func.hessian(loss, 1)(u, epsilon)]
 
     assert_all_close(derivatives(rrnn), derivatives(plain_rrnn))
+
+
+def log_product(a, c):
+    return xkern.log_exp_matmul(a, c)
+
+
+def plain_log_product(a, c):
+    return (c[..., None, :] - a).exp().sum(-1).log()
+
+
+@pytest.mark.parametrize(
+    ("function", "plain", "shapes"),
+    [
+        (scan, plain_scan, [(5, 2), (5, 2), (2,)]),
+        (rrnn, plain_rrnn, [(4, 2, 4), (2,), ()]),
+        (log_product, plain_log_product, [(3, 4), (2, 4)]),
+    ],
+    ids=["scan", "rrnn", "log_exp_matmul"],
+)
+def test_higher_derivatives_under_hooks_on_saved_tensors(function, plain, shapes):
+    tensors = leaves(draw("real", *shapes))
+
+    def derivatives(function, *tensors):
+        """The second in reverse mode, and the first in forward mode."""
+        found = function(*tensors)
+        for _ in range(2):
+            found = joined(torch.autograd.grad(found.sin().sum(), tensors, create_graph=True))
+        with forward_ad.dual_level():
+            duals = (forward_ad.make_dual(x, x.detach().cos()) for x in tensors)
+            return joined([found, forward_ad.unpack_dual(function(*duals)).tangent])
+
+    expected = gradients(functools.partial(derivatives, plain), tensors)
+    ours, packed = functools.partial(derivatives, function), []
+    recomputed = functools.partial(checkpoint, ours, use_reentrant=False)
+    assert_all_close(gradients(recomputed, tensors), expected)
+    counting = torch.autograd.graph.saved_tensors_hooks(
+        lambda x: packed.append(0) or x, torch.clone
+    )
+    with torch.autograd.graph.save_on_cpu(), counting:
+        assert_all_close(gradients(ours, tensors), expected)
+        packed.clear()
+        tensors[0].sin()
+        assert packed, "the innermost hooks are in place again"
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_repeated_call_is_recorded_like_the_first(on):
+    gate, x, initial = leaves(draw("real", (6, 3), (6, 3), (3,)), on.device)
+    frozen, shared = x.detach(), torch.nn.Parameter(gate.detach())
+    for tensors in [(x, x, initial), (gate, x, initial), (shared, x, initial)] * 2:
+        assert_all_close(gradients(scan, tensors), gradients(plain_scan, tensors))
+    assert not scan(frozen, frozen, initial.detach()).requires_grad
+    with torch.no_grad():
+        assert not scan(gate, x, initial).requires_grad
+    found, exact = (f(frozen, x, initial.detach()).sum() for f in (scan, plain_scan))
+    assert_all_close(torch.autograd.grad(found, x), torch.autograd.grad(exact, x))
+    for changed in range(2):
+        arrays = [own := gate.clone(), scan(own, x, initial)]
+        arrays[changed].mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            arrays[1].sum().backward()
 
 
 @pytest.mark.parametrize("device", DEVICES)

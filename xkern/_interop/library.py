@@ -137,6 +137,16 @@ class Library:
         """Whether a call on `arrays` is being recorded or traced."""
         return False
 
+    def only_records(self, arrays: Sequence[Array | None]) -> bool:
+        """Whether an intercepted call may run as a plain one, and go to `record` afterwards."""
+        return False
+
+    def record(
+        self, call: Call, operands: Sequence[Array | None], made: Sequence[Array], options: Options
+    ) -> Sequence[Array]:
+        """The new arrays `made` as the differentiable results of `call`."""
+        raise NotImplementedError(f"xkern cannot record {self.title} arrays")
+
     def run_intercepted(
         self, call: Call, operands: Sequence[Array | None], options: Options
     ) -> Sequence[Array]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import mmap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -88,7 +89,8 @@ class Torch(Library):
         return torch._C._cuda_getCurrentRawStream(like.get_device())
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        x = torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+        # Without the keyword, torch takes longer to parse the arguments.
+        x = torch.empty(size=shape, dtype=getattr(torch, dtype), device=like.device)
         if type(x) is torch.Tensor and x.is_cpu and x.nbytes >= 2 * _HUGE_PAGE:
             _ask_for_huge_pages(x)
         return x
@@ -129,7 +131,7 @@ class Torch(Library):
         return not (_functorch.is_functorch_wrapped_tensor(x) or is_traced([x]))
 
     def vjp(self, function: Callable[..., Any], *primals: Array) -> tuple[Any, Callable[..., Any]]:
-        return torch.func.vjp(function, *primals)
+        return _autograd().vjp(function, *primals)
 
     def records(self, arrays: Sequence[Array | None]) -> bool:
         if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
@@ -149,12 +151,26 @@ class Torch(Library):
                 return True
         return False
 
+    def only_records(self, arrays: Sequence[Array | None]) -> bool:
+        return not (forward_ad._current_level >= 0 or _transforms_active() or is_traced(arrays))
+
+    def record(
+        self, call: Call, operands: Sequence[Array | None], made: Sequence[Array], options: Options
+    ) -> Sequence[Array]:
+        return _autograd().record((call, options), made, *operands)
+
     def run_intercepted(
         self, call: Call, operands: Sequence[Array | None], options: Options
     ) -> Sequence[Array]:
-        from xkern._interop.torch_autograd import run_intercepted
+        return _autograd().run_intercepted(call, operands, options)
 
-        return run_intercepted(call, operands, options)
+
+@functools.cache
+def _autograd() -> Any:
+    """The module that imports this one. An import statement takes a microsecond each time."""
+    from xkern._interop import torch_autograd
+
+    return torch_autograd
 
 
 def _ask_for_huge_pages(x: Array) -> None:
@@ -169,7 +185,10 @@ def is_traced(arrays: Sequence[Array | None]) -> bool:
     """Whether `arrays` may have no memory, or something must see each operator applied to them."""
     if _dispatch_modes() or _jit_tracing():
         return True
-    return any(x is not None and (type(x) not in _PLAIN or x.is_meta) for x in arrays)
+    for x in arrays:  # noqa: SIM110, as a generator takes twice as long.
+        if x is not None and (type(x) not in _PLAIN or x.is_meta):
+            return True
+    return False
 
 
 LIBRARY = Torch()

@@ -10,7 +10,7 @@ from xkern._arguments import Arguments, gather
 from xkern._call import Call, Labels, Shape, batch_labels
 from xkern._contract import Array
 from xkern._dispatch import least_budget, remember, repeat, run
-from xkern._dtypes import FLOATS, ITEMSIZE
+from xkern._dtypes import ITEMSIZE
 from xkern._entry import enter
 from xkern._errors import BudgetError
 from xkern._ops.shapes import broadcast_batches, cached_by_shape
@@ -81,15 +81,14 @@ def exp_cost_sum(
 
 def _product(options: Options, a: Any, c: Any, d: Any, u: Any, out: Any, log: bool) -> Array:
     name, given = "log_exp_matmul" if log else "exp_matmul", (a, c, d, u)
-    if out is None and (result := repeat(name, (c, a, d, u, None, None), a, options)) is not None:
-        return result
+    if out is None and (results := repeat(name, (c, a, d, u, None, None), a, options)):
+        return results[0]
     args = gather(_NAMES, given, options)
     call = _product_call(args.shapes, args.dtype, args.working, log)
     a, c, d, u = args.arrays
     operands = c, a, d, u, None, None
     result = deliver(args, call, operands, out)
-    # The type of a result from integers depends on the library's default, which may change.
-    if out is None and args.arrays is given and args.library.dtype(a) in FLOATS:
+    if out is None and args.arrays is given:
         remember(name, call, operands, a, options)
     return result
 

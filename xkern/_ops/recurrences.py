@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any, Unpack
@@ -12,8 +13,9 @@ from xkern._arguments import Arguments, gather
 from xkern._call import Call, Labels, Shape, batch_labels
 from xkern._contract import Array, FrozenMap
 from xkern._dispatch import remember, repeat, run
-from xkern._dtypes import FLOATS
 from xkern._entry import enter
+from xkern._interop import BY_TYPE
+from xkern._interop.library import Library
 from xkern._ops.shapes import cached_by_shape
 from xkern._options import OptionKeywords, Options
 from xkern._output import deliver
@@ -24,6 +26,10 @@ _SCAN_NAMES = ("gate", "x", "initial")
 _RRNN_NAMES = ("u", "initial", "epsilon")
 # Higher orders may be composed of scans, which takes arrays that have arithmetic.
 _FUSED_ORDERS = 32
+_NUMBERS = (float, int)
+_EXACT_INTEGERS = 2**53
+
+_Given = tuple[Any, ...]
 
 
 def linear_scan(
@@ -86,15 +92,17 @@ def _linear_scan(
 ) -> Array:
     if gate is None or x is None:
         raise TypeError(f"{'gate' if gate is None else 'x'} is None; expected an array or a number")
-    given, settings = (gate, x, initial), _settings(axis, reverse, name)
+    given: _Given = gate, x, initial
+    settings = _settings(axis, reverse, name)
+    if type(gate) in _NUMBERS or type(initial) in _NUMBERS:
+        given = _numbers_as_arrays(given, x, options)
     key = ("linear_scan", settings)
-    if out is None and (states := repeat(key, given, x, options)) is not None:
-        return states
+    if out is None and (results := repeat(key, given, x, options)):
+        return results[0]
     args = gather(_SCAN_NAMES, given, options)
     call = _scan_call(args.shapes, args.dtype, args.working, *settings)
     states = deliver(args, call, args.arrays, out)
-    # The type of a result from integers depends on the library's default, which may change.
-    if out is None and args.arrays is given and args.library.dtype(x) in FLOATS:
+    if out is None and args.arrays is given:
         remember(key, call, given, x, options)
     return states
 
@@ -104,14 +112,50 @@ def _rrnn(
 ) -> tuple[Array, Array]:
     if u is None:
         raise TypeError("u is None; expected an array of shape (..., 2q)")
-    args = gather(_RRNN_NAMES, (u, initial, epsilon), options)
-    call = _rrnn_call(args.shapes, args.dtype, args.working, *_settings(axis, reverse, name))
+    given: _Given = u, initial, epsilon
+    settings = _settings(axis, reverse, name)
+    if type(initial) in _NUMBERS or type(epsilon) in _NUMBERS:
+        given = _numbers_as_arrays(given, u, options)
+    key = ("rrnn", settings)
+    if results := repeat(key, given, u, options):
+        return results[0], results[1]
+    args = gather(_RRNN_NAMES, given, options)
+    call = _rrnn_call(args.shapes, args.dtype, args.working, *settings)
     if not args.library.has_namespace and args.arrays[0].shape[-1] > 2 * _FUSED_ORDERS:
-        args = gather(_RRNN_NAMES, (u, initial, epsilon), options, arithmetic=True)
+        args = gather(_RRNN_NAMES, given, options, arithmetic=True)
     states, last = run(call, args.arrays, args.options)
     if states.shape[axis] == 0:
         last = _unchanged_state(args, call, tuple(last.shape))
+    elif args.arrays is given:
+        remember(key, call, given, u, options)
     return args.restore(states), args.restore(last)
+
+
+def _numbers_as_arrays(given: _Given, like: Any, options: Options) -> _Given:
+    """Python numbers as `gather` would convert them, where that is plain to see.
+
+    `repeat` then knows the call, which takes a fifth of the time for a short sequence.
+    """
+    library = BY_TYPE.get(type(like))
+    if library is None or not library.mutable or options.compute_dtype:
+        return given
+    dtype = _working_dtypes(library).get(like.dtype)
+    if dtype is None or (library.intercepts([like]) and not library.only_records([like])):
+        return given
+    for x in given:
+        if type(x) in _NUMBERS:
+            if not abs(x) < _EXACT_INTEGERS:
+                return given
+        elif x is not None and x is not like:
+            alike = BY_TYPE.get(type(x)) is library and library.kind(x) == library.kind(like)
+            if not alike:
+                return given
+    return tuple(library.full((), x, dtype, like) if type(x) in _NUMBERS else x for x in given)
+
+
+@functools.cache
+def _working_dtypes(library: Library) -> dict[Any, str]:
+    return {library.native_dtype(name): name for name in ("float32", "float64")}
 
 
 def _unchanged_state(args: Arguments, call: Call, shape: Shape) -> Array:
