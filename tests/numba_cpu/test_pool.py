@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from xkern_numba_cpu import _pool
-from xkern_numba_cpu._pool import Parameters, atomic_add, atomic_load, run, run_python, task
+from xkern_numba_cpu._pool import Parameters, atomic_add, atomic_load, run, task
 from xkern_numba_cpu._simd import pointer
 
 Count = Parameters(counts=int, workers=int, fail_at=int, steps=(float, 2))
@@ -89,17 +89,3 @@ def test_an_interrupt_stops_every_worker_before_it_is_raised(threads):
         signal.signal(signal.SIGINT, previous)
     _check_counts(100, 3)
     assert started == finished == state[0]
-
-
-def test_python_tasks_run_once_and_their_errors_arrive():
-    seen, meeting = [], threading.Barrier(2)
-    run_python(lambda index, worker: seen.append(index), 500, 3)
-    assert sorted(seen) == list(range(500))
-
-    def fail_on_a_worker(index, worker):
-        meeting.wait()
-        if worker:
-            raise ZeroDivisionError
-
-    with pytest.raises(ZeroDivisionError):
-        run_python(fail_on_a_worker, 2, 2)
