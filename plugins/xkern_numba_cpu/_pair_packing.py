@@ -8,7 +8,6 @@ from typing import Any
 from numba.core import types
 
 from xkern_numba_cpu._access import read_row, row
-from xkern_numba_cpu._exp_dot_call import matrix_of
 from xkern_numba_cpu._math import format_of
 from xkern_numba_cpu._pair_blocks import copy_transposed, fill
 from xkern_numba_cpu._pair_call import (
@@ -26,6 +25,7 @@ from xkern_numba_cpu._pair_call import (
     W,
     X,
     Y,
+    matrix_of,
 )
 from xkern_numba_cpu._pair_profiles import largest_s
 from xkern_numba_cpu._pair_winograd import surplus_of_point, surplus_of_rows

@@ -9,7 +9,6 @@ from typing import Any
 from numba.core import types
 
 from xkern_numba_cpu._access import write_row
-from xkern_numba_cpu._exp_dot_call import matrix_of
 from xkern_numba_cpu._math import LN2, exp2_factors, format_of, log
 from xkern_numba_cpu._pair_blocks import copy_transposed, fill
 from xkern_numba_cpu._pair_call import (
@@ -23,6 +22,7 @@ from xkern_numba_cpu._pair_call import (
     SECOND_RESULT,
     Area,
     Call,
+    matrix_of,
 )
 from xkern_numba_cpu._pair_consumers import add_expanded_part
 from xkern_numba_cpu._pair_packing import pack_block, pack_row_offsets, pack_tile
