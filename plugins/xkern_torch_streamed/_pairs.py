@@ -115,11 +115,19 @@ class _Pairs:
         if self.dot:
             gamma, beta = (self.read(z)[:, None, None] for z in operands[3:5])
             x, y, _ = points
-            dot = (x[:, :, None] * y[:, None]).sum(3) if self.by_terms else x @ y.mT
+            dot = self.over_features(x[:, :, None] * y[:, None]) if self.by_terms else x @ y.mT
             return dot.mul_(gamma).add_(beta), None
         s, expansion = self.expand(points) if self.expands else (None, None)
-        s = points.differences().square_().sum(3) if s is None else s
+        s = self.over_features(points.differences().square_()) if s is None else s
         return s.clamp_(max=self.largest), expansion
+
+    def over_features(self, terms: Tensor) -> Tensor:
+        """Torch's own sum may add the terms of (i, j) and of (j, i) in different orders."""
+        while self.spec.params.get("symmetric") and (length := terms.shape[3]) > 1:
+            kept = (length + 1) // 2
+            terms[..., : length - kept] += terms[..., kept:]
+            terms = terms[..., :kept]
+        return terms.sum(3)
 
     def expand(self, points: _Points) -> tuple[Tensor, _Expansion]:
         centre = points.y.where(points.y.isfinite(), math.nan).nanmean(1, True).nan_to_num_(0, 0, 0)

@@ -243,3 +243,11 @@ def test_the_gradient_of_a_saturated_sigmoid_keeps_its_digits(backend):
     xkern.kernel_matrix(Sigmoid(), x, torch.ones(1, 1), backend=backend).sum().backward()
     expected = (x.detach().double().cosh() ** -2).float()
     torch.testing.assert_close(x.grad, expected, rtol=1e-5, atol=1e-30)
+
+
+@pytest.mark.parametrize("backend", ["reference", "torch-streamed", "numba-cpu"])
+@pytest.mark.parametrize("k", [xkern.kernels.Linear(), xkern.kernels.Gaussian(3.0)], ids=repr)
+def test_transposed_points_give_an_exactly_symmetric_matrix(k, backend):
+    x = torch.randn(13, 37, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).T
+    matrix = xkern.kernel_matrix(k, x, backend=backend)
+    assert torch.equal(matrix, matrix.T)

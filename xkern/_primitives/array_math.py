@@ -13,14 +13,17 @@ def native_dtype(xp: Any, name: str) -> Any:
     return getattr(xp, name) if hasattr(xp, name) else numpy_dtype(name)
 
 
-def pairwise_sum(xp: Any, x: Array, axis: int) -> Array:
-    """A sum whose rounding grows with the logarithm of its length, whatever the library does."""
+def pairwise_sum(xp: Any, x: Array, axis: int, last: int = 8) -> Array:
+    """A sum whose rounding grows with the logarithm of its length, whatever the library does.
+
+    The library adds the `last` terms, in an order that may differ from one output to the next.
+    """
 
     def cut(start: int, stop: int) -> Array:
         return x[(*[slice(None)] * axis, slice(start, stop), ...)]
 
     odd = None
-    while (length := x.shape[axis]) > 8:
+    while (length := x.shape[axis]) > last:
         half = length // 2
         if length % 2:
             odd = cut(length - 1, length) if odd is None else odd + cut(length - 1, length)

@@ -105,7 +105,7 @@ class _Pairs:
         if self.profile == "user" and (spec.device.kind != "cpu" or spec.namespace == "jax"):
             raise BackendError(
                 "the reference calls a kernel's function from Python, which it cannot do for GPU "
-                "or JAX arrays; use the backend 'numba-cpu' or 'numba-cuda'"
+                "or JAX arrays; leave out backend=, so that one which compiles it is chosen"
             )
 
     def tile_bytes(self, tile: Mapping[str, int]) -> int:
@@ -125,15 +125,16 @@ class _Pairs:
         xp = self.xp
         x, y, sigma, gamma, beta, c, d = map(self.cast, operands[:7])
         x, y = x[:, :, None, :], y[:, None, :, :]
+        last = 1 if self.spec.params.get("symmetric") else 8
         if not self.distance:
-            s = gamma[:, None, None] * pairwise_sum(xp, x * y, 3) + beta[:, None, None]
+            s = gamma[:, None, None] * pairwise_sum(xp, x * y, 3, last) + beta[:, None, None]
             return _Tile(xp.broadcast_arrays(x, y)[1], s, [])
         largest = _LARGEST_S[self.spec.working]
         if self.profile == "user":
             # The function need not have decayed by then.
             largest = float(xp.finfo(self.dtype).max)
         delta = xp.clip((x - y) / sigma[:, None, None, :], -math.sqrt(largest), math.sqrt(largest))
-        s = xp.clip(pairwise_sum(xp, delta * delta, 3), None, largest)
+        s = xp.clip(pairwise_sum(xp, delta * delta, 3, last), None, largest)
         offsets = [] if c is None else [c[:, None, :]]
         return _Tile(delta, s, offsets + ([] if d is None else [d[:, :, None]]))
 
