@@ -8,14 +8,13 @@ A `sigma` that is not positive raises `ValueError` if it is on the host. One tha
 traced is not waited for, and gives NaN.
 """
 
-from __future__ import annotations
-
 import math as _math
 import numbers as _numbers
 from collections.abc import Callable as _Callable
 from dataclasses import dataclass as _dataclass
 from typing import Any as _Any
 
+from xkern._dynamo import is_tracing as _is_tracing
 from xkern._ops import kernel_parameters as _parameters
 from xkern._primitives.pairs import Profile as _Profile
 
@@ -38,7 +37,7 @@ class Kernel:
     """The base of every kernel. For a kernel of your own, use `Radial` or `DotProduct`."""
 
     def __post_init__(self) -> None:
-        if not _parameters.compiling():
+        if not _is_tracing():
             self._profile()
             if hasattr(self, "sigma"):
                 _parameters.check_sigma(self.sigma)

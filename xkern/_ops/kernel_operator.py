@@ -11,7 +11,7 @@ from xkern._arguments import Arguments
 from xkern._contract import Array
 from xkern._dispatch import run
 from xkern._dtypes import promote_floats, working_type
-from xkern._ops.kernel_products import gather_points, label_arrays
+from xkern._ops.kernel_arguments import gather_points, label_arrays
 from xkern._options import Options
 from xkern._primitives.pairs import Profile, matmul_call
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -15,11 +14,6 @@ from xkern._interop import find_library
 from xkern._interop.adoption import adopt
 
 Scalar = Callable[[float], float]
-
-
-def compiling() -> bool:
-    """Whether `torch.compile` is reading the caller's bytecode, where checks cannot run."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def check_sigma(sigma: Any, working: str = "float64") -> bool:
