@@ -6,7 +6,7 @@ import functools
 import importlib
 import importlib.util
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ class Adopted(NamedTuple):
     stream: int | None = None
     """A stream, other than the library's current one, on which its values may still be made."""
     read_only: bool = False
+    """Whether writing to `array` is forbidden, or would not change the argument."""
 
 
 def adopt(name: str, x: Any, *, own_namespace: bool, arithmetic: bool) -> Adopted:
@@ -44,7 +45,7 @@ def adopt(name: str, x: Any, *, own_namespace: bool, arithmetic: bool) -> Adopte
     refuse_by_type(name, x)
     if isinstance(x, np.ndarray):
         return Adopted(np.asarray(x), NUMPY)
-    if isinstance(x, numbers.Number | np.generic | list | tuple | range):
+    if is_loose(x):
         return Adopted(_numbers(name, x), NUMPY, loose=True)
     if library := find_library(x):
         if library.has_namespace:
@@ -67,10 +68,20 @@ def adopt(name: str, x: Any, *, own_namespace: bool, arithmetic: bool) -> Adopte
     if hasattr(x, "__dlpack__") and (shared := _try_dlpack(name, x)):
         return shared
     if hasattr(x, "__array__") or hasattr(x, "__array_interface__") or _is_buffer(x):
-        return Adopted(np.asarray(x), NUMPY)
+        array = _as_numpy(x)
+        # What a kernel wrote into a copy would not reach the user's object.
+        copied = name == "out" and array.size > 0 and not np.may_share_memory(array, np.asarray(x))
+        return Adopted(array, NUMPY, read_only=copied)
     raise TypeError(
         f"{name} is a {type(x).__name__}; expected an array, a number or a sequence of numbers"
     )
+
+
+def is_loose(x: object) -> bool:
+    """Whether `x` is a number or a sequence, rather than some kind of array."""
+    if isinstance(x, numbers.Number | np.generic | list | tuple | range):
+        return True
+    return isinstance(x, Sequence) and not isinstance(x, str | bytes) and not _is_buffer(x)
 
 
 def converter(origin: Library, sample: Array) -> Callable[[Array], Array]:
@@ -118,6 +129,16 @@ def _numbers(name: str, x: Any) -> np.ndarray:
     if values.dtype == object and all(isinstance(z, numbers.Real) for z in values.flat):
         return values.astype(np.float64)
     return values
+
+
+def _as_numpy(x: Any) -> np.ndarray:
+    array = np.asarray(x)
+    if array.dtype == object and array.ndim == 2 and hasattr(x, "columns") and hasattr(x, "items"):
+        # pandas gives objects for nullable columns, and for booleans beside numbers.
+        columns = [np.asarray(column) for _, column in x.items()]
+        if columns and all(column.dtype.kind in "biufc" for column in columns):
+            return np.stack(columns, axis=1)
+    return array
 
 
 def _is_buffer(x: Any) -> bool:
