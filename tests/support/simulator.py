@@ -1,12 +1,10 @@
 """Running test code under Numba's CUDA simulator, which must be chosen before Numba is imported."""
 
 import inspect
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+
+from support.processes import path_with, python
 
 # The simulator's scheduler spins while it holds the GIL, so it is made to sleep in each round,
 # where it builds the set of live threads.
@@ -24,20 +22,6 @@ def run_simulated(function, *arguments, timeout=500):
     There, `backend="numba-cuda"` takes NumPy arrays and runs the real planners and kernels.
     """
     pytest.importorskip("numba_cuda._version")
-    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    done = subprocess.run(
-        [
-            sys.executable,
-            "-c",
-            _MAIN,
-            inspect.getfile(function),
-            function.__name__,
-            repr(arguments),
-        ],
-        env={**os.environ, "NUMBA_ENABLE_CUDASIM": "1", "PYTHONPATH": os.pathsep.join(paths)},
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-        check=False,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    call = inspect.getfile(function), function.__name__, repr(arguments)
+    variables = {"NUMBA_ENABLE_CUDASIM": "1", "PYTHONPATH": path_with()}
+    python("-c", _MAIN, *call, env=variables, timeout=timeout)
