@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -156,6 +157,20 @@ def fill(target: Any, count: Any, value: float) -> None:
     """Set `count` elements, rounded up to whole vectors."""
     for at in span(0, count, lanes(target)):
         store(target, at, splat(value, target))
+
+
+def add_exactly(total: Any, error: Any, part: Any) -> None:
+    """Add a vector to the one at `total`, and the rounding error to the one at `error`."""
+    before = load(total)
+    after = before + part
+    taken = after - before
+    store(error, 0, load(error) + ((before - (after - taken)) + (part - taken)))
+    store(total, 0, after)
+
+
+def settled(total: Any, error: Any) -> Any:
+    """The value of a compensated sum, whose error is NaN if it is infinite."""
+    return select(abs(total) < math.inf, total + error, total)
 
 
 def count_bits(bits: Any) -> Any:

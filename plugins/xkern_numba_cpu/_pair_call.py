@@ -28,8 +28,9 @@ BLOCK = 64
 BLOCKS_PER_FLUSH = 16
 """Sums take `BLOCK` terms in registers, this many blocks in `partial`, and the rest compensated."""
 
-X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W, RESULT, SECOND_RESULT = range(12)
-MATRIX, MATMUL, LOG, MOMENT = range(4)
+X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W, RESULT, SECOND_RESULT, THIRD_RESULT = range(13)
+ARRAYS = 13
+MATRIX, MATMUL, LOG, MOMENT, GRADIENT = range(5)
 DIFFERENCES, EXPANSION, DOT = range(3)
 DENSE = -1
 
@@ -58,6 +59,10 @@ BUFFERS = (
     "scores",
     "values",
     "weights",
+    "y_strips",  # `_pair_columns` describes these four
+    "y_expanded",
+    "y_direct",
+    "squares",
     "finished",  # a block's rows of the matrix
     "partial",
     "total",
@@ -89,6 +94,7 @@ _SIZES = (
     "t",  # 0 where there is no V
     "merging",
     "items",
+    "bands",
     "items_per_task",
     "tiles",
     "rows",  # the most in a tile, a multiple of `pitch`
@@ -99,13 +105,15 @@ _SIZES = (
     "t_pitch",
     "outputs",  # the sums kept for each row
     "worker_bytes",
-    "stored_at",  # where in scratch the sums of segments wait
+    "stored_at",  # where in scratch the sums of segments or bands wait
+    "carried_at",  # and those of rows, between the steps of a gradient
 )
 
 Call = Parameters(
-    addresses=(int, 13),  # the operands and results, then zeros
+    addresses=(int, ARRAYS + 1),  # the operands and results, then zeros
     scratch=int,
-    matrices=(int, (12, 5)),  # as `matrix_of` reads them; the lines are points
+    step=(int, 3),  # of a gradient: its first problem, their number, and its first point of Y
+    matrices=(int, (ARRAYS, 5)),  # as `matrix_of` reads them; the lines are points
     stages=(int, 3),
     buffers=(int, len(BUFFERS)),  # offsets in bytes
     s0=float,

@@ -53,23 +53,23 @@ def _multiply(a: Area, first: Any) -> None:
 
 def _moment(a: Area, first: Any, dot: bool, power: int) -> None:
     sums = a.partial + first * a.outputs
-    _weigh(a, first, sums + (a.k + 1) * a.pitch, dot)
+    weigh(a, first, sums + (a.k + 1) * a.pitch, dot)
     if dot:
         product(a.y_rows, (1, a.k_pitch), a.k, a.count, a.values, a.pitch, sums, True)
     elif power == 2:
-        _by_differences(a, first, sums, power)
+        by_differences(a, first, sums, power)
     else:
         with either(a.repaired == DENSE) as (dense, expanded):
             with dense:
-                _by_differences(a, first, sums, power)
+                by_differences(a, first, sums, power)
             with expanded:
-                _take_out_repaired(a, first, sums)
+                take_out_repaired(a, first, sums)
                 strides = 1, a.k_pitch
                 product(a.y_centred, strides, a.k + 1, a.count, a.values, a.pitch, sums, True)
 
 
-def _weigh(a: Area, first: Any, r_sums: Any, dot: bool) -> None:
-    """Turn φ′ into w, and add to R."""
+def weigh(a: Area, first: Any, r_sums: Any, dot: bool) -> None:
+    """Turn φ′ into w, and add to R unless `r_sums` is None."""
     count, given, g = a.count, a.t == 0, a.g_panels + first * a.t
     with when(a.t > 1):
         product(a.v_rows, (a.t_pitch, 1), count, a.t, g, a.pitch, a.weights, False)
@@ -90,8 +90,9 @@ def _weigh(a: Area, first: Any, r_sums: Any, dot: bool) -> None:
             reach.value += functools.reduce(operator.add, line)
         if not dot:
             a.set(bounded=all_lanes(reach.value < largest))
-        for at, total in zip(across, totals, strict=True):
-            store(r_sums, at, load(r_sums, at) + total.value)
+        if r_sums is not None:
+            for at, total in zip(across, totals, strict=True):
+                store(r_sums, at, load(r_sums, at) + total.value)
 
     for across in panel_lanes(a.pitch, a.dtype):
         with either(a.t == 1) as (outer, stored):
@@ -101,13 +102,13 @@ def _weigh(a: Area, first: Any, r_sums: Any, dot: bool) -> None:
                 run(across, lambda j, at, index: load(weights, index))
 
 
-def _bounded(delta: Any) -> Any:
+def bounded(delta: Any) -> Any:
     """Without infinities, which a weight of 0 would turn into NaN."""
     limit = math.sqrt(largest_s(delta))
     return maximum(-limit, minimum(limit, delta))
 
 
-def _by_differences(a: Area, first: Any, sums: Any, power: int) -> None:
+def by_differences(a: Area, first: Any, sums: Any, power: int) -> None:
     x, count = a.x_panels + first * a.k, a.count
 
     def scale(k: Any) -> Any:
@@ -119,7 +120,7 @@ def _by_differences(a: Area, first: Any, sums: Any, power: int) -> None:
             w, delta = load(a.values, j * width + at), (a.y_rows + k)[j * a.k_pitch]
             delta -= load(x, k * width + at)
             if scaled:
-                delta = _bounded(delta * -a.inverse[k])
+                delta = bounded(delta * -a.inverse[k])
             return w if power == 1 else w * delta, delta
 
         add = functools.partial(
@@ -139,7 +140,7 @@ def _by_differences(a: Area, first: Any, sums: Any, power: int) -> None:
                 add(functools.partial(term, scaled=True))
 
 
-def _take_out_repaired(a: Area, first: Any, sums: Any) -> None:
+def take_out_repaired(a: Area, first: Any, sums: Any) -> None:
     """Add the repaired pairs to M by differences, and set their w to 0."""
     touched = a.repaired
     with when(touched != 0):
@@ -153,7 +154,7 @@ def _take_out_repaired(a: Area, first: Any, sums: Any) -> None:
                 a.values[j * a.pitch + lane] = 0
                 for k, rest in vectors(a.k, x):
                     delta = (load(x, k, rest) - load(y, k, rest)) * load(a.inverse, k, rest)
-                    store(own, k, fma(_bounded(delta), w, load(own, k)))
+                    store(own, k, fma(bounded(delta), w, load(own, k)))
         for lane in set_bits(touched):
             for k in span(0, a.k):
                 sums[k * a.pitch + lane] += a.staging[lane * a.k_pitch + k]

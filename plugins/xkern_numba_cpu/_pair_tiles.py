@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import math
+from collections.abc import Iterator
 from typing import Any
 
 from numba.core import types
 
 from xkern_numba_cpu._access import write_row
 from xkern_numba_cpu._math import LN2, exp2_factors, format_of, log
-from xkern_numba_cpu._pair_blocks import copy_transposed, fill
+from xkern_numba_cpu._pair_blocks import add_exactly, copy_transposed, fill, settled
 from xkern_numba_cpu._pair_call import (
     BLOCK,
     BLOCKS_PER_FLUSH,
@@ -27,6 +27,7 @@ from xkern_numba_cpu._pair_call import (
 from xkern_numba_cpu._pair_consumers import add_expanded_part
 from xkern_numba_cpu._pair_packing import pack_block, pack_row_offsets, pack_tile
 from xkern_numba_cpu._pair_profiles import raise_top
+from xkern_numba_cpu._panels import Matrix
 from xkern_numba_cpu._pool import Task, data_address, invoke, task
 from xkern_numba_cpu._simd import (
     fma,
@@ -39,7 +40,7 @@ from xkern_numba_cpu._simd import (
     splat,
     store,
 )
-from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
+from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, traced, when
 
 
 @functools.cache
@@ -77,9 +78,7 @@ def _run_items(p: Any, record: Any, index: Any, thread: Any, like: Any) -> Any:
                     _take_segment(a, stored, padded)
             with compute:
                 failures.value |= _run_segment(a, record, g, segment, padded)
-        for at in span(0, padded * a.outputs, lanes(like)):
-            total, error = load(a.total, at), load(a.error, at)
-            store(a.total, at, select(abs(total) < math.inf, total + error, total))
+        settle(a, padded)
         with either(cut & ~merging) as (wait, write):
             with wait:
                 _store_segment(a, item, padded)
@@ -89,11 +88,21 @@ def _run_items(p: Any, record: Any, index: Any, thread: Any, like: Any) -> Any:
 
 
 def _run_segment(a: Area, record: Any, g: Any, segment: Any, padded: Any) -> Any:
-    failures, stages = Variable(cast(0, types.int64)), [a.p.stages[n] for n in range(3)]
+    failures = Variable(cast(0, types.int64))
     # A symmetric matrix is computed where j ≤ i.
     triangle, first_row = a.symmetric != 0, a.first_row
     start = segment * a.segment
     stop = minimum(start + a.segment, select(triangle, first_row + a.row_count, a.j))
+    for point in blocks(a, g, start, stop, padded):
+        skipped = select(triangle, maximum(point - first_row, 0) // a.pitch * a.pitch, 0)
+        failures.value |= run_stages(a, record, skipped, padded)
+        with when(a.kind == MATRIX):
+            _write_block(a, g)
+    return failures.value
+
+
+def blocks(a: Area, g: Any, start: Any, stop: Any, padded: Any) -> Iterator[Any]:
+    """A run-time loop over the blocks of a segment, by first point, which packs and flushes."""
     with when(start < stop):
         pack_tile(a, g)
     for group in span(start, stop, BLOCK * BLOCKS_PER_FLUSH):
@@ -102,28 +111,32 @@ def _run_segment(a: Area, record: Any, g: Any, segment: Any, padded: Any) -> Any
         for point in span(group, minimum(group + BLOCK * BLOCKS_PER_FLUSH, stop), BLOCK):
             a.set(first_point=point, count=minimum(stop - point, BLOCK))
             pack_block(a, g)
-            skipped = select(triangle, maximum(point - first_row, 0) // a.pitch * a.pitch, 0)
-            for first in span(skipped, padded, a.pitch):
-                for function in stages:
-                    with when(function != 0):
-                        failures.value |= invoke(function, record, a.address, first)
-            with when(a.kind == MATRIX):
-                _write_block(a, g)
-        with when((a.kind == MOMENT) & (a.method == EXPANSION)):
+            yield point
+        with when((a.kind >= MOMENT) & (a.method == EXPANSION)):
             add_expanded_part(a)
         _flush(a, padded)
+
+
+def run_stages(a: Area, record: Any, start: Any, stop: Any) -> Any:
+    """Put a range of the tile's rows through the stages. Gives 0 unless a function raised."""
+    failures, stages = Variable(cast(0, types.int64)), [a.p.stages[n] for n in range(3)]
+    for first in span(start, stop, a.pitch):
+        for function in stages:
+            with when(function != 0):
+                failures.value |= invoke(function, record, a.address, first)
     return failures.value
 
 
 def _flush(a: Area, padded: Any) -> None:
     """Move `partial` into `total`, keeping the rounding error."""
     for at in span(0, padded * a.outputs, lanes(a.dtype)):
-        part, before = load(a.partial, at), load(a.total, at)
-        total = before + part
-        taken = total - before
-        store(a.error, at, load(a.error, at) + ((before - (total - taken)) + (part - taken)))
-        store(a.total, at, total)
-        store(a.partial, at, splat(0, part))
+        add_exactly(a.total + at, a.error + at, load(a.partial, at))
+        store(a.partial, at, splat(0, a.dtype))
+
+
+def settle(a: Area, padded: Any) -> None:
+    for at in span(0, padded * a.outputs, lanes(a.dtype)):
+        store(a.total, at, settled(load(a.total, at), load(a.error, at)))
 
 
 def _stored(a: Area, item: Any) -> tuple[Any, Any]:
@@ -150,19 +163,47 @@ def _take_segment(a: Area, item: Any, padded: Any) -> None:
 
 
 def _write_sums(a: Area, g: Any) -> None:
-    result, second = matrix_of(a.p, RESULT, g), matrix_of(a.p, SECOND_RESULT, g)
     with when(a.kind == LOG):
         _add_logarithms(a, g)
-    columns = select(a.kind == MOMENT, a.k, a.outputs)
-    for first in span(0, select(a.kind == MATRIX, 0, a.row_count), a.pitch):
-        row, lines = a.first_row + first, minimum(a.row_count - first, a.pitch)
-        sums = a.total + first * a.outputs
-        for column in span(0, columns):
-            index = row * result.line_stride + column * result.stride
-            write_row(*result[:2], index, result.line_stride, lines, sums + column * a.pitch)
-        with when(a.kind == MOMENT):
-            index, last = row * second.line_stride, sums + (a.k + 1) * a.pitch
-            write_row(*second[:2], index, second.line_stride, lines, last)
+    write_rows(a, matrix_of(a.p, RESULT, g), 0, select(a.kind == MOMENT, a.k, a.outputs))
+    with when(a.kind == MOMENT):
+        write_rows(a, matrix_of(a.p, SECOND_RESULT, g), a.k + 1, 1)
+
+
+def write_rows(a: Area, result: Matrix, start: Any, columns: Any) -> None:
+    """Write some of the tile's `total`, from output `start` on."""
+    _write_panels(
+        result,
+        (a.first_row, a.row_count),
+        columns,
+        a.total + start * a.pitch,
+        (a.pitch, a.outputs),
+        a.staging,
+    )
+
+
+@outlined
+def _write_panels(
+    result: Matrix, rows: Any, columns: Any, source: Any, sizes: Any, staging: Any
+) -> None:
+    (first_row, row_count), (pitch, outputs), width = rows, sizes, lanes(source)
+    address, code, line_stride, stride = result
+    for first in span(0, row_count, pitch):
+        lines, panel = minimum(row_count - first, pitch), source + first * outputs
+        index = (first_row + first) * line_stride
+        with either((columns < width) | (abs(line_stride) < abs(stride))) as (down, along):
+            with down:
+                for k in span(0, columns):
+                    write_row(
+                        address, code, index + k * stride, line_stride, lines, panel + k * pitch
+                    )
+            with along:
+                for k in span(0, columns, BLOCK):
+                    count = minimum(columns - k, BLOCK)
+                    copy_transposed(panel + k * pitch, pitch, count, lines, staging, BLOCK)
+                    for line in span(0, lines):
+                        start = index + line * line_stride + k * stride
+                        write_row(address, code, start, stride, count, staging + line * BLOCK)
 
 
 def _add_logarithms(a: Area, g: Any) -> None:

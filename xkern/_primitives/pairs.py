@@ -1,4 +1,4 @@
-"""`pair_matrix`, `pair_matmul` and `pair_moment`, defined in full in docs/kernel-primitives.md."""
+"""The four pair primitives, defined in full in docs/kernel-primitives.md."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from xkern._call import Call, Cuts, Labels, Primitive, summed
-from xkern._contract import FrozenMap
+from xkern._call import Call, Composition, Cuts, Labels, Primitive, summed
+from xkern._contract import Array, FrozenMap
 from xkern._derivatives import Backward, Labelled
 from xkern._primitives import pairs_derivative, pairs_reference
 
@@ -39,7 +39,7 @@ class Profile(NamedTuple):
 
 
 def _derivative(backward: Backward) -> Sequence[Labelled | None]:
-    return pairs_derivative.derivative(backward, PAIR_MOMENT)
+    return pairs_derivative.derivative(backward, PAIR_MOMENT, PAIR_GRADIENT)
 
 
 PAIR_MATRIX = Primitive(
@@ -72,6 +72,19 @@ PAIR_MOMENT = Primitive(
     result_axes=(("g", "i", "k"), ("g", "i")),
     reference=pairs_reference.moment,
     cuts=lambda params: summed(False),
+)
+
+
+def _by_moments(inner: Composition, operands: Sequence[Array | None]) -> Sequence[Array]:
+    return pairs_derivative.by_moments(inner, operands, PAIR_MOMENT)
+
+
+PAIR_GRADIENT = Primitive(
+    name="pair_gradient",
+    roles=FrozenMap(g="parallel", i="whole", j="whole", k="whole", t="whole"),
+    operand_axes=PAIR_MOMENT.operand_axes,
+    result_axes=(("g", "i", "k"), ("g", "j", "k"), ("g", "k")),
+    compose=_by_moments,
 )
 
 # In a call, the labels "i", "j" and "k" are those axes. The columns of V are labelled "t" in a

@@ -1,7 +1,8 @@
 """The gradients of `pair_matrix` and `pair_matmul`.
 
-Those of the points and parameters come from `pair_moment`, run once from each side. That of V is
-the product from the other side. The log form is the plain one with `D − O` for D and ones for V.
+Those of the points and parameters come from `pair_moment`, run once from each side, or from
+`pair_gradient`, which does both. That of V is the product from the other side. The log form is
+the plain one with `D − O` for D and ones for V.
 """
 
 from __future__ import annotations
@@ -11,23 +12,25 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from xkern._call import Call, Labels, Primitive
-from xkern._contract import FrozenMap
+from xkern._call import Call, Composition, Labels, Primitive
+from xkern._contract import Array, FrozenMap
 from xkern._derivatives import Backward, Labelled
+from xkern._dispatch import run
+from xkern._primitives.array_math import pairwise_sum
 
 _X, _Y, _SIGMA, _GAMMA, _BETA, _C, _D, _V, _G, _W = range(10)
 _MIRROR = (_Y, _X, _SIGMA, _GAMMA, _BETA, _D, _C, _G, _V, _W)
 EXCHANGE: dict[Any, Any] = {"i": "j", "j": "i"}
 
 
-def derivative(backward: Backward, moment: Primitive) -> list[Labelled | None]:
-    """The rule of both primitives. `moment` is `pair_moment`."""
+def derivative(backward: Backward, moment: Primitive, gradient: Primitive) -> list[Labelled | None]:
+    """The rule of both primitives, given `pair_moment` and `pair_gradient`."""
     needed, (cotangent,) = backward.needed, backward.cotangents
     assert cotangent is not None
     operands = _moment_operands(backward, cotangent)
     gradients: list[Labelled | None] = [None] * len(needed)
     if any(needed[:_C]):
-        gradients[:_C] = _of_geometry(backward, moment, operands)
+        gradients[:_C] = _of_geometry(backward, moment, gradient, operands)
     if operands[_W]:
         (result,) = backward.results
         if needed[_C] or needed[_D]:
@@ -119,7 +122,7 @@ def _with_columns_joined(
 
 
 def _of_geometry(
-    backward: Backward, primitive: Primitive, operands: Sequence[Labelled | None]
+    backward: Backward, primitive: Primitive, both: Primitive, operands: Sequence[Labelled | None]
 ) -> list[Labelled | None]:
     """The gradients of X, Y, sigma, gamma and beta."""
     needed, call = backward.needed, backward.call
@@ -132,29 +135,66 @@ def _of_geometry(
     params.update(function=call.params["derivative"], derivative=None)
     operands, batch = _with_columns_joined(backward, operands)
 
+    sigma, scale = operands[_SIGMA], operands[_GAMMA]
+    per_feature = bool(needed[_SIGMA] and sigma and "k" in sigma.varying())
+
+    def call_of(primitive: Primitive, *results: Labels, **more: Any) -> Call:
+        labels, types = tuple((*batch, *x) for x in results), (call.working,) * len(results)
+        return Call(primitive, (), labels, types, call.working, FrozenMap(params, **more))
+
     @functools.cache
     def moment(side: int, power: int = 1) -> list[Labelled]:
-        results = (*batch, "i", "k"), (*batch, "i")
-        settings = FrozenMap(params, power=power)
-        inner = Call(primitive, (), results, (call.working,) * 2, call.working, settings)
+        inner = call_of(primitive, ("i", "k"), ("i",), power=power)
         if side == _X:
             return backward.run(inner, operands)
         return list(map(_exchanged, backward.run(inner, _mirrored(operands))))
 
     gradients: list[Labelled | None] = [None] * _C
-    sigma, scale = operands[_SIGMA], operands[_GAMMA]
     if sigma:
         scale = Labelled(2 / backward.cast(sigma.array, call.working), sigma.labels)
     assert scale is not None
-    for side in (_X, _Y):
-        if needed[side]:
-            gradients[side] = _times(backward, moment(side)[0], scale)
     side = _Y if needed[_Y] and not needed[_X] else _X
+    squares = None
+    if sigma and needed[_X] and needed[_Y] and _on_host(backward, sigma):
+        inner = call_of(both, ("i", "k"), ("j", "k"), ("k",), per_feature=per_feature)
+        *moments, squares = backward.run(inner, operands)
+        gradients[:_SIGMA] = (_times(backward, x, scale) for x in moments)
+    else:
+        for at in (_X, _Y):
+            if needed[at]:
+                gradients[at] = _times(backward, moment(at)[0], scale)
     if needed[_SIGMA] and sigma:
-        sums = moment(side, 2)[0] if "k" in sigma.varying() else moment(side)[1]
-        gradients[_SIGMA] = _times(backward, sums, Labelled(-scale.array, scale.labels))
+        squares = squares or (moment(side, 2)[0] if per_feature else moment(side)[1])
+        gradients[_SIGMA] = _times(backward, squares, Labelled(-scale.array, scale.labels))
     if needed[_GAMMA] and (points := operands[side]):
         gradients[_GAMMA] = _times(backward, moment(side)[0], points)
     if needed[_BETA]:
         gradients[_BETA] = moment(side)[1]
     return gradients
+
+
+def _on_host(backward: Backward, x: Labelled) -> bool:
+    """Elsewhere `pair_gradient` would only be composed, or be streamed without cutting i or j."""
+    return not backward.options.device and backward.library.device(x.array).kind == "cpu"
+
+
+def by_moments(
+    inner: Composition, arrays: Sequence[Array | None], moment: Primitive
+) -> list[Array]:
+    """`pair_gradient`, from `pair_moment`."""
+    xp, working, params = inner.library.xp, inner.spec.working, dict(inner.spec.params)
+    per_feature = params.pop("per_feature")
+    pairs = zip(arrays, moment.operand_axes, strict=True)
+    operands = [None if x is None else Labelled(x, axes) for x, axes in pairs]
+
+    def sums(operands: Sequence[Labelled | None], power: int) -> Sequence[Array]:
+        labels, settings = tuple(x and x.labels for x in operands), FrozenMap(params, power=power)
+        call = Call(moment, labels, moment.result_axes, (working,) * 2, working, settings)
+        return run(call, [x and x.array for x in operands], inner.options)
+
+    of_x, rows = sums(operands, 1)
+    if per_feature:
+        squares = pairwise_sum(xp, sums(operands, 2)[0], 1)
+    else:
+        squares = pairwise_sum(xp, rows, 1)[:, None] / of_x.shape[2] * xp.ones_like(of_x[:, 0, :])
+    return [of_x, sums(_mirrored(operands), 1)[0], squares]

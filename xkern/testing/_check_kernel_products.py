@@ -68,6 +68,28 @@ def check_moment(target: Target) -> None:
     _verify_drawn(target, "moment", "moment of W", "moment 2")
 
 
+@_needs("pair_gradient")
+def check_gradient(target: Target) -> None:
+    _verify_drawn(target, "gradient", "gradient of W", "gradient 2")
+
+
+@_needs("pair_gradient")
+def check_gradient_of_hard_problems(target: Target) -> None:
+    """Each cloud where the distance is expanded, far points, and sums of a million equal terms."""
+    rng = np.random.default_rng(0)
+    for at, cloud in enumerate(CLOUDS):
+        for profile, sizes in ((GAUSSIAN, (1, 140, 70, 40, 1)), (LAPLACIAN, (1, 50, 90, 19, 2))):
+            make_problem(rng, "gradient 2", profile, sizes, cloud, per_feature=at % 2 == 1).verify(
+                target
+            )
+    for d in (3, 40):
+        problem = make_problem(rng, "gradient 2", GAUSSIAN, (1, 30, 70, d, 1))
+        problem.verify_with_far_points(target, np.inf)
+    x, y = np.full((1, 2, 1), 0.3, np.float32), np.zeros((1, 1_000_000, 1), np.float32)
+    operands = [x, y, np.ones((1, 1), np.float32), *[None] * 4, y + np.float32(0.1), x, None]
+    Problem("gradient 2", GAUSSIAN, operands, "float32", "float32").verify(target)
+
+
 def check_hard_clouds(target: Target) -> None:
     """Sizes at which a backend expands the distance, and must repair the pairs that cancel."""
     n, m = (1100, 2300) if target.device == "cuda" else (90, 210)

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from xkern._dispatch import run
 from xkern._options import Options
-from xkern._primitives.pairs import Profile, matmul_call, matrix_call, moment_call
+from xkern._primitives.pairs import PAIR_GRADIENT, Profile, matmul_call, matrix_call, moment_call
 from xkern.testing._drawing import EDGES, LAYOUTS, generators, laid_out, rounded
-from xkern.testing._pair_oracle import Pairs
+from xkern.testing._pair_oracle import Expected, Pairs
 from xkern.testing._target import Target
 
 CLOUDS = ("normal", "far", "clusters", "duplicates", "tiny sigma", "unscaled", "outlier", "nan")
@@ -86,6 +86,13 @@ class Problem:
         else:
             profile = self.profile._replace(function=self.profile.derivative)
             call = moment_call(profile, labels, ("g",), self.working, self.power)
+        if self.form.startswith("gradient"):
+            call = call._replace(
+                primitive=PAIR_GRADIENT,
+                results=PAIR_GRADIENT.result_axes,
+                result_dtypes=(self.working,) * 3,
+                params=profile.params(per_feature=self.power == 2),
+            )
         if target.library == "array_api_strict" and target.backend != "reference":
             target = dataclasses.replace(target, library="numpy")
         options = Options(backend=target.backend, max_memory=self.max_memory)
@@ -97,13 +104,16 @@ class Problem:
 
     @property
     def power(self) -> int:
-        return 2 if self.form == "moment 2" else 1
+        return 2 if self.form.endswith("2") else 1
 
     def verify(self, target: Target, rows: Any = slice(None)) -> None:
         """Check the results, or only those for some `rows` of X."""
         self.check(self.solve(target), rows)
 
     def check(self, got: list[np.ndarray], rows: Any = slice(None)) -> None:
+        if self.form.startswith("gradient"):
+            self._check_gradient(got, rows)
+            return
         if self.form == "symmetric":
             matrix = got[0].astype(float)
             assert np.array_equal(matrix, matrix.mT, equal_nan=True), self
@@ -122,10 +132,27 @@ class Problem:
             expected = list(pairs.moment(v, g, w, self.power))
         dtype = self.working if self.form.startswith("moment") else self.dtype
         try:
-            for result, wanted in zip(got, expected, strict=True):
+            for result, wanted in zip(got, expected[: len(got)], strict=True):
                 wanted.verify(result[:, rows], dtype)
         except AssertionError as error:
             raise AssertionError(f"{self}: {error}") from None
+
+    def _check_gradient(self, got: list[np.ndarray], rows: Any) -> None:
+        """Both sides are moments. The squares are checked only if all rows are."""
+        x, y, sigma, _, _, c, d, v, g, w = self.operands
+        mirrored = [y, x, sigma, None, None, d, c, g, v, None if w is None else w.mT]
+        for operands, result in zip((self.operands, mirrored), got, strict=False):
+            own = rows if isinstance(rows, slice) else rows % result.shape[1]
+            side = dataclasses.replace(self, form="moment", operands=operands)
+            side.check([result], own)
+        if isinstance(rows, slice):
+            pairs = Pairs(self.profile, self.operands[:7], self.working)
+            terms = pairs.moment(v, g, w, self.power)[2 - self.power]
+            squares = got[2] if self.power == 2 else got[2].sum(1, dtype=float).astype(got[2].dtype)
+            try:
+                Expected(terms.value.sum(1), terms.bound.sum(1)).verify(squares, self.working)
+            except AssertionError as error:
+                raise AssertionError(f"{self}, squares: {error}") from None
 
     def verify_with_far_points(self, target: Target, far: float) -> None:
         """Points that are moved out to ±`far` count as little as they do at ±10⁹."""
@@ -172,9 +199,9 @@ def make_problem(
         c[rng.random(c.shape) < rng.choice([0, 0.2, 1], p=[0.5, 0.45, 0.05])] = -np.inf
         d[rng.random(d.shape) < 0.05] = -np.inf
         operands[5:7] = c, None if form == "log" and rng.random() < 0.7 else d
-    if form == "moment of W":
+    if form.endswith("of W"):
         operands[9] = rounded(rng.normal(size=(g, n, m)), dtype)
-    elif form == "matmul" or form.startswith("moment"):
+    elif form == "matmul" or form.startswith(("moment", "gradient")):
         operands[7] = rounded(rng.normal(size=(g, m, t)) + rng.choice([0, 3]), dtype)
         operands[8] = None if form == "matmul" else rounded(rng.normal(size=(g, n, t)), dtype)
     operands[2:7] = [z if z is None else rounded(z, working) for z in operands[2:7]]
@@ -191,7 +218,10 @@ def problems(draw: st.DrawFn, form: str, floats: Sequence[str]) -> Problem:
         return items[int(rng.integers(len(items)))]
 
     offsets = form == "log" or (form != "symmetric" and rng.random() < 0.25)
-    choices = DISTANCES if form == "moment 2" else (*DISTANCES, *DISTANCES, *DOTS)
+    squared = form.endswith("2")
+    choices = (
+        DISTANCES if squared or form.startswith("gradient") else (*DISTANCES, *DISTANCES, *DOTS)
+    )
     profile = pick(WITH_OFFSETS[: 2 if form == "log" else 4] if offsets else choices)
     dtype = pick(["float32"] * 6 + ["float64"] * 2 + list(floats[2:]))
     cloud = pick(("normal", "nan") if profile in DOTS else CLOUDS)
@@ -204,7 +234,7 @@ def problems(draw: st.DrawFn, form: str, floats: Sequence[str]) -> Problem:
     g, n = pick((1, 1, 2, 3)), pick([length for length in EDGES if length**2 * d <= 500_000])
     m = pick([length for length in EDGES if g * n * length * (d + t) <= 500_000])
     n, m = (m, n) if form != "symmetric" and rng.random() < 0.5 else (n, m)
-    per_feature = form == "moment 2" or rng.random() < 0.3
+    per_feature = squared or rng.random() < 0.3
     problem = make_problem(
         rng, form, profile, (g, n, m, d, t), cloud, dtype, per_feature=per_feature, offsets=offsets
     )

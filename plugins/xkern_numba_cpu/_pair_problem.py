@@ -1,0 +1,157 @@
+"""A call of a pair primitive as the kernels see it: its method, and the buffers that it needs."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from xkern.plugin import ITEMSIZE, Layout, Spec
+from xkern_numba_cpu import _pair_call as pair
+from xkern_numba_cpu._access import CODES
+from xkern_numba_cpu._pair_blocks import VECTORS
+from xkern_numba_cpu._pair_call import BLOCK
+from xkern_numba_cpu._rounding import ceil_div, round_up
+from xkern_numba_cpu._simd import SEPARATE_ADDERS, VECTOR_BYTES
+
+_MOST_FEATURES_BY_DIFFERENCES = 16
+_ABSENT = pair.ARRAYS
+_LINE = 64
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A matrix or a gradient may have i and j exchanged."""
+
+    kind: int
+    method: int
+    g: int
+    i: int
+    j: int
+    k: int
+    t: int
+    matrices: tuple[tuple[int, ...], ...]
+    itemsize: int
+
+    @property
+    def lanes(self) -> int:
+        return VECTOR_BYTES // self.itemsize
+
+    @property
+    def pitch(self) -> int:
+        return self.lanes * (1 if self.i <= (VECTORS - 1) * self.lanes else VECTORS)
+
+    @property
+    def outputs(self) -> int:
+        return {pair.MATRIX: 0, pair.MATMUL: self.t, pair.LOG: 1}.get(self.kind, self.k + 2)
+
+    @property
+    def k_pitch(self) -> int:
+        # The expansion stores whole vectors, and a column of ones.
+        return self.padded(self.k + 1, 0) if self.method == pair.EXPANSION else self.padded(self.k)
+
+    @property
+    def paired(self) -> int:
+        pairs = SEPARATE_ADDERS and self.method == pair.EXPANSION and self.pitch == 2 * self.lanes
+        return self.k & -4 if pairs else 0
+
+    def padded(self, length: int, short: int = 32) -> int:
+        """A pitch at which the rows of a block fall into different sets of the cache."""
+        if length <= short:
+            return length
+        return (ceil_div(length * self.itemsize, _LINE) | 1) * _LINE // self.itemsize
+
+    def row_cost(self, points: int) -> int:
+        """The cost of one row of X against this many points of Y."""
+        per_pair = (
+            14 + self.k + self.t + self.k * {pair.MOMENT: 1, pair.GRADIENT: 3}.get(self.kind, 0)
+        )
+        return per_pair * points // self.lanes + 8 * (self.k + self.outputs)
+
+    def buffers(self, rows: int) -> list[int]:
+        """The offset of each of a worker's buffers, and their end."""
+        k, t, k_pitch, block = self.k, self.t, self.k_pitch, min(BLOCK, self.j)
+        moment, matrix = self.kind >= pair.MOMENT, self.kind == pair.MATRIX
+        both = self.kind == pair.GRADIENT
+        columns = round_up(block, 4 * self.lanes if both else 4)
+        expansion = self.method == pair.EXPANSION
+        dense = moment and t == 0
+        lengths = {
+            "state": len(pair.STATE),
+            "flags": BLOCK,
+            "skipping": rows // self.pitch,
+            "numbers": 2,
+            "staging": self.pitch
+            * max(k_pitch, t * moment, BLOCK * (dense or matrix or self.outputs >= self.lanes)),
+            "x_rows": rows * k_pitch * expansion,
+            "x_panels": rows * k,
+            "x_centred": rows * k * expansion,
+            "g_panels": rows * t * moment,
+            "w_panels": rows * block * dense,
+            "y_rows": block * k_pitch,
+            "y_centred": block * k_pitch * expansion,
+            "v_rows": round_up(block, 4) * self.padded(t),
+            "finished": block * rows * matrix,
+            **dict.fromkeys(("inverse", "centre"), k),
+            **dict.fromkeys(("x_norms", "x_limits", "d_offsets", "tops"), rows),
+            "y_norms": 2 * BLOCK,
+            "y_slack": BLOCK + 1,
+            "c_offsets": BLOCK,
+            **dict.fromkeys(("scores", "values"), columns * self.pitch),
+            "weights": columns * self.pitch * moment,
+            **dict.fromkeys(("y_strips", "y_expanded", "y_direct"), columns * (k + 1) * both),
+            "squares": k * self.lanes * both,
+            **dict.fromkeys(("partial", "total", "error"), rows * self.outputs),
+        }
+        sizes = (
+            lengths[name] * (8 if name in pair.INTEGER_BUFFERS else self.itemsize)
+            for name in pair.BUFFERS
+        )
+        return [0, *itertools.accumulate(round_up(size, _LINE) for size in sizes)]
+
+
+def describe(spec: Spec) -> Problem:
+    itemsize, params = ITEMSIZE[spec.working], spec.params
+    g, i, j, k = (spec.sizes[axis] for axis in "gijk")
+    count = len(spec.operands)
+    layouts: dict[int, tuple[int, Layout | None]] = dict(enumerate(enumerate(spec.operands)))
+    layouts.update({pair.RESULT + n: (count + n, x) for n, x in enumerate(spec.results)})
+    matrices = [
+        _matrix(which, *layouts.get(which, (_ABSENT, None))) for which in range(pair.ARRAYS)
+    ]
+    if spec.primitive == "pair_matrix":
+        kind, (_, i_stride, j_stride) = pair.MATRIX, spec.results[0].strides
+        # Vectors run along i, which should be the result's contiguous axis unless that is short.
+        short = min(i, j) < VECTOR_BYTES // itemsize
+        if j > i if short else abs(j_stride) < abs(i_stride):
+            i, j = j, i
+            _exchange(matrices, pair.RESULT)
+    elif spec.primitive == "pair_gradient":
+        # Only the rows are shared among threads.
+        kind = pair.GRADIENT
+        if j > i:
+            i, j = j, i
+            _exchange(matrices, pair.W, (pair.V, pair.G), (pair.RESULT, pair.SECOND_RESULT))
+    else:
+        kind = pair.MOMENT if "power" in params else pair.LOG if params["log"] else pair.MATMUL
+    t = 0 if matrices[pair.V][0] == _ABSENT else spec.sizes["t"]
+    if params["form"] == "dot":
+        method = pair.DOT
+    else:
+        expand = k > _MOST_FEATURES_BY_DIFFERENCES and min(i, j) > 16
+        method = pair.EXPANSION if expand else pair.DIFFERENCES
+    return Problem(kind, method, g, i, j, k, t, tuple(matrices), itemsize)
+
+
+def _exchange(matrices: list[tuple[int, ...]], transposed: int, *sides: tuple[int, int]) -> None:
+    for one, other in ((pair.X, pair.Y), (pair.C, pair.D), *sides):
+        matrices[one], matrices[other] = matrices[other], matrices[one]
+    *rest, i_stride, j_stride = matrices[transposed]
+    matrices[transposed] = (*rest, j_stride, i_stride)
+
+
+def _matrix(which: int, slot: int, layout: Layout | None) -> tuple[int, ...]:
+    if layout is None:
+        return _ABSENT, 0, 0, 0, 0
+    problem_stride, *strides = layout.strides
+    strides = [0, *strides] if which == pair.SIGMA else [*strides, 0, 0]
+    return slot, CODES[layout.dtype], problem_stride * ITEMSIZE[layout.dtype], *strides[:2]

@@ -1,0 +1,77 @@
+"""How numba-cpu cuts up the pair primitives, at sizes that the conformance suite does not reach."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+pytest.importorskip("hypothesis")
+
+import xkern
+from xkern._primitives.pairs import Profile
+from xkern.testing import Target
+from xkern.testing._pair_problems import make_problem
+from xkern_numba_cpu import _pair_problem, _simd
+from xkern_numba_cpu._planners import pair_gradient
+
+GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
+TARGET = Target("numba-cpu", "numpy", "cpu")
+
+
+@pytest.fixture
+def replanned(monkeypatch):
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    return monkeypatch
+
+
+@pytest.mark.parametrize("d", [3, 66])
+@pytest.mark.parametrize("form", ["matmul", "log", "moment", "gradient", "symmetric"])
+def test_whole_tiles_and_several_segments(form, d):
+    rng = np.random.default_rng(0)
+    sizes = (1, 5000 if form == "gradient" else 1530, 4200, d, 1)
+    problem = make_problem(rng, form, GAUSSIAN, sizes, offsets=form == "log")
+    problem.verify_sample(TARGET, rng)
+
+
+@pytest.mark.parametrize(("d", "cloud"), [(2, "normal"), (18, "duplicates"), (18, "clusters")])
+def test_a_gradient_in_many_steps_of_deep_bands(replanned, d, cloud):
+    small = {"_MOST_ROWS": 48, "_FEWEST_BANDS": 2, "_MOST_BANDS": 2, "_STEP_BYTES": 0}
+    for name, value in {**small, "BLOCKS_PER_FLUSH": 1, "_BAND_BYTES": 0}.items():
+        replanned.setattr(pair_gradient, name, value)
+    rng = np.random.default_rng(0)
+    for form, profile in (("gradient 2", GAUSSIAN), ("gradient of W", LAPLACIAN)):
+        make_problem(rng, form, profile, (3, 150, 230, d, 2), cloud).verify(TARGET)
+
+
+def test_threads_change_no_bit_of_a_gradient():
+    torch = pytest.importorskip("torch")
+    generator = torch.Generator().manual_seed(0)
+    shapes = (1500, 20), (1300, 20), (1300,), (20,)
+    x, y, v, sigma = leaves = [torch.rand(s, generator=generator).requires_grad_() for s in shapes]
+    one, two = (
+        torch.autograd.grad(
+            xkern.kernel_matmul(xkern.kernels.Gaussian(sigma + 1), x, y, v, threads=n).sum(), leaves
+        )
+        for n in (1, 2)
+    )
+    assert all(map(torch.equal, one, two))
+
+
+def test_a_gradient_over_its_budget_is_composed():
+    problem = make_problem(np.random.default_rng(0), "gradient 2", GAUSSIAN, (1, 200, 300, 20, 1))
+    dataclasses.replace(problem, max_memory=60_000).verify(TARGET)
+
+
+@pytest.mark.parametrize("paired", [False, True], ids=["plain", "paired"])
+def test_the_expansion_at_the_edge_of_its_rule(replanned, paired):
+    """Equal coordinates round one way. Both products run, whichever suits this processor."""
+    if paired and not (_simd.X86 and _simd.VECTOR_BYTES == 32 and "+fma" in _simd._FEATURES):
+        pytest.skip("the paired product is written for AVX2")
+    replanned.setattr(_pair_problem, "SEPARATE_ADDERS", paired)
+    rng = np.random.default_rng(0)
+    for d, scale in [(17, 1), (64, 1), (127, 1), (128, 3), (259, 1)]:
+        problem = make_problem(rng, "matrix", GAUSSIAN, (1, 128, 128, d, 1))
+        x = np.ones((64, d)) * np.linspace(0.1, 1.96, 64)[:, None] * scale / d**0.5
+        x = np.stack([x, -x], axis=1).reshape(1, 128, d).astype(np.float32)
+        operands = [x, x, np.ones((1, 1), np.float32), *problem.operands[3:]]
+        dataclasses.replace(problem, operands=operands).verify(TARGET)
