@@ -1,17 +1,17 @@
 """The `dask` backend: a lazy graph with one in-memory call for each block."""
 
-import importlib.util
+import importlib.util as _util
 
-from xkern.plugin import Backend
+from xkern import plugin as _plugin
 
 
 def _probe() -> str | None:
-    if importlib.util.find_spec("dask") is None:
+    if _util.find_spec("dask") is None:
         return "Dask is not installed; install xkern's `dask` extra"
     return None
 
 
-backend = Backend(
+backend = _plugin.Backend(
     name="dask",
     contract=1,
     priority=20,

@@ -38,8 +38,12 @@ Sweep = Parameters(
     packed=int,
     summarised=int,  # The level, in the pass's order, that is summarised; or -1.
     by_lane=int,
-    width=int,
+    any_strides=int,
+    run=int,  # How many steps a channel, or a vector of them, takes before the next has its turn.
+    group=int,  # The channels of a task.
+    width=int,  # The length of a row of the scratch.
     depth=int,
+    buffered=int,  # The steps that a buffer holds: `depth`, or 1 if only constants need one.
     worker_elements=int,
     stepper=int,
 )
@@ -52,6 +56,7 @@ def array_of(p: Any, index: Any) -> Array:
     return Array(*(fields[n] for n in range(5)), fields + 5, p.addresses[index])  # type: ignore[call-arg]
 
 
-# A tile is described to the steps by a table of int64: for each stream its address, and its strides
-# between steps and between levels; and then these.
-STEPS, LANES, STATE, EPSILON, SUMS, TABLE_SIZE = range(3 * len(STREAMS), 3 * len(STREAMS) + 6)
+# A tile is described to the steps by a table of int64: for each stream a view, which is its address
+# and its strides between steps, levels and lanes; and then these.
+VIEW = 4
+STEPS, LANES, STATE, EPSILON, SUMS, TABLE_SIZE = (VIEW * len(STREAMS) + n for n in range(6))

@@ -1,8 +1,9 @@
 """Takes a group of channels through time, a tile of `depth` steps at once. It is bound by memory.
 
-The steps want neighbouring channels in a vector's lanes. Arrays that are laid out so are used in
-place. Others pass through a buffer: row by row, or, with `by_lane`, a channel at a time along its
-steps and then transposed. Every type, layout and semiring shares this code.
+Steps on rows want neighbouring channels side by side, and the other steps take any strides.
+Arrays that suit the steps are used in place. Others pass through a buffer: row by row, or, with
+`by_lane`, a channel at a time along its steps and then transposed. Every type, layout and semiring
+shares this code.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from xkern_numba_cpu._simd import (
     prefetch,
     select,
     shuffle,
+    splat,
     stack,
     store,
     transpose,
@@ -33,7 +35,9 @@ from xkern_numba_cpu._trace import Variable, either, element, outlined, span, tr
 
 _INTERLEAVED = (2, 4, 8)
 _PREFETCHED = 4
-_GATE, _X, _STATES, _COTANGENT, _D_GATE, _D_X = range(len(call.STREAMS))
+_GATE, _X, _STATES, _D_GATE, _D_X = map(
+    call.STREAMS.index, ("gate", "x", "states", "d_gate", "d_x")
+)
 
 
 def _offset(array: call.Array, places: Any, lane: Any) -> Any:
@@ -92,6 +96,13 @@ def _move_rows(
                         store(target, 0, value)
                 if out:
                     move(array.address, array.code, first, 1, count * levels, spare)
+        if not out:
+            with when(stride == 0):
+                left.value = 0
+                for j in span(0, array.levels):
+                    value = read(array.address, array.code, first + j * array.level, buffer)
+                    for lane in span(0, count, lanes(buffer)):
+                        store(rows, j * width + lane, splat(value, buffer))
         for j in span(0, left.value):
             move(
                 array.address, array.code, first + j * array.level, stride, count, rows + j * width
@@ -161,16 +172,16 @@ class _Group:
         self.state = own + 4 * p.width
         self.epsilon = self.state + p.order * p.width
         self.spare = self.epsilon + p.width
-        self.tiles = self.spare + (2 * p.order * p.depth + lanes(real)) * p.width
+        self.tiles = self.spare + (2 * p.order * p.buffered + lanes(real)) * p.width
         self.table = stack(call.TABLE_SIZE, types.int64)
         self.places = stack(call.AXES * lanes(real), types.int64)
 
         inner = p.batch[call.AXES - 1]
-        per_row = (inner + p.width - 1) // p.width
-        column = index % per_row * p.width
-        first = select(self.by_lane, index * p.width, index // per_row * inner + column)
+        per_row = (inner + p.group - 1) // p.group
+        column = index % per_row * p.group
+        first = select(self.by_lane, index * p.group, index // per_row * inner + column)
         channels = p.batch[0] * p.batch[1] * p.batch[2] * inner
-        self.count = minimum(select(self.by_lane, channels - first, inner - column), p.width)
+        self.count = minimum(select(self.by_lane, channels - first, inner - column), p.group)
         for lane in span(0, select(self.by_lane, self.count, 1)):
             rest = first + lane
             for axis in reversed(range(call.AXES)):
@@ -194,9 +205,10 @@ class _Group:
                     self._move(array, shifted, steps, buffer, out=False)
             with when(p.packed != 0):
                 for gate, x in ((_GATE, _X), (_D_GATE, _D_X)):
-                    skipped = p.order * table[3 * x + 2] * (self.real.bitwidth // 8)
-                    table[3 * gate] = table[3 * x] + skipped
-                    table[3 * gate + 1], table[3 * gate + 2] = table[3 * x + 1], table[3 * x + 2]
+                    gates, inputs = table + call.VIEW * gate, table + call.VIEW * x
+                    gates[0] = inputs[0] + p.order * inputs[2] * (self.real.bitwidth // 8)
+                    for field in range(1, call.VIEW):
+                        gates[field] = inputs[field]
             table[call.STEPS] = steps
             invoke(p.stepper, record, address_of(table), 0)
             for stream, array, buffer in self._streams(final):
@@ -250,10 +262,12 @@ class _Group:
             array = call.array_of(p, index)
             with when(array.levels != 0):
                 yield stream, array, buffer.value
-            buffer.value = buffer.value + array.levels * p.depth * p.width
+            buffer.value = buffer.value + array.levels * p.buffered * p.width
 
     def _in_place(self, array: call.Array) -> Any:
-        contiguous = (array.batch[call.AXES - 1] == 1) | (self.count == 1)
+        contiguous = (
+            (array.batch[call.AXES - 1] == 1) | (self.count == 1) | (self.p.any_strides != 0)
+        )
         rows = ~self.by_lane | (self.count == 1)
         return rows & contiguous & (array.code == CODES[element(self.real).name])
 
@@ -265,9 +279,11 @@ class _Group:
         flipped = self.by_lane & (array.step < 0)
         staged = buffer + select(flipped, (steps - 1) * step, 0)
         direct = pointer(array.address, self.real) + start
-        self.table[3 * stream] = select(in_place, address_of(direct), address_of(staged))
-        self.table[3 * stream + 1] = select(in_place, array.step, select(flipped, -step, step))
-        self.table[3 * stream + 2] = select(in_place, array.level, width)
+        view = self.table + call.VIEW * stream
+        view[0] = select(in_place, address_of(direct), address_of(staged))
+        view[1] = select(in_place, array.step, select(flipped, -step, step))
+        view[2] = select(in_place, array.level, width)
+        view[3] = select(in_place, array.batch[call.AXES - 1], 1)
         return ~in_place
 
     def _move(self, array: call.Array, first: Any, steps: Any, buffer: Any, out: bool) -> None:
@@ -288,7 +304,7 @@ def worker_elements(order: int, levels: int, width: int, depth: int, lanes: int)
 
 @functools.cache
 def sweeper(working: str) -> Task:
-    """A task for each group of `width` channels."""
+    """A task for each group of channels."""
 
     @traced
     def sweep(p: Any, index: Any, worker: Any) -> None:

@@ -43,6 +43,15 @@ def test_every_backend_gives_the_loop(semiring):
             assert_allclose(found, exact, rtol=1e-12, atol=1e-13)
 
 
+@pytest.mark.parametrize("target", params([t for t in MAIN if t.device == "cpu"]))
+@pytest.mark.parametrize("semiring", ["real", "max-times"])
+def test_a_large_state_outlives_gates_whose_product_underflows(target, semiring):
+    gate = np.ones(70_000 if target.backend == "numba-cpu" else 2000)
+    gate[100:104] = 1e-160, 1e-160, 1e160, 1e160
+    found = require(target).call(xkern.linear_scan, gate, 0.0, 1e15, semiring=semiring)
+    assert_allclose(found, np.cumprod([1e15, *gate])[1:], rtol=1e-14)
+
+
 def test_many_channels_give_the_bits_of_the_loop():
     gate, x, initial = (a.astype(np.float32) for a in draw("real", (300, 70), (300, 70), (70,)))
     assert_array_equal(xkern.linear_scan(gate, x, initial, axis=0), scan_loop(np, gate, x, initial))

@@ -1,4 +1,4 @@
-"""`scan`, `rrnn` and their backward passes, defined in full in docs/recurrences.md.
+"""`scan`, `rrnn` and their backward passes, defined in full in docs/scan-primitives.md.
 
 The axes a, b and c are the batch, and t is time. q counts levels and k the 2q entries of `u`.
 s is time in the gradient of the gates, and has length 1 where that is summed over time.

@@ -2,7 +2,8 @@
 
 Few long sequences are cut into segments, which then count as channels. For each level, a sweep
 summarises the segments, and a float64 scan of the summaries gives the states in which they begin.
-A last sweep writes the results. The cut depends on the shape and the budget, never on the threads.
+A last sweep writes the results, and a sequence whose summaries went out of range is run again.
+The cut depends on the shape and the budget, never on the threads.
 """
 
 from __future__ import annotations
@@ -14,11 +15,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from xkern.plugin import Decline, Plan, ScanArray, ScanProblem, Spec
-from xkern_numba_cpu._scan_pass import RECORDS, Pass, Sweep, constant, identity
+from xkern_numba_cpu._scan_launch import Sweep
+from xkern_numba_cpu._scan_pass import RECORDS, Pass, constant, identity
 from xkern_numba_cpu._scan_steps import MULTIPLYING
 from xkern_numba_cpu._simd import VECTOR_BYTES
 
-_FEW_CHANNELS = 16
+# The most values in a step, and the fewest steps, for segments. Without a logarithm a step is so
+# cheap that three sequences side by side take less time than reading them twice.
+_WORTH_CUTTING = {"log": (16, 0)} | dict.fromkeys(("real", "max-plus", "max-times"), (2, 2**16))
 _LEAST_SEGMENT = 512
 _MAX_LANES = 512
 # Beyond this gain, a real summary may be the difference of two huge numbers where the loop's state
@@ -27,7 +31,7 @@ _MAX_GAIN = 2.0**20
 
 
 class _Segmented:
-    """`count` equal segments and a tail, which has at least one step and runs after them.
+    """Segments of `length` steps and a tail, which has at least one step and runs after them.
 
     The scratch starts with float64 records [row, segment, channel], in which the tail is the last
     segment. The rows are each level's first states, each level's final states, and two of sums: a
@@ -35,13 +39,14 @@ class _Segmented:
     """
 
     def __init__(
-        self, whole: Pass, count: int, working: str, sweep: Callable[[Pass, str], Sweep]
+        self, whole: Pass, length: int, working: str, sweep: Callable[[Pass, str], Sweep]
     ) -> None:
-        order, (_, *batch) = whole.order, whole.batch
+        order, (_, *batch), count = whole.order, whole.batch, (whole.steps - 1) // length
         self._whole, self._count, self._shape = whole, count, (2 * order + 2, count + 1, *batch)
         self._ring = "real" if whole.backward else whole.semiring
-        length, sums = (whole.steps - 1) // count, 2 * order
-        parts = self._parts(length)
+        self._may_underflow = working == "float64" and self._ring in MULTIPLYING
+        self.description = f"time in {count} segments"
+        parts, sums = self._parts(length), 2 * order
 
         nothing = constant(identity(self._ring)[0])._replace(level=1)
         # Each summary goes to the next segment's place, so that scanning them gives first states.
@@ -75,8 +80,10 @@ class _Segmented:
         gains, values = records[-2:]
         records[:order] = 0
         gains[0], values[0] = identity(self._ring)
-        for summarise, fold in self._levels:
+        forgetful = np.zeros((order, self._count - 1, *self._shape[2:]), bool)
+        for level, (summarise, fold) in enumerate(self._levels):
             summarise(*arguments)
+            forgetful[-1 - level if self._whole.backward else level] = gains[1:-1] == 0
             if self._ring == "real":
                 values[abs(gains) > _MAX_GAIN] = math.nan
             fold(*arguments)
@@ -88,8 +95,11 @@ class _Segmented:
         # NaN and overflow last until the end of a segment.
         ends = records[order : 2 * order]
         sound = (abs(ends) if self._ring in MULTIPLYING else ends) < math.inf
-        for place in np.argwhere(~sound.all((0, 1))):
-            self._again[tuple(place)](*arguments)
+        if self._may_underflow:
+            sound[:, :-2] &= ~forgetful | _agree(ends[:, :-2], records[:order, 1:-1])
+        if not sound.all():
+            for place in np.argwhere(~sound.all((0, 1))):
+                self._again[tuple(place)](*arguments)
 
     def _rows(self, row: int, segment: int = 0) -> ScanArray:
         level, *batch = (math.prod(self._shape[axis + 1 :]) for axis in range(len(self._shape)))
@@ -121,19 +131,29 @@ class _Segmented:
         return Pass(self._ring, 1, False, False, self._count, whole.batch, arrays)
 
 
+def _agree(ends: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Whether segments ended where the next began. A gain can underflow where no state does."""
+    limits = np.finfo(np.float64)
+    with np.errstate(all="ignore"):
+        return np.asarray(abs(ends - starts) <= 2 * limits.eps * abs(ends) + limits.tiny)
+
+
 def plan(spec: Spec) -> Plan | Decline:
     problem, budget = ScanProblem.of(spec), spec.max_memory
     whole = Pass.of(problem)
 
     def sweep(work: Pass, working: str, budget: int | None = budget and budget // 2) -> Sweep:
-        along_time = problem.along_time and math.prod(work.batch) > 1
-        return Sweep(work, working, along_time, spec.threads, budget)
+        return Sweep(work, working, spec.threads, budget)
 
     count = min(_MAX_LANES // problem.channels, problem.steps // _LEAST_SEGMENT)
-    if problem.channels * problem.order <= _FEW_CHANNELS and count > 4 * (problem.order + 1):
-        segmented = _Segmented(whole, count, spec.working, sweep)
+    values, steps = _WORTH_CUTTING[problem.semiring]
+    few = problem.channels * problem.order <= values and problem.steps >= steps
+    if few and count > 4 * (problem.order + 1):
+        # Segments an odd multiple of 32 steps apart fall into different sets of a cache.
+        length = problem.steps // count // 64 * 64 + 32
+        segmented = _Segmented(whole, length, spec.working, sweep)
         if budget is None or segmented.scratch_bytes <= budget:
-            return Plan(segmented, segmented.scratch_bytes, f"time in {count} segments")
+            return Plan(segmented, segmented.scratch_bytes, segmented.description)
 
     single = sweep(whole, spec.working, budget)
     needed = single.scratch_bytes

@@ -2,9 +2,9 @@
 
 Many channels take their steps together, one at a time. Few long sequences are cut into about √t
 chunks, which then count as channels: the chunks are summarised in float64, a scan of the summaries
-gives the state in which each begins, and then they take their steps. Sequences that did not stay
-finite are run again step by step. Finding those reads values, which on a GPU would be a wait,
-so only the host uses chunks.
+gives the state in which each begins, and then they take their steps. Sequences whose summaries
+went out of range are run again step by step. Finding those reads values, which on a GPU would be a
+wait, so only the host uses chunks.
 """
 
 from __future__ import annotations
@@ -29,13 +29,12 @@ _MIN_STEPS = 256
 # Beyond this gain, a real summary may be the difference of two huge numbers where the loop's state
 # stays small.
 _MAX_GAIN = 2.0**20
+_FLOAT64 = torch.finfo(torch.float64)
 _COPIES = 8
 _ALLOCATION_UNIT = 512
 
 
 def plan(spec: Spec) -> ArrayPlan | Decline:
-    if spec.device.kind == "mps" and spec.working == "float64":
-        return Decline("the device has no float64")
     return plan_tiles(spec, lambda spec: _Scan(spec).kernel())
 
 
@@ -81,8 +80,11 @@ class _Scan:
         whole = len(x) // length * length
         gates, inputs = (a[:whole].unflatten(0, (-1, length)).transpose(0, 1) for a in (gate, x))
         gain, value = gates[0].double(), inputs[0].double()
+        underflows = self.multiplies and self.dtype == torch.float64
         for t in range(1, length):
             wide = gates[t].double()
+            if underflows:
+                gain = gain.masked_fill(gain.abs() < _FLOAT64.tiny, 0)
             gain = self.times(wide, gain)
             value = self.plus(self.times(wide, value), inputs[t].double())
         if self.plus is torch.add:
@@ -94,6 +96,10 @@ class _Scan:
         states[whole:] = self.loop(gate[whole:], x[whole:], body[-1, -1])
         final = torch.cat([body[-1], states[-1:]])
         doubtful = ~((final.abs() if self.multiplies else final) < math.inf).all(0)
+        if underflows:
+            # A gain can underflow where no state does. The chunk then ends elsewhere than foretold.
+            apart = (body[-1] - ends).abs() > 2 * _FLOAT64.eps * ends.abs() + _FLOAT64.tiny
+            doubtful |= (apart & (gain.abs() < _FLOAT64.tiny)).any(0)
         if doubtful.any():
             states[:, doubtful] = self.loop(gate[:, doubtful], x[:, doubtful], start[doubtful])
         return states
