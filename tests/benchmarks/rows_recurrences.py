@@ -1,4 +1,4 @@
-"""linear_scan in the real semiring, on standard normal gates and inputs."""
+"""linear_scan and rrnn, on standard normal gates and inputs."""
 
 import functools
 import importlib
@@ -6,6 +6,7 @@ import importlib
 import numpy as np
 
 import xkern
+from benchmarks import scan_peers
 from benchmarks.harness import Contest, Row
 from benchmarks.rows_exp_matmul import to_numpy
 
@@ -138,19 +139,23 @@ def forward_contest(shape, axis, device, against, backend=None):
     return Contest(ours(backend), verify, peers, verifier(gate, x, axis, slack=10), floor, moved)
 
 
-def training_contest(shape):
+def training_contest(shape, device="cuda"):
     import torch
 
-    gate, x, cotangent = tensors = inputs(shape, "cuda", 3)
+    gate, x, cotangent = tensors = inputs(shape, device, 3)
     leaves = gate.requires_grad_(), x.requires_grad_()
 
     def use(scan):
         return lambda: torch.autograd.grad(scan(*leaves), leaves, cotangent)
 
+    def loop():
+        call = scan_peers.numba_gradients(*(to_numpy(a).reshape(-1, shape[-1]) for a in tensors))
+        return lambda: [a.reshape(shape) for a in call()]
+
     return Contest(
         use(functools.partial(xkern.linear_scan, axis=-1)),
         gradient_verifier(*tensors),
-        accelerated_scans(use),
+        accelerated_scans(use) if device == "cuda" else {"Numba loop": loop},
         gradient_verifier(*tensors, slack=10),
         bytes_moved=8 * x.nbytes,
     )
@@ -180,3 +185,129 @@ ROWS = [
     row("G12-numba-cuda", WIDE, 2, 0.5, "cupy-rawkernel", backend="numba-cuda"),
     row("G13", (1, 16, 2**20), 2, 4, "kernels"),
 ]
+
+
+def beside_verifier(gate, x, axis, semiring, slack):
+    """For tensors. Outside the real semiring, each step may add a few roundings of its state."""
+    import torch
+
+    rows = sampled(gate.double().expand(x.shape), axis), sampled(x.double(), axis)
+    if semiring == "real":
+        exact, scale = exact_scan()(*rows)
+    else:
+        exact, scale = scan_peers.exact_log_scan()(*rows, semiring == "log")
+    stored = torch.finfo(x.dtype)
+    bound = slack * 4 * min(stored.eps, EPS) * scale
+    bound += stored.eps / 2 * (abs(exact) + bound + stored.tiny)
+    return lambda result: assert_within(sampled(result, axis), exact, bound)
+
+
+def triton_scan(gate, x, axis):
+    """accelerated-scan on matrices, with the copies that its one layout needs."""
+    from accelerated_scan.scalar import scan
+
+    def call():
+        arrays = (a.expand(x.shape).movedim(axis, 1)[None].contiguous() for a in (gate, x))
+        return scan(*arrays)[0].movedim(1, axis)
+
+    return call
+
+
+def beside_contest(shape, axis, device, semiring="real", dtype="float32", gate=None):
+    """`gate` is a number, or "channel" for one gate for each; by default each step has its own."""
+    import torch
+    from scipy.signal import lfilter
+
+    gates, x = (a.to(getattr(torch, dtype)) for a in inputs(shape, device))
+    if gate == "channel":
+        gates = gates.narrow(axis, 0, 1).tanh()
+    elif gate is not None:
+        gates = x.new_full((), gate)
+    f, values = (gates, x) if device == "cuda" else (gates.numpy(), x.numpy())
+    f = gate if isinstance(gate, float) else f
+    peers = {}
+    if device == "cpu":
+        peers["Numba loop"] = functools.partial(scan_peers.numba_scan, f, values, axis, semiring)
+    elif semiring == "real":
+        peers["accelerated-scan (Triton)"] = functools.partial(triton_scan, gates, x, axis)
+    if device == "cpu" and semiring == "real" and isinstance(gate, float):
+        peers["scipy.signal.lfilter"] = lambda: lambda: lfilter([1], [1, -gate], values, axis)
+    if semiring == "log":
+        peers["torch.logcumsumexp"] = lambda: lambda: x.logcumsumexp(axis)
+    if semiring == "max-plus":
+        peers["torch.cummax"] = lambda: lambda: x.cummax(axis).values
+    return Contest(
+        lambda: xkern.linear_scan(f, values, axis=axis, semiring=semiring),
+        beside_verifier(gates, x, axis, semiring, 1),
+        peers,
+        beside_verifier(gates, x, axis, semiring, 10),
+        bytes_moved=2 * x.nbytes + gates.nbytes,
+    )
+
+
+def rrnn_contest(shape, device):
+    import torch
+
+    u = inputs(shape, device, 1)[0] / 2
+    given, order = u if device == "cuda" else u.numpy(), shape[-1] // 2
+    wide = to_numpy(u[:, :: shape[1] // 64]).astype(np.float64)
+    exact, size = map(scan_peers.rrnn_loop(), (wide, abs(wide)))
+    # Each level rounds as a scan does, and its rounding reaches the levels above.
+    scale = np.empty_like(size)
+    for j in range(order):
+        drive = size[..., j].copy()
+        drive[1:] += scale[:-1, :, j - 1] * abs(wide[1:, :, j]) if j else 0
+        scale[..., j] = exact_scan()(abs(wide[..., order + j]).T, drive.T)[0].T
+
+    def verify(states, slack=1):
+        assert_within(to_numpy(states[:, :: shape[1] // 64]), exact, slack * 4 * EPS * scale)
+
+    def by_levels():
+        levels, x = [], u[..., 0]
+        for j in range(order):
+            if j:
+                x = u[..., j] * torch.nn.functional.pad(levels[-1][:-1], (0, 0, 1, 0))
+            levels.append(triton_scan(u[..., order + j], x, 0)())
+        return torch.stack(levels, -1)
+
+    peers = {"Numba loop": lambda: functools.partial(scan_peers.rrnn_loop(), given)}
+    if device == "cuda":
+        peers = {"accelerated-scan (Triton), level by level": lambda: by_levels}
+    loosely, moved = functools.partial(verify, slack=10), u.nbytes * 3 // 2
+    return Contest(lambda: xkern.rrnn(given, axis=0)[0], verify, peers, loosely, bytes_moved=moved)
+
+
+def BESIDE(device):
+    many = 16 if device == "cuda" else 1
+    wide, long = (2000 * many, 2000), (1, 4_000_000 * many)
+    cases = {
+        "one-sequence": (long, 1, {}),
+        "filter": (long, 1, {"dtype": "float64", "gate": 0.9}),
+        "few-columns": ((1_000_001 * many, 3), 0, {}),
+        "last-axis": ((1001 * many, 4099), 1, {}),
+        "short": ((200_000 * many, 20), 1, {}),
+        "float64": (wide, 1, {"dtype": "float64"}),
+        "float16": (wide, 0, {"dtype": "float16"}),
+        "shared-gate": (wide, 0, {"gate": "channel"}),
+        "log": ((4 * many, 250_000), 1, {"semiring": "log", "dtype": "float64", "gate": 0.0}),
+        "max-plus": (wide, 1, {"semiring": "max-plus", "gate": 0.0}),
+    }
+    builds = {
+        name: (
+            ", ".join(
+                [f"linear_scan {shape}, axis {axis}", *(f"{k} {v}" for k, v in kind.items())]
+            ),
+            functools.partial(beside_contest, shape, axis, device, **kind),
+        )
+        for name, (shape, axis, kind) in cases.items()
+    }
+    packed, trained = (1000, 500 * many, 8), (2 * many, 512, 2000)
+    builds["rrnn"] = f"rrnn {packed}, axis 0", functools.partial(rrnn_contest, packed, device)
+    builds["training"] = (
+        f"linear_scan {trained}, axis 2, forward and backward",
+        functools.partial(training_contest, trained, device),
+    )
+    return [
+        Row(f"scan-{name}", case, device, 0.9, build, SLOW)
+        for name, (case, build) in builds.items()
+    ]
