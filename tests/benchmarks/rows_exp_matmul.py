@@ -32,6 +32,8 @@ def formula(xp, a, c, d, u):
 def to_numpy(x):
     if hasattr(x, "copy_to_host"):
         return x.copy_to_host()
+    if hasattr(x, "get"):
+        return x.get()
     return x.detach().cpu().numpy() if hasattr(x, "cpu") else np.asarray(x)
 
 
