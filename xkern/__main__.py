@@ -15,10 +15,12 @@ from xkern._options import usable_cores
 
 _LIBRARIES = (
     "numpy",
+    "scipy",
     "numba",
     "array-api-compat",
     "torch",
     "jax",
+    "dask",
     "cupy",
     "cupy-cuda12x",
     "cupy-cuda13x",

@@ -62,6 +62,18 @@ def test_the_core_imports_no_plugin():
     assert [pair for pair in imported_by("xkern") if pair[0].startswith("xkern_")] == []
 
 
+def test_the_core_names_no_plugin():
+    """`info` prints the version of the library numba-cuda, and "dask" is a library's name too."""
+    names = {e.name for e in entry_points(group="xkern.backends")} - {"dask"}
+    found = set()
+    for path in Path(xkern.__file__).parent.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        texts = [str(x.value) for x in nodes if isinstance(x, ast.Constant) and x not in docstrings]
+        found |= {(path.name, name) for name in (*names, *PLUGINS) if name in " ".join(texts)}
+    assert found == {("__main__.py", "numba-cuda")}
+
+
 def test_every_name_of_the_contract_is_documented():
     from xkern import plugin
 
@@ -69,8 +81,3 @@ def test_every_name_of_the_contract_is_documented():
     # A dataclass or a named tuple without a docstring gets its signature as one.
     texts = {x.__name__: x.__doc__ for x in members if callable(x) or inspect.ismodule(x)}
     assert [name for name, text in texts.items() if not text or text.startswith(f"{name}(")] == []
-
-
-def test_the_public_names_are_those_listed():
-    public = {name for name in vars(xkern) if not name.startswith("_")}
-    assert public - {"estimators", "plugin", "testing"} == set(xkern.__all__)

@@ -325,6 +325,7 @@ def test_a_result_too_large_for_memory_fails_with_its_size():
             lambda: xkern.sinkhorn(ones(1, 1), ones(n, 1, 1), ones(n, 1), eps=1.0),
             lambda: xkern.kernel_matrix(K, rows),
             lambda: xkern.kernel_matmul(K, rows, rows, ones(n, n)),
+            lambda: xkern.kernel_normal_matmul(K, rows, rows, ones(n, n)),
             lambda: xkern.linear_scan(ones(n, 1), ones(n), axis=0),
             lambda: xkern.rrnn(ones(n, n, 2), axis=0),
             lambda: add.outer(ones(n), ones(n)),
@@ -338,4 +339,4 @@ def test_a_result_too_large_for_memory_fails_with_its_size():
     """,
         timeout=120,
     )
-    assert messages.count("4.00 TiB") == 10, messages
+    assert messages.count("4.00 TiB") == 11, messages

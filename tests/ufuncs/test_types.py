@@ -1,5 +1,6 @@
 """The types of results: NumPy's promotion, signatures, `dtype=` and `compute_dtype`."""
 
+import collections
 import itertools
 import math
 
@@ -164,3 +165,9 @@ def test_signatures_are_chosen_as_numpy_chooses_loops():
     assert ours(one["int64"], 1, dtype="float32").dtype == np.float32
     with pytest.raises(TypeError, match=r"add has no signature for \(complex64, int\)"):
         ours(one["complex64"], 1)
+
+
+def test_any_sequence_of_integers_stays_integers():
+    twice = xkern.vectorize(lambda x: 2 * x)
+    expected = np.array([2, 2**61 + 2])
+    np.testing.assert_array_equal(twice(collections.deque([1, 2**60 + 1])), expected, strict=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from xkern._contract import Array
 from xkern._dispatch import run
 from xkern._dtypes import ITEMSIZE
 from xkern._interop import BY_TYPE
-from xkern._interop.adoption import adopt
+from xkern._interop.adoption import adopt, is_loose
 from xkern._interop.library import Library
 from xkern._ops.shapes import broadcast_batches
 from xkern._options import Options
@@ -24,7 +23,6 @@ from xkern._ufuncs.promotion import INTEGER, REAL, can_cast, kind
 
 _DTYPES = frozenset(ITEMSIZE)
 _PYTHON_NUMBERS = (int, float, complex)
-_LOOSE = (numbers.Number, np.generic, list, tuple, range)
 
 _names: dict[tuple[Library, Any], str] = {}
 
@@ -50,7 +48,7 @@ class Operands:
                 continue
             if x is None:
                 raise TypeError(f"{names[at]} is None; expected an array or a number")
-            if isinstance(x, _LOOSE):
+            if is_loose(x):
                 firm[at] = None
                 self._loose[at] = x if type(x) in _PYTHON_NUMBERS else _on_host(names[at], x)
         if len(self._loose) == len(values):
