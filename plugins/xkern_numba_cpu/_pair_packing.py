@@ -205,9 +205,10 @@ def _centre_point(a: Area, j: Any, source: Any) -> None:
         total.value = fma(y, y, total.value)
     norm, norms = reduce_sum(total.value), a.y_norms + 2 * j
     norms[0], a.y_slack[j] = norm, (cast(a.p.s0, a.dtype) - norm) * 0.5
-    with when(a.paired != 0):
-        for turn, surplus in enumerate(surplus_of_point(target, a.paired)):
-            norms[turn] = norm - surplus
+    if lanes(source) >= 4:
+        with when(a.paired != 0):
+            for turn, surplus in enumerate(surplus_of_point(target, a.paired)):
+                norms[turn] = norm - surplus
     with when(~(norm < largest_s(source)), likely=False):
         norms[0], norms[1], a.y_slack[j] = 0, 0, -math.inf
         fill(target, a.k, 0)

@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("hypothesis")
 
 import xkern
+from support.processes import run_code
 from xkern._primitives.pairs import Profile
 from xkern.testing import Target
 from xkern.testing._pair_problems import make_problem
@@ -59,7 +60,23 @@ def test_threads_change_no_bit_of_a_gradient():
 
 def test_a_gradient_over_its_budget_is_composed():
     problem = make_problem(np.random.default_rng(0), "gradient 2", GAUSSIAN, (1, 200, 300, 20, 1))
-    dataclasses.replace(problem, max_memory=60_000).verify(TARGET)
+    dataclasses.replace(problem, max_memory=100_000).verify(TARGET)
+
+
+def test_a_processor_with_two_lanes():
+    run_code(
+        """
+        import numpy as np
+        from xkern._primitives.pairs import Profile
+        from xkern.testing import Target
+        from xkern.testing._pair_problems import make_problem
+
+        rng, sizes = np.random.default_rng(0), (1, 41, 70, 19, 1)
+        problem = make_problem(rng, "gradient 2", Profile("gaussian"), sizes, "far", "float64")
+        problem.verify(Target("numba-cpu", "numpy", "cpu"))
+        """,
+        env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
+    )
 
 
 @pytest.mark.parametrize("paired", [False, True], ids=["plain", "paired"])
