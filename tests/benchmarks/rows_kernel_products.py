@@ -1,16 +1,28 @@
-"""Gaussian products on the CPU, with sigma 1 and standard normal points divided by √d."""
+"""Gaussian products on the CPU, and other kernels and shapes on either device.
+
+Sigma is 1, and points are standard normal divided by √d.
+"""
 
 import functools
+import itertools
+from dataclasses import dataclass
 
 import numpy as np
 
 import xkern
 from benchmarks.harness import Contest, Row
 from xkern._primitives.pairs import Profile
-from xkern.kernels import Gaussian
-from xkern.testing._pair_oracle import Pairs
+from xkern.kernels import Gaussian, Laplacian, Linear, Matern, Polynomial
+from xkern.testing._pair_oracle import Expected, Pairs
 
 _TILE_PAIRS = 2**19
+KERNELS = {
+    "Gaussian": Gaussian(1.0),
+    "Laplacian": Laplacian(1.0),
+    "Matern": Matern(1.0, 2.5),
+    "Linear": Linear(),
+    "Polynomial": Polynomial(3, 1.0, 1.0),
+}
 
 
 def inputs(n, m, d, t=1):
@@ -149,3 +161,169 @@ def rows(name, d, target):
 
 
 ROWS = [*rows("C6", 3, 2.2), *rows("C7", 64, 2)]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`operation` is "matmul", "normal", "matrix" or "symmetric"."""
+
+    n: int
+    m: int
+    d: int
+    t: int = 1
+    batch: int = 1
+    operation: str = "matmul"
+    kernel: str = "Gaussian"
+    dtype: str = "float32"
+    transposed: bool = False
+
+    def __str__(self):
+        size = f"{self.batch} × " * (self.batch > 1) + f"{self.n} × {self.m}, d = {self.d}"
+        what = {"matmul": "product", "normal": "normal product", "symmetric": "symmetric matrix"}
+        notes = [f"t = {self.t}"] * (self.t > 1) + [self.dtype] * (self.dtype != "float32")
+        notes += ["transposed"] * self.transposed
+        return ", ".join([f"{self.kernel} {what.get(self.operation, 'matrix')}", size, *notes])
+
+    def tensors(self, device):
+        import torch
+
+        arrays = inputs(self.batch * self.n, self.batch * self.m, self.d, self.t)
+        x, y, v = (
+            torch.from_numpy(z)
+            .to(device, getattr(torch, self.dtype))
+            .unflatten(0, (self.batch, -1))
+            for z in arrays
+        )
+        if self.transposed:
+            x, y, v = (z.mT.contiguous().mT for z in (x, y, v))
+        return x, x if self.operation == "symmetric" else y, v
+
+    def ours(self, x, y, v):
+        k = KERNELS[self.kernel]
+        if self.operation in ("matrix", "symmetric"):
+            return xkern.kernel_matrix(k, x, y)
+        product = xkern.kernel_matmul if self.operation == "matmul" else xkern.kernel_normal_matmul
+        return product(k, x, y, v)
+
+    def verifier(self, tensors, slack=1):
+        """Checks a few rows of the last problem by the accuracy bound."""
+        import torch
+
+        x, y, v = (z[-1].double().cpu() for z in tensors)
+        k, working = KERNELS[self.kernel], "float64" if self.dtype == "float64" else "float32"
+        if self.operation == "normal":
+            # The bounds of the two products add, so the inner one's is carried through.
+            matrices = [self.values(part[None], y[None], exact=True)[0] for part in x.split(512)]
+            inner, size = (torch.cat([z @ u for z in matrices]) for u in (v, v.abs()))
+            x, y, v = y, x, inner
+        rows = np.unique(np.linspace(0, len(x) - 1, 4).astype(int))
+        pairs = Pairs(
+            k._profile(), (x[rows].numpy(), y.numpy(), *k._parameters(), None, None), working
+        )
+        value, bound = (
+            pairs.matrix() if self.operation in ("matrix", "symmetric") else pairs.matmul(v.numpy())
+        )
+        if self.operation == "normal":
+            bound = 2 * pairs.matmul(size.numpy()).bound
+        bound = slack * (bound + torch.finfo(tensors[0].dtype).eps * np.abs(value))
+
+        def verify(result):
+            got = torch.as_tensor(result)[-1, rows].double().cpu().numpy()
+            Expected(value, bound).verify(got, "float64")
+
+        return verify
+
+    def values(self, x, y, exact=False):
+        """The kernel matrix in torch, in place, from a matrix product or else from `cdist`."""
+        import torch
+
+        if self.kernel in ("Linear", "Polynomial"):
+            return x @ y.mT if self.kernel == "Linear" else (x @ y.mT).add_(1).pow_(3)
+        if exact:
+            r = torch.cdist(x, y)
+            if self.kernel == "Gaussian":
+                return r.square_().mul_(-0.5).exp_()
+        else:
+            left, right = ((z * z).sum(2) * -0.5 for z in (x, y))
+            exponent = (left[:, :, None] + right[:, None]).baddbmm_(x, y.mT)
+            if self.kernel == "Gaussian":
+                return exponent.exp_()
+            r = exponent.mul_(-2).clamp_(min=0).sqrt_()
+        if self.kernel == "Laplacian":
+            return r.neg_().exp_()
+        u = r.mul_(-(5**0.5))
+        return (u / 3).sub_(1).mul_(u).add_(1).mul_(u.exp_())
+
+    def in_torch(self, x, y, v, cdist=False):
+        """Products go by tiles. Half precision is widened, as it would miss the bound."""
+
+        dtype = x.dtype
+        x, y, v = (z if z.element_size() > 2 else z.float() for z in (x, y, v))
+        if self.operation in ("matrix", "symmetric"):
+            return self.values(x, y, cdist).to(dtype)
+        pairs = 2**27 if x.is_cuda else 2 * _TILE_PAIRS
+        whole = self.operation == "normal"
+        columns = self.m if whole else min(self.m, pairs // min(self.n, int(pairs**0.5)))
+        rows = min(self.n, max(pairs // columns, 1))
+        together = max(pairs // (rows * columns), 1)
+        out = x.new_zeros(self.batch, self.m if whole else self.n, self.t)
+        for xs, ys, vs, outs in zip(*(z.split(together) for z in (x, y, v, out)), strict=True):
+            for i, j in itertools.product(range(0, self.n, rows), range(0, self.m, columns)):
+                tile = self.values(xs[:, i : i + rows], ys[:, j : j + columns], cdist)
+                if whole:
+                    outs.baddbmm_(tile.mT, tile @ vs)
+                else:
+                    outs[:, i : i + rows] += tile @ vs[:, j : j + columns]
+        return out.to(dtype)
+
+    def in_scikit_learn(self, x, y):
+        from sklearn.metrics import pairwise
+
+        x, y = x[0].numpy(), None if y is x else y[0].numpy()
+        if self.kernel == "Gaussian":
+            return pairwise.rbf_kernel(x, y, gamma=0.5)[None]
+        return pairwise.linear_kernel(x, y)[None]
+
+    def contest(self, device):
+        tensors = self.tensors(device)
+        peers = {"torch": lambda: functools.partial(self.in_torch, *tensors)}
+        if self.kernel not in ("Linear", "Polynomial"):
+            peers["torch.cdist"] = lambda: functools.partial(self.in_torch, *tensors, cdist=True)
+        if (
+            device == "cpu"
+            and self.operation in ("matrix", "symmetric")
+            and self.batch == 1
+            and self.kernel in ("Gaussian", "Linear")
+        ):
+            peers["scikit-learn"] = lambda: functools.partial(self.in_scikit_learn, *tensors[:2])
+        return Contest(
+            functools.partial(self.ours, *tensors),
+            self.verifier(tensors),
+            peers,
+            verify_peer=self.verifier(tensors, slack=10),
+        )
+
+
+def BESIDE(device):
+    n, long = (16_384, 4_000_000) if device == "cuda" else (2048, 200_000)
+    cases = {
+        "deep": Case(n, n, 1024),
+        "float64": Case(n, n, 64, dtype="float64"),
+        "bfloat16": Case(n, n, 64, dtype="bfloat16"),
+        "odd": Case(n - 47, n + 1009, 37, 5, kernel="Matern"),
+        "tall": Case(long, 10, 32),
+        "wide": Case(10, long, 32),
+        "small": Case(100, 100, 8),
+        "batch-2": Case(n, n, 16, batch=2, kernel="Laplacian"),
+        "batch-64": Case(n // 8, n // 8, 64, batch=64),
+        "transposed": Case(n, n, 128, 8, transposed=True),
+        "polynomial": Case(n, n, 256, kernel="Polynomial"),
+        "normal": Case(4 * n, n // 2, 32, operation="normal"),
+        "matrix": Case(n, n, 64, operation="matrix"),
+        "matrix-symmetric": Case(n, n, 256, operation="symmetric"),
+        "matrix-linear": Case(n, n, 256, operation="matrix", kernel="Linear"),
+    }
+    return [
+        Row(f"kernel-{name}", str(case), device, 0.9, functools.partial(case.contest, device))
+        for name, case in cases.items()
+    ]

@@ -98,15 +98,16 @@ def exact_potentials(x, y):
     return f, g
 
 
-def flash_sinkhorn(x, y):
+def flash_sinkhorn(x, y, tf32):
     from flash_sinkhorn.sinkhorn_solvers import sinkhorn_flashstyle_alternating
 
     a, b = (z.new_full((len(z),), 1 / len(z)) for z in (x, y))
-    keywords = {"eps": _EPS, "n_iters": _ITERATIONS, "allow_tf32": False}
+    keywords = {"eps": _EPS, "n_iters": _ITERATIONS, "allow_tf32": tf32}
     return lambda: sinkhorn_flashstyle_alternating(x, y, a, b, **keywords)
 
 
-def sinkhorn_contest(n, d):
+def sinkhorn_contest(n, d, tf32=False):
+    """With `tf32` the peer is less accurate, and is not checked."""
     x, y = on_gpu(inputs(n, n, d)[:2])
     wanted = exact_potentials(x, y)
     largest_cost = float(x.norm(dim=1).max() + y.norm(dim=1).max()) ** 2
@@ -124,8 +125,8 @@ def sinkhorn_contest(n, d):
     return Contest(
         solve,
         verify,
-        {"flash-sinkhorn": functools.partial(flash_sinkhorn, x, y)},
-        verify_peer=functools.partial(verify, slack=10),
+        {"flash-sinkhorn": functools.partial(flash_sinkhorn, x, y, tf32)},
+        verify_peer=None if tf32 else functools.partial(verify, slack=10),
     )
 
 
@@ -138,9 +139,10 @@ def product_rows(name, n, d, target):
     ]
 
 
-def sinkhorn_row(name, d, target):
+def sinkhorn_row(name, d, target, tf32=False):
     case = f"point-cloud Sinkhorn, 50k, d = {d}, eps {_EPS}, {_ITERATIONS} iterations"
-    build = functools.partial(sinkhorn_contest, 50_000, d)
+    case += ", against TF32" * tf32
+    build = functools.partial(sinkhorn_contest, 50_000, d, tf32)
     return Row(name, case, "cuda", target, build, slow_peers=("flash-sinkhorn",))
 
 
@@ -156,5 +158,6 @@ ROWS = [
     *product_rows("G8", 100_000, 64, 4),
     *product_rows("G9", 50_000, 256, 2),
     sinkhorn_row("G10", 64, 5),
+    sinkhorn_row("G10-tf32", 64, 1, tf32=True),
     sinkhorn_row("G11", 3, 4),
 ]
