@@ -100,6 +100,40 @@ def test_float32_predictions_survive_coefficients_that_cancel():
     np.testing.assert_allclose(fitted.predict(x), expected, atol=1e-2, strict=True)
 
 
+def test_float32_points_can_be_worked_on_in_float64():
+    x = X[:400].astype(np.float32)
+    keywords = {"kernel": Gaussian(2.0), "alpha": 1e-4, "n_centers": 60}
+    expected = model(**keywords).fit(x.astype(float), Y[:400]).predict(x.astype(float))
+    got = model(**keywords, compute_dtype="float64").fit(x, Y[:400]).predict(x)
+    np.testing.assert_allclose(got, expected.astype(np.float32), atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("library", ["torch", "dask.array"])
+def test_targets_of_any_size_in_other_libraries(library):
+    convert, x = pytest.importorskip(library).asarray, X[:300].astype(np.float32)
+    expected = model(n_centers=40).fit(x, Y[:300])
+    for sizes, dtype in (([2.0**-700, 2.0**700], float), ([2.0**-100, 2.0**125], np.float32)):
+        got = model(n_centers=40).fit(convert(x), convert((Y[:300] * sizes).astype(dtype)))
+        np.testing.assert_allclose(got.predict(NEW) / sizes, expected.predict(NEW), atol=1e-2)
+
+
+def test_predictions_are_in_the_points_own_namespace():
+    xp = pytest.importorskip("array_api_strict")
+    got = model().fit(xp.asarray(X), xp.asarray(Y)).predict(xp.asarray(NEW))
+    assert got.__array_namespace__() is xp
+    np.testing.assert_array_equal(np.from_dlpack(got), model().fit(X, Y).predict(NEW))
+
+
+def test_coefficients_that_cancel_in_jax_without_float64():
+    jax = pytest.importorskip("jax")
+    x = X[:200].astype(np.float32)
+    fitted = model(kernel=Gaussian(2.0), alpha=1e-9, n_centers=None).fit(X[:200], Y[:200])
+    with jax.enable_x64(False):
+        for predict in (fitted.predict, jax.jit(fitted.predict)):
+            got = np.asarray(predict(jax.numpy.asarray(x)))
+            np.testing.assert_allclose(got, fitted.predict(x), atol=1e-5, strict=True)
+
+
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_the_fit_keeps_its_own_kernel_parameters(library):
     sigma = pytest.importorskip(library).ones(3)

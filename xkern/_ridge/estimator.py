@@ -20,7 +20,7 @@ from xkern._errors import ConvergenceWarning
 from xkern._interop import find_library
 from xkern._interop.adoption import refuse_by_type
 from xkern._options import resolve
-from xkern._ridge.samples import Samples, host_kernel, magnitude, to_host
+from xkern._ridge.samples import Samples, host_kernel, magnitude, normalised, to_host
 from xkern._ridge.solvers import Solution, cancels_in_float32, solve_exactly, solve_on_centers
 from xkern.kernels import Gaussian, Kernel
 
@@ -123,16 +123,19 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         refuse_by_type("X", X)
         if _is_foreign(X):
             validate_data(self, _checked_points(X), reset=False, skip_check_array=True)
-        else:
-            X = validate_data(self, X, reset=False, dtype=_FLOATS)
-        samples = Samples(self.kernel_, X, self._options())
-        if (
-            samples.dtype == "float32"
-            and samples.library.device(X).kind in ("cpu", "cuda")
-            and resolve(self._options()).compute_dtype is None
-            and cancels_in_float32(self.kernel_, self.centers_, self.dual_coef_)
-        ):
-            return samples.precise_product(self.centers_, self.dual_coef_)
+            return self._predict(X)
+        predictions = self._predict(validate_data(self, X, reset=False, dtype=_FLOATS))
+        if hasattr(X, "__array_namespace__") and find_library(X) is None:
+            return X.__array_namespace__().asarray(predictions, device=X.device)
+        return predictions
+
+    def _predict(self, x: Array) -> Array:
+        samples = Samples(self.kernel_, x, self._options())
+        if samples.dtype == "float32" and samples.library.device(x).kind in ("cpu", "cuda"):
+            asked = resolve(self._options()).compute_dtype
+            fitted = self.centers_, self.dual_coef_
+            if asked == "float64" or (not asked and cancels_in_float32(self.kernel_, *fitted)):
+                return samples.precise_product(*fitted)
         return samples.product(samples.beside(self.centers_), samples.beside(self.dual_coef_))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -189,16 +192,16 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self, samples: Samples, centers: np.ndarray, y: Array, weights: np.ndarray | None
     ) -> Solution:
         working = working_type(samples.dtype, resolve(self._options()).compute_dtype)
-        coarsest = "float32" if "float32" in (working, samples.dtype) else "float64"
+        coarsest = "float32" if "float32" in (working, samples.vector_dtype) else "float64"
         tol = _TOLERANCE[coarsest] if self.tol is None else self.tol
-        # Weights and host targets may lie outside the range of the points' type.
+        # Weights and targets may lie outside the range of the points' type.
         unit = 1.0 if weights is None else float(magnitude(weights))
-        scale = magnitude(y) if isinstance(y, np.ndarray) else None
+        y, scale = normalised(y)
         with samples.resident(len(centers), y.shape[1]) as near:
             solution = solve_on_centers(
                 near,
                 centers,
-                near.beside(y if scale is None else y / scale),
+                near.beside(y),
                 None if weights is None else near.beside(weights[:, None] / unit),
                 mass=samples.x.shape[0] if weights is None else float(weights.sum()) / unit,
                 alpha=self.alpha / unit,
@@ -206,13 +209,12 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 tol=tol,
                 max_iter=self.max_iter,
             )
-        if scale is not None:
-            solution = solution._replace(coefficients=solution.coefficients * scale)
+        solution = solution._replace(coefficients=solution.coefficients * scale)
         if not solution.residual <= tol:
             warnings.warn(
                 f"KernelRidge stopped after {solution.n_iter} iterations with a residual of "
                 f"{solution.residual:.2g}, above tol={tol:g}; raise alpha, max_iter or tol, or "
-                "use float64",
+                "use float64 points or compute_dtype",
                 ConvergenceWarning,
                 stacklevel=3,
             )

@@ -12,7 +12,9 @@ import numpy as np
 
 from xkern import _routing
 from xkern._contract import Array
+from xkern._dtypes import FLOATS, working_type
 from xkern._interop import find_library, library_of
+from xkern._interop.library import Library
 from xkern._ops.kernel_products import kernel_matmul, kernel_normal_matmul
 from xkern._options import options, resolve, usable_cores
 from xkern.kernels import Kernel
@@ -36,6 +38,19 @@ def magnitude(x: np.ndarray) -> np.ndarray:
     return np.ldexp(0.5, np.frexp(largest)[1])
 
 
+def normalised(y: Array) -> tuple[Array, np.ndarray]:
+    """Columns of any library over their `magnitude`, and that."""
+    if isinstance(y, np.ndarray):
+        return y / (scale := magnitude(y)), scale
+    library = library_of(y)
+    xp, dtype = library.xp, "float64" if library.dtype(y) == "float64" else "float32"
+    if library.dtype(y) not in FLOATS and _holds_float64(library):
+        dtype = "float64" if library.device(y).kind in ("cpu", "cuda") else dtype
+    y = xp.astype(library.detach(y), library.native_dtype(dtype), copy=False)
+    scale = magnitude(to_host(xp.max(xp.abs(y), axis=0, keepdims=True)))
+    return y / library.from_host(scale.astype(dtype), y), scale
+
+
 def host_kernel(kernel: Kernel) -> Kernel:
     """A copy of `kernel` whose parameters are its own, and join points of any library."""
     own = copy.copy(kernel)
@@ -43,6 +58,19 @@ def host_kernel(kernel: Kernel) -> Kernel:
         if find_library(value) or isinstance(value, list):
             setattr(own, name, np.array(to_host(value)))
     return own
+
+
+def _holds_float64(library: Library) -> bool:
+    return library.name != "jax" or library.default_float() == "float64"
+
+
+def _allowing_float64(library: Library) -> contextlib.AbstractContextManager[Any]:
+    """JAX turns float64 into float32 unless it is told not to."""
+    if _holds_float64(library):
+        return contextlib.nullcontext()
+    import jax
+
+    return jax.enable_x64(True)
 
 
 class Samples:
@@ -53,7 +81,10 @@ class Samples:
         self.library = library_of(x)
         own = self.library.dtype(x)
         floating = own if "float" in own else self.library.default_float()
-        self.dtype = "float64" if floating == "float64" else "float32"
+        self.dtype = working_type(floating, None)
+        """The type of the points' rows on the host, and of predictions."""
+        wide = resolve(options).compute_dtype == "float64" and _holds_float64(self.library)
+        self.vector_dtype = "float64" if wide else self.dtype
         """The type of the vectors that meet the points."""
 
     @contextlib.contextmanager
@@ -70,9 +101,9 @@ class Samples:
         device = resolve_device(devices[0])
         budget = default_budget([device]) if given.max_memory is None else given.max_memory
         n, d = self.x.shape
-        # The points, centres and weights; y, K v and their weighted copies; v and Kᵀ K v.
-        counts = [n * d, centers * d, n, *[n * targets] * 4, *[centers * targets] * 2]
-        held = sum(allocation(count, self.dtype) for count in counts)
+        # The centres and weights; y, K v and their weighted copies; v and Kᵀ K v.
+        counts = [centers * d, n, *[n * targets] * 4, *[centers * targets] * 2]
+        held = allocation(n * d, self.dtype) + sum(allocation(x, self.vector_dtype) for x in counts)
         if held > min(budget // 2, budget - _LEAST_SCRATCH):
             yield self
             return
@@ -83,11 +114,11 @@ class Samples:
             yield Samples(self.kernel, x, {**self.options, "device": None, "max_memory": left})
 
     def beside(self, values: Any) -> Array:
-        """`values` in the points' library, on their device and in `self.dtype`."""
-        library = self.library
+        """`values` in the points' library, on their device and in `self.vector_dtype`."""
+        library, dtype = self.library, self.vector_dtype
         if find_library(values) is not library or isinstance(values, np.ndarray):
-            return library.from_host(to_host(values).astype(self.dtype, copy=False), self.x)
-        return library.xp.astype(values, library.native_dtype(self.dtype), copy=False)
+            return library.from_host(to_host(values).astype(dtype, copy=False), self.x)
+        return library.xp.astype(values, library.native_dtype(dtype), copy=False)
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         """The points at sorted `indices`, on the host."""
@@ -100,8 +131,9 @@ class Samples:
     def precise_product(self, centers: np.ndarray, v: np.ndarray) -> Array:
         """`K v` for host arrays, summed in float64 and rounded to `self.dtype`."""
         library = self.library
-        moved = (library.from_host(z.astype(np.float64), self.x) for z in (centers, v))
-        return library.xp.astype(self.product(*moved), library.native_dtype(self.dtype))
+        with _allowing_float64(library):
+            moved = (library.from_host(z.astype(np.float64), self.x) for z in (centers, v))
+            return library.xp.astype(self.product(*moved), library.native_dtype(self.dtype))
 
     def transposed(self, centers: Array, w: Array) -> np.ndarray:
         """`Kᵀ w`, on the host."""
@@ -109,7 +141,7 @@ class Samples:
         return to_host(product).astype(np.float64)
 
     def normal(self, centers: Array, v: np.ndarray, weights: Array | None) -> np.ndarray:
-        """`Kᵀ diag(weights) K v`, on the host. `v` is scaled, as it may not fit `self.dtype`."""
+        """`Kᵀ diag(weights) K v`, on the host. `v` is scaled, as it may not fit float32."""
         scale = magnitude(v)
         moved = self.beside(v / scale)
         if weights is not None:
