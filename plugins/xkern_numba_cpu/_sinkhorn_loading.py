@@ -7,21 +7,16 @@ from typing import Any
 
 from numba.core import types
 
-from xkern_numba_cpu._access import row
 from xkern_numba_cpu._math import log
 from xkern_numba_cpu._simd import (
-    any_lane,
-    load,
     load_like,
     maximum,
-    minimum,
-    reduce_max,
-    reduce_min,
     select,
     splat,
+    stack,
     store,
-    vectors,
 )
+from xkern_numba_cpu._sinkhorn_operator import find_range
 from xkern_numba_cpu._sinkhorn_state import (
     CONVERGED,
     COST,
@@ -36,11 +31,11 @@ from xkern_numba_cpu._sinkhorn_state import (
     Side,
     Solver,
     lay_out,
-    operand,
     result_of,
     set_result,
 )
 from xkern_numba_cpu._sinkhorn_strips import strip_width
+from xkern_numba_cpu._sinkhorn_turns import operand
 from xkern_numba_cpu._trace import Variable, cast, either, span, when
 
 
@@ -116,22 +111,10 @@ def load_problem(p: Any, solver: Solver) -> None:
 
 
 def cost_range(p: Any, solver: Solver, spare: Any) -> tuple[Any, Any]:
-    """The least and the greatest finite cost, or zeros. A NaN or −inf sets `failed`."""
-    inner = cast(abs(p.cost_strides[1]) <= abs(p.cost_strides[0]), types.int64)
-    length, stride = p.lengths[inner], p.cost_strides[inner]
-    low, high = Variable(splat(math.inf, spare)), Variable(splat(-math.inf, spare))
-    bad = Variable(low.value == 0)
-    for line in span(0, p.lengths[1 - inner]):
-        costs = row(solver.cost, p.code, line * p.cost_strides[1 - inner], stride, length, spare)
-        for at, count in vectors(length, spare):
-            x = load(costs, at, count, math.inf)
-            low.value = minimum(x, low.value)
-            high.value = maximum(select(x < math.inf, x, -math.inf), high.value)
-            bad.value |= ~(x > -math.inf)
-    _require(solver, ~any_lane(bad.value))
-    bounds = (cast(x, types.float64) for x in (reduce_min(low.value), reduce_max(high.value)))
-    least, greatest = (select(abs(x) < math.inf, x, 0) for x in bounds)
-    return least, greatest
+    """The least and the greatest finite cost, or zeros; NaN if one is NaN or −inf."""
+    bounds = stack(2, types.float64)
+    find_range(solver.cost, p.code, p.cost_strides, p.lengths, spare, bounds)
+    return bounds[0], bounds[1]
 
 
 def write_invalid(p: Any, solver: Solver) -> None:

@@ -1,34 +1,72 @@
-"""Plans both Sinkhorn primitives: how much of the kernels to keep, and how threads share work."""
+"""Plans Sinkhorn's primitives on an array or a grid: the room for kernels, groups and threads."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from xkern.plugin import ITEMSIZE, Decline, Plan, Spec
+from xkern.plugin import ITEMSIZE, Decline, Layout, Plan, Spec
+from xkern_numba_cpu import _sinkhorn_operator as operator
 from xkern_numba_cpu._access import CODES
-from xkern_numba_cpu._pool import run
-from xkern_numba_cpu._sinkhorn_solver import tasks
-from xkern_numba_cpu._sinkhorn_state import (
-    COST,
-    OMEGA,
-    SLOTS,
-    STRIP_BYTES,
-    Call,
-    spare_bytes,
-    workspace,
-)
+from xkern_numba_cpu._rounding import ceil_div, round_up
+from xkern_numba_cpu._sinkhorn_grid import ARRAYS, GridAnnealing
+from xkern_numba_cpu._sinkhorn_operator import Matrix
+from xkern_numba_cpu._sinkhorn_scalings import Scalings, group_bytes
+from xkern_numba_cpu._sinkhorn_solver import Annealing
+from xkern_numba_cpu._sinkhorn_state import COST, OMEGA, STRIP_BYTES, Call, spare_bytes, workspace
+from xkern_numba_cpu._sinkhorn_turns import Machine, Sharing, tasks
 
-_DEFAULT_BUDGET = 512 << 20
+DEFAULT_BUDGET = 512 << 20
 _ROW_BYTES = STRIP_BYTES + 4
 # Sizes in entries of one cost.
 _WORTH_SHARING = 1 << 17
-_TOO_LONG_FOR_A_TASK = 1 << 20
-_ENTRIES_PER_TASK = 1 << 15
+_TOO_LARGE_FOR_EACH_THREAD = 1 << 20
+_ENTRIES_PER_PART = 1 << 16
+_MOST_ENTRIES = 1 << 31
 _PRODUCTS_WIN = ((32, 1 << 19), (8, 1 << 21))
-"""The least batches and sizes at which a shared cost is better left to `exp_dot`."""
+"""The least batches and sizes at which a shared cost is better left to `exp_dot` than to strips."""
+
+
+def matrix_of(layout: Layout, slot: int) -> Matrix:
+    batch_stride = layout.strides[0] * ITEMSIZE[layout.dtype]
+    return Matrix(slot, 0, batch_stride, CODES[layout.dtype], layout.strides[1:], layout.shape[1:])
+
+
+def strides_of(arrays: Sequence[Layout | None]) -> dict[str, list[int]]:
+    """The fields of a record that describe its operands and results."""
+    return {
+        "batch_strides": [
+            x.strides[0] * ITEMSIZE[x.dtype] if x and x.strides else 0 for x in arrays
+        ],
+        "strides": [x.strides[-1] if x and x.strides else 0 for x in arrays],
+    }
+
+
+def entries_of(matrices: Sequence[Matrix], grid: bool) -> int:
+    """The multiply-adds of one product."""
+    lengths = [matrix.lengths[0] for matrix in matrices] if grid else matrices[0].lengths
+    return math.prod(lengths) * (sum(lengths) if grid else 1)
+
+
+def shared_out(
+    spec: Spec, group: int, entries: int, rows: int, sizes: tuple[int, int], budget: int
+) -> Sharing:
+    """For groups that multiply `rows` arrays by so many entries. `sizes` are the bytes of a
+    workspace and of each thread's own room."""
+    problems, points = spec.sizes["g"], spec.sizes["n"] + spec.sizes["m"]
+    groups, size = ceil_div(problems, group), entries * ceil_div(rows, 4)
+    work = entries * rows + 32 * points * rows + 2000
+    apart = Sharing(problems, group, min(spec.threads, groups), 0, *sizes, work)
+    large = (
+        size >= _WORTH_SHARING if groups < spec.threads else entries >= _TOO_LARGE_FOR_EACH_THREAD
+    )
+    if not large:
+        return apart.within(budget)
+    parts = min(size // _ENTRIES_PER_PART, max(4 * spec.threads, size >> 24))
+    return apart._replace(threads=min(spec.threads, parts), parts=parts).within(budget)
 
 
 def _in_slots(items: Sequence[Any], stepping: bool, absent: Any) -> list[Any]:
@@ -36,76 +74,123 @@ def _in_slots(items: Sequence[Any], stepping: bool, absent: Any) -> list[Any]:
     return [*items, absent, absent] if stepping else [*items[:OMEGA], absent, *items[OMEGA:]]
 
 
-def plan(spec: Spec) -> Plan | Decline:
-    """Plan `sinkhorn_steps` or `sinkhorn_solve`."""
-    batch, n, m = (spec.sizes[axis] for axis in "gnm")
-    cost, itemsize, lengths = spec.operands[COST], ITEMSIZE[spec.working], (n, m)
-    assert cost is not None
+class _Attempt(NamedTuple):
+    """One solver's turn at the problems that those before it have left over."""
+
+    kind: type[Machine]
+    dtype: str
+    sharing: Sharing
+    constants: dict[str, Any]
+
+
+class _Planner:
+    def __init__(self, spec: Spec, axes: Sequence[Matrix]) -> None:
+        self.spec, self.cost, self.grid = spec, spec.operands[COST], bool(axes)
+        assert self.cost is not None
+        self.matrices = axes or [matrix_of(self.cost, COST)]
+        self.entries = entries_of(self.matrices, self.grid)
+        self.lengths, self.itemsize = (spec.sizes["n"], spec.sizes["m"]), ITEMSIZE[spec.working]
+        self.budget = DEFAULT_BUDGET if spec.max_memory is None else spec.max_memory
+        self.stepping, self.is_shared = "steps" in spec.params, self.cost.strides[0] == 0
+
+    def runner(self, attempt: _Attempt, is_first: bool) -> Any:
+        spec = self.spec
+        assert self.cost is not None
+        defaults = {
+            **strides_of(_in_slots([*spec.operands, *spec.results], self.stepping, None)),
+            "cost_strides": self.cost.strides[1:],
+            "lengths": self.lengths,
+            "code": CODES[self.cost.dtype],
+            "steps": spec.params.get("steps", -1),
+            **{name: spec.params.get(name, 0) for name in ("max_iter", "floor", "tol", "slack")},
+            **dict.fromkeys(("rows", "offsets", "operator", "operator_bytes", "lone"), 0),
+            "working_code": CODES[spec.working],
+            "only_left_over": not is_first,
+        }
+        work = tasks(attempt.kind, Call, getattr(np, attempt.dtype))
+        return attempt.sharing.runner(work, Call, **(defaults | attempt.constants))
+
+    def scalings(self, dtype: str) -> _Attempt | None:
+        """With scalings of that type, if they fit and serve such calls."""
+        spec, batch = self.spec, self.spec.sizes["g"]
+        if self.stepping and (spec.params["steps"] == 0 or spec.operands[OMEGA]):
+            return None
+        layout = operator.lay_out(self.matrices, ITEMSIZE[dtype], self.grid, logarithms=False)
+        lone = self.grid or batch == 1 or not self.is_shared
+        if self.entries >= _TOO_LARGE_FOR_EACH_THREAD:
+            group = min(batch, 48)
+        else:
+            group = min(batch, 12 if self.entries < 1 << 16 else 24)
+            group = min(group, max(4, round_up(ceil_div(batch, spec.threads), 2)))
+        for slots in (1,) if lone else (group, min(group, 6), 1):
+            size = layout.size + group_bytes(self.lengths, slots, ITEMSIZE[dtype], self.grid)
+            sizes = size, layout.spare_bytes
+            sharing = shared_out(spec, slots, self.entries, slots, sizes, self.budget)
+            if sharing.scratch_bytes <= self.budget:
+                constants = {"operator": layout.table, "operator_bytes": layout.size, "lone": lone}
+                return _Attempt(Scalings, dtype, sharing, constants)
+        return None
+
+    def on_grid(self) -> _Attempt:
+        layout = operator.lay_out(self.matrices, self.itemsize, True, logarithms=True)
+        rows = [ARRAYS * (self.lengths[0] * self.itemsize // STRIP_BYTES + 2)] * 2
+        state = workspace(self.lengths, rows, self.itemsize)
+        sizes = layout.size + state.size, layout.spare_bytes
+        constants = {"operator": layout.table, "operator_bytes": layout.size}
+        sharing = shared_out(self.spec, 1, self.entries, 1, sizes, self.budget)
+        return _Attempt(
+            GridAnnealing, self.spec.working, sharing, constants | {"offsets": state.offsets}
+        )
+
+    def on_strips(self) -> _Attempt:
+        """With as much of the kernels kept as fits."""
+        (n, m), spare = self.lengths, spare_bytes(self.lengths)
+        width = STRIP_BYTES // self.itemsize
+        rows = [ceil_div(n, width) * m, ceil_div(m, width) * n]
+        state = workspace(self.lengths, rows, self.itemsize)
+        sharing = shared_out(self.spec, 1, n * m, 1, (state.size, spare), self.budget)
+        if sharing.scratch_bytes > self.budget:
+            bare = workspace(self.lengths, [0, 0], self.itemsize).size
+            parts = max(1, n * m // _ENTRIES_PER_PART)
+            parts = min(parts, ceil_div(max(n, m), width))
+            sharing = sharing._replace(
+                threads=min(self.spec.threads, parts), parts=parts, workspace_bytes=bare
+            ).within((self.budget + bare) // 2)
+            room = max(0, self.budget - sharing.scratch_bytes - 2 * STRIP_BYTES) // _ROW_BYTES
+            rows = [min(x, room // 2) for x in rows]
+            state = workspace(self.lengths, rows, self.itemsize)
+        constants = {"rows": rows, "offsets": state.offsets}
+        sharing = sharing._replace(workspace_bytes=state.size)
+        return _Attempt(Annealing, self.spec.working, sharing, constants)
+
+
+def plan(spec: Spec, axes: Sequence[Matrix] = ()) -> Plan | Decline:
+    """Plan `sinkhorn_steps` or `sinkhorn_solve`. With `axes`, the cost is their sum on a grid."""
     if spec.progress:
         return Decline("it cannot show progress")
-    if max(n, m) >= 2**31:
-        return Decline("it lists points in 32 bits")
-    if cost.strides[0] == 0 and any(batch >= x and n * m >= y for x, y in _PRODUCTS_WIN):
+    if not axes and spec.sizes["n"] * spec.sizes["m"] >= _MOST_ENTRIES:
+        return Decline("it could not be interrupted while it surveys so large a cost")
+    planner = _Planner(spec, axes)
+    last = planner.on_grid() if axes else planner.on_strips()
+    if (least := last.sharing.scratch_bytes) > planner.budget:
+        return Decline(f"it needs {least} bytes", min_memory=least)
+    # A grid's kernel cannot absorb potentials, so the range of float64 is worth its time there.
+    dtypes = sorted({spec.working, "float64"}) if axes else [spec.working]
+    attempts = [*filter(None, map(planner.scalings, dtypes)), last]
+    large = any(spec.sizes["g"] >= x and planner.entries >= y for x, y in _PRODUCTS_WIN)
+    if len(attempts) == 1 and not axes and planner.is_shared and large:
         return Decline("matrix products over the batch read so large a cost less often")
+    runners = [planner.runner(attempt, attempt is attempts[0]) for attempt in attempts]
+    stepping = planner.stepping
 
-    width, spare = STRIP_BYTES // itemsize, spare_bytes(lengths)
-    strips = [-(-length // width) for length in lengths]
-    wanted = [strips[0] * m, strips[1] * n]
-    bare, full = (workspace(lengths, rows, itemsize).size for rows in ([0, 0], wanted))
-    budget = max(_DEFAULT_BUDGET, bare + spare) if spec.max_memory is None else spec.max_memory
-    if bare + spare > budget:
-        return Decline(f"it needs {bare + spare} bytes", min_memory=bare + spare)
+    def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        slots = _in_slots(addresses, stepping, 0)
+        for leaves_some in runners:
+            if not leaves_some(slots, scratch):
+                break
 
-    shared = n * m >= (_WORTH_SHARING if batch < spec.threads else _TOO_LONG_FOR_A_TASK)
-    if shared or full + spare > budget:
-        per_task = -(-_ENTRIES_PER_TASK // (width * min(n, m)))
-        count = -(-max(strips) // per_task)
-        threads = min(spec.threads, count, max(1, (budget - bare) // (2 * spare)))
-        room = max(0, budget - bare - threads * spare - 2 * STRIP_BYTES) // _ROW_BYTES
-        rows = wanted if full + threads * spare <= budget else [min(x, room // 2) for x in wanted]
-        shared, workspaces = True, 1
-    else:
-        per_task = max(1, min(_ENTRIES_PER_TASK // (n * m + 256), batch // (4 * spec.threads)))
-        count, rows = -(-batch // per_task), wanted
-        threads = workspaces = min(spec.threads, count, budget // (full + spare))
-
-    layout, stepping = workspace(lengths, rows, itemsize), "steps" in spec.params
-    arrays = _in_slots([*spec.operands, *spec.results], stepping, None)
-    constants = {
-        "batch_strides": [
-            x.strides[0] * ITEMSIZE[x.dtype] if x and x.strides else 0 for x in arrays
-        ],
-        "strides": [x.strides[-1] if x and x.strides else 0 for x in arrays],
-        "cost_strides": cost.strides[1:],
-        "lengths": lengths,
-        "code": CODES[cost.dtype],
-        "steps": spec.params.get("steps", -1),
-        **{name: spec.params.get(name, 0) for name in ("max_iter", "floor", "tol", "slack")},
-        "rows": rows,
-        "offsets": layout.offsets,
-        "workspace_bytes": layout.size,
-        "spares_at": workspaces * layout.size,
-        "spare_bytes": spare,
-    }
-    pack, work = Call.bind(**constants), tasks(getattr(np, spec.working))
-    assert len(arrays) == SLOTS
-
-    def run_apart(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        record = pack(*_in_slots(addresses, stepping, 0), scratch, 0, batch, per_task)
-        run(work.run, record, count, threads)
-
-    def run_shared(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        known = (*_in_slots(addresses, stepping, 0), scratch)
-        resume, sums = pack(*known, -1, batch, 0), pack(*known, 0, batch, per_task)
-        for problem in range(batch):
-            record = pack(*known, problem, batch, 0)
-            while run(work.run, record, 1, 1):
-                run(work.sum, sums, count, threads)
-                record = resume
-
-    description = (
-        f"{'each problem shared by' if shared else 'whole problems on'} {threads} "
-        f"thread{'s' * (threads > 1)}, keeping {sum(rows) / sum(wanted):.0%} of the kernels"
+    description = "; or else ".join(
+        f"{x.kind.__name__} in {x.dtype}, {x.sharing.group} at a time, {x.sharing}"
+        for x in attempts
     )
-    scratch_bytes = workspaces * layout.size + threads * spare
-    return Plan(run_shared if shared else run_apart, scratch_bytes, description)
+    return Plan(run, max(x.sharing.scratch_bytes for x in attempts), description)

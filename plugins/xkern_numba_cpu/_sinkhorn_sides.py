@@ -15,7 +15,7 @@ from typing import Any
 
 from numba.core import types
 
-from xkern_numba_cpu._math import exp, log, polynomial
+from xkern_numba_cpu._math import exp, log
 from xkern_numba_cpu._simd import (
     all_lanes,
     any_lane,
@@ -31,11 +31,10 @@ from xkern_numba_cpu._simd import (
     splat,
     store,
 )
+from xkern_numba_cpu._sinkhorn_schedule import utility_of
 from xkern_numba_cpu._sinkhorn_state import Side, Solver, result_of
 from xkern_numba_cpu._sinkhorn_strips import SCALINGS
 from xkern_numba_cpu._trace import Variable, either, outlined, span, when
-
-_EXPM1 = [0.0] + [1 / math.factorial(k) for k in range(1, 9)]
 
 
 def _wide(side: Side, at: Any, *names: str) -> list[Any]:
@@ -171,8 +170,7 @@ def appraise(workspace: Any, address: Any, *, dtype: Any) -> None:
         potential = potential * eps
         each = Variable(potential)
         with when(rho < math.inf):
-            x = potential / -rho
-            each.value = select(abs(x) < 0.03, polynomial(x, _EXPM1), exp(x) - 1) * -rho
+            each.value = utility_of(potential, rho)
         utility.value += select(weight == 0, 0, weight * each.value)
         largest.value = maximum(select(_finite(potential), abs(potential), 0), largest.value)
     side.utility, side.largest = reduce_sum(utility.value), reduce_max(largest.value)

@@ -1,43 +1,40 @@
-"""The tasks of `sinkhorn_steps` and `sinkhorn_solve`, with the schedule of the latter.
+"""Sinkhorn's iteration at any eps, with the schedule of `sinkhorn_solve`.
 
-The solver is a state machine that stops whenever it needs a side's sums. One thread runs it and
-the sums for a small problem. For a large one, threads share each side's strips. The arithmetic is
-the same either way.
+It is a state machine that stops whenever it needs a side's sums.
 """
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from numba.core import types
 
 from xkern_numba_cpu import _sinkhorn_sides as sides
-from xkern_numba_cpu._math import exp, exp2, format_of, log
-from xkern_numba_cpu._pool import Task, task
-from xkern_numba_cpu._simd import floor, maximum, minimum, pointer, select, sqrt
+from xkern_numba_cpu._math import exp2, format_of, log
+from xkern_numba_cpu._simd import maximum, minimum, select
+from xkern_numba_cpu._sinkhorn_headers import FLOAT, INT
 from xkern_numba_cpu._sinkhorn_loading import cost_range, load_problem, write_invalid
+from xkern_numba_cpu._sinkhorn_schedule import BLOCK_LENGTH, LOOSEST, PATIENCE, adapted, first_stage
 from xkern_numba_cpu._sinkhorn_state import (
     CONVERGED,
     COUNT,
     ERROR,
+    LEFT_OVER,
     OMEGA,
     START,
     VALUE,
-    Call,
     Side,
     Solver,
-    operand,
 )
-from xkern_numba_cpu._sinkhorn_strips import sum_strips, write_empty
-from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, traced, when
+from xkern_numba_cpu._sinkhorn_strips import strip_width, sum_strips, write_empty
+from xkern_numba_cpu._sinkhorn_turns import Machine, operand, share
+from xkern_numba_cpu._trace import Variable, cast, either, outlined, when
 
 # What the solver is in the middle of. `left` counts half-iterations, and is −1 while the second
 # side waits to be surveyed without an update.
 _DONE, _STEPS, _BLOCK, _POLISH, _VERDICT, _NEW = range(6)
-_BLOCK_LENGTH, _PATIENCE, _FAR, _LOOSEST = 10, 30, 0.25, 0.1
-_FOR_EVER = 2**62
+_FAR = 0.25
 
 
 def _begin(solver: Solver, mode: int, left: Any, gain: Any = 0) -> None:
@@ -66,12 +63,10 @@ def _start_steps(p: Any, solver: Solver) -> None:
     _begin(solver, _STEPS, select(p.steps > 0, 2 * p.steps, -1), gain.value)
 
 
-def _start_solve(p: Any, solver: Solver, spare: Any) -> None:
-    least, greatest = cost_range(p, solver, spare)
+def _start_solve(p: Any, solver: Solver, least: Any, greatest: Any) -> None:
     solver.largest_cost = maximum(abs(least), abs(greatest))
-    limit = 4 / math.sqrt(format_of(solver.dtype).eps)
-    ratio = minimum(maximum((greatest - least) / (8 * solver.eps), 1), limit)
-    top, warm = floor(log(ratio) / math.log(4)), p.addresses[START] != 0
+    solver.failed = least != least
+    top, warm = first_stage(greatest - least, solver.eps, solver.dtype), p.addresses[START] != 0
     solver.count, solver.omega, solver.reserve = 0, 1.5, select(warm, top, 0)
     _set_stage(solver.address, select(warm, 0, top), 0.0, dtype=solver.dtype)
     _continue(p, solver, warm)
@@ -80,9 +75,9 @@ def _start_solve(p: Any, solver: Solver, spare: Any) -> None:
 def _continue(p: Any, solver: Solver, ready: Any) -> None:
     """Begin a block, or else the plain iteration that may be the last."""
     dtype = solver.dtype
-    with either(~ready & (solver.count < p.max_iter - _BLOCK_LENGTH)) as (block, finish):
+    with either(~ready & (solver.count < p.max_iter - BLOCK_LENGTH)) as (block, finish):
         with block:
-            _begin(solver, _BLOCK, 2 * _BLOCK_LENGTH, solver.omega - 1)
+            _begin(solver, _BLOCK, 2 * BLOCK_LENGTH, solver.omega - 1)
         with finish:
             with when(solver.stage > 0):
                 _set_stage(solver.address, 0.0, 0.0, dtype=dtype)
@@ -116,26 +111,17 @@ def _shift(workspace: Any, *, dtype: Any) -> None:
         sides.translate(second.address, -shift, dtype=dtype)
 
 
-def _adapted(omega: Any, error: Any, before: Any) -> Any:
-    rate = exp(log(minimum(error / before, 1)) / _BLOCK_LENGTH)
-    plain_rate = minimum((rate + omega - 1) * (rate + omega - 1) / (omega * omega * rate), 1)
-    higher = minimum(minimum(2 / (1 + sqrt(1 - plain_rate)), 1 + omega / 2), 1.99)
-    adapted = select(rate > exp(0.75 * log(omega - 1)), higher, maximum(2 * omega - 2, 1))
-    return select(before < math.inf, adapted, omega)
-
-
-def _after_block(p: Any, solver: Solver) -> None:
-    """The iteration's own rounding does not grow with C/eps, so it aims for `tol` itself."""
+def _after_block(p: Any, solver: Solver, noise: Any) -> None:
+    """It aims for `tol` itself, or for the iteration's own `noise` if that is more."""
     dtype, (first, second), error = solver.dtype, solver.sides, _error(solver)
-    solver.omega, solver.error = _adapted(solver.omega, error, solver.error), error
-    solver.count, solver.blocks = solver.count + _BLOCK_LENGTH, solver.blocks + 1
+    solver.omega, solver.error = adapted(solver.omega, error, solver.error, BLOCK_LENGTH), error
+    solver.count, solver.blocks = solver.count + BLOCK_LENGTH, solver.blocks + 1
     with when(~_is_balanced(solver)):
         _shift(solver.address, dtype=dtype)
-    noise = format_of(dtype).eps * 64
     ready = ~(error > maximum(p.tol, noise)) | ((first.stranded | second.stranded) != 0)
     in_time, tired, annealing = (
         2 * solver.count < p.max_iter,
-        solver.blocks >= _PATIENCE,
+        solver.blocks >= PATIENCE,
         solver.stage > 0,
     )
     with when(annealing & (ready | tired | ~in_time)):
@@ -173,12 +159,12 @@ def _write_measures(p: Any, solver: Solver) -> Any:
     return value
 
 
-def _give_verdict(p: Any, solver: Solver, spare: Any, value: Any) -> None:
+def _give_verdict(p: Any, solver: Solver, sums: Annealing, value: Any) -> None:
     dtype, (first, second), error = solver.dtype, solver.sides, _error(solver)
     potentials = first.largest + second.largest
     size = minimum(solver.largest_cost, 4 * potentials)
     size = select(_is_balanced(solver), size, maximum(size, potentials))
-    least = minimum(format_of(dtype).eps * size / solver.eps, _LOOSEST)
+    least = minimum(format_of(dtype).eps * size / solver.eps, LOOSEST)
     met = (error <= select(p.floor != 0, maximum(least, p.tol), p.tol)) & (abs(value) < math.inf)
     hopeless = (error != error) | (value == math.inf)
     with either(met | hopeless | (solver.count >= p.max_iter)) as (stop, go_on):
@@ -186,29 +172,29 @@ def _give_verdict(p: Any, solver: Solver, spare: Any, value: Any) -> None:
             operand(p, CONVERGED, solver.problem, types.uint8)[0] = met
             operand(p, COUNT, solver.problem, types.int32)[0] = solver.count
             for side in solver.each_side():
-                write_empty(solver.address, side.address, spare)
+                sums.write_empty(side)
             solver.mode = _DONE
         with go_on:
             # A plain iteration would undo the momentum of over-relaxation.
-            with when(solver.count < p.max_iter - _BLOCK_LENGTH):
+            with when(solver.count < p.max_iter - BLOCK_LENGTH):
                 for side in solver.each_side():
                     sides.copy(side, "saved", "potential")
                     sides.assume(side.address, dtype=dtype)
             _continue(p, solver, cast(False, types.boolean))
 
 
-def _conclude(p: Any, solver: Solver, spare: Any) -> None:
+def _conclude(p: Any, solver: Solver, sums: Annealing) -> None:
     """Both sides have been surveyed."""
     dtype, mode = solver.dtype, solver.mode
     with when(mode == _BLOCK):
-        _after_block(p, solver)
+        _after_block(p, solver, sums.noise())
     with when(mode == _POLISH):
         _after_polish(solver)
     with when((mode == _VERDICT) | (mode == _STEPS)):
         value = _write_measures(p, solver)
         with either(mode == _VERDICT) as (verdict, steps):
             with verdict:
-                _give_verdict(p, solver, spare, value)
+                _give_verdict(p, solver, sums, value)
             with steps:
                 with when(p.steps > 0):
                     for side in solver.each_side():
@@ -216,7 +202,7 @@ def _conclude(p: Any, solver: Solver, spare: Any) -> None:
                 solver.mode = _DONE
 
 
-def _take_sums(p: Any, solver: Solver, spare: Any) -> None:
+def _take_sums(p: Any, solver: Solver, sums: Annealing) -> None:
     dtype, left = solver.dtype, solver.left
     side = Side(solver.pending, dtype)
     with when(side.stale != 0, likely=False):
@@ -224,79 +210,65 @@ def _take_sums(p: Any, solver: Solver, spare: Any) -> None:
         sides.refresh(side.address, dtype=dtype)
     with when(left > 0):
         with when((solver.mode == _STEPS) & (left <= 2), likely=False):
-            write_empty(solver.address, side.address, spare)
+            sums.write_empty(side)
         sides.update(solver, side)
     solver.left, solver.pending = maximum(left - 1, 0), side.other_at
     with when(left <= 1, likely=False):
         sides.survey(solver.address, side.address, dtype=dtype)
         with when(left == 0):
-            _conclude(p, solver, spare)
+            _conclude(p, solver, sums)
 
 
-def _advance(p: Any, solver: Solver, spare: Any) -> None:
-    """Run until the sums of the `pending` side are needed, or the problem is done."""
-    with either(solver.mode == _NEW, likely=False) as (new, resumed):
-        with new:
-            load_problem(p, solver)
-            with when(solver.failed == 0), either(p.steps >= 0) as (steps, solve):
-                with steps:
-                    _start_steps(p, solver)
-                with solve:
-                    _start_solve(p, solver, spare)
-        with resumed:
-            _take_sums(p, solver, spare)
-    with when(solver.failed != 0, likely=False):
-        write_invalid(p, solver)
-        solver.mode = _DONE
+class Annealing(Machine):
+    """The solver, with its sums from the strips of an array's kernel."""
 
+    def __init__(self, p: Any, workspace: Any, spare: Any) -> None:
+        super().__init__(p, workspace, spare)
+        self.solver = Solver(workspace + p.operator_bytes, self.dtype)
 
-def _spare(p: Any, worker: Any, dtype: Any) -> Any:
-    return pointer(p.scratch + p.spares_at + worker * p.spare_bytes, dtype)
+    def begin(self, problem: Any, is_first: Any) -> None:
+        solved = (self.p.only_left_over != 0) & (self.operand(ERROR, problem)[0] != LEFT_OVER)
+        self.solver.problem, self.solver.mode = problem, select(solved, _DONE, cast(_NEW, INT))
 
+    @property
+    def is_new(self) -> Any:
+        return self.solver.mode == _NEW
 
-@traced
-def _run(p: Any, index: Any, worker: Any, dtype: Any) -> Any:
-    """With `per_task` > 0, that many whole problems. Otherwise one advance of `problem`, which
-    begins anew if it is not negative. Returns whether that problem is unfinished."""
-    whole, spare = p.per_task > 0, _spare(p, worker, dtype)
-    solver = Solver(p.scratch + select(whole, worker * p.workspace_bytes, 0), dtype)
-    first = select(whole, index * p.per_task, p.problem)
-    for problem in span(first, minimum(first + maximum(p.per_task, 1), p.problems)):
-        with when(problem >= 0):
-            solver.problem, solver.mode = problem, _NEW
-        stop = Variable(cast(_FOR_EVER, types.int64))
-        for _ in span(0, stop):
-            _advance(p, solver, spare)
-            with either(whole & (solver.mode != _DONE)) as (go_on, leave):
-                with go_on:
-                    sum_strips(solver.address, solver.pending, spare, 0, _FOR_EVER)
-                with leave:
-                    stop.value = 0
-    return solver.mode != _DONE
+    @property
+    def is_open(self) -> Any:
+        return self.solver.mode != _DONE
 
+    def advance(self) -> Any:
+        """Run until the sums of the `pending` side are needed."""
+        p, solver = self.p, self.solver
+        with when(self.is_open):
+            with either(self.is_new, likely=False) as (new, resumed):
+                with new:
+                    load_problem(p, solver)
+                    with when(solver.failed == 0), either(p.steps >= 0) as (steps, solve):
+                        with steps:
+                            _start_steps(p, solver)
+                        with solve:
+                            _start_solve(p, solver, *self.cost_range())
+                with resumed:
+                    _take_sums(p, solver, self)
+            with when(solver.failed != 0, likely=False):
+                write_invalid(p, solver)
+                solver.mode = _DONE
+        return self.is_open
 
-@traced
-def _sum(p: Any, index: Any, worker: Any, dtype: Any) -> None:
-    """`per_task` strips of the pending side."""
-    first, pending = index * p.per_task, Solver(p.scratch, dtype).pending
-    sum_strips(p.scratch, pending, _spare(p, worker, dtype), first, first + p.per_task)
+    def work(self, part: Any, parts: Any) -> None:
+        solver, width = self.solver, strip_width(self.dtype)
+        strips = (Side(solver.pending, self.dtype).live + (width - 1)) // width
+        sum_strips(solver.address, solver.pending, self.spare, *share(strips, part, parts))
 
+    def cost_range(self) -> tuple[Any, Any]:
+        return cost_range(self.p, self.solver, self.spare)
 
-class Tasks(NamedTuple):
-    run: Task
-    sum: Task
+    def write_empty(self, side: Side) -> None:
+        """Write the potentials of the zero weights of a side whose sums have just been taken."""
+        write_empty(self.solver.address, side.address, self.spare)
 
-
-@functools.cache
-def tasks(dtype: Any) -> Tasks:
-    """Those for a working type, given as NumPy's."""
-
-    @task(Call)
-    def sinkhorn(p: Any, index: int, worker: int) -> bool:
-        return _run(p, index, worker, dtype)
-
-    @task(Call)
-    def sinkhorn_sums(p: Any, index: int, worker: int) -> None:
-        _sum(p, index, worker, dtype)
-
-    return Tasks(sinkhorn, sinkhorn_sums)
+    def noise(self) -> Any:
+        """The error that the sums' rounding leaves. Here it does not grow with C/eps."""
+        return cast(64 * format_of(self.dtype).eps, FLOAT)

@@ -1,8 +1,4 @@
-"""The memory in which one transport problem is solved, and the record that describes a call.
-
-Everything that the solver knows lies in its workspace, so it can stop before any product with the
-kernel and be resumed by another task.
-"""
+"""The memory in which `_sinkhorn_solver` works, and the record that describes a call."""
 
 from __future__ import annotations
 
@@ -11,44 +7,28 @@ from typing import Any, ClassVar, NamedTuple
 
 from numba.core import types
 
-from xkern_numba_cpu._pool import Parameters
+from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import VECTOR_BYTES, address_of, convert, lanes, pointer, splat
+from xkern_numba_cpu._sinkhorn_headers import FLOAT, INT, Header
+from xkern_numba_cpu._sinkhorn_operator import TABLE_WORDS
+from xkern_numba_cpu._sinkhorn_panels import BUILD_COLUMNS
+from xkern_numba_cpu._sinkhorn_turns import parameters
 from xkern_numba_cpu._trace import span
 
 STRIP_VECTORS = 2
 STRIP_BYTES = STRIP_VECTORS * VECTOR_BYTES
 _HEADER_BYTES = 512
-_INT, _FLOAT, _WORKING = types.int64, types.float64, None
+_WORKING = None
 
 # Positions among a call's addresses. The steps have no last two results, and the solve no omega.
 COST, WEIGHTS, START, EPS, RHO, OMEGA = 0, 1, 3, 5, 6, 8
 POTENTIALS, VALUE, ERROR, CONVERGED, COUNT = 9, 11, 12, 13, 14
 SLOTS = 15
+LEFT_OVER = -1
+"""The error by which `_sinkhorn_scalings` marks a problem that it has not solved."""
 
 
-class _Header:
-    """Named words of memory, which traced code reads and assigns as attributes."""
-
-    numbers: ClassVar[dict[str, Any]]
-    arrays: ClassVar[dict[str, Any]] = {}
-    """Pointers, by their element types."""
-
-    def __init__(self, address: Any, dtype: Any) -> None:
-        vars(self).update(address=address, dtype=dtype)
-
-    def _word(self, name: str) -> Any:
-        place = [*self.numbers, *self.arrays].index(name)
-        return pointer(self.address, self.numbers.get(name, _INT)) + place
-
-    def __getattr__(self, name: str) -> Any:
-        value = self._word(name)[0]
-        return pointer(value, self.arrays[name] or self.dtype) if name in self.arrays else value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._word(name)[0] = value
-
-
-class Side(_Header):
+class Side(Header):
     """One marginal. Its arrays hold the `live` points, of positive weight, and then copies of the
     last of those with weight 0. The rest of the points are listed from the end of `index`.
 
@@ -56,15 +36,15 @@ class Side(_Header):
     """
 
     numbers: ClassVar = {
-        **dict.fromkeys(("other_at", "length", "live", "stride", "rows", "stale"), _INT),
-        **dict.fromkeys(("result_at", "result_stride", "stranded"), _INT),
-        **dict.fromkeys(("rho", "tau", "mass", "error", "plan_mass", "target_mass"), _FLOAT),
-        **dict.fromkeys(("utility", "largest"), _FLOAT),
+        **dict.fromkeys(("other_at", "length", "live", "stride", "rows", "stale"), INT),
+        **dict.fromkeys(("result_at", "result_stride", "stranded"), INT),
+        **dict.fromkeys(("rho", "tau", "mass", "error", "plan_mass", "target_mass"), FLOAT),
+        **dict.fromkeys(("utility", "largest"), FLOAT),
     }
     arrays: ClassVar = {
-        **dict.fromkeys(("index", "offset", "counts"), _INT),
-        **dict.fromkeys(("weight", "log_weight", "reference", "peak", "share"), _FLOAT),
-        **dict.fromkeys(("potential", "saved", "earlier"), _FLOAT),
+        **dict.fromkeys(("index", "offset", "counts"), INT),
+        **dict.fromkeys(("weight", "log_weight", "reference", "peak", "share"), FLOAT),
+        **dict.fromkeys(("potential", "saved", "earlier"), FLOAT),
         **dict.fromkeys(("scaling", "previous", "numerator", "sums", "panels"), _WORKING),
         "inputs": types.int32,
     }
@@ -76,21 +56,21 @@ class Side(_Header):
     @property
     def wide(self) -> Any:
         """A float64 vector with as many lanes as one of the working type."""
-        return convert(splat(0, self.dtype), _FLOAT)
+        return convert(splat(0, self.dtype), FLOAT)
 
     def vectors(self) -> Iterator[Any]:
         """A loop over the live points."""
         return span(0, self.live, lanes(self.dtype))
 
 
-class Solver(_Header):
+class Solver(Header):
     """The start of a workspace."""
 
     numbers: ClassVar = {
-        **dict.fromkeys(("problem", "cost", "code", "first_at", "second_at", "pending"), _INT),
-        **dict.fromkeys(("mode", "left", "count", "blocks", "failed"), _INT),
-        **dict.fromkeys(("eps", "final_eps", "gain", "omega", "error", "largest_cost"), _FLOAT),
-        **dict.fromkeys(("stage", "reserve"), _FLOAT),
+        **dict.fromkeys(("problem", "cost", "code", "first_at", "second_at", "pending"), INT),
+        **dict.fromkeys(("mode", "left", "count", "blocks", "failed", "building"), INT),
+        **dict.fromkeys(("eps", "final_eps", "gain", "omega", "error", "largest_cost"), FLOAT),
+        **dict.fromkeys(("stage", "reserve"), FLOAT),
     }
 
     @property
@@ -105,17 +85,12 @@ class Solver(_Header):
 
 ARRAYS = len(Side.arrays)
 
-Call = Parameters(
-    addresses=(int, SLOTS),
-    scratch=int,
-    problem=int,
-    problems=int,
-    per_task=int,
-    batch_strides=(int, SLOTS),
-    strides=(int, SLOTS),
+Call = parameters(
+    SLOTS,
     cost_strides=(int, 2),
     lengths=(int, 2),
     code=int,
+    working_code=int,
     steps=int,
     max_iter=int,
     floor=int,
@@ -123,11 +98,12 @@ Call = Parameters(
     slack=float,
     rows=(int, 2),
     offsets=(int, 2 * (1 + ARRAYS)),
-    workspace_bytes=int,
-    spares_at=int,
-    spare_bytes=int,
+    operator=(int, TABLE_WORDS),
+    operator_bytes=int,
+    lone=int,
+    only_left_over=int,
 )
-"""`batch_strides` count bytes, `steps` is −1 for a solve, and `rows` is the room in the panels."""
+"""`steps` is −1 for a solve, and `rows` is the room in the panels."""
 
 
 class Layout(NamedTuple):
@@ -137,7 +113,7 @@ class Layout(NamedTuple):
 
 
 def _aligned(size: int) -> int:
-    return -(-size // STRIP_BYTES) * STRIP_BYTES
+    return round_up(size, STRIP_BYTES)
 
 
 def workspace(lengths: tuple[int, int], rows: list[int], itemsize: int) -> Layout:
@@ -156,7 +132,7 @@ def workspace(lengths: tuple[int, int], rows: list[int], itemsize: int) -> Layou
 
 def spare_bytes(lengths: tuple[int, int]) -> int:
     """Each thread's room for one strip that is not kept, and for its list of inputs."""
-    return _aligned(max(lengths) * (STRIP_BYTES + 4))
+    return _aligned(max(max(lengths) * (STRIP_BYTES + 4), 8 * BUILD_COLUMNS))
 
 
 def lay_out(p: Any, solver: Solver) -> None:
@@ -168,11 +144,6 @@ def lay_out(p: Any, solver: Solver) -> None:
         side.length, side.rows, side.stride = p.lengths[at], p.rows[at], p.cost_strides[at]
         for place, name in enumerate(Side.arrays, at * (1 + ARRAYS) + 1):
             setattr(side, name, base + p.offsets[place])
-
-
-def operand(p: Any, slot: Any, problem: Any, dtype: Any) -> Any:
-    """A pointer to one problem's part of an operand or result."""
-    return pointer(p.addresses[slot] + problem * p.batch_strides[slot], dtype)
 
 
 def result_of(side: Side) -> Any:

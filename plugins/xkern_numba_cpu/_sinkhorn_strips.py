@@ -158,7 +158,7 @@ def sum_strips(workspace: Any, at: Any, spare: Any, first: Any, stop: Any) -> No
     side = Side(at, spare.type.dtype)
     inputs, width = side.other, strip_width(side.dtype)
     live = inputs.live
-    for strip in span(first, minimum(stop, (side.live + (width - 1)) // width)):
+    for strip in span(first, stop):
         kept, start = (strip + 1) * live <= side.rows, strip * width
         panel = select(kept, side.panels + start * live, spare)
         listed = select(kept, side.inputs + strip * live, _spare_list(inputs, spare))

@@ -1,9 +1,14 @@
-"""Sinkhorn: a fixed count of iterations on a line, and the time to a tolerance on digit images."""
+"""Sinkhorn: a fixed count of iterations on a line, and the time to a tolerance on digit images.
+
+`BESIDE` has the time to the default tolerance on other costs, shapes and types.
+"""
 
 import functools
 import warnings
 
 import numpy as np
+from array_api_compat import array_namespace
+from scipy.spatial.distance import cdist
 
 import xkern
 from benchmarks.harness import Contest, Row
@@ -244,3 +249,194 @@ ROWS = [
     digits_row("G5-digits-1e-2", 1e-2),
     digits_row("G5-digits-1e-3", 1e-3),
 ]
+
+
+def scaling_kernel(cost, eps, like):
+    """The products `K v` and `Kᵀ u` with a batch of rows, as one would write them by hand."""
+    xp = array_namespace(like)
+    if isinstance(cost, xkern.Grid):
+        (side, _) = cost.shape
+        x = xp.linspace(0, 1, side, dtype=like.dtype, device=like.device)
+        factor = xp.exp((x[:, None] - x) ** 2 * (-1 / eps))
+        return [lambda v: (factor @ v.reshape(-1, side, side) @ factor).reshape(v.shape)] * 2
+    if isinstance(cost, xkern.PointCloud):
+        x, y = (xp.astype(z, like.dtype, copy=False) for z in (cost.x, cost.y))
+        cost = (x * x).sum(-1)[:, None] + (y * y).sum(-1) - 2 * x @ y.T
+    kernel = xp.exp(xp.astype(cost, like.dtype, copy=False) * (-1 / eps))
+    if kernel.ndim == 2:
+        return (lambda v: v @ kernel.T), (lambda u: u @ kernel)
+    return (lambda v: (kernel @ v[..., None])[..., 0]), (lambda u: (u[:, None] @ kernel)[:, 0])
+
+
+def scaling_loop(cost, a, b, eps, tol):
+    """The logarithm of the second scaling. It looks at the error every five iterations."""
+    xp, (rows, columns) = array_namespace(a), scaling_kernel(cost, eps, a)
+    sums = rows(b)
+    for count in range(1, 10_001):
+        u = a / sums
+        v = b / columns(u)
+        sums = rows(v)
+        if count % 5 == 0 and not abs(u * sums - a).sum(-1).max() > tol:
+            break
+    return xp.log(v)
+
+
+def projection_loop(cost, histograms, eps, tol):
+    xp, (rows, columns) = array_namespace(histograms), scaling_kernel(cost, eps, histograms)
+    sums = rows(xp.ones_like(histograms))
+    for count in range(1, 10_001):
+        u = histograms / sums
+        found = columns(u)
+        barycenter = xp.exp(xp.log(found).mean(0))
+        sums = rows(barycenter / found)
+        if count % 5 == 0 and not abs(u * sums - histograms).sum(-1).max() > tol:
+            break
+    return barycenter
+
+
+def pot_one(cost, a, b, eps, tol, method):
+    """Its threshold is on a Euclidean norm, which is at least the sum over √m."""
+    import ot
+
+    if isinstance(cost, xkern.PointCloud):
+        cost = ot.dist(cost.x, cost.y)
+    threshold = tol / len(b) ** 0.5
+    log = ot.sinkhorn(a, b, cost, eps, method, 20_000, threshold, log=True, warn=False)[1]
+    return log["log_v"] if "log_v" in log else array_namespace(b).log(log["v"])
+
+
+def quiet(function, *arguments):
+    """A peer's set-up. One that overflows is rejected for its answer."""
+
+    def call():
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return function(*arguments)
+
+    return lambda: call
+
+
+def converted(cost, convert):
+    if isinstance(cost, xkern.PointCloud):
+        return xkern.PointCloud(convert(cost.x), convert(cost.y))
+    return cost if isinstance(cost, xkern.Grid) else convert(cost)
+
+
+def beside_inputs(kind, batch, n, m, dtype):
+    """Costs up to about 1 (2 on a grid), and histograms that lean opposite ways.
+
+    On a grid n and m are its sides, and between clouds m is the number of features.
+    """
+    rng = np.random.default_rng(0)
+    if kind == "grid":
+        cost, n, m = xkern.Grid((n, m)), n * m, n * m
+    elif kind == "cloud":
+        cost, m = xkern.PointCloud(*rng.random((2, n, m)) / m**0.5), n
+    else:
+        x, y = rng.random((*[batch] * (kind == "own"), n, 1, 2)), rng.random((m, 2))
+        cost = ((x - y) ** 2).mean(-1)
+    a, b = (
+        np.exp(rng.normal(size=(batch, length))) * np.linspace(*ends, length)
+        for length, ends in ((n, (0.1, 1)), (m, (1, 0.1)))
+    )
+    a, b = ((x / x.sum(-1, keepdims=True)).astype(dtype) for x in (a, b))
+    return converted(cost, lambda x: x.astype(dtype)), a, b
+
+
+def true_error(cost, a, b, eps, f, g):
+    """The largest in float64. Without `f`, that after its update."""
+    if isinstance(cost, xkern.Grid):
+        a, b, g = map(np.float64, (a, b, g))
+        kernel, v = scaling_kernel(cost, eps, a)[0], b * np.exp(g / eps)
+        u = a / kernel(v) if f is None else a * np.exp(np.float64(f) / eps)
+        return (abs(u * kernel(v) - a) + abs(v * kernel(u) - b)).sum(-1).max()
+    if isinstance(cost, xkern.PointCloud):
+        cost = cdist(cost.x, cost.y, "sqeuclidean")
+    problems = Transports(cost.reshape(-1, *cost.shape[-2:]), a, b, eps)
+    return problems.measure(problems.softmin(0, g) if f is None else f, g)[1].max()
+
+
+def beside_contest(kind, batch, n, m, eps, dtype, device):
+    cost, a, b = beside_inputs(kind, batch, n, m, dtype)
+    eps, tol = float(np.dtype(dtype).type(eps)), 1e-3 if dtype == "float32" else 1e-4
+    floor = np.finfo(dtype).eps / eps
+    weights = on_device([x[0] if batch == 1 else x for x in (a, b)], device)
+    inputs = converted(cost, lambda x: on_device([x], device)[0]), *weights
+
+    def verify(t):
+        f, g = (to_numpy(x).reshape(batch, -1) for x in (t.f, t.g))
+        assert to_numpy(t.converged).all()
+        error = true_error(cost, a, b, eps, f, g)
+        assert error <= max(tol, floor) + floor, f"an error of {error:.3g}"
+
+    def verify_peer(log_v):
+        g = eps * (np.float64(to_numpy(log_v)).reshape(batch, -1) - np.log(b))
+        error = true_error(cost, a, b, eps, None, g)
+        assert error <= 1.05 * max(tol, floor) + floor, f"an error of {error:.3g}"
+
+    peers = {"scaling loop": quiet(scaling_loop, *inputs, eps, tol)}
+    if dtype == "float32" and eps < 5e-3:
+        wide = on_device([np.float64(to_numpy(x)) for x in weights], device)
+        peers["scaling loop, float64"] = quiet(scaling_loop, inputs[0], *wide, eps, tol)
+    if batch == 1 and kind != "grid":
+        method = "sinkhorn" if eps > 5e-3 else "sinkhorn_log"
+        peers[f"POT {method}"] = quiet(pot_one, *inputs, eps, max(tol, floor), method)
+    return Contest(lambda: xkern.sinkhorn(*inputs, eps=eps), verify, peers, verify_peer)
+
+
+def barycenter_contest(side, eps, device):
+    grid, a, b = beside_inputs("grid", 2, side, side, "float32")
+    given = np.concatenate([a, b])
+    expected = projection_loop(grid, np.float64(given), eps, 1e-7)
+    (histograms,) = on_device([given], device)
+
+    def verify_peer(found):
+        gap = abs(to_numpy(found).ravel() - expected).sum()
+        assert gap <= 5 * TOLERANCE, f"off by {gap:.3g}"
+
+    def verify(r):
+        assert to_numpy(r.converged)
+        verify_peer(r.histogram)
+
+    def pot():
+        import ot
+
+        images = histograms.reshape(-1, side, side)
+        return ot.bregman.convolutional_barycenter2d(images, eps, stopThr=TOLERANCE)
+
+    peers = {
+        "scaling loop": quiet(projection_loop, grid, histograms, eps, TOLERANCE),
+        "POT convolutional": quiet(pot),
+    }
+    return Contest(lambda: xkern.barycenter(grid, histograms, eps=eps), verify, peers, verify_peer)
+
+
+def BESIDE(device):
+    """Calls at the defaults, where no peer may be more than a tenth faster."""
+    cases = [
+        ("small", "1 problem of 50 × 50", ("shared", 1, 50, 50, 1e-2, "float32")),
+        ("smooth", "1 problem of 1,000 × 1,000", ("shared", 1, 1000, 1000, 1e-1, "float32")),
+        ("sharp", "1 problem of 100 × 100", ("shared", 1, 100, 100, 1e-4, "float32")),
+        ("skinny", "1 problem of 37 × 3,001", ("shared", 1, 37, 3001, 1e-2, "float32")),
+        ("batch-4", "4 problems of 500 × 500", ("shared", 4, 500, 500, 1e-3, "float32")),
+        ("batch-64", "64 problems of 200 × 200", ("shared", 64, 200, 200, 1e-1, "float32")),
+        ("float64", "16 problems of 300 × 300", ("shared", 16, 300, 300, 1e-3, "float64")),
+        ("own-costs", "16 costs of 200 × 200", ("own", 16, 200, 200, 1e-2, "float32")),
+        ("images", "64 pairs on a grid of 28 × 28", ("grid", 64, 28, 28, 1e-2, "float32")),
+        ("grid", "1 pair on a grid of 128 × 128", ("grid", 1, 128, 128, 1e-3, "float32")),
+        ("cloud-small", "200 points each, d = 2", ("cloud", 1, 200, 2, 1e-2, "float32")),
+        ("cloud", "1,000 points each, d = 64", ("cloud", 1, 1000, 64, 1e-2, "float32")),
+    ]
+    rows = [
+        Row(
+            f"sinkhorn-{name}",
+            f"Sinkhorn to a tolerance, {what}, eps {case[-2]:g}, {case[-1]}",
+            device,
+            0.9,
+            functools.partial(beside_contest, *case, device),
+        )
+        for name, what, case in cases
+    ]
+    case = "Barycenter of 4 images of 64 × 64, eps 0.01"
+    build = functools.partial(barycenter_contest, 64, 1e-2, device)
+    return [*rows, Row("sinkhorn-barycenter", case, device, 0.9, build)]

@@ -1,14 +1,11 @@
-"""Checks what the transport operations are given, and explains a solve that failed."""
+"""Checks what the transport operations are given, and hands it to a solver."""
 
 from __future__ import annotations
 
 import functools
 import math
 import numbers
-import sys
-import warnings
-from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +14,6 @@ from xkern._arguments import Arguments, gather
 from xkern._call import Call, Labels, Primitive, Shape, batch_labels
 from xkern._contract import Array, FrozenMap
 from xkern._dispatch import run
-from xkern._errors import ConvergenceWarning
 from xkern._explain import Explained
 from xkern._options import Options
 from xkern._registry import REFERENCE
@@ -26,9 +22,9 @@ from xkern._transport.cost import Cost, Geometry
 from xkern._transport.dense import ArrayCost
 
 _PRECISION = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
-_SCALARS = ("eps", "rho_a", "rho_b")
-_PARAMETERS = (*_SCALARS, "init[0]", "init[1]")
-_PACKAGE = str(Path(__file__).parents[1])
+SCALARS = ("eps", "rho_a", "rho_b")
+INIT = ("init[0]", "init[1]")
+_PARAMETERS = (*SCALARS, *INIT)
 
 
 class Stopping(NamedTuple):
@@ -52,10 +48,14 @@ class Stopping(NamedTuple):
         if self.tol is not None and not self.tol >= 0:
             raise ValueError(f"tol is {self.tol}; expected 0 or more, or None for the default")
 
-    def params(self, working: str) -> dict[str, Any]:
+    def tolerance(self, working: str) -> tuple[float, bool]:
+        """The tolerance, and whether the rounding floor may raise it."""
         default = 1e-4 if working == "float64" else 1e-3
-        tol = default if self.tol is None else float(self.tol)
-        return {"tol": tol, "floor": self.tol is None, "max_iter": min(int(self.max_iter), 2**30)}
+        return (default, True) if self.tol is None else (float(self.tol), False)
+
+    def params(self, working: str) -> dict[str, Any]:
+        tol, floor = self.tolerance(working)
+        return {"tol": tol, "floor": floor, "max_iter": min(int(self.max_iter), 2**30)}
 
 
 class Inputs(NamedTuple):
@@ -111,10 +111,10 @@ def collect(
     kind, arrays, settings = (
         cost._parts() if isinstance(cost, Geometry) else (ArrayCost, (cost,), None)
     )
-    scalars = {name: others.get(name) for name in _SCALARS}
+    scalars = {name: others.get(name) for name in SCALARS}
     plain = {name: x for name, x in scalars.items() if isinstance(x, int | float)}
     for name, x in plain.items():
-        _check_positive(name, x)
+        check_positive(name, x)
     # Plain numbers are left out where they can be, since they keep `gather` from its fast way.
     given = {name: x for name, x in others.items() if x is not None and name not in plain}
     given = given if given or arrays else plain
@@ -134,7 +134,7 @@ def collect(
     types = [args.working, *(library.dtype(given[name]) for name in weights if name in given)]
     slack = max(1e-6, *(math.sqrt(_PRECISION.get(dtype, 0)) for dtype in types))
     found = dict.fromkeys(others) | {name: context.cast(x) for name, x in given.items()}
-    for name in _SCALARS:
+    for name in SCALARS:
         if name in plain:
             found[name] = context.full((), plain[name])
         elif name in given:
@@ -149,7 +149,7 @@ def _check_scalar(name: str, original: Any, x: Array) -> None:
             "eps per problem, divide the costs by it"
         )
     if isinstance(original, np.generic):
-        _check_positive(name, original.item())
+        check_positive(name, original.item())
 
 
 def penalties(rho: Any) -> dict[str, Any]:
@@ -182,7 +182,9 @@ def require_symmetry(inputs: Inputs, stopping: Stopping, purpose: str) -> None:
         raise ValueError(f"cost is {n} × {m}; {purpose} needs a symmetric array: {remedy}")
     if inputs.kind is not ArrayCost:
         return
-    symmetric = inputs.constant_cost().is_symmetric()
+    symmetric = inputs.constant_cost().is_symmetric(
+        inputs.context.library.detach(inputs.others["eps"])
+    )
     if not inputs.may_read(stopping):
         inputs.others["eps"] = inputs.others["eps"] * inputs.context.where(symmetric, 1.0, math.nan)
     elif not symmetric:
@@ -196,6 +198,7 @@ def run_solver(
     batch: Shape,
     flags: tuple[str, ...],
     params: Mapping[str, Any],
+    learn: Callable[[Inputs, Call, Sequence[Array | None]], None] | None = None,
 ) -> Sequence[Array]:
     """The primitive's results for that batch. The last ones have the types `flags`."""
     context = inputs.context
@@ -205,13 +208,16 @@ def run_solver(
     if not inputs.arrays:
         call = call._replace(sizes=tuple(zip("nm", inputs.sizes, strict=True)))
     try:
-        return run(call, operands, context.options)
+        results = run(call, operands, context.options)
     except Explained as stop:
         if stop.explanation.backend == REFERENCE != context.options.backend:
             # The solver is composed, so what matters is who applies the kernel.
             zeros = context.full((*batch, inputs.sizes[1]), 0.0)
             inputs.cost().log_apply(zeros, inputs.others["eps"])
         raise
+    if learn:
+        learn(inputs, call, operands)
+    return results
 
 
 @functools.lru_cache(maxsize=1024)
@@ -237,66 +243,11 @@ def _call(
     )
 
 
-def explain_failure(inputs: Inputs, weights: Sequence[str], balanced: bool) -> None:
-    """Raise for the argument that made a problem invalid, if there is one."""
-    xp, detach = inputs.context.xp, inputs.context.library.detach
-    given = {name: detach(x) for name, x in inputs.others.items() if x is not None}
-    for name in _SCALARS:
-        if name in given:
-            _check_positive(name, float(given[name]))
-    for name in weights:
-        if name in given and not xp.all((given[name] >= 0) & (given[name] < math.inf)):
-            least = float(xp.min(given[name]))
-            fault = "NaN" if math.isnan(least) else least if least < 0 else "inf"
-            raise ValueError(f"{name} contains {fault}; expected finite weights that are 0 or more")
-    if xp.any(xp.isnan(inputs.constant_cost().bounds()[0])):
-        if inputs.kind is ArrayCost:
-            raise ValueError("cost contains NaN or -inf; expected real costs: +inf forbids a pair")
-        raise ValueError(f"{' or '.join(inputs.kind.names)} contains NaN or inf; expected numbers")
-    if "a" in weights:
-        one = inputs.context.full((), 1.0)
-        masses = [xp.sum(given[name], axis=-1) if name in given else one for name in "ab"]
-        _check_masses(xp, masses[0], masses[1], inputs.slack if balanced else math.inf)
-    for name in _PARAMETERS[3:]:
-        if name in given and xp.any(xp.isnan(given[name])):
-            raise ValueError(f"{name} contains NaN; expected potentials, as from an earlier solve")
-
-
-def _check_masses(xp: Any, a: Array, b: Array, slack: float) -> None:
-    a, b = (xp.reshape(x, (-1,)) for x in xp.broadcast_arrays(a, b))
-    if xp.any(a + b == 0):
-        raise ValueError("a and b both have mass 0; expected some positive weight")
-    gaps = xp.abs(a - b) / xp.maximum(a, b)
-    if gaps[worst := int(xp.argmax(gaps))] > slack:
-        raise ValueError(
-            f"a has mass {float(a[worst]):.8g} but b has mass {float(b[worst]):.8g}; a balanced "
-            "problem needs equal masses: normalise them, or pass rho for unbalanced transport"
-        )
-
-
-def warn_unconverged(
-    context: Context, name: str, converged: Array, error: Array, count: int
-) -> None:
-    xp, total = context.xp, math.prod(converged.shape)
-    missed = int(xp.sum(context.cast(~converged, "int32")))
-    worst = float(xp.max(context.where(converged, 0.0, context.library.detach(error))))
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(
-        f"{name} did not converge for {missed} of {total} problems in {count} iterations, leaving "
-        f"an error of {worst:.3g}; raise eps, tol or max_iter, compute in float64, or check that "
-        "the forbidden pairs leave a feasible plan",
-        ConvergenceWarning,
-        stacklevel=level,
-    )
-
-
 def _title(name: str) -> str:
     return name.partition("_")[0]
 
 
-def _check_positive(name: str, value: float) -> None:
+def check_positive(name: str, value: float) -> None:
     if not 0 < value < math.inf:
         remedy = "" if name == "eps" else ", or None for a constraint"
         raise ValueError(f"{_title(name)} is {value}; expected a positive, finite number{remedy}")

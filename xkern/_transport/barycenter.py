@@ -17,15 +17,15 @@ from xkern._transport.arguments import (
     Stopping,
     check_length,
     collect,
-    explain_failure,
     require_symmetry,
     run_solver,
-    warn_unconverged,
 )
 from xkern._transport.barycenter_derivative import derivative
 from xkern._transport.composition import composed
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
+from xkern._transport.failures import explain_failure, warn_unconverged
+from xkern._transport.problem import most_rounding
 from xkern._transport.projections import STATE_AXES, Projections, operand_axes
 from xkern._transport.result import register_with_jax
 
@@ -84,6 +84,7 @@ def solve(
         ]
         steps = None if stopping.n_iter is None else int(stopping.n_iter)
         params = stopping.params(context.working) | {"debias": bool(debias), "steps": steps}
+        params["most_rounding"] = most_rounding(inputs.kind, params["tol"], params["floor"])
         found, _, _, error, converged, counts = run_solver(
             inputs, _primitive(inputs.kind), operands, batch, ("bool", "int32"), params
         )

@@ -79,10 +79,19 @@ class Context(NamedTuple):
             return x / by
         return self.where(self.xp.isinf(x), x, self.finite(x) / by)
 
-    def log_weighted(self, exponent: Array, weights: Array) -> Array:
-        """`exponent + log(weights)`: −inf at a zero weight, whatever the exponent."""
-        empty = weights == 0
-        return self.where(empty, -math.inf, exponent + self.xp.log(self.where(empty, 1.0, weights)))
+    def at_most(self, x: Array, limit: float) -> Array:
+        return self.where(x > limit, limit, x)
+
+    def at_least(self, x: Array, limit: float) -> Array:
+        return self.where(x < limit, limit, x)
+
+    def masked(self, valid: Array, arrays: Sequence[Array]) -> list[Array]:
+        """`arrays`, with NaN for the problems that are not valid."""
+        return [self.where(valid[(..., *[None] * (x.ndim - 1))], x, math.nan) for x in arrays]
+
+    def is_cheap_to_read(self, x: Array) -> bool:
+        """Whether the values of `x` can be looked at now, without waiting for a device."""
+        return self.library.concrete(x) and self.library.device(x).kind == "cpu"
 
     def dot(self, weights: Array, x: Array) -> Array:
         """`Σ weights · x` over the last axis, to which a zero weight adds nothing."""

@@ -105,6 +105,6 @@ class Cost(abc.ABC):
         """The cost from the points `x` to the second support. Needed if there are `targets`."""
         raise NotImplementedError
 
-    def is_symmetric(self) -> Array:
+    def is_symmetric(self, eps: Array) -> Array:
         """Whether `self_costs` are right. It may wait for the device."""
         return True

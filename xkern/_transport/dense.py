@@ -148,16 +148,28 @@ class ArrayCost(Matrix, Cost):
     def self_costs(self) -> tuple[Cost, Cost]:
         return self, self
 
-    def is_symmetric(self) -> Array:
-        """To within the rounding of distances that were formed by a matrix product."""
-        xp, mirror = self.context.xp, ArrayCost(self.context, self.transposed().arrays, None)
+    def is_symmetric(self, eps: Array) -> Array:
+        """To within the rounding of distances that were formed by a matrix product.
+
+        That is relative to the largest entry, which may be a mask, so eps bounds it too.
+        """
+        context, xp = self.context, self.context.xp
+        mirror = ArrayCost(context, self.transposed().arrays, None)
+
+        def tiles() -> Iterator[list[Array]]:
+            for rows in self.windows():
+                yield [cost.rows(rows.start, rows.stop) for cost in (self, mirror)]
+
+        if context.is_cheap_to_read(self.arrays[0]) and all(xp.all(x == y) for x, y in tiles()):
+            return True
         least, greatest = self.bounds()
-        coarse = self.context.library.dtype(self.arrays[0]) in ("float16", "bfloat16")
-        slack = (2**-6 if coarse else 2**-12) * xp.maximum(xp.abs(least), xp.abs(greatest))
-        differs = False
-        for rows in self.windows():
-            x, y = (cost.rows(rows.start, rows.stop) for cost in (self, mirror))
-            differs = xp.any(xp.abs(x - y) > slack[..., None, None]) | differs
+        coarse = context.library.dtype(self.arrays[0]) in ("float16", "bfloat16")
+        share, differs = 2**-6 if coarse else 2**-12, False
+        slack = share * xp.maximum(xp.abs(least), xp.abs(greatest))
+        slack = xp.where(slack > xp.abs(eps) / 32, xp.abs(eps) / 32, slack)[..., None, None]
+        for x, y in tiles():
+            own = share * xp.minimum(xp.abs(x), xp.abs(y))
+            differs = xp.any(xp.abs(x - y) > xp.maximum(slack, own)) | differs
         return xp.logical_not(differs)
 
     def bounds(self) -> tuple[Array, Array]:

@@ -14,10 +14,9 @@ from typing import Any
 from xkern._contract import Array
 from xkern._options import Options
 from xkern._output import Output
-from xkern._transport.arguments import Inputs, Stopping, penalties, require_symmetry
+from xkern._transport.arguments import INIT, Inputs, Stopping, penalties, require_symmetry
 from xkern._transport.context import Context
 from xkern._transport.sinkhorn import (
-    INIT,
     Outcome,
     batch_of,
     collect_problems,

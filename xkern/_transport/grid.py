@@ -24,6 +24,8 @@ class Grid(Geometry):
     iteration takes `prod(shape) · sum(shape)` steps.
     """
 
+    __module__ = "xkern"
+
     shape: int | Sequence[int]
     spacing: float | Sequence[float] | None = None
 
@@ -31,11 +33,11 @@ class Grid(Geometry):
         self._parts()
 
     def _parts(self) -> tuple[type[Cost], Sequence[Any], Hashable]:
-        shape = _items("shape", self.shape, numbers.Integral, "integer")
+        shape = _items("shape", self.shape, (int, numbers.Integral), "integer")
         if self.spacing is None:
             spacing = [1 / max(n - 1, 1) for n in shape]
         else:
-            spacing = _items("spacing", self.spacing, numbers.Real, "number")
+            spacing = _items("spacing", self.spacing, (float, numbers.Real), "number")
         if len(spacing) not in (1, len(shape)):
             raise ValueError(
                 f"spacing has {len(spacing)} entries but shape has {len(shape)}; give one number, "
@@ -45,7 +47,7 @@ class Grid(Geometry):
         return GridCost, (), tuple((int(n), float(steps[at])) for at, n in enumerate(shape))
 
 
-def _items(name: str, value: Any, kind: type, noun: str) -> list[Any]:
+def _items(name: str, value: Any, kind: type | tuple[type, ...], noun: str) -> list[Any]:
     plain = value.tolist() if hasattr(value, "tolist") else value
     items = list(plain) if hasattr(plain, "__len__") else [plain]
     expected = f"expected a positive {noun}, or one for each axis"

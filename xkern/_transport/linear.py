@@ -10,7 +10,6 @@ import numpy as np
 
 from xkern._contract import Array
 from xkern._transport.context import Context
-from xkern._transport.problem import at_least
 
 _ROUNDS = 6
 _MOST_STEPS = 5000
@@ -38,7 +37,7 @@ def floored(context: Context, weights: Array) -> Array:
     """Weights relative to their sum, none so small that dividing by it could overflow."""
     total = context.xp.sum(weights, axis=-1, keepdims=True)
     least = math.sqrt(float(np.finfo(context.working).tiny))
-    return at_least(context, weights / context.where(total == 0, 1.0, total), least)
+    return context.at_least(weights / context.where(total == 0, 1.0, total), least)
 
 
 def solve_symmetric(
@@ -118,7 +117,7 @@ def _minres(
         return context.repeat(_STEPS_BETWEEN_TESTS, step, state[0]), state[1] + _STEPS_BETWEEN_TESTS
 
     norm = xp.sqrt(inner(rhs, rhs))
-    enough = goal * at_least(context, norm, 1.0)
+    enough = goal * context.at_least(norm, 1.0)
     zeros, zero = xp.zeros_like(rhs), xp.zeros_like(norm)
     first = _Krylov._make([zeros, over(rhs, norm), *[zeros] * 3, zero, zero - 1, *[zero] * 3, norm])
     last, _ = context.loop(

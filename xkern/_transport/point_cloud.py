@@ -27,6 +27,8 @@ class PointCloud(Geometry):
     memory is O((n + m)·d).
     """
 
+    __module__ = "xkern"
+
     x: Any
     y: Any
     metric: str = "sqeuclidean"
@@ -101,7 +103,6 @@ class PointCloudCost(Cost):
         return self._product(f"{self.profile}_cost", d, c, eps, eps)
 
     def plan(self, d: Array, c: Array, eps: Array) -> Array:
-        """P itself."""
         operands, labels, batch = self._common(d, c, eps)
         types = (self.context.working,) * 2
         call = matrix_call(Profile(self.profile), labels, (*batch, "i", "j"), *types)

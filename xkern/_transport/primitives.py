@@ -17,8 +17,8 @@ from xkern._transport.composition import composed, run_flat
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
 from xkern._transport.derivative import PROBLEM_AXES, derivative
-from xkern._transport.problem import Problem, Solution, masked
-from xkern._transport.schedule import BLOCK, Arrays
+from xkern._transport.problem import Problem, Solution
+from xkern._transport.schedule import BLOCK, Potentials
 
 _SOLUTION_AXES = (("g", "n"), ("g", "m"), ("g",), ("g",))
 _SYMMETRIC_STEPS = 16
@@ -52,7 +52,12 @@ def _problem(
 
 
 def _run_steps(
-    problem: Problem, spec: Spec, steps: int, start: Arrays, eps: Array, omega: Array | None = None
+    problem: Problem,
+    spec: Spec,
+    steps: int,
+    start: Potentials,
+    eps: Array,
+    omega: Array | None = None,
 ) -> Solution:
     """Through dispatch, so that a backend's fused steps are used."""
     cost, rhos = problem.cost, (problem.first.rho, problem.second.rho)
@@ -67,7 +72,7 @@ def _steps(
     problem = _problem(kind, context, spec, batch, operands)
     steps, omega = spec.params["steps"], operands[-1]
     if not (steps and context.options.progress and context.eager):
-        return masked(context, problem.valid(spec.params["slack"]), problem.iterate(steps, omega))
+        return context.masked(problem.valid(spec.params["slack"]), problem.iterate(steps, omega))
     potentials = problem.start()
     with context.bar(steps, "iterations") as advance:
         for start in range(0, steps, BLOCK):
@@ -85,16 +90,16 @@ class _Sinkhorn(schedule.Iteration):
         self.bounds = problem.cost.bounds()
         self.spread = self.bounds[1] - self.bounds[0]
 
-    def block(self, potentials: Arrays, eps: Array, omega: Array) -> tuple[Arrays, Array]:
+    def block(self, potentials: Potentials, eps: Array, omega: Array) -> tuple[Potentials, Array]:
         solution = _run_steps(self.problem, self.spec, BLOCK, potentials, eps, omega)
         return self.problem.shifted(solution.f, solution.g), self._error(solution)
 
-    def finish(self, potentials: Arrays) -> tuple[Arrays, Array, Arrays]:
+    def finish(self, potentials: Potentials) -> tuple[Potentials, Array, Potentials]:
         f, g, *_ = _run_steps(self.problem, self.spec, 1, potentials, self.eps)
         solution = _run_steps(self.problem, self.spec, 0, self.problem.shifted(f, g), self.eps)
         return solution[:2], self._error(solution), tuple(solution)
 
-    def floor(self, potentials: Arrays, eps: Array) -> Array:
+    def floor(self, potentials: Potentials, eps: Array) -> Array:
         return self.problem.floor(potentials[0], potentials[1], eps, self.bounds)
 
     def _error(self, solution: Solution) -> Array:
@@ -120,4 +125,4 @@ def _solve(
         **{name: params[name] for name in ("tol", "floor", "max_iter")},
     )
     valid = xp.broadcast_to(~xp.isnan(iteration.spread), (batch,))
-    return [*masked(context, valid, results), converged, xp.broadcast_to(count, (batch,))]
+    return [*context.masked(valid, results), converged, xp.broadcast_to(count, (batch,))]

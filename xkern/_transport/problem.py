@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xkern._contract import Array
 from xkern._transport.context import Context
@@ -24,6 +24,15 @@ def most_rounding(kind: type[Cost], tol: float, floor: bool) -> float:
     error is then about half of the rounding, and more where costs are themselves computed.
     """
     return (4.0 if kind.exact else 1.6) * (1 / 16 if floor else tol)
+
+
+def rounding_bound(potentials: Sequence[Array], eps: Any, *rhos: float | None) -> float:
+    """A quick bound on `Problem.rounding`, in units of ε, for arrays that are cheap to read."""
+    total = 0.0
+    for x, rho in zip(potentials, rhos, strict=True):
+        size = float(abs(x).max())
+        total += size if rho is None else 2 * size * math.exp(min(-float(x.min()) / rho, 700.0))
+    return float(total / eps) if eps > 0 else math.inf
 
 
 class Solution(NamedTuple):
@@ -190,13 +199,15 @@ class Problem:
     def kernel(self, f: Array, g: Array) -> Kernel:
         """A constant in the costs would add its rounding, over eps, to every exponent."""
         context, xp, detach = self.context, self.xp, self.context.library.detach
+        if self._are_small(f, g):
+            return Kernel((self.cost, self.second.cost), (f, g), None)
         sides = zip((self.first, self.second), (f, g), self.masses, strict=True)
         means = [detach(context.dot(s.weights, context.finite(x)) / mass) for s, x, mass in sides]
         if (lowered := self.cost.lowered(means[0] + means[1])) is None:
             return Kernel((self.cost, self.second.cost), (f, g), None)
         cost, offset = lowered
         share = means[1] / offset
-        share = at_most(context, context.where(share > 0, share, 0.0), 1.0)
+        share = context.at_most(context.where(share > 0, share, 0.0), 1.0)
         # Subtracting twice makes the two parts add up to the offset exactly.
         first = offset - share * offset
         second = offset - first
@@ -211,7 +222,7 @@ class Problem:
         # A cost far above the potentials carries no mass, so its rounding is harmless.
         size = xp.minimum(size, 4 * potentials) if self.cost.exact else size
         size = size if self.balanced else xp.maximum(size, potentials)
-        return at_most(self.context, self.context.precision * size / eps, LOOSEST_TOLERANCE)
+        return self.context.at_most(self.context.precision * size / eps, LOOSEST_TOLERANCE)
 
     def rounding(self, f: Array, g: Array) -> Array:
         """The mean rounding of the plan's exponents, weighted by the mass that they carry."""
@@ -222,6 +233,16 @@ class Problem:
         )
         mass = (self.masses[0] + self.masses[1]) / 2
         return context.precision * (first + second) / mass / self.eps
+
+    def _are_small(self, f: Array, g: Array) -> bool:
+        """Whether the potentials are known to hold no constant that is worth taking out."""
+        context = self.context
+        f, g, eps = arrays = [context.library.detach(x) for x in (f, g, self.eps)]
+        if not (
+            hasattr(f, "max") and math.prod(f.shape) and all(map(context.is_cheap_to_read, arrays))
+        ):
+            return False
+        return rounding_bound((f, g), float(eps), None, None) <= 64
 
     def _log_sums(self, side: Side, other: Side, x: Array) -> Array:
         return side.cost.log_apply(other.exponents(x), self.eps)
@@ -235,16 +256,3 @@ class Problem:
         gaps = (r - self.first.target(f), c - self.second.target(g))
         rows, columns = (self.xp.sum(self.xp.abs(gap), axis=-1) for gap in gaps)
         return 2 * (rows + columns) / (self.masses[0] + self.masses[1])
-
-
-def at_most(context: Context, x: Array, limit: float) -> Array:
-    return context.where(x > limit, limit, x)
-
-
-def at_least(context: Context, x: Array, limit: float) -> Array:
-    return context.where(x < limit, limit, x)
-
-
-def masked(context: Context, valid: Array, arrays: Sequence[Array]) -> list[Array]:
-    """`arrays`, with NaN for the problems that are not valid."""
-    return [context.where(valid[(..., *[None] * (x.ndim - 1))], x, math.nan) for x in arrays]

@@ -17,15 +17,8 @@ from xkern._contract import Array
 from xkern._transport import schedule
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
-from xkern._transport.problem import (
-    LOOSEST_TOLERANCE,
-    Side,
-    at_least,
-    at_most,
-    masked,
-    most_rounding,
-)
-from xkern._transport.schedule import BLOCK, Arrays
+from xkern._transport.problem import LOOSEST_TOLERANCE, Side
+from xkern._transport.schedule import BLOCK, Potentials
 
 
 def operand_axes(kind: type[Cost]) -> tuple[tuple[str, ...], ...]:
@@ -68,6 +61,7 @@ class Projections(schedule.Iteration):
         self.cost = kind(context, [x[:, None, ...] for x in operands[:count]], settings)
         self.transposed = self.cost.transposed()
         self.own = kind(context, operands[count : 2 * count], settings) if debias else None
+        self.may_oscillate = debias
         self.side = Side(self.cost, self.histograms, None)
 
     def mean(self, x: Array) -> Array:
@@ -81,7 +75,7 @@ class Projections(schedule.Iteration):
         least, greatest = (xp.reshape(x, (-1,)) for x in self.cost.bounds())
         self.spread, self._size = greatest - least, xp.maximum(xp.abs(least), xp.abs(greatest))
         self._offset = xp.abs(least)
-        self._most_rounding = most_rounding(type(self.cost), params["tol"], params["floor"])
+        self._most_rounding = params["most_rounding"]
         y, c = (context.full((batch, *axes, m), 0.0) for axes in (self.weights.shape[1:], ()))
         state = _Iterate(y, c, y, c)
         if steps is None:
@@ -100,26 +94,26 @@ class Projections(schedule.Iteration):
                 potentials, error, results = self._last_step(state, self.eps, None)
                 advance(1)
             floor = self.floor(potentials, self.eps) * params["floor"]
-            converged = error <= at_least(context, floor, params["tol"])
+            converged = error <= context.at_least(floor, params["tol"])
             count = context.full((), steps, "int32")
         valid = ~xp.isnan(self.spread + results[-1])
         counts = xp.broadcast_to(count, (batch,))
-        return [*masked(context, valid, results), converged & valid, counts]
+        return [*context.masked(valid, results), converged & valid, counts]
 
-    def block(self, potentials: Arrays, eps: Array, omega: Array) -> tuple[Arrays, Array]:
+    def block(self, potentials: Potentials, eps: Array, omega: Array) -> tuple[Potentials, Array]:
         momentum = omega[:, None] - 1
         state = _Iterate(potentials[0] / eps, *potentials[1:])
         state = self.context.repeat(BLOCK - 1, lambda s: self._step(s, eps, momentum)[0], state)
         return self._last_step(state, eps, momentum)[:2]
 
-    def finish(self, potentials: Arrays) -> tuple[Arrays, Array, Arrays]:
+    def finish(self, potentials: Potentials) -> tuple[Potentials, Array, Potentials]:
         return self._last_step(_Iterate(potentials[0] / self.eps, *potentials[1:]), self.eps, None)
 
-    def floor(self, potentials: Arrays, eps: Array) -> Array:
+    def floor(self, potentials: Potentials, eps: Array) -> Array:
         context, xp = self.context, self.xp
         reach = self._offset + 8 * xp.max(xp.abs(context.finite(potentials[0])), axis=(1, 2))
         size = xp.minimum(self._size, reach if self.cost.exact else reach + math.inf)
-        return at_most(context, context.precision * size / eps, LOOSEST_TOLERANCE)
+        return context.at_most(context.precision * size / eps, LOOSEST_TOLERANCE)
 
     def _step(
         self, state: _Iterate, eps: Array, momentum: Array | None
@@ -149,11 +143,11 @@ class Projections(schedule.Iteration):
         """Limited to where the iteration is nearly linear."""
         context, change = self.context, new - old
         change = context.where(self.xp.isfinite(change), change, 0.0)
-        return at_most(context, at_least(context, change, -1.0), 1.0)
+        return context.at_most(context.at_least(change, -1.0), 1.0)
 
     def _last_step(
         self, state: _Iterate, eps: Array, momentum: Array | None
-    ) -> tuple[Arrays, Array, Arrays]:
+    ) -> tuple[Potentials, Array, Potentials]:
         """The potentials after a step, their error, and the results."""
         context, xp = self.context, self.xp
 
@@ -175,7 +169,7 @@ class Projections(schedule.Iteration):
             # The marginals do not show a nearly empty point that should grow.
             peak = xp.max(blurred, axis=-1, keepdims=True)
             nearby, wanted = (xp.exp(z - peak) for z in (blurred, self.mean(columns)))
-            shortfall = xp.sum(at_least(self.context, wanted - nearby, 0.0), axis=-1)
+            shortfall = xp.sum(self.context.at_least(wanted - nearby, 0.0), axis=-1)
             error = error + shortfall / xp.sum(nearby, axis=-1)
         barycenter = barycenter / xp.sum(barycenter, axis=-1, keepdims=True)
         return (y * eps, c, *changes), error, (barycenter, psi, c, error)

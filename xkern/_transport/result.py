@@ -18,7 +18,7 @@ from xkern._options import Options
 from xkern._transport.arguments import finished
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
-from xkern._transport.problem import Kernel, Problem, Side, at_least, most_rounding
+from xkern._transport.problem import Kernel, Problem, Side, most_rounding
 
 
 class Setting(NamedTuple):
@@ -147,11 +147,9 @@ class _Plan:
         return terms
 
     def may_vary_at_zero(self, side: Side) -> bool:
-        library = self.context.library
         if not self.context.tracks(side.weights):
             return False
-        readable = library.concrete(side.weights) and library.device(side.weights).kind == "cpu"
-        return not readable or bool(self.xp.any(side.empty))
+        return not self.context.is_cheap_to_read(side.weights) or bool(self.xp.any(side.empty))
 
     def times(self, factor: Array | None, x: Array, axes: tuple[Any, ...] = ()) -> Array:
         """`factor · x`, which is 0 where the factor is."""
@@ -193,7 +191,7 @@ def _converged(options: Options, t: Transport) -> Array:
         error, tolerance = p.context.cast(p.error), p.context.full((), t._setting.tol)
         if t._setting.floor:
             floor = p.problem.floor(p.f, p.g, p.eps, p.problem.cost.bounds())
-            tolerance = at_least(p.context, floor, t._setting.tol)
+            tolerance = p.context.at_least(floor, t._setting.tol)
         limit = most_rounding(t._setting.kind, t._setting.tol, t._setting.floor)
         sound = p.xp.isfinite(p.value) & ~(p.problem.rounding(p.f, p.g) > limit)
         return finished(p.args, p.context, (error <= tolerance) & sound, "bool")

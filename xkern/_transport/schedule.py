@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from xkern._contract import Array
 from xkern._transport.context import Context
-from xkern._transport.problem import at_least, at_most
 
 BLOCK = 10
 """Iterations between two looks at the error."""
@@ -22,8 +21,9 @@ _RATIO = 4.0
 _PATIENCE = 30
 _FAR = 0.25
 _NOISE = 8
+_STALLED = 12
 
-Arrays = tuple[Array, ...]
+Potentials = tuple[Array, ...]
 
 
 class Iteration(abc.ABC):
@@ -33,30 +33,32 @@ class Iteration(abc.ABC):
     eps: Array
     spread: Array
     """The range of each problem's finite costs."""
+    may_oscillate = False
+    """Whether too high an `omega` can keep it from converging at all."""
 
     @abc.abstractmethod
-    def block(self, potentials: Arrays, eps: Array, omega: Array) -> tuple[Arrays, Array]:
+    def block(self, potentials: Potentials, eps: Array, omega: Array) -> tuple[Potentials, Array]:
         """The potentials after `BLOCK` iterations, and their error: NaN if there is no hope."""
 
     @abc.abstractmethod
-    def finish(self, potentials: Arrays) -> tuple[Arrays, Array, Arrays]:
+    def finish(self, potentials: Potentials) -> tuple[Potentials, Array, Potentials]:
         """The potentials after a plain iteration at the final eps, their error, and the results."""
 
     @abc.abstractmethod
-    def floor(self, potentials: Arrays, eps: Array) -> Array:
+    def floor(self, potentials: Potentials, eps: Array) -> Array:
         """The error that rounding alone may leave."""
 
 
 class _State(NamedTuple):
-    potentials: Arrays
-    earlier: Arrays
+    potentials: Potentials
+    earlier: Potentials
     """The potentials at the end of the stage before; NaN if there was none."""
     error: Array
     """Infinite before the first block of a stage."""
     omega: Array
     done: Array
     converged: Array
-    results: Arrays
+    results: Potentials
     count: Array
     stage: Array
     blocks: Array
@@ -65,18 +67,20 @@ class _State(NamedTuple):
     """The stage that a warm start may fall back to."""
     ready: Array
     """Whether every problem is done or worth finishing."""
+    restraint: tuple[Array, Array, Array]
+    """The error to beat, the blocks since it was set, and the highest `omega` allowed."""
 
 
 def solve(
     iteration: Iteration,
-    potentials: Arrays,
-    results: Arrays,
+    potentials: Potentials,
+    results: Potentials,
     *,
     warm: bool,
     tol: float,
     floor: bool,
     max_iter: int,
-) -> tuple[Arrays, Array, Array]:
+) -> tuple[Potentials, Array, Array]:
     """The results of `finish`, which problems converged, and the count of iterations.
 
     `results` only show the shapes and types.
@@ -101,11 +105,11 @@ class _Schedule:
         self.iteration, self.context, self.xp = iteration, iteration.context, iteration.context.xp
         self.tol, self.raised, self.max_iter, self.advance = tol, floor, max_iter, advance
 
-    def start(self, potentials: Arrays, results: Arrays, warm: bool) -> _State:
+    def start(self, potentials: Potentials, results: Potentials, warm: bool) -> _State:
         context, xp, batch = self.context, self.xp, potentials[0].shape[:1]
         ratio = self.iteration.spread / (8 * self.iteration.eps)
         ratio = xp.max(context.where(ratio > 1, ratio, 1.0))
-        ratio = at_most(context, ratio, 4 / math.sqrt(context.precision))
+        ratio = context.at_most(ratio, 4 / math.sqrt(context.precision))
         top, zero = xp.floor(xp.log(ratio) / math.log(_RATIO)), context.full((), 0.0)
         no = context.full(batch, False, "bool")
         return _State(
@@ -121,6 +125,11 @@ class _Schedule:
             blocks=zero,
             reserve=top if warm else zero,
             ready=context.full((), warm, "bool"),
+            restraint=(
+                context.full(batch, math.inf),
+                context.full(batch, 0.0),
+                context.full(batch, 1.99),
+            ),
         )
 
     def is_open(self, state: _State) -> Array:
@@ -148,7 +157,7 @@ class _Schedule:
 
     def _goal(self, floor: Array) -> Array:
         if self.raised:
-            return at_least(self.context, floor, self.tol)
+            return self.context.at_least(floor, self.tol)
         return self.xp.full_like(floor, self.tol)
 
     def _block(self, state: _State) -> _State:
@@ -179,9 +188,23 @@ class _Schedule:
             blocks=blocks,
             ready=ready & (state.stage == 0),
         )
+        if self.iteration.may_oscillate:
+            state = self._restrained(state, lower)
         if context.eager and not (lower | restart):
             return state
         return self._change_stage(state, lower, restart, in_time)
+
+    def _restrained(self, state: _State, lower: Array) -> _State:
+        """With less `omega` for good, where the error has long stopped falling."""
+        context, xp, (best, stalled, ceiling) = self.context, self.xp, state.restraint
+        improved = state.error < 0.9 * best
+        stalled = context.where(improved, 0.0, stalled + 1)
+        stuck = (stalled >= _STALLED) & (state.error > self.tol)
+        ceiling = xp.where(stuck, context.at_least(3 * ceiling - 4, 1.0), ceiling)
+        best = context.where(stuck | lower, math.inf, xp.where(improved, state.error, best))
+        return state._replace(
+            omega=xp.minimum(state.omega, ceiling), restraint=(best, stalled, ceiling)
+        )
 
     def _change_stage(self, state: _State, lower: Array, restart: Array, in_time: Array) -> _State:
         context, xp, change = self.context, self.xp, lower | restart
@@ -196,7 +219,7 @@ class _Schedule:
             potentials=potentials,
             earlier=context.choose(lower, state.potentials, state.earlier),
             error=context.where(change, math.inf, state.error),
-            omega=xp.where(change, at_most(context, state.omega, 1.8), state.omega),
+            omega=xp.where(change, context.at_most(state.omega, 1.8), state.omega),
             stage=xp.where(restart, state.reserve, stage),
             blocks=context.where(change, 0.0, state.blocks),
             reserve=context.where(restart, 0.0, state.reserve),
@@ -205,11 +228,9 @@ class _Schedule:
     def _adapted(self, omega: Array, error: Array, before: Array) -> Array:
         """Young's optimum for the rate just seen; less, if that rate was already the best."""
         context, xp = self.context, self.xp
-        rate = at_most(context, error / before, 1.0) ** (1 / BLOCK)
-        plain_rate = at_most(context, (rate + omega - 1) ** 2 / (omega**2 * rate), 1.0)
-        higher = at_most(
-            context, xp.minimum(2 / (1 + xp.sqrt(1 - plain_rate)), 1 + omega / 2), 1.99
-        )
-        lower = at_least(context, 2 * omega - 2, 1.0)
+        rate = context.at_most(error / before, 1.0) ** (1 / BLOCK)
+        plain_rate = context.at_most((rate + omega - 1) ** 2 / (omega**2 * rate), 1.0)
+        higher = context.at_most(xp.minimum(2 / (1 + xp.sqrt(1 - plain_rate)), 1 + omega / 2), 1.99)
+        lower = context.at_least(2 * omega - 2, 1.0)
         adapted = xp.where(rate > (omega - 1) ** 0.75, higher, lower)
         return xp.where(before < math.inf, adapted, omega)

@@ -13,22 +13,22 @@ from xkern._contract import Array
 from xkern._ops.shapes import broadcast_batches
 from xkern._options import Options
 from xkern._transport.arguments import (
+    INIT,
     Inputs,
     Stopping,
     check_length,
     collect,
-    explain_failure,
     finished,
     penalties,
     run_solver,
-    warn_unconverged,
 )
+from xkern._transport.failures import explain_failure, warn_unconverged
 from xkern._transport.primitives import primitives
-from xkern._transport.problem import Problem, most_rounding
+from xkern._transport.problem import Problem, most_rounding, rounding_bound
 from xkern._transport.result import Setting, Transport, register_with_jax
+from xkern._transport.shortcut import Shortcut, shortcut
 
 _RHOS = ("rho_a", "rho_b")
-INIT = ("init[0]", "init[1]")
 
 
 class Outcome(NamedTuple):
@@ -43,9 +43,17 @@ class Outcome(NamedTuple):
 def solve(
     options: Options, cost: Any, a: Any, b: Any, eps: Any, rho: Any, init: Any, stopping: Stopping
 ) -> Transport:
+    known = shortcut(cost, a, b, eps, rho, init, stopping)
+    results, transport = known.run(options) if known else (None, None)
+    if transport:
+        return transport
     inputs = collect_problems(options, cost, a, b, eps, penalties(rho), init, stopping)
     args, context, library, given = inputs.args, inputs.context, inputs.args.library, inputs.others
-    outcome, n_iter = run_problems(inputs, stopping), stopping.n_iter
+    if results:
+        outcome = _vouched(inputs, stopping, Outcome(*results))
+    else:
+        outcome = run_problems(inputs, stopping, known=known)
+    n_iter = stopping.n_iter
     if n_iter is None:
         with context.computing():
             n_iter = review("sinkhorn", inputs, [outcome])
@@ -111,7 +119,9 @@ def batch_of(inputs: Inputs) -> Shape:
     return broadcast_batches(inputs.cost_batches() | batches)
 
 
-def run_problems(inputs: Inputs, stopping: Stopping, symmetric: bool = False) -> Outcome:
+def run_problems(
+    inputs: Inputs, stopping: Stopping, symmetric: bool = False, known: Shortcut | None = None
+) -> Outcome:
     given, context, batch = inputs.others, inputs.context, batch_of(inputs)
     operands = [
         *inputs.arrays,
@@ -119,34 +129,41 @@ def run_problems(inputs: Inputs, stopping: Stopping, symmetric: bool = False) ->
         *(given[name] for name in ("eps", *_RHOS)),
     ]
     found, params = primitives(inputs.kind), {"slack": inputs.slack}
+    learn = known.learn if known else None
     if stopping.n_iter is not None:
         params["steps"] = int(stopping.n_iter)
-        return Outcome(*run_solver(inputs, found.steps, [*operands, None], batch, (), params))
+        return Outcome(
+            *run_solver(inputs, found.steps, [*operands, None], batch, (), params, learn)
+        )
     params |= stopping.params(context.working) | {"symmetric": symmetric}
-    outcome = Outcome(*run_solver(inputs, found.solve, operands, batch, ("bool", "int32"), params))
-    with context.computing():
-        return _vouched(inputs, outcome, most_rounding(inputs.kind, params["tol"], params["floor"]))
+    results = run_solver(inputs, found.solve, operands, batch, ("bool", "int32"), params, learn)
+    return _vouched(inputs, stopping, Outcome(*results))
 
 
-def _vouched(inputs: Inputs, outcome: Outcome, limit: float) -> Outcome:
-    """Where the exponents' rounding exceeds `limit`, it is the error, whatever a solver found."""
+def _vouched(inputs: Inputs, stopping: Stopping, outcome: Outcome) -> Outcome:
+    """Where the exponents' rounding is too large, it is the error, whatever a solver found."""
     context, xp, library = inputs.context, inputs.context.xp, inputs.context.library
-    f, g, eps = map(library.detach, (outcome.f, outcome.g, inputs.others["eps"]))
     if math.prod(outcome.value.shape) == 0:
         return outcome
-    balanced = all(inputs.others[rho] is None for rho in _RHOS)
-    readable = balanced and library.concrete(f)
-    if readable and context.precision * (xp.max(xp.abs(f)) + xp.max(xp.abs(g))) <= limit * eps:
-        return outcome
-    given = [inputs.others[name] for name in ("a", "b", *_RHOS)]
-    a, b, *rhos = (None if x is None else library.detach(x) for x in given)
-    problem = Problem(inputs.constant_cost(), (1, *inputs.sizes), (a, b, f, g, eps, *rhos))
-    rounding = xp.reshape(problem.rounding(f, g), tuple(outcome.value.shape))
-    error = library.detach(outcome.error)
-    return outcome._replace(
-        error=xp.where(rounding > limit, xp.maximum(error, rounding), error),
-        converged=outcome.converged & ~(rounding > limit),
-    )
+    limit = most_rounding(inputs.kind, *stopping.tolerance(context.working))
+    given = outcome.f, outcome.g, *(inputs.others[name] for name in ("a", "b", "eps", *_RHOS))
+    f, g, a, b, eps, *rhos = (x if x is None else library.detach(x) for x in given)
+    if hasattr(f, "max") and context.is_cheap_to_read(f):
+        numbers = [None if x is None else float(x) or math.nan for x in (eps, *rhos)]
+        if context.precision * rounding_bound((f, g), *numbers) <= limit:
+            return outcome
+    with context.computing():
+        if all(rho is None for rho in rhos) and library.concrete(f):
+            largest = xp.max(xp.abs(xp.concat([f, g], axis=-1)))
+            if largest <= eps * (limit / 2 / context.precision):
+                return outcome
+        problem = Problem(inputs.constant_cost(), (1, *inputs.sizes), (a, b, f, g, eps, *rhos))
+        rounding = xp.reshape(problem.rounding(f, g), tuple(outcome.value.shape))
+        error = library.detach(outcome.error)
+        return outcome._replace(
+            error=xp.where(rounding > limit, xp.maximum(error, rounding), error),
+            converged=outcome.converged & ~(rounding > limit),
+        )
 
 
 def _along(inputs: Inputs, batch: Shape, x: Array | None) -> Array | None:

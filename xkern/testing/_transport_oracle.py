@@ -133,7 +133,8 @@ class Transports:
 def _close(name: str, got: np.ndarray, wanted: np.ndarray, bound: np.ndarray) -> None:
     got, wanted, bound = np.broadcast_arrays(got, wanted, bound)
     with np.errstate(all="ignore"):
-        wrong = ~((np.abs(got - wanted) <= bound) | (got == wanted))
+        overflows = np.sign(got) * wanted + bound >= np.finfo(got.dtype).max
+        wrong = ~((np.abs(got - wanted) <= bound) | (got == wanted) | (np.isinf(got) & overflows))
     if wrong.any():
         at = tuple(int(i) for i in np.argwhere(wrong)[0])
         raise AssertionError(

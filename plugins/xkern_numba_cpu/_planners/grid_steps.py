@@ -1,0 +1,8 @@
+"""Plans `grid_steps`."""
+
+import functools
+
+from xkern_numba_cpu import _sinkhorn_plan
+from xkern_numba_cpu._sinkhorn_geometries import on_grid
+
+plan = functools.partial(on_grid, _sinkhorn_plan.plan)

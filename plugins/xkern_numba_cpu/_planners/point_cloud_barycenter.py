@@ -1,0 +1,8 @@
+"""Plans `point_cloud_barycenter`."""
+
+import functools
+
+from xkern_numba_cpu import _sinkhorn_barycenter_plan
+from xkern_numba_cpu._sinkhorn_geometries import on_cloud
+
+plan = functools.partial(on_cloud, _sinkhorn_barycenter_plan.plan)

@@ -1,0 +1,441 @@
+"""Sinkhorn's iteration on plain scalings, for groups of problems that share a kernel.
+
+It is the first attempt at every problem, and needs one kernel, no annealing and no logarithm
+inside the loop. Every sum is checked against what underflow may have taken from it. A problem
+that fails that check, or is invalid, slow or in need of more digits, is left to `_sinkhorn_solver`.
+
+A point's potential over eps is `log(scaling)` plus its side's `offset`. The two offsets add up to
+the least cost over eps, which the kernel lacks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from numba.core import types
+
+from xkern_numba_cpu._access import CODES, read_row, write_row
+from xkern_numba_cpu._math import exp, format_of, log
+from xkern_numba_cpu._rounding import round_up
+from xkern_numba_cpu._simd import (
+    VECTOR_BYTES,
+    address_of,
+    all_lanes,
+    any_lane,
+    convert,
+    first_lanes,
+    fma,
+    lanes,
+    load,
+    maximum,
+    minimum,
+    pointer,
+    reduce_max,
+    reduce_sum,
+    select,
+    splat,
+    store,
+)
+from xkern_numba_cpu._sinkhorn_headers import FLOAT, INT, Header
+from xkern_numba_cpu._sinkhorn_operator import Operator
+from xkern_numba_cpu._sinkhorn_panels import least_sum, log_sum_of_line, padded
+from xkern_numba_cpu._sinkhorn_schedule import adapted, utility_of
+from xkern_numba_cpu._sinkhorn_state import (
+    CONVERGED,
+    COUNT,
+    EPS,
+    ERROR,
+    LEFT_OVER,
+    POTENTIALS,
+    RHO,
+    START,
+    VALUE,
+    WEIGHTS,
+)
+from xkern_numba_cpu._sinkhorn_turns import Machine
+from xkern_numba_cpu._trace import Variable, cast, either, span, when
+
+_GROUP_BYTES, _SLOT_HEADER_BYTES = 128, 192
+_ARRAYS = ("weight", "scaling", "previous", "input", "sums")
+_NEW, _BUILT, _SUMMED = range(3)
+_WIDEST = 4096
+"""The range of the costs, over eps, beyond which annealing pays."""
+_PATIENCE = 500
+
+
+def group_bytes(lengths: tuple[int, int], slots: int, itemsize: int, grid: bool) -> int:
+    """What a workspace needs after its operator. Packing reads a little beyond the last array."""
+    n, m = (round_up(length * itemsize, VECTOR_BYTES) for length in lengths)
+    each = _SLOT_HEADER_BYTES + len(_ARRAYS) * (n + m) + n * grid
+    return round_up(_GROUP_BYTES + slots * each + 4 * VECTOR_BYTES, 128)
+
+
+class _Group(Header):
+    numbers: ClassVar = {
+        **dict.fromkeys(("phase", "first", "live", "side", "count"), INT),
+        **dict.fromkeys(("eps", "offset"), FLOAT),
+    }
+
+
+class _Slot(Header):
+    """One problem of a group. Its sides' headers and arrays follow."""
+
+    numbers: ClassVar = {
+        **dict.fromkeys(("problem", "sound", "plain", "due", "block"), INT),
+        **dict.fromkeys(("omega", "error", "marked"), FLOAT),
+    }
+
+
+class _Side(Header):
+    numbers: ClassVar = dict.fromkeys(
+        ("rho", "tau", "mass", "peak", "offset", "wanted", "utility"), FLOAT
+    )
+
+
+class Scalings(Machine):
+    """Finished problems give their slots to the last ones, so the live slots are adjacent."""
+
+    def __init__(self, p: Any, workspace: Any, spare: Any) -> None:
+        super().__init__(p, workspace, spare)
+        self.operator = Operator(workspace, p.operator, self.dtype)
+        self.group = _Group(workspace + p.operator_bytes, self.dtype)
+        self.itemsize, self.wide = self.dtype.bitwidth // 8, convert(splat(0, spare), FLOAT)
+        n, m = (padded(p.lengths[at], spare) for at in range(2))
+        self.between = _SLOT_HEADER_BYTES // self.itemsize + len(_ARRAYS) * (n + m)
+        self.stride = self.between + select(self.operator.is_grid, n, 0)
+        self.balanced = (p.addresses[RHO] | p.addresses[RHO + 1]) == 0
+        self.solving, self.precision = p.steps < 0, format_of(spare).eps
+
+    def slot(self, at: Any) -> _Slot:
+        start = self.group.address + _GROUP_BYTES
+        return _Slot(start + at * self.stride * self.itemsize, self.dtype)
+
+    def side(self, slot: _Slot, at: Any) -> _Side:
+        return _Side(slot.address + 64 * (1 + at), self.dtype)
+
+    def arrays(self, slot: _Slot, at: Any, *names: str) -> list[Any]:
+        before, own = (padded(self.p.lengths[x], self.spare) for x in (0, at))
+        start = pointer(slot.address + _SLOT_HEADER_BYTES, self.dtype) + before * len(_ARRAYS) * at
+        return [start + own * _ARRAYS.index(name) for name in names]
+
+    def vectors(self, at: Any) -> Iterator[Any]:
+        return span(0, self.p.lengths[at], lanes(self.dtype))
+
+    def read(self, which: Any, problem: Any, count: Any, target: Any) -> None:
+        """Operands and results may have a narrower type than the iteration."""
+        source, zero = address_of(self.operand(which, problem)), cast(0, INT)
+        read_row(source, self.p.working_code, zero, self.p.strides[which], count, target)
+
+    def write(self, which: Any, problem: Any, count: Any, source: Any) -> None:
+        target, zero = address_of(self.operand(which, problem)), cast(0, INT)
+        write_row(target, self.p.working_code, zero, self.p.strides[which], count, source)
+
+    def number(self, which: Any, problem: Any, default: float = math.nan) -> Any:
+        found = Variable(cast(default, FLOAT))
+        with when(self.p.addresses[which] != 0):
+            for dtype in self._working_types():
+                found.value = self.operand(which, problem, dtype)[0]
+        return found.value
+
+    def set_number(self, which: int, problem: Any, value: Any) -> None:
+        for dtype in self._working_types():
+            self.operand(which, problem, dtype)[0] = value
+
+    def _working_types(self) -> Iterator[Any]:
+        """Trace the body for each, as branches."""
+        with either(self.p.working_code == CODES["float32"]) as cases:
+            for case, dtype in zip(cases, (types.float32, FLOAT), strict=True):
+                with case:
+                    yield dtype
+
+    def begin(self, problem: Any, is_first: Any) -> None:
+        self.operator.begin(self.p.addresses, problem, is_first, self.spare)
+        self.group.phase, self.group.first = _NEW, problem
+
+    def advance(self) -> Any:
+        return self.operator.resume(self._advance)
+
+    def work(self, part: Any, parts: Any) -> None:
+        self.operator.work(part, parts, self.spare, logarithms=False)
+
+    def _advance(self) -> None:
+        group, operator = self.group, self.operator
+        with either(group.phase == _NEW) as (new, resumed):
+            with new:
+                self._open()
+                with when(group.live > 0):
+                    operator.ask_to_build(group.eps)
+            with resumed, when(group.phase == _SUMMED):
+                self._take_sums()
+        group.phase = select(operator.is_asked, cast(_BUILT, INT), _SUMMED)
+        with when(~operator.is_asked & (group.live > 0)):
+            slot = self.slot(0)
+            (source,) = self.arrays(slot, 1 - group.side, "input")
+            (target,) = self.arrays(slot, group.side, "sums")
+            arrays = source, target, pointer(slot.address, self.dtype) + self.between
+            operator.ask_to_apply(group.side, arrays, group.live, self.stride, self.p.lone)
+
+    def _leave(self, problem: Any) -> None:
+        self.set_number(ERROR, problem, LEFT_OVER)
+        self.report_left_over()
+
+    def _resolves(self, exponent: Any) -> Any:
+        """Whether exponents of that size round by far less than a solve's tolerance."""
+        precision = select(self.p.working_code == CODES["float32"], 2.0**-23, 2.0**-52)
+        return ~self.solving | (4 * precision * exponent <= self.p.tol)
+
+    def _open(self) -> None:
+        p, group, form = self.p, self.group, format_of(self.dtype)
+        least, greatest = self.operator.bounds()
+        eps = self.number(EPS, group.first)
+        spread = (greatest - least) / eps
+        group.eps, group.offset = eps, least / eps
+        group.live, group.side, group.count = 0, 0, 0
+        reach = 16 + abs(group.offset) + minimum(spread, -2 * form.lowest)
+        mild = (eps > 0) & (eps < math.inf) & (spread <= _WIDEST) & self._resolves(reach)
+        for problem in span(group.first, minimum(group.first + p.group, p.problems)):
+            with when((p.only_left_over == 0) | (self.number(ERROR, problem) == LEFT_OVER)):
+                slot = self.slot(group.live)
+                slot.problem, slot.sound = problem, mild
+                with when(mild):
+                    self._load(slot)
+                with either(slot.sound != 0) as (sound, odd):
+                    with sound:
+                        group.live += 1
+                    with odd:
+                        self._leave(problem)
+
+    def _load(self, slot: _Slot) -> None:
+        p, group, size = self.p, self.group, lanes(self.dtype)
+        slot.plain, slot.due, slot.omega, slot.error, slot.marked = 0, 1, 1, math.inf, math.inf
+        for at in span(0, 2):
+            side, length = self.side(slot, at), p.lengths[at]
+            weight, scaling, sums = self.arrays(slot, at, "weight", "scaling", "sums")
+            side.rho = self.number(RHO + at, slot.problem, math.inf)
+            side.tau = 1 / (1 + group.eps / side.rho)
+            slot.sound &= (p.addresses[RHO + at] == 0) | ((side.rho > 0) & (side.rho < math.inf))
+            given = p.addresses[WEIGHTS + at] != 0
+            with when(given):
+                self.read(WEIGHTS + at, slot.problem, length, weight)
+            mass, signed = Variable(self.wide), Variable(splat(0, weight) == 0)
+            uniform = splat(1 / cast(length, FLOAT), weight)
+            for k in self.vectors(at):
+                w = select(given, load(weight, k), uniform)
+                w = select(first_lanes(length - k, weight), w, 0)
+                mass.value += w
+                signed.value &= w >= 0
+                store(weight, k, w)
+                store(scaling, k, splat(1, weight))
+            store(sums, (length - 1) & -size, splat(1, weight))
+            side.mass = reduce_sum(mass.value)
+            slot.sound &= all_lanes(signed.value) & (side.mass > 0) & (side.mass < math.inf)
+
+        first, second = self.side(slot, 0), self.side(slot, 1)
+        equal = abs(first.mass - second.mass) <= p.slack * maximum(first.mass, second.mass)
+        slot.sound &= equal | ~self.balanced
+        ratio = select(self.balanced, first.mass / second.mass, 1)
+        second.mass, second.offset = second.mass * ratio, 0
+        weight, scaling, inputs = self.arrays(slot, 1, "weight", "scaling", "input")
+        with when(p.addresses[START] != 0):
+            self._start_warm(slot)
+        first.offset, peak = group.offset - second.offset, Variable(splat(0, weight))
+        for k in self.vectors(1):
+            w = convert(convert(load(weight, k), FLOAT) * ratio, weight)
+            store(weight, k, w)
+            peak.value = maximum(_store_input(inputs, k, w, load(scaling, k)), peak.value)
+        second.peak = reduce_max(peak.value)
+
+    def _start_warm(self, slot: _Slot) -> None:
+        """The first update is a plain one, so only g counts."""
+        weight, scaling = self.arrays(slot, 1, "weight", "scaling")
+        self.read(START + 1, slot.problem, self.p.lengths[1], scaling)
+        low, high = Variable(splat(math.inf, weight)), Variable(splat(-math.inf, weight))
+        for k in self.vectors(1):
+            g, live = load(scaling, k), load(weight, k) > 0
+            low.value = minimum(select(live, g, math.inf), low.value)
+            high.value = maximum(select(live, g, -math.inf), high.value)
+        middle = reduce_max(high.value) / 2 - reduce_max(-low.value) / 2
+        self.side(slot, 1).offset, slope = cast(middle, FLOAT) / self.group.eps, 1 / self.group.eps
+        for k in self.vectors(1):
+            x = select(load(weight, k) > 0, (load(scaling, k) - middle) * slope, 0)
+            slot.sound &= all_lanes(abs(x) < -format_of(x).lowest)
+            store(scaling, k, exp(x))
+
+    def _take_sums(self) -> None:
+        group = self.group
+        at, live = group.side, group.live
+        for back in span(0, live):
+            slot = self.slot(live - 1 - back)
+            done = Variable(cast(False, types.boolean))
+            moved = self._update(slot, at)
+            with when(slot.sound != 0), either(at == 0) as (first, second):
+                with first:
+                    done.value = self._is_ready(slot, moved)
+                    with when(done.value):
+                        self._finish(slot)
+                with second, when(self.solving & ~self.balanced & (slot.plain == 0)):
+                    self._translate(slot)
+            with when(slot.sound == 0, likely=False):
+                self._leave(slot.problem)
+            with when(done.value | (slot.sound == 0), likely=False):
+                group.live -= 1
+                source, target = (
+                    pointer(x.address, self.dtype) for x in (self.slot(group.live), slot)
+                )
+                for k in span(
+                    0, select(live - 1 - back < group.live, self.between, 0), lanes(source)
+                ):
+                    store(target, k, load(source, k))
+        group.side, group.count = 1 - at, group.count + at
+
+    def _update(self, slot: _Slot, at: Any) -> Any:
+        """Half an iteration. Returns about how far the marginal was from its target."""
+        side, form, zero = self.side(slot, at), format_of(self.dtype), splat(0, self.dtype)
+        weight, scaling, previous, inputs, sums = self.arrays(slot, at, *_ARRAYS)
+        peak = cast(self.side(slot, 1 - at).peak, self.dtype)
+        least, tau = least_sum(peak, self.p.lengths[1 - at], zero), side.tau
+        gain = select((at == 1) & (slot.plain != 0), 0, slot.omega - 1)
+        sound, moved, peak = Variable(zero == 0), Variable(zero), Variable(zero)
+        # A zero weight's sum matters only at the end, when an array's can be redone.
+        excused = select(self.operator.is_grid, splat(-1, zero), 0)
+        wanted, bias = Variable(self.wide), (tau - 1) * side.offset
+
+        def sweep(penalised: bool, relaxed: bool) -> None:
+            for k in self.vectors(at):
+                w, old, total = load(weight, k), load(scaling, k), load(sums, k)
+                new = exp(fma(log(total), -tau, bias)) if penalised else 1 / total
+                fine = (total >= least) & (new >= 256 * form.tiny) & (new < 1 / form.tiny)
+                sound.value &= fine | (w == excused)
+                new = select(fine, new, 1)
+                gap, marginal = new - old, w * total * new
+                moved.value = fma(w * total, abs(gap), moved.value)
+                if relaxed:
+                    extra = gap / maximum(new, old) * select(w > 0, splat(gain, zero), 0)
+                    new = fma(new, extra, new)
+                    if penalised:
+                        wanted.value += marginal * fma(extra, 1 - 1 / tau, 1)
+                store(previous, k, old)
+                store(scaling, k, new)
+                peak.value = maximum(_store_input(inputs, k, w, new), peak.value)
+
+        with either(side.rho < math.inf) as (penalised, constrained):
+            with penalised:
+                sweep(True, True)
+                side.wanted = reduce_sum(wanted.value)
+            with constrained, either(gain > 0) as (relaxed, plain):
+                with relaxed:
+                    sweep(False, True)
+                with plain:
+                    sweep(False, False)
+        side.peak, slot.sound = reduce_max(peak.value), all_lanes(sound.value)
+        return cast(reduce_sum(moved.value), FLOAT)
+
+    def _is_ready(self, slot: _Slot, moved: Any) -> Any:
+        """Whether the scalings before the first side's update are the result. If not, plan on.
+
+        Only a plain update of the second side leaves all of the error on the first.
+        """
+        p, count, ready = self.p, self.group.count, Variable(self.group.count == self.p.steps)
+        with when(self.solving):
+            first, second = self.side(slot, 0), self.side(slot, 1)
+            error = 2 * moved / (first.tau * (first.mass + second.mass))
+            # After one iteration from nothing, the potentials of tiny weights may still be far off.
+            met = (error <= 0.95 * p.tol) & ((count > 1) | (p.addresses[START] != 0))
+            ready.value = (slot.plain != 0) & (met | (count >= p.max_iter))
+            slot.sound = ready.value | (count < _PATIENCE)
+            with when(count == slot.due):
+                omega = adapted(slot.omega, error, slot.marked, slot.block, 0.6)
+                slot.omega, slot.marked = minimum(omega, 1.97), error
+                slot.block = minimum(1 / (2 - slot.omega), 10)
+                slot.due = count + slot.block
+            near = (count > 0) & (error * minimum(error / slot.error, 1) <= p.tol * slot.omega)
+            slot.plain = near | (self.balanced & (slot.omega == 1)) | (count + 1 >= p.max_iter)
+            slot.error = select(count > 0, error, math.inf)
+        return ready.value
+
+    def _translate(self, slot: _Slot) -> None:
+        """Move the best constant from g to f."""
+        first, second = self.side(slot, 0), self.side(slot, 1)
+        masses = [select(x.rho < math.inf, x.wanted, x.mass) for x in (first, second)]
+        gap = log(masses[0] / masses[1])
+        shift = gap / (1 / first.rho + 1 / second.rho) / self.group.eps
+        shift = select((abs(gap) > 8 * self.precision) & (abs(shift) < math.inf), shift, 0)
+        first.offset, second.offset = first.offset + shift, second.offset - shift
+
+    def _final(self, slot: _Slot, at: Any, k: Any) -> Any:
+        """The first side's last update only measured the error, except at a solve's zeros."""
+        weight, scaling, previous = (load(x, k) for x in self.arrays(slot, at, *_ARRAYS[:3]))
+        return select((weight == 0) & self.solving | (at == 1), scaling, previous)
+
+    def _finish(self, slot: _Slot) -> None:
+        p, eps = self.p, self.group.eps
+        first, second = self.side(slot, 0), self.side(slot, 1)
+        gaps, mass = Variable(self.wide), Variable(self.wide)
+        for at in span(0, 2):
+            side, utility = self.side(slot, at), Variable(self.wide)
+            weight, logs, sums = self.arrays(slot, at, "weight", "input", "sums")
+            mass.value = self.wide
+            offset, rho = side.offset, side.rho
+            for k in self.vectors(at):
+                w, u = load(weight, k), self._final(slot, at, k)
+                x, marginal, target = log(u), w * (u * load(sums, k)), Variable(w)
+                store(logs, k, x)
+                each = Variable((convert(x, FLOAT) + offset) * eps)
+                with when(rho < math.inf):
+                    each.value = select(w > 0, utility_of(each.value, rho), 0)
+                    target.value = w * exp(fma(x, -eps / rho, offset * -eps / rho))
+                utility.value += each.value * w
+                gaps.value += abs(marginal - select(w > 0, target.value, 0))
+                mass.value += marginal
+            side.utility = reduce_sum(utility.value)
+        excess = reduce_sum(mass.value) - first.mass * second.mass
+        value = first.utility + second.utility - eps * excess
+        error = 2 * reduce_sum(gaps.value) / (first.mass + second.mass)
+        centring = (second.utility - first.utility) / (2 * first.mass)
+        centring = select(self.solving & self.balanced, centring, 0)
+        for at in span(0, 2):
+            (logs,) = self.arrays(slot, at, "input")
+            shift = self.side(slot, at).offset * eps + select(at == 0, centring, -centring)
+            for k in self.vectors(at):
+                store(logs, k, fma(convert(load(logs, k), FLOAT), eps, shift))
+            self._redo_empty(slot, at, select(at == 0, centring, -centring))
+            self.write(POTENTIALS + at, slot.problem, p.lengths[at], logs)
+        self.set_number(VALUE, slot.problem, value)
+        self.set_number(ERROR, slot.problem, error)
+        slot.sound = (abs(self.number(VALUE, slot.problem)) < math.inf) & (error < math.inf)
+        with when(self.solving):
+            count, met = self.group.count, error <= p.tol
+            self.operand(CONVERGED, slot.problem, types.uint8)[0] = met
+            self.operand(COUNT, slot.problem, types.int32)[0] = count
+            resolved = self.balanced | self._resolves(abs(first.offset) + abs(second.offset))
+            slot.sound &= resolved & (met | (count >= p.max_iter))
+
+    def _redo_empty(self, slot: _Slot, at: Any, centring: Any) -> None:
+        """Write the potentials of the zero weights that the last update gave a scaling of 1."""
+        p, side, eps = self.p, self.side(slot, at), self.group.eps
+        weight, potential = self.arrays(slot, at, "weight", "input")
+        others, scaling, previous, _, exponents = self.arrays(slot, 1 - at, *_ARRAYS)
+        before = select(self.solving & (at == 0), scaling, previous)
+        cost, known = self.operator.cost(0), Variable(cast(False, types.boolean))
+        for k in self.vectors(at):
+            marked = (
+                (load(weight, k) == 0) & (self._final(slot, at, k) == 1) & ~self.operator.is_grid
+            )
+            stop = minimum(k + lanes(weight), p.lengths[at])
+            for i in span(k, select(any_lane(marked), stop, k)):
+                with when(marked[i - k]):
+                    for j in span(0, select(known.value, 0, p.lengths[1 - at]), lanes(weight)):
+                        store(exponents, j, log(load(others, j)) + log(load(before, j)))
+                    known.value = True
+                    line = cost.start, p.code, i * p.cost_strides[at], p.cost_strides[1 - at]
+                    shift = cost.least, 1 / eps
+                    found = log_sum_of_line(line, p.lengths[1 - at], shift, exponents, self.spare)
+                    potential[i] = eps * side.tau * (side.offset - found) + centring
+
+
+def _store_input(inputs: Any, at: Any, weight: Any, scaling: Any) -> Any:
+    product = weight * scaling
+    store(inputs, at, select(product < format_of(product).tiny, 0, product))
+    return product
