@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,12 @@ else:
         return int(x.ctypes.data)
 
 
+@functools.lru_cache(maxsize=128)
+def _name_of(dtype: np.dtype) -> str:
+    """NumPy works a name out in Python each time, which takes 3 µs."""
+    return dtype.name
+
+
 class NumPy(Library):
     name = "numpy"
     title = "NumPy"
@@ -47,6 +54,9 @@ class NumPy(Library):
 
     def kind(self, x: Array) -> Hashable:
         return x.dtype
+
+    def dtype(self, x: Array) -> str:
+        return _name_of(x.dtype)
 
     def device(self, x: Array) -> Device:
         return HOST
@@ -75,6 +85,9 @@ class NumPy(Library):
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
         return np.empty(shape, dtype)
+
+    def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
+        return np.full(shape, value, numpy_dtype(dtype))
 
     def from_host(self, value: np.ndarray, like: Array) -> Array:
         return value

@@ -70,7 +70,7 @@ def _orient(spec: Spec, itemsize: int) -> _Problem:
     short = min(i, j) < VECTOR_BYTES // itemsize
     swap = i > j if short else abs(i_stride) < abs(j_stride)
     order = (1, 0, 2, 4, 3, 5, RESULT) if swap else range(7)
-    matrices = []
+    matrices: list[tuple[int, ...]] = []
     for slot in order:
         layout = layouts[slot]
         if layout is None:
