@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xkern._call import Call
+from xkern._call import Call, Labels
 from xkern._contract import Array, Role
 from xkern._dispatch import run
 from xkern._errors import BackendError
@@ -59,10 +59,12 @@ class Blocks:
     def _role(self, label: Any) -> Role:
         kept = [label in labels for labels in self.results]
         role = self._call.primitive.roles.get(label, "parallel" if any(kept) else "reduced")
+        if self._cuts.resumes and role in ("reduced", "carried"):
+            return "carried"
         cut = {
             "parallel": all(kept),
             "reduced": self._cuts.join is not None,
-            "carried": self._cuts.state is not None,
+            "carried": self._cuts.state is not None or self._cuts.final is not None,
         }
         return role if cut.get(role) else "whole"
 
@@ -81,27 +83,41 @@ class Blocks:
         call, cuts = self._call, self._cuts
         operands = [np.asarray(x) if isinstance(x, np.ndarray | np.generic) else x for x in blocks]
         labels = list(call.operands)
-        if state is not None and cuts.state is not None:
-            operands[cuts.state] = state
-            labels[cuts.state] = tuple(x for x in call.results[0] if self.roles[x] != "carried")
+        if state is not None and cuts.resumes:
+            operands[0] = _after(state, operands[0], self._time(call.operands[0]))
+        elif state is not None:
+            result, operand = self._handover()
+            operands[operand] = state
+            labels[operand] = tuple(x for x in call.results[result] if self.roles[x] != "carried")
         split = {self.roles[x] for x, length in sizes.items() if length < self.sizes[x]}
         dtypes = call.result_dtypes
         if split & {"reduced", "carried"}:
             dtypes = (cuts.partial or call.working,) * len(dtypes)
         later = any(start and self.roles[x] == "reduced" for x, start in starts.items())
+        resumed = cuts.resumes and state is not None
         apart = len({starts[x] for x in self.mirrored or ()}) > 1
         call = call._replace(
             operands=tuple(labels),
             result_dtypes=dtypes,
-            params=cuts.params(call.params, later, apart),
+            params=cuts.params(call.params, later or resumed, apart),
             sizes=tuple((x, sizes[x]) for x, _ in call.sizes),
         )
-        return run(call, operands, self._options)
+        results = run(call, operands, self._options)
+        if resumed and (time := self._time(call.results[0])) is not None:
+            return [results[0][(*[slice(None)] * time, slice(1, None))]]
+        return results
 
     def state(self, partials: Sequence[Array]) -> Array:
-        last = 0 if self.reverse else -1
-        index = [last if self.roles[x] == "carried" else slice(None) for x in self.results[0]]
-        return partials[0][(*index, ...)].copy()
+        result, last = self._handover()[0], 0 if self.reverse else -1
+        index = [last if self.roles[x] == "carried" else slice(None) for x in self.results[result]]
+        return partials[result][(*index, ...)].copy()
+
+    def _handover(self) -> tuple[int, int]:
+        """The result that holds the state, and the operand that takes it."""
+        return self._cuts.final or (0, self._cuts.state or 0)
+
+    def _time(self, labels: Labels | None) -> int | None:
+        return next((at for at, x in enumerate(labels or ()) if self.roles[x] == "carried"), None)
 
     def join(self, parts: Sequence[Sequence[Array]]) -> Sequence[Array]:
         join = self._cuts.join
@@ -118,6 +134,15 @@ class Blocks:
         dtype = library.native_dtype(self.result_dtypes[position])
         with np.errstate(all="ignore"):
             return library.xp.astype(library.xp.asarray(partials[position]), dtype, copy=False)
+
+
+def _after(state: Array, x: Array, axis: int | None) -> Array:
+    """`state` and then `x` along `axis`, in the type of `state`."""
+    assert axis is not None
+    xp = library_of(x).xp
+    first = xp.reshape(state, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    with np.errstate(all="ignore"):
+        return xp.concat([first, xp.astype(x, state.dtype, copy=False)], axis=axis)
 
 
 @functools.lru_cache(maxsize=64)

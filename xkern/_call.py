@@ -44,6 +44,9 @@ class Cuts(NamedTuple):
     resumes: bool = False
     """Whether its one reduced or carried axis, the last of its one operand, can be cut by putting
     the result so far before the next range."""
+    final: tuple[int, int] | None = None
+    """A result without the carried axis, and the operand that takes it in the next range. Only
+    graphs cut by it."""
 
     def params(self, whole: FrozenMap[Any], later: bool, off_diagonal: bool) -> FrozenMap[Any]:
         """The params of one piece of a call."""

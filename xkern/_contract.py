@@ -148,7 +148,8 @@ Planner: TypeAlias = Callable[[Spec], Plan | ArrayPlan | Decline]
 class BlockCall(Protocol):
     """A call on lazy arrays, which a graph builder cuts into blocks. It can be pickled.
 
-    Axes carry labels, as in `einsum`. An operand's axis of length 1 broadcasts.
+    Axes carry labels, as in `einsum`. An operand's axis of length 1 broadcasts. A result that
+    lacks the carried label is that of the last block to run along it.
     """
 
     @property

@@ -94,6 +94,7 @@ class _Graph:
             for at, partials in self.partials(outer) if row <= column else ():
                 for number, labels in enumerate(call.results):
                     key = (names[number], *(at[label] for label in labels))
+                    # Of a result without the carried label, the last block's task remains.
                     layers[number][key] = Task(key, _apply, self.shared, "finish", partials, number)
                     if call.mirrored and row < column:
                         one, other = map(labels.index, call.mirrored)

@@ -1,5 +1,7 @@
 """Dask arrays give lazy results that meet the bounds of in-memory calls, however they are cut."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -79,11 +81,19 @@ CALLS = {
     "scan": (xkern.linear_scan, (GATE, X, X[:, 0]), {"axis": 1}),
     "reverse": (xkern.linear_scan, (0.5, X), {"axis": 1, "reverse": True, "semiring": "log"}),
     "rrnn": (xkern.rrnn, (X[..., :4],), {"axis": 1}),
+    "carried rrnn": (
+        xkern.rrnn,
+        (X[..., :4], X[0, 0, :2]),
+        {"axis": 1, "epsilon": 0.5, "reverse": True, "semiring": "log"},
+    ),
     "map": (subtract, (X, GATE), {}),
     "gufunc": (dot_and_sum, (X, Y[:30]), {}),
     "tree": (add.reduce, (X,), {"axis": (0, 1), "initial": 7.0, "keepdims": True}),
     "total": (add.reduce, (np.arange(1000),), {}),
     "left fold": (subtract.reduce, (X,), {"axis": 1}),
+    "started fold": (subtract.reduce, (X,), {"axis": 1, "initial": 7.0, "keepdims": True}),
+    "widened fold": (subtract.reduce, ((50 * X).astype(np.int8),), {"axis": 1, "dtype": int}),
+    "narrowed": (add.accumulate, (9 * Y[:, 0],), {"dtype": np.int8}),
     "accumulate": (subtract.accumulate, (X,), {"axis": 1}),
     "outer": (add.outer, (W, Y[0]), {}),
 }
@@ -113,6 +123,38 @@ def test_a_kernel_matrix_is_exactly_symmetric():
 def test_a_half_precision_scan_keeps_its_state_between_chunks():
     x = da.full(4000, 1 / 8, dtype=np.float16, chunks=3)[:4000].rechunk(250)
     assert xkern.linear_scan(1.0, x, 2048.0).compute()[-1] == 2548
+
+
+def test_half_precision_is_rounded_once_in_every_chain():
+    x = np.full(4000, 1 / 8, np.float16)
+    x[0] = 2048
+    lazy, u = da.from_array(x, 50), da.from_array(np.stack([x, x**0], 1), (50, 1))
+    assert subtract.reduce(lazy).compute() == np.float16(2048 - 3999 / 8)
+    assert add.accumulate(lazy).compute()[-1] == np.float16(2048 + 3999 / 8)
+    assert xkern.rrnn(u, axis=0)[1].compute() == np.float16(2048 + 3999 / 8)
+
+
+@pytest.mark.parametrize(
+    ("operation", "expected"),
+    [
+        (lambda x: xkern.rrnn(x, axis=0)[0][-1], 2**22),
+        (lambda x: xkern.rrnn(x, axis=0, reverse=True)[1], 2**22),
+        (subtract.reduce, 2 - 2**22),
+        (lambda x: subtract.accumulate(x)[-1], 2 - 2**22),
+    ],
+    ids=["rrnn", "last", "left fold", "accumulate"],
+)
+def test_a_chain_holds_a_few_chunks_at_once(operation, expected):
+    x = da.ones((2**22, 2), chunks=(2**16, 2)).map_blocks(np.copy)
+    lazy = operation(x)
+    assert len(lazy.dask) - len(x.dask) <= 3 * 64 + 3
+    lazy.compute(scheduler="synchronous")
+    tracemalloc.start()
+    try:
+        assert (lazy.compute(scheduler="synchronous") == expected).all()
+        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 8
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_batch_of_transport_problems_is_solved_chunk_by_chunk():

@@ -63,5 +63,6 @@ RRNN = Primitive(
     operand_axes=(_PACKED, _STATE, _BATCH),
     result_axes=(_LEVELS, _STATE),
     compose=_by_scans,
+    cuts=lambda params: Cuts(final=(1, 1), reverse=params["reverse"]),
     derivative=FirstDerivative(RRNN_BACKWARD),
 )
