@@ -26,7 +26,7 @@ from xkern_numba_cpu._pair_call import (
     matrix_of,
 )
 from xkern_numba_cpu._pair_columns import close_block, open_block
-from xkern_numba_cpu._pair_tiles import blocks, run_stages, settle, write_rows
+from xkern_numba_cpu._pair_tiles import blocks, carry, open_tile, run_stages, settle, write_rows
 from xkern_numba_cpu._pool import Task, data_address, task
 from xkern_numba_cpu._simd import (
     first_lanes,
@@ -111,22 +111,11 @@ def _run_band(a: Area, record: Any, g: Any, own: Any, number: Any, start: Any, s
     with when(_has_errors(a, number)):
         fill(band.errors, a.k * a.segment, 0)
     for tile in span(number, a.tiles, a.bands):
-        row_count = minimum(a.i - tile * a.rows, a.rows)
-        a.set(first_row=tile * a.rows, row_count=row_count)
-        padded = (row_count + a.pitch - 1) // a.pitch * a.pitch
-        length = a.rows * a.outputs
-        total = pointer(a.p.scratch + a.carried_at, a.dtype) + (own * a.tiles + tile) * 2 * length
-        carried = ((a.total, total), (a.error, total + length))
-        fill(a.partial, padded * a.outputs, 0)
-        for sums, kept in carried:
-            with either(start == 0) as (opening, later):
-                with opening:
-                    fill(sums, padded * a.outputs, 0)
-                with later:
-                    _copy(kept, sums, padded * a.outputs)
+        slot = own * a.tiles + tile
+        padded = open_tile(a, tile, slot, start > 0)
         for point in blocks(a, g, start, stop, padded):
             open_block(a)
-            failures.value |= run_stages(a, record, 0, padded)
+            failures.value |= run_stages(a, record, g, 0, padded)
             at = (point - start) * a.k
             close_block(a, tile != number, band.moments + at, band.errors + at, band.squares)
         with either(stop == a.j) as (closing, earlier):
@@ -136,14 +125,8 @@ def _run_band(a: Area, record: Any, g: Any, own: Any, number: Any, start: Any, s
                 with when(expansion):
                     _add_squares_of_rows(a, band.squares)
             with earlier:
-                for sums, kept in carried:
-                    _copy(sums, kept, padded * a.outputs)
+                carry(a, slot, padded)
     return failures.value
-
-
-def _copy(source: Any, target: Any, count: Any) -> None:
-    for at in span(0, count, lanes(source)):
-        store(target, at, load(source, at))
 
 
 def _add_squares_of_rows(a: Area, squares: Any) -> None:

@@ -1,8 +1,8 @@
 """The record that describes a pair primitive to its kernels, and a worker's memory.
 
 An *item* is a tile of the rows of X against a segment of the rows of Y. The tile is packed once,
-as *panels* of `pitch` points that lie along the lanes of vectors. Y streams past in *blocks* of
-`BLOCK` points, whose coordinates are broadcast. For each panel and block, three stages fill and
+as *panels* of `pitch` points that lie along the lanes of vectors. Y streams past in *blocks* of up
+to `BLOCK` points, whose coordinates are broadcast. For each panel and block, three stages fill and
 consume buffers that stay in the first-level cache:
 
     scores     s for each pair
@@ -33,6 +33,7 @@ ARRAYS = 13
 MATRIX, MATMUL, LOG, MOMENT, GRADIENT = range(5)
 DIFFERENCES, EXPANSION, DOT = range(3)
 DENSE = -1
+UNPACKED, WANTED, PACKED = range(3)
 
 BUFFERS = (
     "state",  # the fields of `STATE`
@@ -71,10 +72,13 @@ BUFFERS = (
 )
 INTEGER_BUFFERS = BUFFERS[:3]
 STATE = (
+    "problem",
+    "direct_rows",  # those of the tile that a stage writes to the matrix
     "first_row",
     "row_count",
     "first_point",
     "count",
+    "originals",  # whether the expansion has packed the original coordinates too, or wants to
     "moderate",  # whether every sigma is so near 1 that scaling can wait until after a sum
     "uniform",  # whether, moreover, they are equal
     "bounded",  # whether no s of the panel and the block is huge, so no difference is infinite
@@ -87,6 +91,7 @@ _SIZES = (
     "symmetric",
     "degree",
     "paired",  # the features that the expansion takes in fours, two of them paired; or 0
+    "squared",  # whether it is a second moment, which always takes differences
     "sharp",  # whether the profile can tell a tiny or huge s from 0 or infinity
     "i",
     "j",
@@ -99,6 +104,7 @@ _SIZES = (
     "tiles",
     "rows",  # the most in a tile, a multiple of `pitch`
     "pitch",
+    "block",  # the most points in one
     "segments",
     "segment",  # its length
     "k_pitch",
@@ -106,13 +112,13 @@ _SIZES = (
     "outputs",  # the sums kept for each row
     "worker_bytes",
     "stored_at",  # where in scratch the sums of segments or bands wait
-    "carried_at",  # and those of rows, between the steps of a gradient
+    "carried_at",  # and those of rows, between steps
 )
 
 Call = Parameters(
     addresses=(int, ARRAYS + 1),  # the operands and results, then zeros
     scratch=int,
-    step=(int, 3),  # of a gradient: its first problem, their number, and its first point of Y
+    step=(int, 3),  # the part of the work that this run does; each task says how
     matrices=(int, (ARRAYS, 5)),  # as `matrix_of` reads them; the lines are points
     stages=(int, 3),
     buffers=(int, len(BUFFERS)),  # offsets in bytes

@@ -14,7 +14,7 @@ from typing import Any
 
 from xkern_numba_cpu._math import format_of
 from xkern_numba_cpu._pair_blocks import accumulate, fill, panel_lanes, product, set_bits
-from xkern_numba_cpu._pair_call import DENSE, MATMUL, MATRIX, Area, stage
+from xkern_numba_cpu._pair_call import DENSE, MATMUL, RESULT, Area, matrix_of, stage
 from xkern_numba_cpu._pair_profiles import largest_s
 from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
@@ -24,6 +24,8 @@ from xkern_numba_cpu._simd import (
     load,
     maximum,
     minimum,
+    pointer,
+    prefetch,
     select,
     splat,
     store,
@@ -34,16 +36,27 @@ from xkern_numba_cpu._trace import Variable, either, span, when
 
 @functools.cache
 def consumer(kind: int, dtype: Any, dot: bool = False, power: int = 1) -> Task:
-    if kind in (MATRIX, MATMUL):
-        return stage(_keep if kind == MATRIX else _multiply, dtype)
-    return stage(_moment, dtype, dot, power)
+    return stage(_multiply, dtype) if kind == MATMUL else stage(_moment, dtype, dot, power)
 
 
-def _keep(a: Area, first: Any) -> None:
+@functools.cache
+def keeper(dtype: Any, linear: bool) -> Task:
+    """The consumer of a matrix. With `linear` it takes the scores, and so needs no profile."""
+    return stage(_keep, dtype, linear)
+
+
+def _keep(a: Area, first: Any, linear: bool) -> None:
+    """Whole panels go straight to a result that takes them as they are, and others wait."""
+    result, count = matrix_of(a.p, RESULT, a.problem), a.count
+    values, direct = a.scores if linear else a.values, first + a.pitch <= a.direct_rows
+    start = pointer(result.address, a.dtype) + a.first_point * result.stride + a.first_row
+    target = select(direct, start, a.finished) + first
+    pitch = select(direct, result.stride, a.rows)
     for across in panel_lanes(a.pitch, a.dtype):
-        for j in span(0, a.count):
+        for j in span(0, count):
             for at in across:
-                store(a.finished, j * a.rows + first + at, load(a.values, j * across.stop + at))
+                store(target, j * pitch + at, load(values, j * across.stop + at))
+            prefetch(target, j * pitch + 3 * across.stop - 1)
 
 
 def _multiply(a: Area, first: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from numba.core import types
 
-from xkern_numba_cpu._access import read_row, row
+from xkern_numba_cpu._access import CODES, read_row
 from xkern_numba_cpu._math import format_of
 from xkern_numba_cpu._pair_blocks import copy_transposed, fill
 from xkern_numba_cpu._pair_call import (
@@ -16,7 +16,11 @@ from xkern_numba_cpu._pair_call import (
     DOT,
     EXPANSION,
     GAMMA,
+    GRADIENT,
+    PACKED,
     SIGMA,
+    UNPACKED,
+    WANTED,
     Area,
     C,
     D,
@@ -37,14 +41,18 @@ from xkern_numba_cpu._simd import (
     load,
     maximum,
     minimum,
+    pointer,
     reduce_sum,
     select,
     splat,
+    stack,
     store,
     vectors,
 )
 from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, when
 
+STAGED = 272
+"""The columns of a panel that are transposed at once, within the first-level cache."""
 _CENTRE_SAMPLE = 16
 _MODERATE = 2.0**16
 
@@ -55,9 +63,24 @@ def _read_rows(source: Matrix, first: Any, lines: Any, count: Any, target: Any, 
     address, code, line_stride, stride = source
     stride = select(count == 1, line_stride, stride)
     joined = (pitch == count) & (line_stride == count * stride)
-    for line in span(0, select(joined, 1, lines)):
-        length = select(joined, lines * count, count)
-        read_row(address, code, (first + line) * line_stride, stride, length, target + line * pitch)
+    width = lanes(target)
+    with either((abs(line_stride) < abs(stride)) & (minimum(lines, count) >= width)) as (
+        down,
+        along,
+    ):
+        with down:
+            columns = stack(width * BLOCK, target)
+            for k in span(0, count, width):
+                for line in span(0, lines, BLOCK):
+                    some, length = minimum(count - k, width), minimum(lines - line, BLOCK)
+                    for n in span(0, some):
+                        index = (first + line) * line_stride + (k + n) * stride
+                        read_row(address, code, index, line_stride, length, columns + n * BLOCK)
+                    copy_transposed(columns, BLOCK, some, length, target + line * pitch + k, pitch)
+        with along:
+            for line in span(0, select(joined, 1, lines)):
+                index, length = (first + line) * line_stride, select(joined, lines * count, count)
+                read_row(address, code, index, stride, length, target + line * pitch)
 
 
 @outlined
@@ -76,10 +99,12 @@ def _read_panels(
                     start = index + k * stride
                     read_row(address, code, start, line_stride, lines, panel + k * pitch)
             with along:
-                for line in span(0, lines):
-                    start = index + line * line_stride
-                    read_row(address, code, start, stride, count, staging + line * count)
-                copy_transposed(staging, count, lines, count, panel, pitch)
+                for k in span(0, count, STAGED):
+                    length = minimum(count - k, STAGED)
+                    for line in span(0, lines):
+                        start = index + line * line_stride + k * stride
+                        read_row(address, code, start, stride, length, staging + line * length)
+                    copy_transposed(staging, length, lines, length, panel + k * pitch, pitch)
         with when(lines < pitch):
             for k in span(0, count * pitch, pitch):
                 for line in span(lines, pitch):
@@ -94,7 +119,9 @@ def pack_tile(a: Area, g: Any) -> None:
     """The parameters of problem `g`, and all that belongs to the tile's rows."""
     p = a.p
     x, weights = matrix_of(p, X, g), matrix_of(p, G, g)
-    _pack_rows(a, x, 0, a.k, a.x_panels)
+    expansion = a.method == EXPANSION
+    a.set(originals=select(expansion, select(a.squared != 0, WANTED, UNPACKED), PACKED))
+    _pack_rows(a, x, 0, a.k, select(expansion, a.x_centred, a.x_panels))
     pack_row_offsets(a, g)
     with when(weights.address != 0):
         _pack_rows(a, weights, 0, a.t, a.g_panels)
@@ -105,10 +132,18 @@ def pack_tile(a: Area, g: Any) -> None:
                 _read_rows(matrix_of(p, which, g), 0, 1, 1, a.numbers + at, 1)
         with distance:
             _invert_sigma(a, g)
-    with when(a.method == EXPANSION):
+    with when(expansion):
         _choose_centre(a, g)
-        _read_rows(x, a.first_row, a.row_count, a.k, a.x_rows, a.k_pitch)
         _centre_tile(a)
+
+
+def pack_originals(a: Area, g: Any) -> None:
+    """What repairs need of the tile and the block. From now on, every block brings its own."""
+    x, y = matrix_of(a.p, X, g), matrix_of(a.p, Y, g)
+    _pack_rows(a, x, 0, a.k, a.x_panels)
+    _read_rows(x, a.first_row, a.row_count, a.k, a.x_rows, a.k_pitch)
+    _read_rows(y, a.first_point, a.count, a.k, a.y_rows, a.k_pitch)
+    a.set(originals=PACKED)
 
 
 def pack_row_offsets(a: Area, g: Any) -> None:
@@ -155,7 +190,7 @@ def _centre_tile(a: Area) -> None:
     width, tiny = lanes(a.dtype), format_of(a.dtype).tiny
     for at in span(0, (a.row_count + a.pitch - 1) // a.pitch * a.pitch, width):
         start = at // a.pitch * a.pitch * a.k + at % a.pitch
-        source, target = a.x_panels + start, a.x_centred + start
+        source = target = a.x_centred + start
         norm, surplus = Variable(splat(0, source)), Variable(splat(0, source))
         for run in span(0, a.k, 32):
             part = Variable(splat(0, source))
@@ -184,23 +219,26 @@ def pack_block(a: Area, g: Any) -> None:
         _read_rows(v, first, count, a.t, a.v_rows, a.t_pitch)
     with when(w.address != 0):
         _pack_rows(a, w, first, count, a.w_panels)
-    with either(a.method == EXPANSION) as (expansion, plain):
-        with expansion:
-            a.y_slack[BLOCK] = math.inf
-            for j in span(0, count):
-                index, copy = (first + j) * y.line_stride, a.y_rows + j * a.k_pitch
-                _centre_point(a, j, row(y.address, y.code, index, y.stride, a.k, copy))
-                a.y_slack[BLOCK] = minimum(a.y_slack[j], a.y_slack[BLOCK])
-        with plain:
-            _read_rows(y, first, count, a.k, a.y_rows, a.k_pitch)
+    # The gradient transposes the originals of every block.
+    kept = (a.originals == PACKED) | (a.kind == GRADIENT)
+    in_place = ~kept & (y.code == CODES[a.dtype.name]) & (y.stride == 1)
+    copy = select(kept, a.y_rows, a.y_centred)
+    with when(~in_place):
+        _read_rows(y, first, count, a.k, copy, a.k_pitch)
+    with when(a.method == EXPANSION):
+        source = select(in_place, pointer(y.address, copy) + first * y.line_stride, copy)
+        pitch = select(in_place, y.line_stride, a.k_pitch)
+        a.y_slack[BLOCK] = math.inf
+        for j in span(0, count):
+            _centre_point(a, j, source + j * pitch)
+            a.y_slack[BLOCK] = minimum(a.y_slack[j], a.y_slack[BLOCK])
 
 
 def _centre_point(a: Area, j: Any, source: Any) -> None:
-    copy, target = a.y_rows + j * a.k_pitch, a.y_centred + j * a.k_pitch
+    target = a.y_centred + j * a.k_pitch
     total = Variable(splat(0, source))
     for k, rest in vectors(a.k, source):
-        store(copy, k, point := load(source, k, rest))
-        y = (load(a.centre, k, rest) - point) * load(a.inverse, k, rest)
+        y = (load(a.centre, k, rest) - load(source, k, rest)) * load(a.inverse, k, rest)
         store(target, k, y)
         total.value = fma(y, y, total.value)
     norm, norms = reduce_sum(total.value), a.y_norms + 2 * j

@@ -19,7 +19,7 @@ from xkern.plugin import Decline, Plan, Spec
 from xkern_numba_cpu import _pair_call as pair
 from xkern_numba_cpu._pair_call import BLOCK, BLOCKS_PER_FLUSH, Call
 from xkern_numba_cpu._pair_columns import both_moments
-from xkern_numba_cpu._pair_consumers import consumer
+from xkern_numba_cpu._pair_consumers import consumer, keeper
 from xkern_numba_cpu._pair_problem import Problem, describe
 from xkern_numba_cpu._pair_profiles import log_sums, profile, user_profile, weighted_sums
 from xkern_numba_cpu._pair_scores import scores
@@ -29,11 +29,13 @@ from xkern_numba_cpu._rounding import ceil_div, round_up
 
 _S0 = {"gaussian": 8.0, "matern32": 2.0, "matern52": 2.0}
 _TILE_ROWS = 768
-WORKER_BYTES = 8 << 20
+_GROUP = BLOCK * BLOCKS_PER_FLUSH
+WORKER_BYTES = 16 << 20
 _STORED_BYTES = 4 << 20
 _ITEMS_WANTED = 64
 # Costs are in operations on one vector, about half a cycle each.
 TASK_COST = 100_000
+_STEP_COST = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,10 @@ class Tiling:
             return 0
         return self.items * self.rows * (problem.outputs + 1) * problem.itemsize
 
+    @property
+    def carried_bytes(self) -> int:
+        return self.rows * (2 * self.problem.outputs + 1) * self.problem.itemsize
+
     def with_tiles(self, tiles: int) -> Tiling:
         rows = round_up(ceil_div(self.problem.i, tiles), self.problem.pitch)
         return dataclasses.replace(self, rows=rows)
@@ -77,14 +83,13 @@ class Tiling:
 
 def _segment(problem: Problem, budget: float) -> int:
     """A length along j that gives enough items where X has few points."""
-    unit = BLOCK * BLOCKS_PER_FLUSH
     if problem.kind == pair.MATRIX:
-        return 4 * unit
+        return 4 * _GROUP
     wanted = ceil_div(_ITEMS_WANTED, problem.g * ceil_div(problem.i, _TILE_ROWS))
     rows = 2 * round_up(problem.i, problem.pitch)
     each = problem.g * rows * (problem.outputs + 1) * problem.itemsize
-    segments = min(wanted, problem.j // (2 * unit), int(min(_STORED_BYTES, budget / 4)) // each)
-    return round_up(ceil_div(problem.j, max(segments, 1)), unit)
+    segments = min(wanted, problem.j // (2 * _GROUP), int(min(_STORED_BYTES, budget / 4)) // each)
+    return round_up(ceil_div(problem.j, max(segments, 1)), _GROUP)
 
 
 def _tiling(problem: Problem, threads: int, budget: float) -> Tiling:
@@ -115,6 +120,8 @@ def _stages(spec: Spec, problem: Problem, dtype: Any) -> list[Task]:
     params, first = spec.params, scores(problem.method, dtype, problem.paired > 0)
     if problem.kind == pair.LOG:
         return [first, log_sums(params["profile"], dtype)]
+    if problem.kind == pair.MATRIX and params["degree"] == 1:
+        return [first, keeper(dtype, True)]
     moment = problem.kind >= pair.MOMENT
     if params["profile"] == "user":
         second = user_profile(params["function"], dtype)
@@ -122,6 +129,8 @@ def _stages(spec: Spec, problem: Problem, dtype: Any) -> list[Task]:
         return [first, weighted_sums(params["profile"], dtype)]
     else:
         second = profile(params["profile"], moment, _has_offsets(spec), dtype)
+    if problem.kind == pair.MATRIX:
+        return [first, second, keeper(dtype, False)]
     if problem.kind == pair.GRADIENT:
         return [first, second, both_moments(dtype)]
     settings = (problem.method == pair.DOT, params["power"]) if moment else ()
@@ -148,16 +157,14 @@ class Launcher:
         )
 
     def bind(self, items_per_task: int, **sizes: int) -> Callable[..., None]:
-        """A function of the addresses, the scratch, the number of items and a gradient's step."""
+        """A function of the addresses, the scratch, the number of items and the step."""
         spec, task, threads = self.spec, self.task, self.threads
         zeros = (0,) * (pair.ARRAYS + 1 - len(spec.operands) - len(spec.results))
         sizes = {"items": 0, "bands": 0, "carried_at": 0, "items_per_task": items_per_task, **sizes}
         # Compiling waits for the first run, so that `explain` compiles nothing.
         packer = functools.cache(lambda: Call.bind(**self._fields(), **sizes))
 
-        def launch(
-            addresses: Sequence[int], scratch: int, items: int, step: Sequence[int] = (0, 0, 0)
-        ) -> None:
+        def launch(addresses: Sequence[int], scratch: int, items: int, step: Sequence[int]) -> None:
             record = packer()(*addresses, *zeros, scratch, *step)
             if run(task, record, ceil_div(items, items_per_task), threads):
                 raise RuntimeError(
@@ -174,13 +181,14 @@ class Launcher:
         own = "matrices", "kind", "method", "paired", "i", "j", "k", "t", "pitch", "k_pitch"
         shared = "tiles", "rows", "segments", "segment", "worker_bytes"
         return {
-            **{field: getattr(problem, field) for field in (*own, "outputs")},
+            **{field: getattr(problem, field) for field in (*own, "block", "outputs")},
             **{field: getattr(tiling, field) for field in shared},
             "stages": [*(stage.address for stage in self.stages), 0][:3],
             "buffers": problem.buffers(tiling.rows)[:-1],
             "s0": math.inf if lenient else _S0.get(name, 0.0),
             "symmetric": spec.params.get("symmetric", False),
             "degree": spec.params["degree"],
+            "squared": spec.params.get("power") == 2,
             "sharp": not smooth,
             "t_pitch": problem.padded(problem.t),
             "stored_at": self.threads * tiling.worker_bytes,
@@ -201,12 +209,22 @@ def plan(spec: Spec) -> Plan | Decline:
     threads = max(1, int(min(spec.threads, items // per_task, affordable)))
     merges = problem.g * tiling.tiles * bool(tiling.stored_bytes)
     launcher = Launcher(spec, tiling, worker(getattr(np, spec.working)), threads)
-    compute = launcher.bind(per_task, merging=False, items=items)
+    scratch_bytes, segment = threads * tiling.worker_bytes + tiling.stored_bytes, tiling.segment
+    compute = launcher.bind(per_task, merging=False, items=items, carried_at=scratch_bytes)
     merge = launcher.bind(1, merging=True, items=merges)
+    length = round_up(ceil_div(segment, ceil_div(tiling.item_cost, _STEP_COST)), _GROUP)
+    together = min(2 * threads, items)
+    if length < segment and scratch_bytes + together * tiling.carried_bytes <= budget:
+        scratch_bytes += together * tiling.carried_bytes
+    else:
+        length, together = segment, items
 
     def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        compute(addresses, scratch, items)
+        for first in range(0, items, together):
+            for low in range(0, segment, length):
+                step = first, low, min(low + length, segment)
+                compute(addresses, scratch, min(items - first, together), step)
         if merges:
-            merge(addresses, scratch, merges)
+            merge(addresses, scratch, merges, (0, 0, segment))
 
-    return Plan(launch, threads * tiling.worker_bytes + tiling.stored_bytes, str(launcher))
+    return Plan(launch, scratch_bytes, str(launcher))

@@ -16,6 +16,7 @@ from xkern_numba_cpu._simd import SEPARATE_ADDERS, VECTOR_BYTES
 _MOST_FEATURES_BY_DIFFERENCES = 16
 _ABSENT = pair.ARRAYS
 _LINE = 64
+_BLOCK_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,14 @@ class Problem:
     @property
     def pitch(self) -> int:
         return self.lanes * (1 if self.i <= (VECTORS - 1) * self.lanes else VECTORS)
+
+    @property
+    def block(self) -> int:
+        """Fewer points, where many features would push them out of the second-level cache."""
+        if self.kind >= pair.MOMENT:
+            return BLOCK
+        unit = 20 if self.paired else 24
+        return min(max(_BLOCK_BYTES // (unit * self.k * self.itemsize), 1) * unit, BLOCK)
 
     @property
     def outputs(self) -> int:
@@ -69,7 +78,7 @@ class Problem:
 
     def buffers(self, rows: int) -> list[int]:
         """The offset of each of a worker's buffers, and their end."""
-        k, t, k_pitch, block = self.k, self.t, self.k_pitch, min(BLOCK, self.j)
+        k, t, k_pitch, block = self.k, self.t, self.k_pitch, min(self.block, self.j)
         moment, matrix = self.kind >= pair.MOMENT, self.kind == pair.MATRIX
         both = self.kind == pair.GRADIENT
         columns = round_up(block, 4 * self.lanes if both else 4)

@@ -130,6 +130,10 @@ def _of_distance(name: str, slope: bool, s: Any, offset: Any) -> Any:
     if name not in ("gaussian", "laplacian"):
         s = minimum(largest_s(s), s)
     r, rate = (sqrt(s), _RATES[name]) if name in _RATES else (s, 0.5)
+    if name == "matern52" and not slope and element(s).bitwidth == 64:
+        # The polynomial lifts an exponential that would underflow well into the normal range.
+        mantissa, power = exp2_factors(fma(r, -rate * LOG2E, 8))
+        return mantissa * power * (fma(s, 5 / 3, fma(r, rate, 1)) * 2.0**-8)
     if offset is None:
         mantissa, power = exp2_factors(r * (-rate * LOG2E))
         exponential = mantissa * power

@@ -28,7 +28,7 @@ from xkern_numba_cpu._pair_blocks import (
     run_sums,
     set_bits,
 )
-from xkern_numba_cpu._pair_call import BLOCK, DENSE, DOT, EXPANSION, Area, stage
+from xkern_numba_cpu._pair_call import BLOCK, DENSE, DOT, EXPANSION, PACKED, WANTED, Area, stage
 from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     all_lanes,
@@ -62,8 +62,9 @@ def _dot(a: Area, first: Any) -> None:
     x = a.x_panels + first * a.k
     product(a.y_rows, (a.k_pitch, 1), a.count, a.k, x, a.pitch, a.scores, False)
     gamma, beta = a.numbers[0], a.numbers[1]
-    for at in span(0, a.count * a.pitch, lanes(x)):
-        store(a.scores, at, fma(load(a.scores, at), gamma, beta))
+    with when((gamma != 1) | (beta != 0)):
+        for at in span(0, a.count * a.pitch, lanes(x)):
+            store(a.scores, at, fma(load(a.scores, at), gamma, beta))
 
 
 def _differences(a: Area, first: Any) -> None:
@@ -102,11 +103,14 @@ def _expansion(a: Area, first: Any, paired: bool) -> None:
         with when(~passed.value):
             dense.value = _flag(a, first) * _REPAIR_COST > count * a.pitch
             a.skipping[panel] = dense.value
-            with when(~dense.value):
+            with when(~dense.value & (a.originals == PACKED)):
                 for j in span(0, count):
                     for lane in set_bits(a.flags[j]):
                         a.scores[j * a.pitch + lane] = _pair(a, first + lane, j)
-    with when(dense.value):
+    with when((a.originals != PACKED) & (dense.value | (a.repaired != 0))):
+        # The caller packs them, and calls again.
+        a.set(originals=WANTED)
+    with when(dense.value & (a.originals == PACKED)):
         _differences(a, first)
 
 

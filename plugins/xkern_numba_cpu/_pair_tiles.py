@@ -8,7 +8,7 @@ from typing import Any
 
 from numba.core import types
 
-from xkern_numba_cpu._access import write_row
+from xkern_numba_cpu._access import CODES, write_row
 from xkern_numba_cpu._math import LN2, exp2_factors, format_of, log
 from xkern_numba_cpu._pair_blocks import add_exactly, copy_transposed, fill, settled
 from xkern_numba_cpu._pair_call import (
@@ -20,12 +20,13 @@ from xkern_numba_cpu._pair_call import (
     MOMENT,
     RESULT,
     SECOND_RESULT,
+    WANTED,
     Area,
     Call,
     matrix_of,
 )
 from xkern_numba_cpu._pair_consumers import add_expanded_part
-from xkern_numba_cpu._pair_packing import pack_block, pack_row_offsets, pack_tile
+from xkern_numba_cpu._pair_packing import pack_block, pack_originals, pack_row_offsets, pack_tile
 from xkern_numba_cpu._pair_profiles import raise_top
 from xkern_numba_cpu._panels import Matrix
 from xkern_numba_cpu._pool import Task, data_address, invoke, task
@@ -48,6 +49,8 @@ def worker(dtype: Any) -> Task:
     """The task that runs items. It returns whether a user's function raised.
 
     Where Y is cut into segments, a second run with `merging` set joins them, a tile to an item.
+    So that Ctrl-C is heard, long items run a few at a time and in *steps*: the first item, and a
+    range of each one's segment. Steps change no bit.
     """
 
     @task(Call)
@@ -63,39 +66,79 @@ def _run_items(p: Any, record: Any, index: Any, thread: Any, like: Any) -> Any:
     failures = Variable(cast(0, types.int64))
     merging, cut = a.merging != 0, (a.kind != MATRIX) & (a.segments > 1)
     per_tile = select(merging, 1, a.segments)
-    for item in span(index * a.items_per_task, minimum((index + 1) * a.items_per_task, a.items)):
+    first_item, low, high = (p.step[n] for n in range(3))
+    last = minimum((index + 1) * a.items_per_task, a.items - first_item)
+    for own in span(index * a.items_per_task, last):
+        item = first_item + own
         tile, segment = item // per_tile, item % per_tile
-        g, first_row = tile // a.tiles, tile % a.tiles * a.rows
-        row_count = minimum(a.i - first_row, a.rows)
-        a.set(first_row=first_row, row_count=row_count)
-        padded = (row_count + a.pitch - 1) // a.pitch * a.pitch
-        for sums in (a.partial, a.total, a.error):
-            fill(sums, padded * a.outputs, 0)
-        fill(a.tops, padded, -(2.0 ** format_of(like).bias))
+        padded = open_tile(a, tile % a.tiles, own, low > 0)
         with either(merging) as (merge, compute):
             with merge:
                 for stored in span(tile * a.segments, (tile + 1) * a.segments):
                     _take_segment(a, stored, padded)
             with compute:
-                failures.value |= _run_segment(a, record, g, segment, padded)
-        settle(a, padded)
-        with either(cut & ~merging) as (wait, write):
-            with wait:
-                _store_segment(a, item, padded)
-            with write:
-                _write_sums(a, g)
+                start = segment * a.segment
+                g = tile // a.tiles
+                failures.value |= _run_segment(a, record, g, start + low, start + high, padded)
+        with either(high < a.segment) as (unfinished, finished):
+            with unfinished:
+                carry(a, own, padded)
+            with finished:
+                settle(a, padded)
+                with either(cut & ~merging) as (wait, write):
+                    with wait:
+                        _store_segment(a, item, padded)
+                    with write:
+                        _write_sums(a, tile // a.tiles)
     return failures.value != 0
 
 
-def _run_segment(a: Area, record: Any, g: Any, segment: Any, padded: Any) -> Any:
+def open_tile(a: Area, tile: Any, slot: Any, resuming: Any) -> Any:
+    """Clear a tile's sums, or take them from a slot of `carry`. Gives its rows, in whole panels."""
+    row_count = minimum(a.i - tile * a.rows, a.rows)
+    a.set(first_row=tile * a.rows, row_count=row_count)
+    padded = (row_count + a.pitch - 1) // a.pitch * a.pitch
+    for sums in (a.partial, a.total, a.error):
+        fill(sums, padded * a.outputs, 0)
+    fill(a.tops, padded, -(2.0 ** format_of(a.dtype).bias))
+    with when(resuming):
+        for sums, kept, count in _carried(a, slot, padded):
+            _copy(kept, sums, count)
+    return padded
+
+
+def carry(a: Area, slot: Any, padded: Any) -> None:
+    """Keep the tile's sums for the next step."""
+    for sums, kept, count in _carried(a, slot, padded):
+        _copy(sums, kept, count)
+
+
+def _carried(a: Area, slot: Any, padded: Any) -> list[tuple[Any, Any, Any]]:
+    length, count = a.rows * a.outputs, padded * a.outputs
+    kept = pointer(a.p.scratch + a.carried_at, a.dtype) + slot * (2 * length + a.rows)
+    return [
+        (a.total, kept, count),
+        (a.error, kept + length, count),
+        (a.tops, kept + 2 * length, padded),
+    ]
+
+
+def _copy(source: Any, target: Any, count: Any) -> None:
+    for at in span(0, count, lanes(source)):
+        store(target, at, load(source, at))
+
+
+def _run_segment(a: Area, record: Any, g: Any, start: Any, stop: Any, padded: Any) -> Any:
     failures = Variable(cast(0, types.int64))
     # A symmetric matrix is computed where j ≤ i.
     triangle, first_row = a.symmetric != 0, a.first_row
-    start = segment * a.segment
-    stop = minimum(start + a.segment, select(triangle, first_row + a.row_count, a.j))
+    stop = minimum(stop, select(triangle, first_row + a.row_count, a.j))
+    result = matrix_of(a.p, RESULT, g)
+    direct = ~triangle & (result.code == CODES[a.dtype.name]) & (result.line_stride == 1)
+    a.set(problem=g, direct_rows=select(direct, a.row_count // a.pitch * a.pitch, 0))
     for point in blocks(a, g, start, stop, padded):
         skipped = select(triangle, maximum(point - first_row, 0) // a.pitch * a.pitch, 0)
-        failures.value |= run_stages(a, record, skipped, padded)
+        failures.value |= run_stages(a, record, g, skipped, padded)
         with when(a.kind == MATRIX):
             _write_block(a, g)
     return failures.value
@@ -108,8 +151,9 @@ def blocks(a: Area, g: Any, start: Any, stop: Any, padded: Any) -> Iterator[Any]
     for group in span(start, stop, BLOCK * BLOCKS_PER_FLUSH):
         for panel in span(0, padded // a.pitch):
             a.skipping[panel] = 0
-        for point in span(group, minimum(group + BLOCK * BLOCKS_PER_FLUSH, stop), BLOCK):
-            a.set(first_point=point, count=minimum(stop - point, BLOCK))
+        end = minimum(group + BLOCK * BLOCKS_PER_FLUSH, stop)
+        for point in span(group, end, a.block):
+            a.set(first_point=point, count=minimum(end - point, a.block))
             pack_block(a, g)
             yield point
         with when((a.kind >= MOMENT) & (a.method == EXPANSION)):
@@ -117,11 +161,15 @@ def blocks(a: Area, g: Any, start: Any, stop: Any, padded: Any) -> Iterator[Any]
         _flush(a, padded)
 
 
-def run_stages(a: Area, record: Any, start: Any, stop: Any) -> Any:
+def run_stages(a: Area, record: Any, g: Any, start: Any, stop: Any) -> Any:
     """Put a range of the tile's rows through the stages. Gives 0 unless a function raised."""
     failures, stages = Variable(cast(0, types.int64)), [a.p.stages[n] for n in range(3)]
     for first in span(start, stop, a.pitch):
-        for function in stages:
+        invoke(stages[0], record, a.address, first)
+        with when(a.originals == WANTED, likely=False):
+            pack_originals(a, g)
+            invoke(stages[0], record, a.address, first)
+        for function in stages[1:]:
             with when(function != 0):
                 failures.value |= invoke(function, record, a.address, first)
     return failures.value
@@ -147,9 +195,8 @@ def _stored(a: Area, item: Any) -> tuple[Any, Any]:
 
 def _store_segment(a: Area, item: Any, padded: Any) -> None:
     tops, sums = _stored(a, item)
-    for source, target, count in ((a.tops, tops, padded), (a.total, sums, padded * a.outputs)):
-        for at in span(0, count, lanes(tops)):
-            store(target, at, load(source, at))
+    _copy(a.tops, tops, padded)
+    _copy(a.total, sums, padded * a.outputs)
 
 
 def _take_segment(a: Area, item: Any, padded: Any) -> None:
@@ -217,8 +264,8 @@ def _write_block(a: Area, g: Any) -> None:
     result, width = matrix_of(a.p, RESULT, g), lanes(a.dtype)
     first_row, row_count, point, count = a.first_row, a.row_count, a.first_point, a.count
     triangle = a.symmetric != 0
-    for j in span(0, count):
-        skipped = select(triangle, maximum(point + j - first_row, 0), 0)
+    for j in span(0, select(a.direct_rows < row_count, count, 0)):
+        skipped = select(triangle, maximum(point + j - first_row, 0), a.direct_rows)
         index = (first_row + skipped) * result.line_stride + (point + j) * result.stride
         line = a.finished + j * a.rows + skipped
         write_row(*result[:2], index, result.line_stride, row_count - skipped, line)

@@ -12,7 +12,7 @@ from support.processes import run_code
 from xkern._primitives.pairs import Profile
 from xkern.testing import Target
 from xkern.testing._pair_problems import make_problem
-from xkern_numba_cpu import _pair_problem, _simd
+from xkern_numba_cpu import _pair_plan, _pair_problem, _simd
 from xkern_numba_cpu._planners import pair_gradient
 
 GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
@@ -44,6 +44,27 @@ def test_a_gradient_in_many_steps_of_deep_bands(replanned, d, cloud):
         make_problem(rng, form, profile, (3, 150, 230, d, 2), cloud).verify(TARGET)
 
 
+@pytest.mark.parametrize("form", ["matmul", "log", "moment", "symmetric"])
+def test_steps_change_no_bit(replanned, form):
+    sizes = (2, 1100, 1100, 18, 1) if form == "symmetric" else (3, 40, 7000, 18, 2)
+    rng = np.random.default_rng(0)
+    problem = make_problem(rng, form, GAUSSIAN, sizes, "duplicates", offsets=form == "log")
+    whole = problem.solve(TARGET)
+    replanned.setattr("xkern._dispatch._runners", {})
+    replanned.setattr(_pair_plan, "_STEP_COST", 1000)
+    for got, wanted in zip(problem.solve(TARGET), whole, strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("form", ["matmul", "matrix", "symmetric"])
+@pytest.mark.parametrize("profile", [LAPLACIAN, Profile("polynomial", 1)], ids=lambda p: p.name)
+def test_short_blocks_of_transposed_points(form, profile):
+    rng = np.random.default_rng(0)
+    problem = make_problem(rng, form, profile, (1, 75, 1100, 901, 9), "duplicates")
+    operands = [z if z is None or z.ndim < 3 else z.mT.copy().mT for z in problem.operands]
+    dataclasses.replace(problem, operands=operands).verify_sample(TARGET, rng)
+
+
 def test_threads_change_no_bit_of_a_gradient():
     torch = pytest.importorskip("torch")
     generator = torch.Generator().manual_seed(0)
@@ -61,6 +82,16 @@ def test_threads_change_no_bit_of_a_gradient():
 def test_a_gradient_over_its_budget_is_composed():
     problem = make_problem(np.random.default_rng(0), "gradient 2", GAUSSIAN, (1, 200, 300, 20, 1))
     dataclasses.replace(problem, max_memory=100_000).verify(TARGET)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["matern32", "matern52"])
+def test_a_matern_kernel_where_its_exponential_underflows(name, dtype):
+    problem = make_problem(np.random.default_rng(0), "matrix", Profile(name), (1,) * 5, dtype=dtype)
+    edge = -np.log(np.finfo(dtype).tiny) + np.linspace(-3, 20, 100, dtype=dtype)
+    y = edge[None, :, None] / (3 if name == "matern32" else 5) ** 0.5
+    operands = [0 * y[:, :1], y, np.ones((1, 1), dtype), *problem.operands[3:]]
+    dataclasses.replace(problem, operands=operands).verify(TARGET)
 
 
 def test_a_processor_with_two_lanes():

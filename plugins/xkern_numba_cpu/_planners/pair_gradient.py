@@ -44,8 +44,7 @@ def plan(spec: Spec) -> Plan | Decline:
     band_bytes = band_length(problem.k, segment, problem.lanes) * problem.itemsize
     most_bands = min(max(_STEP_BYTES // band_bytes, _FEWEST_BANDS), _MOST_BANDS)
     tiling, bands = _tiling(problem, segment, most_bands)
-    carried_bytes = 2 * tiling.tiles * tiling.rows * problem.outputs * problem.itemsize
-    each = bands * band_bytes + carried_bytes * (tiling.segments > 1)
+    each = bands * band_bytes + tiling.tiles * tiling.carried_bytes * (tiling.segments > 1)
     together = min(max(_STEP_BYTES // each, ceil_div(_FEWEST_BANDS, bands)), problem.g)
     budget = math.inf if spec.max_memory is None else spec.max_memory
     if (least := together * each + tiling.worker_bytes) > budget:
