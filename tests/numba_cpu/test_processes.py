@@ -191,7 +191,7 @@ def test_ctrl_c_stops_a_long_call():
 
 @linux_only
 def test_ctrl_c_stops_every_kind_of_call():
-    """Each call would take hours. The signal comes once it has been seen in its kernels."""
+    """Each call would take many minutes. The signal comes once it has been seen in its kernels."""
     scenario("""
         signal.signal(signal.SIGINT, signal.default_int_handler)
         main = threading.get_ident()
@@ -216,6 +216,8 @@ def test_ctrl_c_stops_every_kind_of_call():
         for call in [
             lambda: xkern.kernel_matmul(K, points, points, points[:, 0]),
             lambda: xkern.sinkhorn(xkern.PointCloud(points, points), eps=1.0),
+            lambda: xkern.sinkhorn(a[:20, :20], eps=0.1, n_iter=2 * 10**9),
+            lambda: xkern.sinkhorn(a, c[:, :400], eps=0.1, rho=1.0, n_iter=10**9),
             lambda: add.reduce(ones(2**23, 2**23), axis=1, max_memory="1MiB"),
             lambda: slow(ones(len(out)), out=out),
         ]:
