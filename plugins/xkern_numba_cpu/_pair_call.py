@@ -30,7 +30,7 @@ BLOCKS_PER_FLUSH = 16
 
 X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W, RESULT, SECOND_RESULT, THIRD_RESULT = range(13)
 ARRAYS = 13
-MATRIX, MATMUL, LOG, MOMENT, GRADIENT = range(5)
+MATRIX, MATMUL, LOG, NORMAL, MOMENT, GRADIENT = range(6)
 DIFFERENCES, EXPANSION, DOT = range(3)
 DENSE = -1
 UNPACKED, WANTED, PACKED = range(3)
@@ -64,7 +64,7 @@ BUFFERS = (
     "y_expanded",
     "y_direct",
     "squares",
-    "finished",  # a block's rows of the matrix
+    "finished",  # a block's rows of the matrix, or all that a normal product keeps
     "partial",
     "total",
     "error",

@@ -36,7 +36,7 @@ from xkern_numba_cpu._trace import Variable, either, span, when
 
 @functools.cache
 def consumer(kind: int, dtype: Any, dot: bool = False, power: int = 1) -> Task:
-    return stage(_multiply, dtype) if kind == MATMUL else stage(_moment, dtype, dot, power)
+    return stage(multiply, dtype) if kind == MATMUL else stage(_moment, dtype, dot, power)
 
 
 @functools.cache
@@ -59,7 +59,7 @@ def _keep(a: Area, first: Any, linear: bool) -> None:
             prefetch(target, j * pitch + 3 * across.stop - 1)
 
 
-def _multiply(a: Area, first: Any) -> None:
+def multiply(a: Area, first: Any) -> None:
     sums = a.partial + first * a.outputs
     product(a.v_rows, (1, a.t_pitch), a.t, a.count, a.values, a.pitch, sums, True)
 

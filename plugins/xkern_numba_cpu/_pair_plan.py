@@ -20,6 +20,7 @@ from xkern_numba_cpu import _pair_call as pair
 from xkern_numba_cpu._pair_call import BLOCK, BLOCKS_PER_FLUSH, Call
 from xkern_numba_cpu._pair_columns import both_moments
 from xkern_numba_cpu._pair_consumers import consumer, keeper
+from xkern_numba_cpu._pair_normal import keep_and_multiply
 from xkern_numba_cpu._pair_problem import Problem, describe
 from xkern_numba_cpu._pair_profiles import log_sums, profile, user_profile, weighted_sums
 from xkern_numba_cpu._pair_scores import scores
@@ -35,7 +36,7 @@ _STORED_BYTES = 4 << 20
 _ITEMS_WANTED = 64
 # Costs are in operations on one vector, about half a cycle each.
 TASK_COST = 100_000
-_STEP_COST = 500_000_000
+STEP_COST = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,16 @@ class Tiling:
         return dataclasses.replace(self, rows=rows)
 
 
+def _fewest_tiles(problem: Problem) -> int:
+    """Rows with many sums, which are kept three times over, make tiles half as tall."""
+    return ceil_div(problem.i, _TILE_ROWS if problem.outputs <= 32 else _TILE_ROWS // 2)
+
+
 def _segment(problem: Problem, budget: float) -> int:
     """A length along j that gives enough items where X has few points."""
     if problem.kind == pair.MATRIX:
         return 4 * _GROUP
-    wanted = ceil_div(_ITEMS_WANTED, problem.g * ceil_div(problem.i, _TILE_ROWS))
+    wanted = ceil_div(_ITEMS_WANTED, problem.g * _fewest_tiles(problem))
     rows = 2 * round_up(problem.i, problem.pitch)
     each = problem.g * rows * (problem.outputs + 1) * problem.itemsize
     segments = min(wanted, problem.j // (2 * _GROUP), int(min(_STORED_BYTES, budget / 4)) // each)
@@ -95,7 +101,7 @@ def _segment(problem: Problem, budget: float) -> int:
 def _tiling(problem: Problem, threads: int, budget: float) -> Tiling:
     """The largest tiles that fit, cut further where that shortens the longest thread's work."""
     tiling = Tiling(problem, 0, _segment(problem, budget))
-    tiling = tiling.with_tiles(ceil_div(problem.i, _TILE_ROWS))
+    tiling = tiling.with_tiles(_fewest_tiles(problem))
     while tiling.rows > problem.pitch and tiling.worker_bytes > min(
         WORKER_BYTES, (budget - tiling.stored_bytes) / threads
     ):
@@ -131,6 +137,8 @@ def _stages(spec: Spec, problem: Problem, dtype: Any) -> list[Task]:
         second = profile(params["profile"], moment, _has_offsets(spec), dtype)
     if problem.kind == pair.MATRIX:
         return [first, second, keeper(dtype, False)]
+    if problem.kind == pair.NORMAL:
+        return [first, second, keep_and_multiply(dtype)]
     if problem.kind == pair.GRADIENT:
         return [first, second, both_moments(dtype)]
     settings = (problem.method == pair.DOT, params["power"]) if moment else ()
@@ -212,7 +220,7 @@ def plan(spec: Spec) -> Plan | Decline:
     scratch_bytes, segment = threads * tiling.worker_bytes + tiling.stored_bytes, tiling.segment
     compute = launcher.bind(per_task, merging=False, items=items, carried_at=scratch_bytes)
     merge = launcher.bind(1, merging=True, items=merges)
-    length = round_up(ceil_div(segment, ceil_div(tiling.item_cost, _STEP_COST)), _GROUP)
+    length = round_up(ceil_div(segment, ceil_div(tiling.item_cost, STEP_COST)), _GROUP)
     together = min(2 * threads, items)
     if length < segment and scratch_bytes + together * tiling.carried_bytes <= budget:
         scratch_bytes += together * tiling.carried_bytes

@@ -51,7 +51,7 @@ class Problem:
 
     @property
     def outputs(self) -> int:
-        return {pair.MATRIX: 0, pair.MATMUL: self.t, pair.LOG: 1}.get(self.kind, self.k + 2)
+        return self.k + 2 if self.kind >= pair.MOMENT else 1 if self.kind == pair.LOG else self.t
 
     @property
     def k_pitch(self) -> int:
@@ -80,7 +80,7 @@ class Problem:
         """The offset of each of a worker's buffers, and their end."""
         k, t, k_pitch, block = self.k, self.t, self.k_pitch, min(self.block, self.j)
         moment, matrix = self.kind >= pair.MOMENT, self.kind == pair.MATRIX
-        both = self.kind == pair.GRADIENT
+        both, normal = self.kind == pair.GRADIENT, self.kind == pair.NORMAL
         columns = round_up(block, 4 * self.lanes if both else 4)
         expansion = self.method == pair.EXPANSION
         dense = moment and t == 0
@@ -90,16 +90,20 @@ class Problem:
             "skipping": rows // self.pitch,
             "numbers": 2,
             "staging": self.pitch
-            * max(k_pitch, t * moment, BLOCK * (dense or matrix or self.outputs >= self.lanes)),
+            * max(
+                k_pitch,
+                t * (moment or normal),
+                BLOCK * (dense or matrix or self.outputs >= self.lanes),
+            ),
             "x_rows": rows * k_pitch * expansion,
             "x_panels": rows * k,
             "x_centred": rows * k * expansion,
-            "g_panels": rows * t * moment,
+            "g_panels": rows * t * (moment or normal),
             "w_panels": rows * block * dense,
             "y_rows": block * k_pitch,
             "y_centred": block * k_pitch * expansion,
             "v_rows": round_up(block, 4) * self.padded(t),
-            "finished": block * rows * matrix,
+            "finished": rows * (round_up(self.j, self.lanes) if normal else block * matrix),
             **dict.fromkeys(("inverse", "centre"), k),
             **dict.fromkeys(("x_norms", "x_limits", "d_offsets", "tops"), rows),
             "y_norms": 2 * BLOCK,
@@ -134,6 +138,8 @@ def describe(spec: Spec) -> Problem:
         if j > i if short else abs(j_stride) < abs(i_stride):
             i, j = j, i
             _exchange(matrices, pair.RESULT)
+    elif spec.primitive == "pair_normal":
+        kind = pair.NORMAL
     elif spec.primitive == "pair_gradient":
         # Only the rows are shared among threads.
         kind = pair.GRADIENT

@@ -13,7 +13,7 @@ from xkern._primitives.pairs import Profile
 from xkern.testing import Target
 from xkern.testing._pair_problems import make_problem
 from xkern_numba_cpu import _pair_plan, _pair_problem, _simd
-from xkern_numba_cpu._planners import pair_gradient
+from xkern_numba_cpu._planners import pair_gradient, pair_normal
 
 GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
 TARGET = Target("numba-cpu", "numpy", "cpu")
@@ -51,7 +51,7 @@ def test_steps_change_no_bit(replanned, form):
     problem = make_problem(rng, form, GAUSSIAN, sizes, "duplicates", offsets=form == "log")
     whole = problem.solve(TARGET)
     replanned.setattr("xkern._dispatch._runners", {})
-    replanned.setattr(_pair_plan, "_STEP_COST", 1000)
+    replanned.setattr(_pair_plan, "STEP_COST", 1000)
     for got, wanted in zip(problem.solve(TARGET), whole, strict=True):
         np.testing.assert_array_equal(got, wanted)
 
@@ -63,6 +63,19 @@ def test_short_blocks_of_transposed_points(form, profile):
     problem = make_problem(rng, form, profile, (1, 75, 1100, 901, 9), "duplicates")
     operands = [z if z is None or z.ndim < 3 else z.mT.copy().mT for z in problem.operands]
     dataclasses.replace(problem, operands=operands).verify_sample(TARGET, rng)
+
+
+def test_a_normal_product_in_many_steps_of_deep_bands(replanned):
+    replanned.setattr(pair_normal, "_pays", lambda _: True)
+    small = {"_FEWEST_ROWS": 16, "_KEPT_BYTES": 0, "_MOST_BANDS": 2, "STEP_COST": 1}
+    for name, value in {**small, "_STEP_BYTES": 80_000}.items():
+        replanned.setattr(pair_normal, name, value)
+    rng = np.random.default_rng(0)
+    make_problem(rng, "normal", GAUSSIAN, (3, 250, 1100, 2, 2)).verify(TARGET)
+
+
+def test_a_normal_product_with_many_vectors_is_composed():
+    make_problem(np.random.default_rng(0), "normal", GAUSSIAN, (2, 30, 50, 2, 40)).verify(TARGET)
 
 
 def test_threads_change_no_bit_of_a_gradient():

@@ -1,4 +1,4 @@
-"""`Kᵀ(K v + w)`, as two products."""
+"""`Kᵀ(K v + w)`, as two products or one fused primitive."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from xkern._ops.kernel_arguments import NO_OFFSETS, Shapes, gather_points, label
 from xkern._ops.shapes import broadcast_batches, cached_by_shape
 from xkern._options import Options
 from xkern._output import Output, deliver
-from xkern._primitives.pairs import Profile, matmul_call
+from xkern._primitives.pairs import PAIR_NORMAL, Profile, matmul_call
 from xkern._primitives.pairs_derivative import EXCHANGE
+from xkern._registry import registry
 from xkern._routing import local_budget
 
 _SURELY_FITS = 1 << 28
@@ -31,7 +32,29 @@ def normal_matmul(options: Options, k: Any, x: Any, y: Any, v: Any, w: Any, out:
     x, y, *parameters, v, w = args.arrays
     if v is None:
         return deliver(args, calls[1], (y, x, *parameters, *NO_OFFSETS, w), out)
+    if _may_fuse(args):
+        call = _fused_call(profile, args.shapes, args.dtype, args.working)
+        return deliver(args, call, (x, y, *parameters, *NO_OFFSETS, v, w), out)
     return _NormalProduct(args, *calls).deliver(out)
+
+
+def _may_fuse(args: Arguments) -> bool:
+    """`pair_normal` has no derivative and cannot be cut, and only the host gains by it."""
+    library, options = args.library, args.options
+    if library.lazy or library.intercepts(args.arrays) or not library.has_namespace:
+        return False
+    if options.device or options.max_memory is not None or library.device(args.like).kind != "cpu":
+        return False
+    named = registry().backends.get(options.backend or "")
+    return options.backend is None or (named is not None and PAIR_NORMAL.name in named.planners)
+
+
+@cached_by_shape
+def _fused_call(profile: Profile, shapes: Shapes, dtype: str, working: str) -> Call:
+    (*points, v, w), batch = label_arrays(shapes)
+    result = (*batch, "j", *(["columns"] if "columns" in (v or ()) else []))
+    operands = (*points, *NO_OFFSETS, v, w)
+    return Call(PAIR_NORMAL, operands, (result,), (dtype,), working, profile.params())
 
 
 @cached_by_shape

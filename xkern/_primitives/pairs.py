@@ -1,4 +1,4 @@
-"""The four pair primitives, defined in full in docs/kernel-primitives.md."""
+"""The pair primitives, defined in full in docs/kernel-primitives.md."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from xkern._call import Call, Composition, Cuts, Labels, Primitive, summed
 from xkern._contract import Array, FrozenMap
 from xkern._derivatives import Backward, Labelled
+from xkern._dispatch import run
 from xkern._primitives import pairs_derivative, pairs_reference
 
 _COMMON = (("g", "i", "k"), ("g", "j", "k"), ("g", "k"), ("g",), ("g",), ("g", "j"), ("g", "i"))
@@ -85,6 +86,29 @@ PAIR_GRADIENT = Primitive(
     operand_axes=PAIR_MOMENT.operand_axes,
     result_axes=(("g", "i", "k"), ("g", "j", "k"), ("g", "k")),
     compose=_by_moments,
+)
+
+
+def _by_products(inner: Composition, operands: Sequence[Array | None]) -> Sequence[Array]:
+    (x, y, *rest, v, w), spec = operands, inner.spec
+    labels = (
+        None if z is None else axes for z, axes in zip(operands[:8], (*_COMMON, _V), strict=True)
+    )
+    params = FrozenMap(spec.params, log=False)
+    call = Call(PAIR_MATMUL, tuple(labels), (_G,), (spec.working,), spec.working, params)
+    (u,) = run(call, (x, y, *rest, v), inner.options)
+    if w is not None:
+        u = u + inner.library.xp.astype(w, u.dtype, copy=False)
+    call = call._replace(result_dtypes=(spec.results[0].dtype,))
+    return run(call, (y, x, *rest, u), inner.options)
+
+
+PAIR_NORMAL = Primitive(
+    name="pair_normal",
+    roles=FrozenMap(g="parallel", t="parallel", i="whole", j="whole", k="whole"),
+    operand_axes=(*_COMMON, _V, _G),
+    result_axes=(_V,),
+    compose=_by_products,
 )
 
 # In a call, the labels "i", "j" and "k" are those axes. The columns of V are labelled "t" in a

@@ -68,6 +68,14 @@ def check_moment(target: Target) -> None:
     _verify_drawn(target, "moment", "moment of W", "moment 2")
 
 
+@_needs("pair_normal")
+def check_normal(target: Target) -> None:
+    _verify_drawn(target, "normal")
+    rng = np.random.default_rng(0)
+    for at, cloud in enumerate(CLOUDS):
+        make_problem(rng, "normal", DISTANCES[at % 4], (1, 203, 75, 40, 2), cloud).verify(target)
+
+
 @_needs("pair_gradient")
 def check_gradient(target: Target) -> None:
     _verify_drawn(target, "gradient", "gradient of W", "gradient 2")

@@ -83,6 +83,15 @@ class Pairs:
         return Expected(value @ v, bound @ np.abs(v) + 4096 * self.tiny * v.shape[-2])
 
     @np.errstate(all="ignore")
+    def normal(self, v: Any, w: Any) -> Expected:
+        """`Kᵀ(K v + w)`: the outer product's own error, and the inner one's carried through it."""
+        (value, bound), (u, error) = self.matrix(), self.matmul(v)
+        u = u + self.precise(w)
+        size = np.abs(u) + error
+        carried = np.abs(value).mT @ (error + self.eps * size)
+        return Expected(value.mT @ u, bound.mT @ size + carried + 4096 * self.tiny * u.shape[-2])
+
+    @np.errstate(all="ignore")
     def log_sum(self) -> Expected:
         gaussian = self.profile.name == "gaussian"
         exponent = self.offset - (self.s / 2 if gaussian else np.sqrt(self.s))

@@ -11,9 +11,17 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
+from xkern._call import Call
 from xkern._dispatch import run
 from xkern._options import Options
-from xkern._primitives.pairs import PAIR_GRADIENT, Profile, matmul_call, matrix_call, moment_call
+from xkern._primitives.pairs import (
+    PAIR_GRADIENT,
+    PAIR_NORMAL,
+    Profile,
+    matmul_call,
+    matrix_call,
+    moment_call,
+)
 from xkern.testing._drawing import EDGES, LAYOUTS, generators, laid_out, rounded
 from xkern.testing._pair_oracle import Expected, Pairs
 from xkern.testing._target import Target
@@ -80,6 +88,11 @@ class Problem:
         if self.form in ("matrix", "symmetric"):
             symmetric = self.form == "symmetric"
             call = matrix_call(self.profile, labels[:7], tuple("gij"), *types, symmetric=symmetric)
+        elif self.form == "normal":
+            results = PAIR_NORMAL.result_axes, (self.dtype,)
+            call = Call(
+                PAIR_NORMAL, tuple(labels[:9]), *results, self.working, self.profile.params()
+            )
         elif self.form in ("matmul", "log"):
             result = tuple("git" if self.form == "matmul" else "gi")
             call = matmul_call(self.profile, labels[:8], result, *types)
@@ -126,6 +139,8 @@ class Problem:
             expected = [pairs.matrix()]
         elif self.form == "matmul":
             expected = [pairs.matmul(v)]
+        elif self.form == "normal":
+            expected = [pairs.normal(v, g)]
         elif self.form == "log":
             expected, got = [pairs.log_sum()], [got[0][..., None]]
         else:
@@ -201,7 +216,7 @@ def make_problem(
         operands[5:7] = c, None if form == "log" and rng.random() < 0.7 else d
     if form.endswith("of W"):
         operands[9] = rounded(rng.normal(size=(g, n, m)), dtype)
-    elif form == "matmul" or form.startswith(("moment", "gradient")):
+    elif form == "matmul" or form.startswith(("moment", "gradient", "normal")):
         operands[7] = rounded(rng.normal(size=(g, m, t)) + rng.choice([0, 3]), dtype)
         operands[8] = None if form == "matmul" else rounded(rng.normal(size=(g, n, t)), dtype)
     operands[2:7] = [z if z is None else rounded(z, working) for z in operands[2:7]]
@@ -217,7 +232,7 @@ def problems(draw: st.DrawFn, form: str, floats: Sequence[str]) -> Problem:
     def pick(items: Sequence[Any]) -> Any:
         return items[int(rng.integers(len(items)))]
 
-    offsets = form == "log" or (form != "symmetric" and rng.random() < 0.25)
+    offsets = form == "log" or (form not in ("symmetric", "normal") and rng.random() < 0.25)
     squared = form.endswith("2")
     choices = (
         DISTANCES if squared or form.startswith("gradient") else (*DISTANCES, *DISTANCES, *DOTS)
