@@ -191,6 +191,8 @@ def check_a_cost_of_zero_is_no_mask(target: Target) -> None:
     cases: list[tuple[Any, ...]] = [
         ([[0]], [nan], [0], nan),
         ([[0]], [0], [inf], nan),
+        ([[0, 1]], [0, 0], [inf], nan),
+        ([[0, 1]], [-inf, 0], [inf], inf),
         ([[0, inf], [inf, 1]], [nan, 0], [0, 0], nan),
         ([[0, 0], [1, 1]], [0, 0], [nan, 0], nan),
         ([[0, 1], [1, 0]], [inf, 0], [0, 0], nan),

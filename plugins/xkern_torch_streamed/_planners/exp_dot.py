@@ -70,8 +70,13 @@ class _ExpDot:
         left = _Split(*(x.expand(g, -1, k) for x in left))
         right = _Split(*(x.expand(g, k, -1) for x in right))
         total = self.product(left, right) if self.by_product else self.by_terms(left, right)
-        power = total.power + outer.power
-        return _Split((total.mantissa * outer.mantissa).masked_fill_(power == -math.inf, 0), power)
+        mantissa, power = total.mantissa * outer.mantissa, total.power + outer.power
+        if not params["zero_masks"]:
+            # An infinite outer factor meets each term, not just their sum.
+            zeros = (right.mantissa == 0) & (right.power > -math.inf)
+            met = torch.bmm((left.power > -math.inf).to(self.dtype), zeros.to(self.dtype)) > 0
+            mantissa.masked_fill_(met & outer.mantissa.isinf(), math.nan)
+        return _Split(mantissa.masked_fill_(power == -math.inf, 0), power)
 
     def split(
         self,
