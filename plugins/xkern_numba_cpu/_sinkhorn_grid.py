@@ -6,14 +6,23 @@ import math
 from typing import Any
 
 from xkern_numba_cpu._math import exp, format_of, log
-from xkern_numba_cpu._simd import convert, load, load_like, maximum, select, splat, store
+from xkern_numba_cpu._simd import (
+    convert,
+    load,
+    load_like,
+    maximum,
+    reduce_sum,
+    select,
+    splat,
+    store,
+)
 from xkern_numba_cpu._sinkhorn_headers import FLOAT
 from xkern_numba_cpu._sinkhorn_operator import Operator
 from xkern_numba_cpu._sinkhorn_panels import padded
 from xkern_numba_cpu._sinkhorn_solver import Annealing
 from xkern_numba_cpu._sinkhorn_state import Side, result_of
 from xkern_numba_cpu._sinkhorn_strips import strip_width
-from xkern_numba_cpu._trace import span, when
+from xkern_numba_cpu._trace import Variable, span, when
 
 ARRAYS = 3
 """A side's panels hold that many arrays of the grid: logarithms of sums, inputs, and room."""
@@ -24,7 +33,14 @@ def _arrays(side: Side) -> list[Any]:
 
 
 def _ask(operator: Operator, side: Side) -> None:
+    """The inputs are centred, since a constant in them would only add its rounding."""
     other, (sums, inputs, room) = side.other, _arrays(side)
+    total = Variable(other.wide)
+    for at in other.vectors():
+        weight, reference = (load_like(other.wide, x, at) for x in (other.weight, other.reference))
+        total.value += weight * reference
+    centre = reduce_sum(total.value) / other.mass
+    side.centre = centre = select(abs(centre) < math.inf, centre, 0)
     with when(other.live < other.length):
         for at in span(0, other.length, strip_width(side.dtype) // 2):
             store(inputs, at, splat(-math.inf, inputs))
@@ -32,7 +48,7 @@ def _ask(operator: Operator, side: Side) -> None:
         reference, log_weight = (
             load_like(other.wide, x, at) for x in (other.reference, other.log_weight)
         )
-        store(room, at, reference + log_weight + log(load(other.scaling, at)))
+        store(room, at, reference - centre + log_weight + log(load(other.scaling, at)))
     index = other.index
     for place in span(0, other.live):
         inputs[index[place]] = room[place]
@@ -46,7 +62,7 @@ def _collect(side: Side) -> None:
     for place in span(side.live, padded(side.live, sums)):
         sums[place] = sums[place - 1]
     for at in side.vectors():
-        x = convert(load(sums, at), FLOAT)
+        x = convert(load(sums, at), FLOAT) + side.centre
         peak = select(stale, x, load_like(side.wide, side.peak, at))
         store(side.peak, at, peak)
         store(sums, at, select(peak == -math.inf, 0, exp(convert(x - peak, sums))))
@@ -87,7 +103,7 @@ class GridAnnealing(Annealing):
         factor, indices = -side.tau * self.solver.eps, side.index + 2 * strip_width(self.dtype)
         for place in span(side.live, side.length):
             at = indices[place]
-            result_of(side)[at * side.result_stride] = factor * side.panels[at]
+            result_of(side)[at * side.result_stride] = factor * (side.centre + side.panels[at])
 
     def noise(self) -> Any:
         """Sums are found as logarithms in the working type."""

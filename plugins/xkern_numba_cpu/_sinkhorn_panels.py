@@ -140,7 +140,7 @@ def trim(factor: Factor) -> None:
     size = lanes(factor.entries)
     for panel in span(0, factor.panels()):
         base, pitch = factor.place(panel * (2 * size))
-        zeros = []
+        zeros: list[Any] = []
         for backwards in (False, True):
             stop = Variable(factor.inputs - (zeros[0] if backwards else 0))
             for k in span(0, stop):

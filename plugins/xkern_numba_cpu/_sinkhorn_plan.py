@@ -20,6 +20,7 @@ from xkern_numba_cpu._sinkhorn_state import COST, OMEGA, STRIP_BYTES, Call, spar
 from xkern_numba_cpu._sinkhorn_turns import Machine, Sharing, tasks
 
 DEFAULT_BUDGET = 512 << 20
+_PARAMS = ("max_iter", "floor", "symmetric", "tol", "slack")
 _ROW_BYTES = STRIP_BYTES + 4
 # Sizes in entries of one cost.
 _WORTH_SHARING = 1 << 17
@@ -102,7 +103,7 @@ class _Planner:
             "lengths": self.lengths,
             "code": CODES[self.cost.dtype],
             "steps": spec.params.get("steps", -1),
-            **{name: spec.params.get(name, 0) for name in ("max_iter", "floor", "tol", "slack")},
+            **{name: spec.params.get(name, 0) for name in _PARAMS},
             **dict.fromkeys(("rows", "offsets", "operator", "operator_bytes", "lone"), 0),
             "working_code": CODES[spec.working],
             "only_left_over": not is_first,

@@ -60,7 +60,7 @@ from xkern_numba_cpu._trace import Variable, cast, either, span, when
 _GROUP_BYTES, _SLOT_HEADER_BYTES = 128, 192
 _ARRAYS = ("weight", "scaling", "previous", "input", "sums")
 _NEW, _BUILT, _SUMMED = range(3)
-_WIDEST = 4096
+_WIDEST = 4096.0
 """The range of the costs, over eps, beyond which annealing pays."""
 _PATIENCE = 500
 
@@ -194,7 +194,9 @@ class Scalings(Machine):
         group.eps, group.offset = eps, least / eps
         group.live, group.side, group.count = 0, 0, 0
         reach = 16 + abs(group.offset) + minimum(spread, -2 * form.lowest)
-        mild = (eps > 0) & (eps < math.inf) & (spread <= _WIDEST) & self._resolves(reach)
+        # Between equal sides, little mass moves however small eps is.
+        widest = select(p.symmetric != 0, math.inf, _WIDEST)
+        mild = (eps > 0) & (eps < math.inf) & (spread <= widest) & self._resolves(reach)
         for problem in span(group.first, minimum(group.first + p.group, p.problems)):
             with when((p.only_left_over == 0) | (self.number(ERROR, problem) == LEFT_OVER)):
                 slot = self.slot(group.live)
@@ -294,8 +296,8 @@ class Scalings(Machine):
         """Half an iteration. Returns about how far the marginal was from its target."""
         side, form, zero = self.side(slot, at), format_of(self.dtype), splat(0, self.dtype)
         weight, scaling, previous, inputs, sums = self.arrays(slot, at, *_ARRAYS)
-        peak = cast(self.side(slot, 1 - at).peak, self.dtype)
-        least, tau = least_sum(peak, self.p.lengths[1 - at], zero), side.tau
+        largest = cast(self.side(slot, 1 - at).peak, self.dtype)
+        least, tau = least_sum(largest, self.p.lengths[1 - at], zero), side.tau
         gain = select((at == 1) & (slot.plain != 0), 0, slot.omega - 1)
         sound, moved, peak = Variable(zero == 0), Variable(zero), Variable(zero)
         # A zero weight's sum matters only at the end, when an array's can be redone.

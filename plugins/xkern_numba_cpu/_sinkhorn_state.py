@@ -39,7 +39,7 @@ class Side(Header):
         **dict.fromkeys(("other_at", "length", "live", "stride", "rows", "stale"), INT),
         **dict.fromkeys(("result_at", "result_stride", "stranded"), INT),
         **dict.fromkeys(("rho", "tau", "mass", "error", "plan_mass", "target_mass"), FLOAT),
-        **dict.fromkeys(("utility", "largest"), FLOAT),
+        **dict.fromkeys(("utility", "largest", "centre"), FLOAT),
     }
     arrays: ClassVar = {
         **dict.fromkeys(("index", "offset", "counts"), INT),
@@ -94,6 +94,7 @@ Call = parameters(
     steps=int,
     max_iter=int,
     floor=int,
+    symmetric=int,
     tol=float,
     slack=float,
     rows=(int, 2),

@@ -154,3 +154,34 @@ def test_too_small_a_budget_names_one_that_works(cost, backend):
         xkern.sinkhorn(cost, eps=0.5, backend=backend, max_memory=100)
     least = int(re.findall(r"\d+", str(caught.value))[-1])
     assert xkern.sinkhorn(cost, eps=0.5, backend=backend, max_memory=least).converged
+
+
+def test_a_mask_does_not_hide_an_asymmetric_cost():
+    cost = grid_cost((6,))
+    cost[0, 5] = cost[5, 0] = 1e9
+    assert abs(xkern.sinkhorn_divergence(cost * (1 + 1e-7 * np.tri(6)), eps=0.1)) < 1e-8
+    for fault in (0.5, np.inf):
+        cost[1, 2] = fault
+        with pytest.raises(ValueError, match="not symmetric"):
+            xkern.sinkhorn_divergence(cost, eps=0.1)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("n_iter", [None, 3])
+def test_a_repeated_call_is_checked_like_the_first(library, n_iter):
+    array = pytest.importorskip(library).asarray
+    cost, a, b = map(array, (COST, A, B))
+    keywords = {"eps": 0.1, "rho": (None, 2), "max_iter": 77, "n_iter": n_iter}
+    first, again = (xkern.sinkhorn(cost, a, b, **keywords) for _ in range(2))
+    for name in ("value", "f", "g", "error", "converged", "n_iter", "cost"):
+        x, y = getattr(first, name), getattr(again, name)
+        assert type(x) is type(y) and np.array_equal(x, y)
+    with pytest.raises(ValueError, match="eps is -1"):
+        xkern.sinkhorn(cost, a, b, **keywords | {"eps": -1})
+    with pytest.raises(TypeError, match=r"max_iter is 77\.0"):
+        xkern.sinkhorn(cost, a, b, **keywords | {"max_iter": 77.0})
+    if n_iter is None:
+        with pytest.raises(ValueError, match="a contains -"):
+            xkern.sinkhorn(cost, -a, b, **keywords)
+        with pytest.warns(xkern.ConvergenceWarning):
+            xkern.sinkhorn(cost, a, b, **keywords | {"eps": 1e-18})

@@ -7,6 +7,7 @@ import pytest
 
 import xkern
 from support.transport import grid_cost, histograms
+from xkern.testing._transport_problems import make_weights
 
 COST, PAIR = grid_cost((8,)), histograms(np.random.default_rng(0), 2, 8)
 POINTS = np.linspace(0, 1, 8, dtype="float32")[:, None]
@@ -77,3 +78,21 @@ def test_a_histogram_without_weight_need_not_reach_the_barycenter(debias):
 def test_a_grid_takes_arrays_without_axes():
     found = xkern.sinkhorn(xkern.Grid(np.array(8), np.array(1 / 7)), *PAIR, eps=0.1)
     assert found.value == xkern.sinkhorn(xkern.Grid(8), *PAIR, eps=0.1).value
+
+
+@pytest.mark.parametrize("backend", [None, "reference"])
+def test_debiasing_does_not_oscillate_for_ever(backend):
+    """Full momentum does, on sparse histograms with eps near the squared spacing."""
+    given = make_weights(np.random.default_rng(9), 3, 12, "zeros")
+    keywords = {"eps": 1 / 144, "debias": True}
+    r = xkern.barycenter(xkern.Grid(12), given, tol=1e-3, backend=backend, **keywords)
+    settled = xkern.barycenter(xkern.Grid(12), given, n_iter=5000, **keywords)
+    assert r.converged and settled.converged
+    np.testing.assert_allclose(r.histogram, settled.histogram, atol=5e-3)
+
+
+def test_one_iteration_does_not_fix_the_potential_of_a_tiny_weight():
+    a, b = np.array([1, 1e-20]), np.array([0.3, 0.7])
+    t = xkern.sinkhorn(1 - np.eye(2), a, b, eps=0.1)
+    wanted = -0.1 * np.log((b * np.exp((t.g - 1 + np.eye(2)) / 0.1)).sum(-1))
+    np.testing.assert_allclose(t.f, wanted, atol=1e-6)

@@ -84,7 +84,7 @@ def solve(
         ]
         steps = None if stopping.n_iter is None else int(stopping.n_iter)
         params = stopping.params(context.working) | {"debias": bool(debias), "steps": steps}
-        params["most_rounding"] = most_rounding(inputs.kind, params["tol"], params["floor"])
+        params["most_rounding"] = most_rounding(inputs.kind, *stopping.tolerance(context.working))
         found, _, _, error, converged, counts = run_solver(
             inputs, _primitive(inputs.kind), operands, batch, ("bool", "int32"), params
         )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from xkern._call import Primitive
 from xkern._contract import Array, Spec
-from xkern._transport import schedule
+from xkern._transport import schedule, sprint
 from xkern._transport.composition import composed, run_flat
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
@@ -22,6 +22,8 @@ from xkern._transport.schedule import BLOCK, Potentials
 
 _SOLUTION_AXES = (("g", "n"), ("g", "m"), ("g",), ("g",))
 _SYMMETRIC_STEPS = 16
+_MILD = 1024
+"""The largest cost, over eps, up to which a `sprint` is tried first."""
 
 
 class Primitives(NamedTuple):
@@ -102,6 +104,20 @@ class _Sinkhorn(schedule.Iteration):
     def floor(self, potentials: Potentials, eps: Array) -> Array:
         return self.problem.floor(potentials[0], potentials[1], eps, self.bounds)
 
+    def steps(self, count: int, potentials: Potentials, omega: float) -> tuple[Solution, float]:
+        """Also gives the largest error."""
+        gains = None if omega == 1 else self.context.full((self.problem.batch,), omega)
+        found = _run_steps(self.problem, self.spec, count, potentials, self.eps, gains)
+        return found, float(self.context.xp.max(self._error(found)))
+
+    def is_mild(self, tol: float) -> bool:
+        """Whether a `sprint` is worth its looks at the error, and can be trusted."""
+        context, xp = self.context, self.context.xp
+        if not (self.problem.balanced and context.is_cheap_to_read(self.eps)):
+            return False
+        size = float(xp.max(xp.maximum(xp.abs(self.bounds[0]), xp.abs(self.bounds[1]))) / self.eps)
+        return 0 <= size <= _MILD and 8 * context.precision * (size + 8) <= tol
+
     def _error(self, solution: Solution) -> Array:
         """A weight that has nowhere to go makes the value infinite."""
         hopeless = (solution.value == math.inf) | self.context.xp.isnan(self.spread)
@@ -114,15 +130,25 @@ def _solve(
     xp, params = context.xp, spec.params
     problem = _problem(kind, context, spec, batch, operands)
     iteration, start = _Sinkhorn(problem, spec), problem.start()
+    tol, max_iter, spent = params["tol"], params["max_iter"], 0
+    warm, zeros = params["symmetric"] or problem.f is not None, context.full((batch,), 0.0)
     if params["symmetric"]:
-        start = (problem.symmetric_guess(_SYMMETRIC_STEPS),) * 2
-    zeros = context.full((batch,), 0.0)
+        start = (problem.symmetric_guess(_SYMMETRIC_STEPS, tol),) * 2
+    patient = max_iter > 4 * sprint.LONGEST and not context.options.progress
+    if not warm and patient and iteration.is_mild(tol):
+        found, spent, met = sprint.run(iteration.steps, start, tol)
+        if met:
+            potentials = problem.shifted(found.f, found.g)
+            return [*potentials, *found[2:], zeros == 0, context.full((batch,), spent, "int32")]
+        start, warm = found[:2], True
     results, converged, count = schedule.solve(
         iteration,
         start,
         (*start, zeros, zeros),
-        warm=params["symmetric"] or problem.f is not None,
-        **{name: params[name] for name in ("tol", "floor", "max_iter")},
+        warm=warm,
+        tol=tol,
+        floor=params["floor"],
+        max_iter=max_iter - spent,
     )
     valid = xp.broadcast_to(~xp.isnan(iteration.spread), (batch,))
-    return [*context.masked(valid, results), converged, xp.broadcast_to(count, (batch,))]
+    return [*context.masked(valid, results), converged, xp.broadcast_to(count + spent, (batch,))]

@@ -173,15 +173,21 @@ class Problem:
         r, c = first.marginal(x, self._log_sums(first, second, y)), second.marginal(y, columns)
         return Solution(f, g, self._value(f, g, r), self._error(f, g, r, c))
 
-    def symmetric_guess(self, steps: int) -> Array:
-        """For equal sides, a potential that is nearly optimal for both: each step halves the
-        distance, however slowly the alternating iteration would converge."""
-        side, eps = self.first, self.eps
+    def symmetric_guess(self, steps: int, tol: float) -> Array:
+        """For equal sides, a potential that is nearly optimal for both, after at most `steps`.
 
-        def step(state: tuple[Array]) -> tuple[Array]:
-            return ((state[0] - side.damped(self._log_sums(side, side, state[0]), eps)) / 2,)
+        Each halves the distance, however slowly the alternating iteration would converge.
+        """
+        context, xp, side, eps = self.context, self.xp, self.first, self.eps
 
-        return eps * self.context.repeat(steps, step, self.start()[:1])[0]
+        def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            x, left = state
+            new = (x - side.damped(self._log_sums(side, side, x), eps)) / 2
+            moving = xp.any(context.dot(side.weights, xp.abs(new - x)) > tol / 2 * self.masses[0])
+            return new, context.where(moving, left - 1, 0.0)
+
+        start = self.start()[0], context.full((), float(steps))
+        return eps * context.loop(lambda state: state[1] > 0, step, start)[0]
 
     def shifted(self, f: Array, g: Array) -> tuple[Array, Array]:
         """The same plan with the best constant moved from `g` to `f`, or else centred."""
@@ -206,7 +212,7 @@ class Problem:
         if (lowered := self.cost.lowered(means[0] + means[1])) is None:
             return Kernel((self.cost, self.second.cost), (f, g), None)
         cost, offset = lowered
-        share = means[1] / offset
+        share = means[1] / context.where(offset == 0, math.inf, offset)
         share = context.at_most(context.where(share > 0, share, 0.0), 1.0)
         # Subtracting twice makes the two parts add up to the offset exactly.
         first = offset - share * offset

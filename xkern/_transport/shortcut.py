@@ -51,7 +51,7 @@ class Shortcut(NamedTuple):
             return None, None
         f, g, value, error = results[:4]
         tol, floor = stopping.tolerance("float64" if like.itemsize == 8 else "float32")
-        converged, count, held, plain = None, stopping.n_iter, arrays[:-2], (f, g)
+        converged, count, held, plain = None, stopping.n_iter or 0, arrays[:-2], (f, g)
         if type(like) is not np.ndarray:
             error, plain = error.detach(), (f.detach(), g.detach())
             held = held if f.requires_grad else [x if x is None else x.detach() for x in held]

@@ -147,7 +147,8 @@ def _vouched(inputs: Inputs, stopping: Stopping, outcome: Outcome) -> Outcome:
         return outcome
     limit = most_rounding(inputs.kind, *stopping.tolerance(context.working))
     given = outcome.f, outcome.g, *(inputs.others[name] for name in ("a", "b", "eps", *_RHOS))
-    f, g, a, b, eps, *rhos = (x if x is None else library.detach(x) for x in given)
+    constants: list[Any] = [x if x is None else library.detach(x) for x in given]
+    f, g, a, b, eps, *rhos = constants
     if hasattr(f, "max") and context.is_cheap_to_read(f):
         numbers = [None if x is None else float(x) or math.nan for x in (eps, *rhos)]
         if context.precision * rounding_bound((f, g), *numbers) <= limit:

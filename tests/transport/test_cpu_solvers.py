@@ -1,0 +1,141 @@
+"""The CPU backend's solvers, which hand problems on to each other, against float64."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+
+import xkern
+from support.transport import grid_cost, histograms
+from xkern.testing._transport_oracle import Transports
+from xkern.testing._transport_problems import make_transports, make_weights
+
+pytestmark = pytest.mark.filterwarnings("error::xkern.ConvergenceWarning")
+close = np.testing.assert_allclose
+
+
+def verify(cost, problems, **keywords):
+    """Steps from nothing and from a start, and a solve, of `problems` with the cost given so."""
+
+    def run(**more):
+        arguments = {"eps": problems.eps, "rho": problems.rho, "backend": "numba-cpu"}
+        t = xkern.sinkhorn(cost, problems.a, problems.b, **arguments, **keywords, **more)
+        return t.f, t.g, t.value, t.error, t.converged, t.n_iter
+
+    problems.verify_steps(first := run(n_iter=3), 3)
+    problems.verify_steps(run(n_iter=2, init=first[:2]), 2, first[:2])
+    problems.verify_solved(run(), 1e-3 if problems.dtype == "float32" else 1e-4)
+
+
+@pytest.mark.parametrize("batch", [2, 5, 13, 31])
+@pytest.mark.parametrize(("n", "m"), [(1, 9), (17, 8), (24, 300)])
+def test_groups_of_any_size(batch, n, m):
+    rng, rho = np.random.default_rng(batch), (0.5, None) if batch == 5 else (None, None)
+    problems = make_transports(rng, (batch, n, m), 0.02, weights=("zeros", "tiny"), rho=rho)
+    verify(problems.cost, problems)
+
+
+def test_a_group_in_which_some_problems_underflow():
+    ends, spread = np.eye(40)[[0, -1]], histograms(np.random.default_rng(0), 2, 40)
+    a, b = np.float32([spread, ends, spread[::-1], ends[::-1], spread]).swapaxes(0, 1)
+    problems = Transports(np.float32(grid_cost((40,)))[None], a, b, 2.0**-8)
+    verify(problems.cost, problems)
+
+
+def test_the_potential_of_a_zero_weight_far_from_all_mass():
+    """Its sum underflows, while those of the positive weights do not."""
+    a, b = np.pad(histograms(np.random.default_rng(0), 2, 3, 30), [(0, 0), (0, 0), (0, 270)])
+    problems = Transports(np.float32(grid_cost((300,)))[None], *np.float32([a, b]), 2.0**-9)
+    verify(problems.cost, problems)
+
+
+@pytest.mark.parametrize(
+    ("shape", "eps", "dtype"),
+    [
+        ((37,), 2.0**-5, "float32"),
+        ((5, 1, 27), 2.0**-5, "float32"),
+        ((3, 9, 4), 2.0**-9, "float32"),
+        ((26, 3, 2, 2), 2.0**-13, "float32"),
+        ((9, 17), 2.0**-13, "float64"),
+    ],
+)
+def test_grids_at_every_eps(shape, eps, dtype):
+    rng, size = np.random.default_rng(0), np.prod(shape)
+    a, b = (make_weights(rng, 2, size, kind).astype(dtype) for kind in ("zeros", "smooth"))
+    for rho in ((None, None), (1.0, 1.0)):
+        verify(xkern.Grid(shape), Transports(grid_cost(shape)[None], a, b, eps, rho, dtype))
+
+
+@pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cosine"])
+@pytest.mark.parametrize("budget", [None, 100_000])
+def test_small_clouds_some_at_a_time(metric, budget):
+    rng = np.random.default_rng(0)
+    x, y = np.float32(rng.random((7, 21, 3))), np.float32(rng.random((3, 35))).T
+    problems = make_transports(rng, (7, 21, 35), 2.0**-6)
+    problems = dataclasses.replace(problems, cost=np.stack([cdist(z, y, metric) for z in x]))
+    verify(xkern.PointCloud(x, y, metric), problems, max_memory=budget)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_distances_whose_squares_are_out_of_range(scale):
+    x, y = np.float32(np.random.default_rng(0).random((2, 6, 2)))
+    plain, scaled = (
+        xkern.sinkhorn(xkern.PointCloud(x * k, y * k, "euclidean"), eps=0.1 * k, n_iter=5).f / k
+        for k in (1, scale)
+    )
+    close(scaled, plain, atol=1e-6)
+
+
+@pytest.mark.parametrize("debias", [False, True])
+@pytest.mark.parametrize("eps", [0.05, 1e-4])
+@pytest.mark.parametrize("kind", ["array", "grid", "cloud"])
+def test_projections_are_the_references(kind, eps, debias):
+    rng = np.random.default_rng(0)
+    points = np.float32(rng.random((2, 33, 2)))
+    costs = (
+        np.float32(grid_cost((11, 3)) + (eps > 0.01)),
+        xkern.Grid((11, 3)),
+        xkern.PointCloud(*points),
+    )
+    cost = costs[["array", "grid", "cloud"].index(kind)]
+    given = np.float32(make_weights(rng, 14, 33, "zeros").reshape(2, 7, 33))
+    keywords = {"weights": np.arange(7), "eps": eps, "debias": debias, "n_iter": 4}
+    found = xkern.barycenter(cost, given, backend="numba-cpu", **keywords)
+    wanted = xkern.barycenter(cost, given, backend="reference", **keywords)
+    bound = 2.0**-23 * (64 + 4 / eps)
+    assert abs(found.histogram - wanted.histogram).sum(-1).max() < bound
+    close(found.error, wanted.error, rtol=8 * bound, atol=8 * bound)
+
+
+@pytest.mark.parametrize(
+    ("cost", "size", "batch"),
+    [
+        (np.float32(grid_cost((400,))), 400, 1),
+        (xkern.Grid((70, 50)), 3500, 1),
+        (xkern.Grid(40), 40, 50),
+    ],
+    ids=["array", "grid", "batch"],
+)
+@pytest.mark.parametrize("eps", [0.01, 1e-4])
+def test_threads_change_no_bit(cost, size, batch, eps):
+    a, b = pairs = np.float32(histograms(np.random.default_rng(0), 2, batch, size))
+    one, many = (
+        (
+            xkern.sinkhorn(cost, a, b, eps=eps, n_iter=4, threads=threads).f,
+            xkern.barycenter(
+                cost, pairs.swapaxes(0, 1), eps=eps, n_iter=2, threads=threads
+            ).histogram,
+        )
+        for threads in (1, 3)
+    )
+    np.testing.assert_equal(one, many)
+
+
+@pytest.mark.parametrize("eps", [0.1, 1e-4])
+def test_a_solve_that_pauses_for_signals_goes_on_where_it_was(eps):
+    """Each thread pauses several times in so many iterations."""
+    problems = make_transports(np.random.default_rng(0), (5, 6, 7), eps, "float64", shared=False)
+    arrays = problems.cost, problems.a, problems.b
+    t = xkern.sinkhorn(*arrays, eps=eps, n_iter=200_000, threads=2)
+    close(t.plan(), xkern.sinkhorn(*arrays, eps=eps, tol=1e-9).plan(), atol=1e-7)
