@@ -18,6 +18,7 @@ from xkern_numba_cpu._pair_blocks import add_exactly, fill, settled
 from xkern_numba_cpu._pair_call import (
     BLOCK,
     EXPANSION,
+    FOURTH_RESULT,
     RESULT,
     SECOND_RESULT,
     THIRD_RESULT,
@@ -51,9 +52,9 @@ class Band(NamedTuple):
     errors: Any
 
 
-def band_length(k: Any, segment: Any, width: int) -> Any:
+def band_length(k: Any, column_outputs: Any, segment: Any, width: int) -> Any:
     """The elements of a `Band`, for a segment of whole blocks."""
-    return 2 * k * (width + segment)
+    return 2 * (k * width + column_outputs * segment)
 
 
 @functools.cache
@@ -93,9 +94,10 @@ def _run_items(p: Any, record: Any, index: Any, thread: Any, like: Any) -> Any:
 def _band(a: Area, own: Any, number: Any) -> Band:
     """`own` counts the problems of this step."""
     width = lanes(a.dtype)
-    start = (own * a.bands + number) * band_length(a.k, a.segment, width)
+    start = (own * a.bands + number) * band_length(a.k, a.column_outputs, a.segment, width)
     squares = pointer(a.p.scratch + a.stored_at, a.dtype) + start
-    return Band(squares, squares + 2 * a.k * width, squares + a.k * (2 * width + a.segment))
+    moments = squares + 2 * a.k * width
+    return Band(squares, moments, moments + a.column_outputs * a.segment)
 
 
 def _has_errors(a: Area, number: Any) -> Any:
@@ -109,19 +111,20 @@ def _run_band(a: Area, record: Any, g: Any, own: Any, number: Any, start: Any, s
     with when(start == 0):
         fill(band.squares, 2 * a.k * width, 0)
     with when(_has_errors(a, number)):
-        fill(band.errors, a.k * a.segment, 0)
+        fill(band.errors, a.column_outputs * a.segment, 0)
     for tile in span(number, a.tiles, a.bands):
         slot = own * a.tiles + tile
         padded = open_tile(a, tile, slot, start > 0)
         for point in blocks(a, g, start, stop, padded):
             open_block(a)
             failures.value |= run_stages(a, record, g, 0, padded)
-            at = (point - start) * a.k
+            at = (point - start) * a.column_outputs
             close_block(a, tile != number, band.moments + at, band.errors + at, band.squares)
         with either(stop == a.j) as (closing, earlier):
             with closing:
                 settle(a, padded)
                 write_rows(a, matrix_of(a.p, RESULT, g), 0, a.k)
+                write_rows(a, matrix_of(a.p, FOURTH_RESULT, g), a.k + 2, a.outputs - a.k - 2)
                 with when(expansion):
                     _add_squares_of_rows(a, band.squares)
             with earlier:
@@ -146,10 +149,10 @@ def _add_squares_of_rows(a: Area, squares: Any) -> None:
 def _join_bands(a: Area, g: Any, own: Any, start: Any, offset: Any, stop: Any) -> None:
     """Write the moments of the block at `offset` in the segment, and at the end the squares."""
     width, count = lanes(a.dtype), minimum(stop - start - offset, BLOCK)
-    joined, result = _band(a, own, 0), matrix_of(a.p, SECOND_RESULT, g)
+    joined, first = _band(a, own, 0), offset * a.column_outputs
 
     def indices() -> Iterator[Any]:
-        for line in span(offset * a.k, (offset + BLOCK) * a.k, BLOCK):
+        for line in span(first, first + BLOCK * a.column_outputs, BLOCK):
             yield from span(line, line + count, width)
 
     for number in span(1, a.bands):
@@ -161,9 +164,12 @@ def _join_bands(a: Area, g: Any, own: Any, start: Any, offset: Any, stop: Any) -
                 store(joined.errors, at, load(joined.errors, at) + load(band.errors, at))
     for at in indices():
         store(joined.moments, at, settled(load(joined.moments, at), load(joined.errors, at)))
-    for k in span(0, a.k):
-        index, line = (start + offset) * result.line_stride + k * result.stride, offset * a.k
-        write_row(*result[:2], index, result.line_stride, count, joined.moments + line + k * BLOCK)
+    for which, low, high in ((SECOND_RESULT, 0, a.k), (FOURTH_RESULT, a.k, a.column_outputs)):
+        result = matrix_of(a.p, which, g)
+        for k in span(low, high):
+            index = (start + offset) * result.line_stride + (k - low) * result.stride
+            line = joined.moments + first + k * BLOCK
+            write_row(*result[:2], index, result.line_stride, count, line)
     with when((stop == a.j) & (offset == 0)):
         _join_squares(a, g, own)
 

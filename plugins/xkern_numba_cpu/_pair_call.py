@@ -29,9 +29,10 @@ BLOCKS_PER_FLUSH = 16
 """Sums take `BLOCK` terms in registers, this many blocks in `partial`, and the rest compensated."""
 
 X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W, RESULT, SECOND_RESULT, THIRD_RESULT = range(13)
-ARRAYS = 13
+FOURTH_RESULT, ARRAYS = 13, 14
 MATRIX, MATMUL, LOG, NORMAL, MOMENT, GRADIENT = range(6)
 DIFFERENCES, EXPANSION, DOT = range(3)
+STAGES = 5
 DENSE = -1
 UNPACKED, WANTED, PACKED = range(3)
 
@@ -60,9 +61,10 @@ BUFFERS = (
     "scores",
     "values",
     "weights",
-    "y_strips",  # `_pair_columns` describes these four
+    "y_strips",  # `_pair_columns` describes these five
     "y_expanded",
     "y_direct",
+    "y_products",
     "squares",
     "finished",  # a block's rows of the matrix, or all that a normal product keeps
     "partial",
@@ -110,6 +112,7 @@ _SIZES = (
     "k_pitch",
     "t_pitch",
     "outputs",  # the sums kept for each row
+    "column_outputs",  # and for each point of Y, in a gradient
     "worker_bytes",
     "stored_at",  # where in scratch the sums of segments or bands wait
     "carried_at",  # and those of rows, between steps
@@ -120,7 +123,7 @@ Call = Parameters(
     scratch=int,
     step=(int, 3),  # the part of the work that this run does; each task says how
     matrices=(int, (ARRAYS, 5)),  # as `matrix_of` reads them; the lines are points
-    stages=(int, 3),
+    stages=(int, STAGES),
     buffers=(int, len(BUFFERS)),  # offsets in bytes
     s0=float,
     **dict.fromkeys(_SIZES, int),

@@ -1,4 +1,4 @@
-"""The stage of `pair_gradient` that adds a panel and a block to the moments of both sides.
+"""The stages of `pair_gradient`, which add a panel and a block to the sums of both sides.
 
 The rows' sums are those of `pair_moment`. For the columns, w is transposed into *strips* of two
 vectors of points of Y, and summed over the tile in `y_expanded` and `y_direct`. With `c = Σ_i w`
@@ -25,7 +25,7 @@ from xkern_numba_cpu._pair_blocks import (
     product,
     set_bits,
 )
-from xkern_numba_cpu._pair_call import BLOCK, DENSE, EXPANSION, Area, stage
+from xkern_numba_cpu._pair_call import BLOCK, DENSE, DOT, EXPANSION, Area, stage
 from xkern_numba_cpu._pair_consumers import bounded, by_differences, take_out_repaired, weigh
 from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
@@ -45,8 +45,14 @@ STRIP_VECTORS = 2
 
 
 @functools.cache
-def both_moments(dtype: Any) -> Task:
-    return stage(_both_moments, dtype)
+def both_moments(dtype: Any, dot: bool) -> Task:
+    return stage(_both_of_products if dot else _both_moments, dtype)
+
+
+@functools.cache
+def side_product(dtype: Any, columns: bool) -> Task:
+    """The stage that adds `Σ_i φ·G` to the columns' sums, or else `Σ_j φ·V` to the rows'."""
+    return stage(_multiply_columns if columns else _multiply_rows, dtype)
 
 
 def _strip(a: Area) -> int:
@@ -69,10 +75,11 @@ def open_block(a: Area) -> None:
     padded, strip = _padded_count(a), _strip(a)
     fill(a.y_direct, padded * a.k, 0)
     fill(a.y_expanded, padded * (a.k + 1), 0)
+    fill(a.y_products, padded * (a.column_outputs - a.k), 0)
     fill(a.squares, a.k * lanes(a.dtype), 0)
     with when(a.count < padded):
         fill(a.y_strips, padded * a.k, 0)
-    for j in span(0, a.count, strip):
+    for j in span(0, select(a.method == DOT, 0, a.count), strip):
         source, lines = a.y_rows + j * a.k_pitch, minimum(a.count - j, strip)
         copy_transposed(source, a.k_pitch, lines, a.k, a.y_strips + j * a.k, strip)
 
@@ -82,23 +89,33 @@ def close_block(a: Area, adding: Any, moments: Any, errors: Any, squares: Any) -
     strip, width, expansion = _strip(a), lanes(a.dtype), a.method == EXPANSION
     for j in span(a.count, _padded_count(a)):
         a.y_slack[j] = -math.inf
+
+    def deliver(line: Any, j: Any, value: Any) -> None:
+        with either(adding) as (add, put):
+            with add:
+                add_exactly(moments + line * BLOCK + j, errors + line * BLOCK + j, value)
+            with put:
+                store(moments, line * BLOCK + j, value)
+
+    for t in span(0, a.column_outputs - a.k):
+        for j, start, at in _columns(a):
+            deliver(a.k + t, j, load(a.y_products, start * a.t + t * strip + at))
     for k in span(0, a.k):
         square = Variable(load(a.squares, k * width))
         for j, start, at in _columns(a):
             index = start * a.k + k * strip + at
             moment = Variable(load(a.y_direct, index))
+            sums = a.y_expanded + start * (a.k + 1) + at
+            with when(a.method == DOT):
+                moment.value = load(sums, k * strip)
+                square.value += select(k == 0, load(sums, a.k * strip), 0)
             with when(expansion):
-                sums = a.y_expanded + start * (a.k + 1) + at
                 y = (load(a.y_strips, index) - a.centre[k]) * a.inverse[k]
                 y = select(load(a.y_slack, j) > -math.inf, y, 0)
                 expanded = fma(y, load(sums, a.k * strip), -load(sums, k * strip))
                 moment.value += expanded
                 square.value = fma(y, expanded - load(sums, k * strip), square.value)
-            with either(adding) as (add, put):
-                with add:
-                    add_exactly(moments + k * BLOCK + j, errors + k * BLOCK + j, moment.value)
-                with put:
-                    store(moments, k * BLOCK + j, moment.value)
+            deliver(k, j, moment.value)
         add_exactly(squares + 2 * k * width, squares + (2 * k + 1) * width, square.value)
 
 
@@ -120,7 +137,27 @@ def _both_moments(a: Area, first: Any) -> None:
             take_out_repaired(a, first, sums)
             product(a.y_centred, (1, a.k_pitch), a.k + 1, a.count, a.values, a.pitch, sums, True)
             _transpose_weights(a)
-            _expand_columns(a, first, lines)
+            _expand_columns(a, a.x_centred + first * a.k, lines)
+
+
+def _both_of_products(a: Area, first: Any) -> None:
+    weigh(a, first, None, dot=True)
+    sums = a.partial + first * a.outputs
+    product(a.y_rows, (1, a.k_pitch), a.k, a.count, a.values, a.pitch, sums, True)
+    _transpose_weights(a)
+    _expand_columns(a, a.x_panels + first * a.k, minimum(a.row_count - first, a.pitch))
+
+
+def _multiply_rows(a: Area, first: Any) -> None:
+    sums = a.partial + first * a.outputs + (a.k + 2) * a.pitch
+    product(a.v_rows, (1, a.t_pitch), a.t, a.count, a.values, a.pitch, sums, True)
+
+
+def _multiply_columns(a: Area, first: Any) -> None:
+    _transpose_weights(a)
+    lines = minimum(a.row_count - first, a.pitch)
+    for j in span(0, a.count, _strip(a)):
+        _add_to_strip(a, j, a.g_panels + first * a.t, a.t, lines, a.y_products + j * a.t)
 
 
 def _transpose_weights(a: Area) -> None:
@@ -137,20 +174,27 @@ def _transpose_weights(a: Area) -> None:
                     store(target, (at + r) * strip, column)
 
 
-def _expand_columns(a: Area, first: Any, lines: Any) -> None:
-    strip, x = _strip(a), a.x_centred + first * a.k
+def _add_to_strip(a: Area, j: Any, panel: Any, count: Any, lines: Any, sums: Any) -> None:
+    """`sums[k] += Σ_i panel[k, i]·weights[i]` for k below `count`, in the strip at `j`."""
+    strip, w = _strip(a), a.weights + j * a.pitch
+
+    def term(line: Any, i: Any, at: int) -> tuple[Any, Any]:
+        return load(w, i * strip + at), line[i]
+
+    for across in panel_lanes(a.pitch, w):
+
+        def locate(k: Any, width: int = across.stop) -> Any:
+            return panel + k * width
+
+        accumulate(term, locate, count, lines, sums, range(0, strip, lanes(w)), adding=True)
+
+
+def _expand_columns(a: Area, x: Any, lines: Any) -> None:
+    strip = _strip(a)
     across = range(0, strip, lanes(x))
     for j in span(0, a.count, strip):
         w, sums = a.weights + j * a.pitch, a.y_expanded + j * (a.k + 1)
-        for panel in panel_lanes(a.pitch, x):
-
-            def term(line: Any, i: Any, at: int, w: Any = w) -> tuple[Any, Any]:
-                return load(w, i * strip + at), line[i]
-
-            def locate(k: Any, width: int = panel.stop) -> Any:
-                return x + k * width
-
-            accumulate(term, locate, a.k, lines, sums, across, adding=True)
+        _add_to_strip(a, j, x, a.k, lines, sums)
         totals = [Variable(splat(0, x)) for _ in across]
         for i in span(0, lines):
             for at, total in zip(across, totals, strict=True):

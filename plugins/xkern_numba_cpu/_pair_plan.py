@@ -18,7 +18,7 @@ import numpy as np
 from xkern.plugin import Decline, Plan, Spec
 from xkern_numba_cpu import _pair_call as pair
 from xkern_numba_cpu._pair_call import BLOCK, BLOCKS_PER_FLUSH, Call
-from xkern_numba_cpu._pair_columns import both_moments
+from xkern_numba_cpu._pair_columns import both_moments, side_product
 from xkern_numba_cpu._pair_consumers import consumer, keeper
 from xkern_numba_cpu._pair_normal import keep_and_multiply
 from xkern_numba_cpu._pair_problem import Problem, describe
@@ -140,7 +140,11 @@ def _stages(spec: Spec, problem: Problem, dtype: Any) -> list[Task]:
     if problem.kind == pair.NORMAL:
         return [first, second, keep_and_multiply(dtype)]
     if problem.kind == pair.GRADIENT:
-        return [first, second, both_moments(dtype)]
+        stages = [first, second, both_moments(dtype, problem.method == pair.DOT)]
+        if problem.row_product or problem.column_product:
+            values = profile(params["profile"], False, _has_offsets(spec), dtype)
+            stages[1:1] = values, side_product(dtype, problem.column_product)
+        return stages
     settings = (problem.method == pair.DOT, params["power"]) if moment else ()
     return [first, second, consumer(problem.kind, dtype, *settings)]
 
@@ -189,9 +193,12 @@ class Launcher:
         own = "matrices", "kind", "method", "paired", "i", "j", "k", "t", "pitch", "k_pitch"
         shared = "tiles", "rows", "segments", "segment", "worker_bytes"
         return {
-            **{field: getattr(problem, field) for field in (*own, "block", "outputs")},
+            **{
+                field: getattr(problem, field)
+                for field in (*own, "block", "outputs", "column_outputs")
+            },
             **{field: getattr(tiling, field) for field in shared},
-            "stages": [*(stage.address for stage in self.stages), 0][:3],
+            "stages": [*(stage.address for stage in self.stages), 0, 0, 0][: pair.STAGES],
             "buffers": problem.buffers(tiling.rows)[:-1],
             "s0": math.inf if lenient else _S0.get(name, 0.0),
             "symmetric": spec.params.get("symmetric", False),

@@ -32,6 +32,9 @@ class Problem:
     t: int
     matrices: tuple[tuple[int, ...], ...]
     itemsize: int
+    row_product: bool = False
+    column_product: bool = False
+    """Whether a gradient also multiplies K by V, or Kᵀ by G."""
 
     @property
     def lanes(self) -> int:
@@ -51,7 +54,13 @@ class Problem:
 
     @property
     def outputs(self) -> int:
-        return self.k + 2 if self.kind >= pair.MOMENT else 1 if self.kind == pair.LOG else self.t
+        if self.kind >= pair.MOMENT:
+            return self.k + 2 + self.t * self.row_product
+        return 1 if self.kind == pair.LOG else self.t
+
+    @property
+    def column_outputs(self) -> int:
+        return self.k + self.t * self.column_product
 
     @property
     def k_pitch(self) -> int:
@@ -112,6 +121,7 @@ class Problem:
             **dict.fromkeys(("scores", "values"), columns * self.pitch),
             "weights": columns * self.pitch * moment,
             **dict.fromkeys(("y_strips", "y_expanded", "y_direct"), columns * (k + 1) * both),
+            "y_products": columns * t * self.column_product,
             "squares": k * self.lanes * both,
             **dict.fromkeys(("partial", "total", "error"), rows * self.outputs),
         }
@@ -131,6 +141,7 @@ def describe(spec: Spec) -> Problem:
     matrices = [
         _matrix(which, *layouts.get(which, (_ABSENT, None))) for which in range(pair.ARRAYS)
     ]
+    products = [False, len(spec.results) == 4]
     if spec.primitive == "pair_matrix":
         kind, (_, i_stride, j_stride) = pair.MATRIX, spec.results[0].strides
         # Vectors run along i, which should be the result's contiguous axis unless that is short.
@@ -145,6 +156,7 @@ def describe(spec: Spec) -> Problem:
         kind = pair.GRADIENT
         if j > i:
             i, j = j, i
+            products.reverse()
             _exchange(matrices, pair.W, (pair.V, pair.G), (pair.RESULT, pair.SECOND_RESULT))
     else:
         kind = pair.MOMENT if "power" in params else pair.LOG if params["log"] else pair.MATMUL
@@ -154,7 +166,7 @@ def describe(spec: Spec) -> Problem:
     else:
         expand = k > _MOST_FEATURES_BY_DIFFERENCES and min(i, j) > 16
         method = pair.EXPANSION if expand else pair.DIFFERENCES
-    return Problem(kind, method, g, i, j, k, t, tuple(matrices), itemsize)
+    return Problem(kind, method, g, i, j, k, t, tuple(matrices), itemsize, *products)
 
 
 def _exchange(matrices: list[tuple[int, ...]], transposed: int, *sides: tuple[int, int]) -> None:

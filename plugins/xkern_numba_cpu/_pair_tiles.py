@@ -20,6 +20,7 @@ from xkern_numba_cpu._pair_call import (
     MOMENT,
     RESULT,
     SECOND_RESULT,
+    STAGES,
     WANTED,
     Area,
     Call,
@@ -163,7 +164,7 @@ def blocks(a: Area, g: Any, start: Any, stop: Any, padded: Any) -> Iterator[Any]
 
 def run_stages(a: Area, record: Any, g: Any, start: Any, stop: Any) -> Any:
     """Put a range of the tile's rows through the stages. Gives 0 unless a function raised."""
-    failures, stages = Variable(cast(0, types.int64)), [a.p.stages[n] for n in range(3)]
+    failures, stages = Variable(cast(0, types.int64)), [a.p.stages[n] for n in range(STAGES)]
     for first in span(start, stop, a.pitch):
         invoke(stages[0], record, a.address, first)
         with when(a.originals == WANTED, likely=False):

@@ -40,8 +40,13 @@ def test_a_gradient_in_many_steps_of_deep_bands(replanned, d, cloud):
     for name, value in {**small, "BLOCKS_PER_FLUSH": 1, "_BAND_BYTES": 0}.items():
         replanned.setattr(pair_gradient, name, value)
     rng = np.random.default_rng(0)
-    for form, profile in (("gradient 2", GAUSSIAN), ("gradient of W", LAPLACIAN)):
-        make_problem(rng, form, profile, (3, 150, 230, d, 2), cloud).verify(TARGET)
+    for form, profile, (n, m) in [
+        ("gradient", GAUSSIAN, (230, 150)),
+        ("gradient", LAPLACIAN, (150, 230)),
+        ("gradient 2", GAUSSIAN, (150, 230)),
+        ("gradient of W", Profile("polynomial", 2), (150, 230)),
+    ]:
+        make_problem(rng, form, profile, (3, n, m, d, 2), cloud).verify(TARGET)
 
 
 @pytest.mark.parametrize("form", ["matmul", "log", "moment", "symmetric"])

@@ -148,6 +148,16 @@ def test_a_second_derivative_in_the_points_raises():
         first.square().sum().backward()
 
 
+def test_the_gradient_of_the_vectors_is_differentiable_beside_those_of_the_points():
+    def mixed(function):
+        tensors = leaves(arrays)
+        first = torch.autograd.grad(function(*tensors).sum(), tensors, create_graph=True)
+        return torch.autograd.grad(first[2].square().sum(), tensors[:2])
+
+    ours, theirs, arrays = both_ways(GAUSSIAN, "matmul")
+    assert_all_close(mixed(ours), mixed(theirs))
+
+
 @pytest.mark.parametrize("mapped", range(4))
 def test_vmap_of_grad_over_each_argument(mapped):
     ours, theirs, arrays = both_ways(CASES["Gaussian per feature"], "matmul")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -40,7 +41,9 @@ class Profile(NamedTuple):
 
 
 def _derivative(backward: Backward) -> Sequence[Labelled | None]:
-    return pairs_derivative.derivative(backward, PAIR_MOMENT, PAIR_GRADIENT)
+    return pairs_derivative.derivative(
+        backward, PAIR_MOMENT, (PAIR_GRADIENT, PAIR_GRADIENT_WITH_PRODUCT)
+    )
 
 
 PAIR_MATRIX = Primitive(
@@ -77,7 +80,7 @@ PAIR_MOMENT = Primitive(
 
 
 def _by_moments(inner: Composition, operands: Sequence[Array | None]) -> Sequence[Array]:
-    return pairs_derivative.by_moments(inner, operands, PAIR_MOMENT)
+    return pairs_derivative.by_moments(inner, operands, PAIR_MOMENT, PAIR_MATMUL)
 
 
 PAIR_GRADIENT = Primitive(
@@ -86,6 +89,9 @@ PAIR_GRADIENT = Primitive(
     operand_axes=PAIR_MOMENT.operand_axes,
     result_axes=(("g", "i", "k"), ("g", "j", "k"), ("g", "k")),
     compose=_by_moments,
+)
+PAIR_GRADIENT_WITH_PRODUCT = dataclasses.replace(
+    PAIR_GRADIENT, result_axes=(*PAIR_GRADIENT.result_axes, _V)
 )
 
 

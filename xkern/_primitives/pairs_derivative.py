@@ -23,14 +23,17 @@ _MIRROR = (_Y, _X, _SIGMA, _GAMMA, _BETA, _D, _C, _G, _V, _W)
 EXCHANGE: dict[Any, Any] = {"i": "j", "j": "i"}
 
 
-def derivative(backward: Backward, moment: Primitive, gradient: Primitive) -> list[Labelled | None]:
-    """The rule of both primitives, given `pair_moment` and `pair_gradient`."""
+def derivative(
+    backward: Backward, moment: Primitive, fused: Sequence[Primitive]
+) -> list[Labelled | None]:
+    """The rule of both primitives, given `pair_moment`, and `pair_gradient` of 3 and 4 results."""
     needed, (cotangent,) = backward.needed, backward.cotangents
     assert cotangent is not None
     operands = _moment_operands(backward, cotangent)
     gradients: list[Labelled | None] = [None] * len(needed)
+    transposed = None
     if any(needed[:_C]):
-        gradients[:_C] = _of_geometry(backward, moment, gradient, operands)
+        gradients[:_C], transposed = _of_geometry(backward, moment, fused, operands)
     if operands[_W]:
         (result,) = backward.results
         if needed[_C] or needed[_D]:
@@ -40,7 +43,7 @@ def derivative(backward: Backward, moment: Primitive, gradient: Primitive) -> li
     log = backward.call.params["log"]
     if needed[_C] or needed[_V]:
         labels = tuple(EXCHANGE.get(x, x) for x in cotangent.labels)
-        transposed = _transposed_product(backward, operands, labels)
+        transposed = transposed or _transposed_product(backward, operands, labels)
         gradients[_V], v = transposed, operands[_V]
         if needed[_C] and v:
             gradients[_C] = transposed if log else _times(backward, transposed, v)
@@ -122,9 +125,12 @@ def _with_columns_joined(
 
 
 def _of_geometry(
-    backward: Backward, primitive: Primitive, both: Primitive, operands: Sequence[Labelled | None]
-) -> list[Labelled | None]:
-    """The gradients of X, Y, sigma, gamma and beta."""
+    backward: Backward,
+    primitive: Primitive,
+    fused: Sequence[Primitive],
+    operands: Sequence[Labelled | None],
+) -> tuple[list[Labelled | None], Labelled | None]:
+    """The gradients of X, Y, sigma, gamma and beta, and KᵀG if it came with them."""
     needed, call = backward.needed, backward.call
     params = {name: call.params[name] for name in ("form", "profile", "degree")}
     if params["profile"] == "user" and call.params["derivative"] is None:
@@ -154,23 +160,45 @@ def _of_geometry(
         scale = Labelled(2 / backward.cast(sigma.array, call.working), sigma.labels)
     assert scale is not None
     side = _Y if needed[_Y] and not needed[_X] else _X
-    squares = None
-    if sigma and needed[_X] and needed[_Y] and _on_host(backward, sigma):
-        inner = call_of(both, ("i", "k"), ("j", "k"), ("k",), per_feature=per_feature)
-        *moments, squares = backward.run(inner, operands)
-        gradients[:_SIGMA] = (_times(backward, x, scale) for x in moments)
-    else:
-        for at in (_X, _Y):
-            if needed[at]:
-                gradients[at] = _times(backward, moment(at)[0], scale)
-    if needed[_SIGMA] and sigma:
-        squares = squares or (moment(side, 2)[0] if per_feature else moment(side)[1])
-        gradients[_SIGMA] = _times(backward, squares, Labelled(-scale.array, scale.labels))
+    moments: dict[int, Labelled] = {}
+    totals = transposed = None
+    if needed[_X] and needed[_Y] and _on_host(backward, scale):
+        results: list[Labels] = [("i", "k"), ("j", "k"), ("k",)]
+        if multiplies := _may_multiply(backward, operands):
+            results.append(("j", "t") if any(x and "t" in x.labels for x in operands) else ("j",))
+        inner = call_of(fused[multiplies], *results, per_feature=per_feature)
+        moments[_X], moments[_Y], totals, *product = backward.run(inner, operands)
+        transposed = _with_columns_split(backward, *product) if product else None
+    elif needed[_SIGMA] or needed[_BETA]:
+        totals = moment(side, 2)[0] if per_feature else moment(side)[1]
+    for at in (_X, _Y):
+        if needed[at]:
+            gradients[at] = _times(backward, moments.get(at) or moment(at)[0], scale)
+    if needed[_SIGMA] and totals:
+        gradients[_SIGMA] = _times(backward, totals, Labelled(-scale.array, scale.labels))
     if needed[_GAMMA] and (points := operands[side]):
-        gradients[_GAMMA] = _times(backward, moment(side)[0], points)
+        gradients[_GAMMA] = _times(backward, moments.get(side) or moment(side)[0], points)
     if needed[_BETA]:
-        gradients[_BETA] = moment(side)[1]
-    return gradients
+        gradients[_BETA] = totals
+    return gradients, transposed
+
+
+def _may_multiply(backward: Backward, operands: Sequence[Labelled | None]) -> bool:
+    """Whether `pair_gradient` can give KᵀG, which then has no derivative of its own."""
+    if operands[_W] or not (backward.needed[_C] or backward.needed[_V]):
+        return False
+    recorded = backward.library.intercepts([x and x.array for x in operands])
+    return not recorded and backward.call.params["profile"] != "user"
+
+
+def _with_columns_split(backward: Backward, x: Labelled) -> Labelled:
+    """Undo `_with_columns_joined`."""
+    if x.labels[-1] != "t":
+        return x
+    kept, sizes = x.labels[:-1], backward.sizes()
+    columns = [label for label in backward.results[0].labels if label not in (*kept, "i")]
+    shape = (*x.array.shape[:-1], *(sizes[label] for label in columns))
+    return Labelled(backward.xp.reshape(x.array, shape), (*kept, *columns))
 
 
 def _on_host(backward: Backward, x: Labelled) -> bool:
@@ -179,9 +207,9 @@ def _on_host(backward: Backward, x: Labelled) -> bool:
 
 
 def by_moments(
-    inner: Composition, arrays: Sequence[Array | None], moment: Primitive
+    inner: Composition, arrays: Sequence[Array | None], moment: Primitive, matmul: Primitive
 ) -> list[Array]:
-    """`pair_gradient`, from `pair_moment`."""
+    """`pair_gradient`, from `pair_moment` and `pair_matmul`."""
     xp, working, params = inner.library.xp, inner.spec.working, dict(inner.spec.params)
     per_feature = params.pop("per_feature")
     pairs = zip(arrays, moment.operand_axes, strict=True)
@@ -197,4 +225,10 @@ def by_moments(
         squares = pairwise_sum(xp, sums(operands, 2)[0], 1)
     else:
         squares = pairwise_sum(xp, rows, 1)[:, None] / of_x.shape[2] * xp.ones_like(of_x[:, 0, :])
-    return [of_x, sums(_mirrored(operands), 1)[0], squares]
+    results = [of_x, sums(_mirrored(operands), 1)[0], squares]
+    if len(inner.spec.results) == 4:
+        mirrored = _mirrored(operands)[:_G]
+        labels, settings = tuple(x and x.labels for x in mirrored), FrozenMap(params, log=False)
+        call = Call(matmul, labels, matmul.result_axes, (working,), working, settings)
+        results += run(call, [x and x.array for x in mirrored], inner.options)
+    return results

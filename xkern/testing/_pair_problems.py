@@ -16,6 +16,7 @@ from xkern._dispatch import run
 from xkern._options import Options
 from xkern._primitives.pairs import (
     PAIR_GRADIENT,
+    PAIR_GRADIENT_WITH_PRODUCT,
     PAIR_NORMAL,
     Profile,
     matmul_call,
@@ -100,10 +101,12 @@ class Problem:
             profile = self.profile._replace(function=self.profile.derivative)
             call = moment_call(profile, labels, ("g",), self.working, self.power)
         if self.form.startswith("gradient"):
+            multiplies = self.form == "gradient"
+            primitive = PAIR_GRADIENT_WITH_PRODUCT if multiplies else PAIR_GRADIENT
             call = call._replace(
-                primitive=PAIR_GRADIENT,
-                results=PAIR_GRADIENT.result_axes,
-                result_dtypes=(self.working,) * 3,
+                primitive=primitive,
+                results=primitive.result_axes,
+                result_dtypes=(self.working,) * len(primitive.result_axes),
                 params=profile.params(per_feature=self.power == 2),
             )
         if target.library == "array_api_strict" and target.backend != "reference":
@@ -154,12 +157,14 @@ class Problem:
 
     def _check_gradient(self, got: list[np.ndarray], rows: Any) -> None:
         """Both sides are moments. The squares are checked only if all rows are."""
-        x, y, sigma, _, _, c, d, v, g, w = self.operands
-        mirrored = [y, x, sigma, None, None, d, c, g, v, None if w is None else w.mT]
+        x, y, sigma, gamma, beta, c, d, v, g, w = self.operands
+        mirrored = [y, x, sigma, gamma, beta, d, c, g, v, None if w is None else w.mT]
         for operands, result in zip((self.operands, mirrored), got, strict=False):
             own = rows if isinstance(rows, slice) else rows % result.shape[1]
             side = dataclasses.replace(self, form="moment", operands=operands)
             side.check([result], own)
+        for product in got[3:]:
+            dataclasses.replace(side, form="matmul", dtype=self.working).check([product], own)
         if isinstance(rows, slice):
             pairs = Pairs(self.profile, self.operands[:7], self.working)
             terms = pairs.moment(v, g, w, self.power)[2 - self.power]
@@ -234,9 +239,7 @@ def problems(draw: st.DrawFn, form: str, floats: Sequence[str]) -> Problem:
 
     offsets = form == "log" or (form not in ("symmetric", "normal") and rng.random() < 0.25)
     squared = form.endswith("2")
-    choices = (
-        DISTANCES if squared or form.startswith("gradient") else (*DISTANCES, *DISTANCES, *DOTS)
-    )
+    choices = DISTANCES if squared else (*DISTANCES, *DISTANCES, *DOTS)
     profile = pick(WITH_OFFSETS[: 2 if form == "log" else 4] if offsets else choices)
     dtype = pick(["float32"] * 6 + ["float64"] * 2 + list(floats[2:]))
     cloud = pick(("normal", "nan") if profile in DOTS else CLOUDS)

@@ -25,7 +25,7 @@ _STEP_BYTES = 32 << 20
 
 def _segment(problem: Problem) -> int:
     unit = BLOCK * BLOCKS_PER_FLUSH
-    units = min(max(_BAND_BYTES // (2 * unit * problem.k * problem.itemsize), 1), 4)
+    units = min(max(_BAND_BYTES // (2 * unit * problem.column_outputs * problem.itemsize), 1), 4)
     return round_up(ceil_div(problem.j, ceil_div(problem.j, units * unit)), BLOCK)
 
 
@@ -41,7 +41,9 @@ def _tiling(problem: Problem, segment: int, most_bands: int) -> tuple[Tiling, in
 def plan(spec: Spec) -> Plan | Decline:
     problem = describe(spec)
     segment = _segment(problem)
-    band_bytes = band_length(problem.k, segment, problem.lanes) * problem.itemsize
+    band_bytes = (
+        band_length(problem.k, problem.column_outputs, segment, problem.lanes) * problem.itemsize
+    )
     most_bands = min(max(_STEP_BYTES // band_bytes, _FEWEST_BANDS), _MOST_BANDS)
     tiling, bands = _tiling(problem, segment, most_bands)
     each = bands * band_bytes + tiling.tiles * tiling.carried_bytes * (tiling.segments > 1)
@@ -51,7 +53,7 @@ def plan(spec: Spec) -> Plan | Decline:
         return Decline(f"its sums need {least} bytes", min_memory=least)
 
     per_task = ceil_div(TASK_COST, tiling.item_cost * ceil_div(tiling.tiles, bands))
-    per_merge = ceil_div(TASK_COST, bands * problem.k * BLOCK)
+    per_merge = ceil_div(TASK_COST, bands * problem.column_outputs * BLOCK)
     affordable = (budget - together * each) / tiling.worker_bytes
     threads = max(1, int(min(spec.threads, together * bands // per_task, affordable)))
     stored_at = threads * tiling.worker_bytes
