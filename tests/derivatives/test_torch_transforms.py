@@ -62,6 +62,41 @@ def test_vmap_is_one_batched_call(monkeypatch):
     assert [tuple(x.shape) for x in operands[:4]] == [(7, 4), (3, 4), (7, 3), (7, 4)]
 
 
+def outliving_a_transform(x):
+    kept = []
+    grad(lambda y: kept.append(y * x) or y.sum())(torch.ones_like(x))
+    return kept[0]
+
+
+def symbolic_zeros(x):
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert zeros._is_zerotensor()
+    return zeros
+
+
+@pytest.mark.parametrize("hollow", [outliving_a_transform, symbolic_zeros])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: xkern.exp_matmul(x, u=y),
+        lambda x, y: xkern.linear_scan(y, x, axis=0),
+        lambda x, y: xkern.kernel_matmul(xkern.kernels.Gaussian(2.0), x, x, y),
+    ],
+    ids=["exp_matmul", "linear_scan", "kernel_matmul"],
+)
+def test_a_tensor_without_memory_counts_as_its_values(function, hollow):
+    x, y = leaves(inputs(n=4, batch=(4,))[:2])
+
+    def both_ways(given):
+        with torch.no_grad():
+            unrecorded = function(x, given)
+        result = function(x, given)
+        return unrecorded, *torch.autograd.grad(result.sum(), (x, y), materialize_grads=True)
+
+    expected = both_ways(hollow(y).clone())
+    assert_all_close(both_ways(hollow(y)), expected)
+
+
 def test_backward_through_vmap():
     tensors = leaves(inputs())
     actual = gradients(vmap(xkern.exp_matmul, (None, 0, 0, 0)), tensors)

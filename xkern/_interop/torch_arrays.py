@@ -27,6 +27,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
+_has_storage = torch._C._has_storage
 
 
 class Torch(Library):
@@ -139,20 +140,16 @@ class Torch(Library):
         return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arrays)
 
     def intercepts(self, arrays: Sequence[Array | None]) -> bool:
-        if _transforms_active() or _dispatch_modes() or _jit_tracing():
-            return True
         if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
             return True
-        recording = torch.is_grad_enabled()
-        for x in arrays:
-            if x is not None and (
-                type(x) not in _PLAIN or (recording and x.requires_grad) or x.is_meta
-            ):
-                return True
-        return False
+        if torch.is_grad_enabled():
+            for x in arrays:
+                if x is not None and x.requires_grad:
+                    return True
+        return not _are_ordinary(arrays)
 
     def only_records(self, arrays: Sequence[Array | None]) -> bool:
-        return not (forward_ad._current_level >= 0 or _transforms_active() or is_traced(arrays))
+        return forward_ad._current_level < 0 and _are_ordinary(arrays)
 
     def record(
         self, call: Call, operands: Sequence[Array | None], made: Sequence[Array], options: Options
@@ -181,14 +178,26 @@ def _ask_for_huge_pages(x: Array) -> None:
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
+def _are_ordinary(arrays: Sequence[Array | None]) -> bool:
+    """Whether nothing transforms or traces them, and they hold their own values.
+
+    Autograd's symbolic zeros do not, nor do tensors that have outlived a transform of `torch.func`.
+    """
+    if _transforms_active() or _dispatch_modes() or _jit_tracing():
+        return False
+    for x in arrays:
+        if x is not None and (
+            type(x) not in _PLAIN or x.is_meta or x._is_zerotensor() or not _has_storage(x)
+        ):
+            return False
+    return True
+
+
 def is_traced(arrays: Sequence[Array | None]) -> bool:
     """Whether `arrays` may have no memory, or something must see each operator applied to them."""
     if _dispatch_modes() or _jit_tracing():
         return True
-    for x in arrays:  # noqa: SIM110, as a generator takes twice as long.
-        if x is not None and (type(x) not in _PLAIN or x.is_meta):
-            return True
-    return False
+    return any(x is not None and (type(x) not in _PLAIN or x.is_meta) for x in arrays)
 
 
 LIBRARY = Torch()

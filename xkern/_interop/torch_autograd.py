@@ -22,6 +22,7 @@ from xkern._runners import Operands
 def run_intercepted(call: Call, operands: Operands, options: Options) -> Sequence[Array]:
     if torch._C._are_functorch_transforms_active():
         return _Transformed.apply(call, options, *operands)
+    operands = _unwrapped(operands)
     if LIBRARY.records(operands):
         return Recorded.apply(call, options, *operands)
     return _evaluate(call, operands, options)
@@ -29,6 +30,7 @@ def run_intercepted(call: Call, operands: Operands, options: Options) -> Sequenc
 
 def compute(call: Call, operands: Operands, options: Options) -> list[Array]:
     """The results for real tensors, each contiguous and in memory of its own."""
+    operands = [x.clone() if x is not None and x._is_zerotensor() else x for x in operands]
     present = [x for x in operands if x is not None]
     results = list(execute(LIBRARY, present[0], call, operands, options))
     if call.primitive.compose is None:
@@ -78,7 +80,7 @@ def _save(ctx: Any, call: Call, options: Options, operands: Operands, results: O
 
 def _split(call: Call, saved: Operands) -> tuple[Operands, Operands]:
     """The operands and results. Results that were not saved have only their shape and type."""
-    saved, count = _plain(saved), len(call.operands)
+    saved, count = _unwrapped(saved), len(call.operands)
     if saved[count:]:
         return saved[:count], saved[count:]
     like = next(x for x in saved if x is not None)
@@ -87,11 +89,14 @@ def _split(call: Call, saved: Operands) -> tuple[Operands, Operands]:
     return saved, [LIBRARY.empty((), dtype, like).expand(shape) for shape, dtype in pairs]
 
 
-def _plain(tensors: Operands) -> list[Array | None]:
-    """Without what has no memory: symbolic zeros, and wrappers of transforms that have ended."""
-    return [
-        None if x is None or x._is_zerotensor() else _functorch.unwrap_if_dead(x) for x in tensors
-    ]
+def _unwrapped(tensors: Operands) -> list[Array | None]:
+    """Without the wrappers of transforms that have ended."""
+    return [None if x is None else _functorch.unwrap_if_dead(x) for x in tensors]
+
+
+def _seeds(tensors: Operands) -> list[Array | None]:
+    """Tangents or cotangents, with None for symbolic zeros."""
+    return _unwrapped([None if x is None or x._is_zerotensor() else x for x in tensors])
 
 
 def _without_autocast(like: Array) -> contextlib.AbstractContextManager[Any]:
@@ -107,7 +112,7 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
     needed, rule = ctx.needs_input_grad[2:], call.primitive.derivative
     if (
         isinstance(rule, FusedRule)
-        and _are_ordinary(tensors := (*saved, *cotangents))
+        and not LIBRARY.intercepts(tensors := (*saved, *cotangents))
         and (gradients := rule.directly(LIBRARY, call, tensors, needed, options))
     ):
         return None, None, *gradients
@@ -117,17 +122,7 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
         return pull_back(LIBRARY, call, operands, results, seeds, needed, options)
 
     with _without_autocast(results[0]):
-        return None, None, *_over_legacy_batches(pull, _plain(cotangents))
-
-
-def _are_ordinary(tensors: Operands) -> bool:
-    """Whether they hold their own values, and nothing records or traces work on them."""
-    if LIBRARY.intercepts(tensors):
-        return False
-    for x in tensors:
-        if x is not None and (x._is_zerotensor() or not torch._C._has_storage(x)):
-            return False
-    return True
+        return None, None, *_over_legacy_batches(pull, _seeds(cotangents))
 
 
 def _over_legacy_batches(pull: Callable[[Operands], Operands], seeds: Operands) -> Operands:
@@ -169,7 +164,7 @@ def _jvp(ctx: Any, *tangents: Array | None) -> tuple[Array | None, ...]:
     )
     with _without_autocast(results[0]):
         pushed = push_forward(
-            LIBRARY, vjp, ctx.call, operands, results, _plain(tangents[2:]), ctx.options
+            LIBRARY, vjp, ctx.call, operands, results, _seeds(tangents[2:]), ctx.options
         )
     return tuple(pushed)
 
