@@ -17,6 +17,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import check_estimator
 
+from xkern._ridge.samples import Samples
 from xkern.estimators import KernelRidge
 
 pytestmark = pytest.mark.filterwarnings("error::xkern.ConvergenceWarning")
@@ -197,6 +198,13 @@ def test_other_kinds_of_array(kind):
         got = got.compute() if kind == "dask" else got
         np.testing.assert_allclose(got.tolist(), expected.predict(new), atol=1e-2)
     assert fitted.score(convert(x), convert(y)) == pytest.approx(expected.score(x, y), abs=1e-3)
+
+
+def test_host_targets_follow_their_points_to_a_device():
+    torch = pytest.importorskip("torch")
+    samples = Samples(Gaussian(1.0), torch.ones(3, 2, device="meta"), {})
+    moved = samples.beside(torch.ones(3, 1, dtype=torch.float64))
+    assert (moved.device.type, moved.dtype) == ("meta", torch.float32)
 
 
 @pytest.mark.parametrize(

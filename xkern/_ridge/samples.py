@@ -116,9 +116,10 @@ class Samples:
     def beside(self, values: Any) -> Array:
         """`values` in the points' library, on their device and in `self.vector_dtype`."""
         library, dtype = self.library, self.vector_dtype
-        if find_library(values) is not library or isinstance(values, np.ndarray):
-            return library.from_host(to_host(values).astype(dtype, copy=False), self.x)
-        return library.xp.astype(values, library.native_dtype(dtype), copy=False)
+        own = find_library(values) is library and not isinstance(values, np.ndarray)
+        if own and library.device(values) == library.device(self.x):
+            return library.xp.astype(values, library.native_dtype(dtype), copy=False)
+        return library.from_host(to_host(values).astype(dtype, copy=False), self.x)
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         """The points at sorted `indices`, on the host."""
