@@ -53,7 +53,9 @@ def verifier(tensors, slack=1):
                 terms = sum(parts).exp() * u[b]
                 bound = 8 * eps * (terms.abs() * (8 + sum(map(abs, parts)))).sum(-1)
                 bound += rounding * terms.sum(-1).abs()
-                error = (result[b, rows] - terms.sum(-1)).abs()
+                got, exact = result[b, rows], terms.sum(-1)
+                # A float16 result may rightly overflow.
+                error = (got - exact).abs().masked_fill(got == exact.to(got.dtype), 0)
                 assert (error <= slack * bound).all(), f"{(error / bound).max():.3g} of the bound"
 
     return verify

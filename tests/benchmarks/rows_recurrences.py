@@ -44,8 +44,8 @@ def exact_scan():
 def sampled(x, axis):
     """Whole sequences from all over the batch, as rows of float64."""
     rows = np.moveaxis(to_numpy(x), axis, -1)
-    count = rows[..., 0].size
-    picks = np.linspace(0, count - 1, min(count, SAMPLED_VALUES // rows.shape[-1])).astype(int)
+    count, wanted = rows[..., 0].size, max(1, SAMPLED_VALUES // rows.shape[-1])
+    picks = np.linspace(0, count - 1, min(count, wanted)).astype(int)
     return rows[np.unravel_index(picks, rows.shape[:-1])].astype(np.float64)
 
 
@@ -207,8 +207,9 @@ def triton_scan(gate, x, axis):
     from accelerated_scan.scalar import scan
 
     def call():
-        arrays = (a.expand(x.shape).movedim(axis, 1)[None].contiguous() for a in (gate, x))
-        return scan(*arrays)[0].movedim(1, axis)
+        # Its second axis is that of a launch's grid, which ends at 65,535.
+        arrays = (a.expand(x.shape).movedim(axis, 1)[:, None].contiguous() for a in (gate, x))
+        return scan(*arrays)[:, 0].movedim(1, axis)
 
     return call
 
@@ -241,6 +242,7 @@ def beside_contest(shape, axis, device, semiring="real", dtype="float32", gate=N
         beside_verifier(gates, x, axis, semiring, 1),
         peers,
         beside_verifier(gates, x, axis, semiring, 10),
+        {"gate * x": lambda: lambda: f * values},
         bytes_moved=2 * x.nbytes + gates.nbytes,
     )
 
