@@ -23,8 +23,8 @@ class PointCloud(Geometry):
     """The cost from the points `x`, (..., n, d), to the points `y`, (..., m, d).
 
     `metric` is "sqeuclidean" for `‖x − y‖²`, "euclidean" for `‖x − y‖`, or "cosine" for `1 − cos`,
-    under which a zero vector is at 1 from every other vector. The matrix is never formed, so
-    memory is O((n + m)·d).
+    under which a zero vector is at 1 from every other vector. At most one tile of the matrix is
+    formed, so memory is O((n + m)·d).
     """
 
     __module__ = "xkern"
