@@ -2,7 +2,7 @@
 
 import functools
 
-from xkern_numba_cpu import _sinkhorn_plan
-from xkern_numba_cpu._sinkhorn_geometries import on_grid
+from xkern_numba_cpu._sinkhorn.geometries import on_grid
+from xkern_numba_cpu._sinkhorn.plan import plan as plan_arrays
 
-plan = functools.partial(on_grid, _sinkhorn_plan.plan)
+plan = functools.partial(on_grid, plan_arrays)

@@ -2,7 +2,7 @@
 
 import functools
 
-from xkern_numba_cpu import _sinkhorn_barycenter_plan
-from xkern_numba_cpu._sinkhorn_geometries import on_cloud
+from xkern_numba_cpu._sinkhorn.barycenter_plan import plan as plan_arrays
+from xkern_numba_cpu._sinkhorn.geometries import on_cloud
 
-plan = functools.partial(on_cloud, _sinkhorn_barycenter_plan.plan)
+plan = functools.partial(on_cloud, plan_arrays)

@@ -1,5 +1,5 @@
 """Plans `sinkhorn_barycenter`."""
 
-from xkern_numba_cpu._sinkhorn_barycenter_plan import plan
+from xkern_numba_cpu._sinkhorn.barycenter_plan import plan
 
 __all__ = ["plan"]

@@ -1,5 +1,5 @@
 """Plans `sinkhorn_steps`."""
 
-from xkern_numba_cpu._sinkhorn_plan import plan
+from xkern_numba_cpu._sinkhorn.plan import plan
 
 __all__ = ["plan"]

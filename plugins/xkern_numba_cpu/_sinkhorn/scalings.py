@@ -2,7 +2,7 @@
 
 It is the first attempt at every problem, and needs one kernel, no annealing and no logarithm
 inside the loop. Every sum is checked against what underflow may have taken from it. A problem
-that fails that check, or is invalid, slow or in need of more digits, is left to `_sinkhorn_solver`.
+that fails that check, or is invalid, slow or in need of more digits, is left to `solver`.
 
 A point's potential over eps is `log(scaling)` plus its side's `offset`. The two offsets add up to
 the least cost over eps, which the kernel lacks.
@@ -38,11 +38,11 @@ from xkern_numba_cpu._simd import (
     splat,
     store,
 )
-from xkern_numba_cpu._sinkhorn_headers import FLOAT, INT, Header
-from xkern_numba_cpu._sinkhorn_operator import Operator
-from xkern_numba_cpu._sinkhorn_panels import least_sum, log_sum_of_line, padded
-from xkern_numba_cpu._sinkhorn_schedule import adapted, utility_of
-from xkern_numba_cpu._sinkhorn_state import (
+from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT, Header
+from xkern_numba_cpu._sinkhorn.operator import Operator
+from xkern_numba_cpu._sinkhorn.panels import least_sum, log_sum_of_line, padded
+from xkern_numba_cpu._sinkhorn.schedule import adapted, utility_of
+from xkern_numba_cpu._sinkhorn.state import (
     CONVERGED,
     COUNT,
     EPS,
@@ -54,7 +54,7 @@ from xkern_numba_cpu._sinkhorn_state import (
     VALUE,
     WEIGHTS,
 )
-from xkern_numba_cpu._sinkhorn_turns import Machine
+from xkern_numba_cpu._sinkhorn.turns import Machine
 from xkern_numba_cpu._trace import Variable, cast, either, span, when
 
 _GROUP_BYTES, _SLOT_HEADER_BYTES = 128, 192

@@ -36,7 +36,7 @@ from xkern_numba_cpu._simd import (
     stack,
     store,
 )
-from xkern_numba_cpu._sinkhorn_state import STRIP_VECTORS, Side, Solver, result_of
+from xkern_numba_cpu._sinkhorn.state import STRIP_VECTORS, Side, Solver, result_of
 from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, when
 
 SCALINGS = {32: 2.0**24, 64: 2.0**40}

@@ -31,9 +31,9 @@ from xkern_numba_cpu._simd import (
     splat,
     store,
 )
-from xkern_numba_cpu._sinkhorn_schedule import utility_of
-from xkern_numba_cpu._sinkhorn_state import Side, Solver, result_of
-from xkern_numba_cpu._sinkhorn_strips import SCALINGS
+from xkern_numba_cpu._sinkhorn.schedule import utility_of
+from xkern_numba_cpu._sinkhorn.state import Side, Solver, result_of
+from xkern_numba_cpu._sinkhorn.strips import SCALINGS
 from xkern_numba_cpu._trace import Variable, either, outlined, span, when
 
 

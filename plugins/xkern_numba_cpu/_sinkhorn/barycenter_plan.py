@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from xkern.plugin import ITEMSIZE, Decline, Plan, Spec
-from xkern_numba_cpu._sinkhorn_operator import Matrix, lay_out
-from xkern_numba_cpu._sinkhorn_plan import (
+from xkern_numba_cpu._sinkhorn.operator import Matrix, lay_out
+from xkern_numba_cpu._sinkhorn.plan import (
     DEFAULT_BUDGET,
     entries_of,
     matrix_of,
     shared_out,
     strides_of,
 )
-from xkern_numba_cpu._sinkhorn_projections import HISTOGRAMS, PSI, Call, Projections, state_bytes
-from xkern_numba_cpu._sinkhorn_turns import tasks
+from xkern_numba_cpu._sinkhorn.projections import HISTOGRAMS, PSI, Call, Projections, state_bytes
+from xkern_numba_cpu._sinkhorn.turns import tasks
 
 
 def plan(spec: Spec, axes: Sequence[Matrix] = ()) -> Plan | Decline:

@@ -1,4 +1,4 @@
-"""The memory in which `_sinkhorn_solver` works, and the record that describes a call."""
+"""The memory in which `solver` works, and the record that describes a call."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from numba.core import types
 
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import VECTOR_BYTES, address_of, convert, lanes, pointer, splat
-from xkern_numba_cpu._sinkhorn_headers import FLOAT, INT, Header
-from xkern_numba_cpu._sinkhorn_operator import TABLE_WORDS
-from xkern_numba_cpu._sinkhorn_panels import BUILD_COLUMNS
-from xkern_numba_cpu._sinkhorn_turns import parameters
+from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT, Header
+from xkern_numba_cpu._sinkhorn.operator import TABLE_WORDS
+from xkern_numba_cpu._sinkhorn.panels import BUILD_COLUMNS
+from xkern_numba_cpu._sinkhorn.turns import parameters
 from xkern_numba_cpu._trace import span
 
 STRIP_VECTORS = 2
@@ -25,7 +25,7 @@ COST, WEIGHTS, START, EPS, RHO, OMEGA = 0, 1, 3, 5, 6, 8
 POTENTIALS, VALUE, ERROR, CONVERGED, COUNT = 9, 11, 12, 13, 14
 SLOTS = 15
 LEFT_OVER = -1
-"""The error by which `_sinkhorn_scalings` marks a problem that it has not solved."""
+"""The error by which `scalings` marks a problem that it has not solved."""
 
 
 class Side(Header):

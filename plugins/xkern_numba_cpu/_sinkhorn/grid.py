@@ -1,4 +1,4 @@
-"""The sums of `_sinkhorn_solver` on a grid, by products of logarithms along each axis."""
+"""The sums of `solver` on a grid, by products of logarithms along each axis."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from xkern_numba_cpu._simd import (
     splat,
     store,
 )
-from xkern_numba_cpu._sinkhorn_headers import FLOAT
-from xkern_numba_cpu._sinkhorn_operator import Operator
-from xkern_numba_cpu._sinkhorn_panels import padded
-from xkern_numba_cpu._sinkhorn_solver import Annealing
-from xkern_numba_cpu._sinkhorn_state import Side, result_of
-from xkern_numba_cpu._sinkhorn_strips import strip_width
+from xkern_numba_cpu._sinkhorn.headers import FLOAT
+from xkern_numba_cpu._sinkhorn.operator import Operator
+from xkern_numba_cpu._sinkhorn.panels import padded
+from xkern_numba_cpu._sinkhorn.solver import Annealing
+from xkern_numba_cpu._sinkhorn.state import Side, result_of
+from xkern_numba_cpu._sinkhorn.strips import strip_width
 from xkern_numba_cpu._trace import Variable, span, when
 
 ARRAYS = 3

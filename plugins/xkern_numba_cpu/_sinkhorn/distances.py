@@ -21,7 +21,7 @@ from xkern_numba_cpu._simd import (
     sqrt,
     store,
 )
-from xkern_numba_cpu._sinkhorn_headers import FLOAT
+from xkern_numba_cpu._sinkhorn.headers import FLOAT
 from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
 
 METRICS = ("sqeuclidean", "euclidean", "cosine")

@@ -7,7 +7,7 @@ from typing import Any
 
 from xkern_numba_cpu._math import exp, format_of, log, polynomial
 from xkern_numba_cpu._simd import floor, maximum, minimum, select, sqrt
-from xkern_numba_cpu._sinkhorn_headers import FLOAT
+from xkern_numba_cpu._sinkhorn.headers import FLOAT
 from xkern_numba_cpu._trace import cast
 
 BLOCK_LENGTH, PATIENCE, LOOSEST = 10, 30, 0.1

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
-from xkern_numba_cpu import _sinkhorn_distances as distances
 from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._rounding import ceil_div, round_up
 from xkern_numba_cpu._simd import VECTOR_BYTES
-from xkern_numba_cpu._sinkhorn_operator import MAX_COSTS, Matrix
-from xkern_numba_cpu._sinkhorn_plan import strides_of
+from xkern_numba_cpu._sinkhorn import distances
+from xkern_numba_cpu._sinkhorn.operator import MAX_COSTS, Matrix
+from xkern_numba_cpu._sinkhorn.plan import strides_of
 
 Planner = Callable[..., Plan | Decline]
 """Takes a spec whose first operands are arrays of costs, and perhaps the axes of a grid."""

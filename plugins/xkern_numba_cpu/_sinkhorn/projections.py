@@ -31,11 +31,11 @@ from xkern_numba_cpu._simd import (
     splat,
     store,
 )
-from xkern_numba_cpu._sinkhorn_headers import FLOAT, INT, Header
-from xkern_numba_cpu._sinkhorn_operator import TABLE_WORDS, Operator
-from xkern_numba_cpu._sinkhorn_panels import padded
-from xkern_numba_cpu._sinkhorn_schedule import BLOCK_LENGTH, LOOSEST, PATIENCE, adapted, first_stage
-from xkern_numba_cpu._sinkhorn_turns import Machine, parameters
+from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT, Header
+from xkern_numba_cpu._sinkhorn.operator import TABLE_WORDS, Operator
+from xkern_numba_cpu._sinkhorn.panels import padded
+from xkern_numba_cpu._sinkhorn.schedule import BLOCK_LENGTH, LOOSEST, PATIENCE, adapted, first_stage
+from xkern_numba_cpu._sinkhorn.turns import Machine, parameters
 from xkern_numba_cpu._trace import Variable, cast, span, when
 
 COST, OWN_COST, HISTOGRAMS, WEIGHTS, EPS, BARYCENTER, PSI, C, ERROR, CONVERGED, COUNT = range(11)

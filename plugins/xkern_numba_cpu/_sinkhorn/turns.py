@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from xkern_numba_cpu._pool import Parameters, Task, atomic_add, atomic_load, run, task
 from xkern_numba_cpu._simd import minimum, pointer
-from xkern_numba_cpu._sinkhorn_headers import INT, Header
+from xkern_numba_cpu._sinkhorn.headers import INT, Header
 from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
 
 # Words at the start of the scratch, the first on a cache line of its own.

@@ -16,8 +16,8 @@ from xkern_numba_cpu._simd import (
     stack,
     store,
 )
-from xkern_numba_cpu._sinkhorn_operator import find_range
-from xkern_numba_cpu._sinkhorn_state import (
+from xkern_numba_cpu._sinkhorn.operator import find_range
+from xkern_numba_cpu._sinkhorn.state import (
     CONVERGED,
     COST,
     COUNT,
@@ -34,8 +34,8 @@ from xkern_numba_cpu._sinkhorn_state import (
     result_of,
     set_result,
 )
-from xkern_numba_cpu._sinkhorn_strips import strip_width
-from xkern_numba_cpu._sinkhorn_turns import operand
+from xkern_numba_cpu._sinkhorn.strips import strip_width
+from xkern_numba_cpu._sinkhorn.turns import operand
 from xkern_numba_cpu._trace import Variable, cast, either, span, when
 
 

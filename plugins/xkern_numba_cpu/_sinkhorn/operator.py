@@ -12,7 +12,6 @@ from typing import Any, ClassVar, NamedTuple
 
 from numba.core import types
 
-from xkern_numba_cpu import _sinkhorn_panels as panels
 from xkern_numba_cpu._access import row
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import (
@@ -30,9 +29,10 @@ from xkern_numba_cpu._simd import (
     splat,
     vectors,
 )
-from xkern_numba_cpu._sinkhorn_headers import FLOAT, INT, Header
-from xkern_numba_cpu._sinkhorn_panels import BUILD_COLUMNS, CHUNK_VECTORS, Factor, Lines
-from xkern_numba_cpu._sinkhorn_turns import share
+from xkern_numba_cpu._sinkhorn import panels
+from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT, Header
+from xkern_numba_cpu._sinkhorn.panels import BUILD_COLUMNS, CHUNK_VECTORS, Factor, Lines
+from xkern_numba_cpu._sinkhorn.turns import share
 from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, when
 
 MAX_COSTS = 5

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xkern.plugin import ITEMSIZE, Decline, Layout, Plan, Spec
-from xkern_numba_cpu import _sinkhorn_operator as operator
 from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._rounding import ceil_div, round_up
-from xkern_numba_cpu._sinkhorn_grid import ARRAYS, GridAnnealing
-from xkern_numba_cpu._sinkhorn_operator import Matrix
-from xkern_numba_cpu._sinkhorn_scalings import Scalings, group_bytes
-from xkern_numba_cpu._sinkhorn_solver import Annealing
-from xkern_numba_cpu._sinkhorn_state import COST, OMEGA, STRIP_BYTES, Call, spare_bytes, workspace
-from xkern_numba_cpu._sinkhorn_turns import Machine, Sharing, tasks
+from xkern_numba_cpu._sinkhorn import operator
+from xkern_numba_cpu._sinkhorn.grid import ARRAYS, GridAnnealing
+from xkern_numba_cpu._sinkhorn.operator import Matrix
+from xkern_numba_cpu._sinkhorn.scalings import Scalings, group_bytes
+from xkern_numba_cpu._sinkhorn.solver import Annealing
+from xkern_numba_cpu._sinkhorn.state import COST, OMEGA, STRIP_BYTES, Call, spare_bytes, workspace
+from xkern_numba_cpu._sinkhorn.turns import Machine, Sharing, tasks
 
 DEFAULT_BUDGET = 512 << 20
 _PARAMS = ("max_iter", "floor", "symmetric", "tol", "slack")

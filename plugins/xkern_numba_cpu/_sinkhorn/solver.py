@@ -10,13 +10,13 @@ from typing import Any
 
 from numba.core import types
 
-from xkern_numba_cpu import _sinkhorn_sides as sides
 from xkern_numba_cpu._math import exp2, format_of, log
 from xkern_numba_cpu._simd import maximum, minimum, select
-from xkern_numba_cpu._sinkhorn_headers import FLOAT, INT
-from xkern_numba_cpu._sinkhorn_loading import cost_range, load_problem, write_invalid
-from xkern_numba_cpu._sinkhorn_schedule import BLOCK_LENGTH, LOOSEST, PATIENCE, adapted, first_stage
-from xkern_numba_cpu._sinkhorn_state import (
+from xkern_numba_cpu._sinkhorn import sides
+from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT
+from xkern_numba_cpu._sinkhorn.loading import cost_range, load_problem, write_invalid
+from xkern_numba_cpu._sinkhorn.schedule import BLOCK_LENGTH, LOOSEST, PATIENCE, adapted, first_stage
+from xkern_numba_cpu._sinkhorn.state import (
     CONVERGED,
     COUNT,
     ERROR,
@@ -27,8 +27,8 @@ from xkern_numba_cpu._sinkhorn_state import (
     Side,
     Solver,
 )
-from xkern_numba_cpu._sinkhorn_strips import strip_width, sum_strips, write_empty
-from xkern_numba_cpu._sinkhorn_turns import Machine, operand, share
+from xkern_numba_cpu._sinkhorn.strips import strip_width, sum_strips, write_empty
+from xkern_numba_cpu._sinkhorn.turns import Machine, operand, share
 from xkern_numba_cpu._trace import Variable, cast, either, outlined, when
 
 # What the solver is in the middle of. `left` counts half-iterations, and is −1 while the second

@@ -1,0 +1,20 @@
+"""The transport solvers. docs/transport-primitives.md defines what they compute.
+
+Planning
+    `plan`, `barycenter_plan`: choose the solvers, their room and their threads.
+    `geometries`: presents a grid or a small point cloud to those two as arrays of costs.
+    `distances`: the costs of such a cloud.
+The first attempt, with one plain kernel
+    `scalings`: Sinkhorn's iteration for groups of problems.
+    `operator`, `panels`: the kernel, and products with it.
+The solver for any eps, which takes the problems that are left over
+    `solver`: the schedule, as a state machine. `state` is its memory, which `loading` fills.
+    `sides`: the updates of one side.
+    `strips`, `grid`: the sums, for an array and for a grid.
+Barycenters
+    `projections`: Bregman projections, on `operator`.
+Shared by all
+    `turns`: how threads share a batch, and pause for signals.
+    `headers`: the words in which a paused solver keeps its state.
+    `schedule`: the formulas of annealing and over-relaxation.
+"""
