@@ -171,6 +171,8 @@ def check_known_answers(target: Target) -> None:
         ([[nan, 0], [0, 0]], None, None, None, [nan, 2]),
         # An infinite weight keeps its sign, and two of opposite signs give NaN.
         ([[1, 2, inf], [inf, 2, 3], [1, 2, 3]], None, None, [-inf, 1, inf], [-inf, inf, nan]),
+        # So do weights of opposite signs beside an infinite d.
+        ([[0, 0, inf], [0, inf, 0]], None, [inf, inf], [2, -1, 3], [nan, inf]),
     ]
     for (*values, answer), copies in itertools.product(cases, (0, 40)):
         a, c, d, u = (None if x is None else np.array(x, np.float32) for x in values)

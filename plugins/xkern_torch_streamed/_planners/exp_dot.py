@@ -71,12 +71,17 @@ class _ExpDot:
         right = _Split(*(x.expand(g, k, -1) for x in right))
         total = self.product(left, right) if self.by_product else self.by_terms(left, right)
         mantissa, power = total.mantissa * outer.mantissa, total.power + outer.power
-        if not params["zero_masks"]:
-            # An infinite outer factor meets each term, not just their sum.
-            zeros = (right.mantissa == 0) & (right.power > -math.inf)
-            met = torch.bmm((left.power > -math.inf).to(self.dtype), zeros.to(self.dtype)) > 0
-            mantissa.masked_fill_(met & outer.mantissa.isinf(), math.nan)
+        # An infinite outer factor meets each term, not just their sum.
+        infinite = outer.mantissa.isinf()
+        weighted = operands[3] is not None or operands[4] is not None
+        if weighted and (device.type != "cpu" or infinite.any()):
+            mantissa.masked_fill_(infinite & self.signs_differ(left, right), math.nan)
         return _Split(mantissa.masked_fill_(power == -math.inf, 0), power)
+
+    def signs_differ(self, left: _Split, right: _Split) -> torch.Tensor:
+        """Whether the terms that are not masked have both signs, or a zero among them."""
+        count = torch.bmm(*((x.power > -math.inf).to(self.dtype) for x in (left, right)))
+        return torch.bmm(left.mantissa.sign(), right.mantissa.sign()).abs_() != count
 
     def split(
         self,
