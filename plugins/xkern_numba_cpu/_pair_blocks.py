@@ -51,6 +51,7 @@ def accumulate(
     *,
     adding: Any = False,
     spare: bool = False,
+    run: int = RUN,
     scale: Callable[[Any], Any] | None = None,
 ) -> None:
     """`target[line, at] = scale(line) · Σ_k a·b`, where `a, b = term(locate(line), k, at)`.
@@ -58,8 +59,8 @@ def accumulate(
     With `adding`, the sums are added to `target`. With `spare`, half of the registers are left
     to `term`.
     """
-    for start in span(0, count, RUN):
-        stop, onto = minimum(start + RUN, count), (start > 0) | adding
+    for start in span(0, count, run):
+        stop, onto = minimum(start + run, count), (start > 0) | adding
         for group in register_tiles(lines, across, 4 if spare else None):
             places = list(itertools.product(map(locate, group), across))
             sums = run_sums(term, places, start, stop, [splat(0, target)] * len(places))

@@ -54,6 +54,7 @@ from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, when
 STAGED = 272
 """The columns of a panel that are transposed at once, within the first-level cache."""
 _CENTRE_SAMPLE = 16
+_NORM_RUN = 16
 _MODERATE = 2.0**16
 
 
@@ -192,14 +193,14 @@ def _centre_tile(a: Area) -> None:
         start = at // a.pitch * a.pitch * a.k + at % a.pitch
         source = target = a.x_centred + start
         norm, surplus = Variable(splat(0, source)), Variable(splat(0, source))
-        for run in span(0, a.k, 32):
+        for run in span(0, a.k, _NORM_RUN):
             part = Variable(splat(0, source))
-            for k in span(run, minimum(run + 32, a.k)):
+            for k in span(run, minimum(run + _NORM_RUN, a.k)):
                 x = (load(source, k * a.pitch) - a.centre[k]) * a.inverse[k]
                 store(target, k * a.pitch, x)
                 part.value = fma(x, x, part.value)
             norm.value += part.value
-            stop = minimum(run + 32, a.paired)
+            stop = minimum(run + _NORM_RUN, a.paired)
             surplus.value += surplus_of_rows(target, a.pitch, at % a.pitch // width, run, stop)
         usable = norm.value < largest_s(source)
         store(a.x_norms, at, select(usable, norm.value - surplus.value, 0))

@@ -49,6 +49,8 @@ from xkern_numba_cpu._trace import Variable, cast, either, span, when
 
 # Repairing one pair costs about as much as this many pairs of a whole block.
 _REPAIR_COST = 6
+_SHORT_RUN = 16
+"""Equal small terms after a large one all round the same way: by up to 8ε·s in this many."""
 
 
 @functools.cache
@@ -86,9 +88,9 @@ def _differences(a: Area, first: Any) -> None:
         sizes = point, count, a.k, a.scores, across
         with either((a.uniform != 0) & (a.sharp == 0)) as (uniform, general):
             with uniform:
-                accumulate(plain, *sizes, spare=True, scale=lambda _: factor)
+                accumulate(plain, *sizes, spare=True, run=_SHORT_RUN, scale=lambda _: factor)
             with general:
-                accumulate(scaled, *sizes, spare=True)
+                accumulate(scaled, *sizes, spare=True, run=_SHORT_RUN)
 
 
 def _expansion(a: Area, first: Any, paired: bool) -> None:
@@ -117,7 +119,7 @@ def _expansion(a: Area, first: Any, paired: bool) -> None:
 def _expand(a: Area, first: Any, across: range, paired: bool) -> Any:
     """Fill the scores from the product. Returns whether every pair passes the test."""
     x, count, width, margins = a.x_centred + first * a.k, a.count, across.stop, a.staging
-    tiny, zero, run = format_of(x).tiny, splat(0, x), _pair_winograd.RUN if paired else RUN
+    tiny, zero = format_of(x).tiny, splat(0, x)
 
     def passes(margin: Any) -> Any:
         tests = (margin(at) > load(a.x_limits, first + at) for at in across)
@@ -128,6 +130,9 @@ def _expand(a: Area, first: Any, across: range, paired: bool) -> Any:
 
     # Near the centre, pairs pass whatever their s.
     testing = ~passes(lambda _: splat(a.y_slack[BLOCK], x))
+    # Only below S = s₀/2 does the bound leave room for the rounding of a long run.
+    roomy = passes(lambda _: splat(a.y_slack[BLOCK] - cast(a.p.s0 / 4, a.dtype), x))
+    run = select(roomy, cast(_pair_winograd.RUN if paired else RUN, types.int64), _SHORT_RUN)
     for at in across:
         store(margins, at, splat(math.inf, x))
     for start in span(0, a.k, run):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable
@@ -107,6 +108,28 @@ def check_hard_clouds(target: Target) -> None:
             sizes = (1, n, m, (40, 64, 100, 3)[at % 4], (1, 1, 3, 1, 20)[at % 5])
             problem = make_problem(rng, form, profile, sizes, cloud, per_feature=at % 7 == 1)
             problem.verify_sample(target, rng)
+
+
+def check_equal_small_features(target: Target) -> None:
+    """Two large features and then equal small ones, whose terms all round the same way."""
+    rng, n = np.random.default_rng(0), 1200 if target.device == "cuda" else 140
+    kernel = kernels.Gaussian(1.0)
+    for d, radius in itertools.product((16, 32, 64, 128), (1.41, 1.99, 4.2)):
+        x = np.full((n, d), 0.24 / d**0.5) * rng.uniform(0.5, 1, (n, 1))
+        angle = rng.uniform(0, 1.2, n) * (rng.random(n) < 0.5)
+        x[:, 0], x[:, 1] = 1.4 * np.cos(angle), 1.4 * np.sin(angle)
+        x *= radius * rng.uniform(0.97, 1, (n, 1)) / np.linalg.norm(x, axis=1, keepdims=True)
+        x[::2] *= -1
+        x, y = x.astype(np.float32), x[::-1].astype(np.float32)
+        squares = np.stack([np.square(point - y.astype(float)).sum(1) for point in x[:140]])
+        exact = np.exp(-squares / 2)
+        bound = 8 * 2.0**-23 * max(1, d**0.5 / 8) * exact * (8 + squares)
+        matrix = target.call(functools.partial(xkern.kernel_matrix, kernel), x, y)
+        first = np.eye(n, 3, dtype=np.float32)
+        columns = target.call(functools.partial(xkern.kernel_matmul, kernel), x, y, first)
+        for got in (matrix[:140], columns[:140]):
+            worst = (abs(got - exact[:, : got.shape[1]]) / bound[:, : got.shape[1]]).max()
+            assert worst <= 1, f"{worst:.2f} of the bound at d = {d}, radius {radius}"
 
 
 def check_extreme_shapes(target: Target) -> None:
