@@ -31,7 +31,7 @@ def inputs(n, m, d, t=1):
     return x, y, rng.standard_normal((m, t), np.float32)
 
 
-def verifier(arrays, slack=1):
+def verifier(arrays):
     """Checks 16 rows against float64 differences, by the accuracy bound."""
     x, y, v = arrays
     rows = np.unique(np.linspace(0, len(x) - 1, 16).astype(int))
@@ -41,7 +41,7 @@ def verifier(arrays, slack=1):
         for row in rows
     ]
 
-    def verify(result):
+    def verify(result, slack=1):
         for row, wanted in zip(rows, expected, strict=True):
             wanted._replace(bound=slack * wanted.bound).verify(np.asarray(result)[[row]], "float32")
 
@@ -119,9 +119,9 @@ def contest(n, m, d, t=1):
     arrays = inputs(n, m, d, t)
     return Contest(
         lambda: xkern.kernel_matmul(Gaussian(1.0), *arrays),
-        verifier(arrays),
+        verify := verifier(arrays),
         {name: functools.partial(peer, arrays) for name, peer in peers(d, t).items()},
-        verify_peer=verifier(arrays, slack=10),
+        verify_peer=functools.partial(verify, slack=10),
     )
 
 
@@ -205,7 +205,7 @@ class Case:
         product = xkern.kernel_matmul if self.operation == "matmul" else xkern.kernel_normal_matmul
         return product(k, x, y, v)
 
-    def verifier(self, tensors, slack=1):
+    def verifier(self, tensors):
         """Checks a few rows of the last problem by the accuracy bound."""
         import torch
 
@@ -225,11 +225,11 @@ class Case:
         )
         if self.operation == "normal":
             bound = 2 * pairs.matmul(size.numpy()).bound
-        bound = slack * (bound + torch.finfo(tensors[0].dtype).eps * np.abs(value))
+        bound = bound + torch.finfo(tensors[0].dtype).eps * np.abs(value)
 
-        def verify(result):
+        def verify(result, slack=1):
             got = torch.as_tensor(result)[-1, rows].double().cpu().numpy()
-            Expected(value, bound).verify(got, "float64")
+            Expected(value, slack * bound).verify(got, "float64")
 
         return verify
 
@@ -298,9 +298,9 @@ class Case:
             peers["scikit-learn"] = lambda: functools.partial(self.in_scikit_learn, *tensors[:2])
         return Contest(
             functools.partial(self.ours, *tensors),
-            self.verifier(tensors),
+            verify := self.verifier(tensors),
             peers,
-            verify_peer=self.verifier(tensors, slack=10),
+            verify_peer=functools.partial(verify, slack=10),
         )
 
 

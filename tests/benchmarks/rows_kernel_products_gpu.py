@@ -70,12 +70,12 @@ def contest(n, m, d, t=1, backend=None):
     peers = fused | {"tiled torch.compile": tiled_torch_compile, "KeOps": keops}
     if backend:
         peers = {"cupy-rawkernel": lambda _: functools.partial(product, backend="cupy-rawkernel")}
-    strict, loose = verifier(arrays), verifier(arrays, slack=10)
+    verify = verifier(arrays)
     return Contest(
         functools.partial(product, backend=backend) if backend else product,
-        lambda result: strict(result.cpu()),
+        lambda result: verify(result.cpu()),
         {name: functools.partial(peer, tensors) for name, peer in peers.items()},
-        verify_peer=lambda result: loose(result.cpu()),
+        verify_peer=lambda result: verify(result.cpu(), slack=10),
     )
 
 
