@@ -138,3 +138,16 @@ def test_a_fixed_count_of_projections(capsys):
     close(r.histogram, normalised(expected))
     assert r.n_iter == 4 and not r.converged and "4/4" in capsys.readouterr().err
     assert xkern.barycenter(cost, images, eps=0.05, n_iter=200).converged
+
+
+@everywhere
+@pytest.mark.parametrize("constant", [-8, 8])
+def test_a_constant_in_the_costs_does_not_change_a_debiased_barycenter(on, constant):
+    cost, given = grid_cost((9,)), histograms(np.random.default_rng(0), 2, 9)
+
+    def histogram(*arrays, **keywords):
+        return xkern.barycenter(*arrays, eps=0.004, debias=True, **keywords).histogram
+
+    for stopping in ({"n_iter": 1}, {"tol": 1e-8}):
+        found = on.call(histogram, cost + constant, given, **stopping)
+        close(found, histogram(cost, given, **stopping), atol=1e-6)

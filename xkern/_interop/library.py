@@ -73,6 +73,14 @@ class Library:
         key = tuple(None if x is None else (self.view(x), self.device(x)) for x in arrays)
         return key, [0 if x is None else self.address(x) for x in arrays]
 
+    def is_plain_on_host(self, x: Array) -> bool:
+        """Whether `x` is a dense array in host memory, which nothing traces or transforms."""
+        return False
+
+    def extremes(self, x: Array) -> tuple[float, float]:
+        """The least and the greatest entry, or NaN if any is. It waits for the device."""
+        return float(self.xp.min(x)), float(self.xp.max(x))
+
     def stream(self, like: Array) -> int:
         """The handle of the stream on which the library would now work."""
         return 0
@@ -87,6 +95,10 @@ class Library:
 
     def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
         return self.xp.full(shape, value, dtype=self.native_dtype(dtype), device=like.device)
+
+    def number(self, value: float, like: Array) -> Array:
+        """A 0-d array of the type of `like`."""
+        return self.full((), value, self.dtype(like), like)
 
     def from_host(self, value: np.ndarray, like: Array) -> Array:
         """A copy of `value` on the device of `like`."""

@@ -80,6 +80,12 @@ class NumPy(Library):
                 addresses.append(address)
         return tuple(key), addresses
 
+    def is_plain_on_host(self, x: Array) -> bool:
+        return True
+
+    def extremes(self, x: Array) -> tuple[float, float]:
+        return float(x.min()), float(x.max())
+
     def native_dtype(self, name: str) -> Any:
         return numpy_dtype(name)
 
@@ -88,6 +94,9 @@ class NumPy(Library):
 
     def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
         return np.full(shape, value, numpy_dtype(dtype))
+
+    def number(self, value: float, like: Array) -> Array:
+        return np.array(value, like.dtype)
 
     def from_host(self, value: np.ndarray, like: Array) -> Array:
         return value

@@ -85,6 +85,13 @@ class Torch(Library):
                 addresses.append(address)
         return tuple(key), addresses
 
+    def is_plain_on_host(self, x: Array) -> bool:
+        return x.is_cpu and not self.refusal(x) and self.only_records([x])
+
+    def extremes(self, x: Array) -> tuple[float, float]:
+        least, greatest = torch.aminmax(x.detach())
+        return float(least), float(greatest)
+
     def stream(self, like: Array) -> int:
         # torch.cuda.current_stream builds a Stream object, which takes longer than a launch.
         return torch._C._cuda_getCurrentRawStream(like.get_device())
@@ -95,6 +102,9 @@ class Torch(Library):
         if type(x) is torch.Tensor and x.is_cpu and x.nbytes >= 2 * _HUGE_PAGE:
             _ask_for_huge_pages(x)
         return x
+
+    def number(self, value: float, like: Array) -> Array:
+        return like.new_full((), value)
 
     def from_host(self, value: np.ndarray, like: Array) -> Array:
         if value.ndim == 0:

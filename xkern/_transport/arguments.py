@@ -21,7 +21,7 @@ from xkern._transport.context import Context
 from xkern._transport.cost import Cost, Geometry
 from xkern._transport.dense import ArrayCost
 
-_PRECISION = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
+PRECISION = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 SCALARS = ("eps", "rho_a", "rho_b")
 INIT = ("init[0]", "init[1]")
 _PARAMETERS = (*SCALARS, *INIT)
@@ -132,7 +132,7 @@ def collect(
     if n == 0 or m == 0:
         raise ValueError(f"cost is between {n} and {m} points; expected at least one on each side")
     types = [args.working, *(library.dtype(given[name]) for name in weights if name in given)]
-    slack = max(1e-6, *(math.sqrt(_PRECISION.get(dtype, 0)) for dtype in types))
+    slack = max(1e-6, *(math.sqrt(PRECISION.get(dtype, 0)) for dtype in types))
     found = dict.fromkeys(others) | {name: context.cast(x) for name, x in given.items()}
     for name in SCALARS:
         if name in plain:

@@ -86,7 +86,7 @@ def _scales(inputs: Inputs, stopping: Stopping, masses: Sequence[Array]) -> list
     """What each side's weights are divided by; nothing if all are known to be light."""
     context, xp = inputs.context, inputs.context.xp
     masses = [context.library.detach(mass) for mass in masses]
-    if math.prod(batch_of(inputs)) == 0:
+    if math.prod(batch_of(inputs)) == 0 or all(inputs.others[name] is None for name in "ab"):
         return []
     if inputs.may_read(stopping) and not any(xp.any(mass > _HEAVIEST) for mass in masses):
         return []

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xkern._contract import Array
+from xkern._interop.library import Library
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
 
@@ -26,13 +27,20 @@ def most_rounding(kind: type[Cost], tol: float, floor: bool) -> float:
     return (4.0 if kind.exact else 1.6) * (1 / 16 if floor else tol)
 
 
-def rounding_bound(potentials: Sequence[Array], eps: Any, *rhos: float | None) -> float:
+def rounding_bound(
+    library: Library,
+    potentials: Sequence[Array],
+    eps: float,
+    rhos: Sequence[float | None] = (None, None),
+) -> float:
     """A quick bound on `Problem.rounding`, in units of ε, for arrays that are cheap to read."""
     total = 0.0
     for x, rho in zip(potentials, rhos, strict=True):
-        size = float(abs(x).max())
-        total += size if rho is None else 2 * size * math.exp(min(-float(x.min()) / rho, 700.0))
-    return float(total / eps) if eps > 0 else math.inf
+        least, greatest = library.extremes(x)
+        total += max(-least, greatest) * (1 if rho is None else math.exp(min(-least / rho, 700.0)))
+    # Unless the problem is balanced, one side may have twice the mean mass.
+    share = 1 if all(rho is None for rho in rhos) else 2
+    return share * total / eps if eps > 0 else math.inf
 
 
 class Solution(NamedTuple):
@@ -244,11 +252,9 @@ class Problem:
         """Whether the potentials are known to hold no constant that is worth taking out."""
         context = self.context
         f, g, eps = arrays = [context.library.detach(x) for x in (f, g, self.eps)]
-        if not (
-            hasattr(f, "max") and math.prod(f.shape) and all(map(context.is_cheap_to_read, arrays))
-        ):
+        if not (math.prod(f.shape) and all(map(context.is_cheap_to_read, arrays))):
             return False
-        return rounding_bound((f, g), float(eps), None, None) <= 64
+        return rounding_bound(context.library, (f, g), float(eps)) <= 64
 
     def _log_sums(self, side: Side, other: Side, x: Array) -> Array:
         return side.cost.log_apply(other.exponents(x), self.eps)

@@ -45,6 +45,7 @@ class Projections(schedule.Iteration):
     """Its potentials are an `_Iterate` with `eps·y` for y, which changes little with eps.
 
     Over-relaxation makes the debiased iteration diverge, so `omega − 1` is Nesterov's momentum.
+    While it runs, the barycenter's own kernel lacks its least cost, which would shift `c`.
     """
 
     def __init__(
@@ -76,6 +77,8 @@ class Projections(schedule.Iteration):
         self.spread, self._size = greatest - least, xp.maximum(xp.abs(least), xp.abs(greatest))
         self._offset = xp.abs(least)
         self._most_rounding = params["most_rounding"]
+        if self.own is not None:
+            self._own_least = xp.reshape(self.own.bounds()[0], (-1, 1))
         y, c = (context.full((batch, *axes, m), 0.0) for axes in (self.weights.shape[1:], ()))
         state = _Iterate(y, c, y, c)
         if steps is None:
@@ -93,7 +96,7 @@ class Projections(schedule.Iteration):
                 state = context.repeat(steps - 1, step, state)
                 potentials, error, results = self._last_step(state, self.eps, None)
                 advance(1)
-            floor = self.floor(potentials, self.eps) * params["floor"]
+            floor = self.floor(potentials, self.eps) * float(params["floor"])
             converged = error <= context.at_least(floor, params["tol"])
             count = context.full((), steps, "int32")
         valid = ~xp.isnan(self.spread + results[-1])
@@ -129,7 +132,7 @@ class Projections(schedule.Iteration):
         mean = self.mean(columns)
         y = mean[:, None, :] - context.finite(columns)
         if self.own is not None:
-            blurred = self.own.log_apply(c, eps)
+            blurred = self._blurred(self.own, c, eps)
             # A point that momentum or a larger eps has emptied must stay able to come back.
             least = blurred + math.log(context.precision / c.shape[-1])
             c = self.xp.maximum(c + (mean - blurred) / 2, least)
@@ -138,6 +141,9 @@ class Projections(schedule.Iteration):
         if momentum is not None:
             changes = self._change(y, state.y), self._change(c, state.c)
         return _Iterate(y, c, *changes), x, columns
+
+    def _blurred(self, own: Cost, c: Array, eps: Array) -> Array:
+        return own.log_apply(c, eps) + self._own_least / eps
 
     def _change(self, new: Array, old: Array) -> Array:
         """Limited to where the iteration is nearly linear."""
@@ -155,6 +161,7 @@ class Projections(schedule.Iteration):
             return xp.sum(xp.abs(first - second), axis=-1)
 
         (y, c, *changes), x, columns = self._step(state, eps, momentum)
+        potentials = (y * eps, c, *changes)
         psi, barycenter = y + c[:, None, :], xp.exp(self.mean(columns) + c)
         error = distance(self.side.marginal(x, self.cost.log_apply(psi, eps)), self.histograms)
         error = error + distance(xp.exp(psi + columns), barycenter[:, None, :])
@@ -164,12 +171,13 @@ class Projections(schedule.Iteration):
         excused = (self.weights == 0) & (rounding == math.inf)
         error = xp.max(context.where(excused, 0.0, error), axis=-1)
         if self.own is not None:
-            blurred = self.own.log_apply(c, eps)
+            blurred = self._blurred(self.own, c, eps)
             error = error + distance(xp.exp(c + blurred), barycenter)
             # The marginals do not show a nearly empty point that should grow.
             peak = xp.max(blurred, axis=-1, keepdims=True)
             nearby, wanted = (xp.exp(z - peak) for z in (blurred, self.mean(columns)))
             shortfall = xp.sum(self.context.at_least(wanted - nearby, 0.0), axis=-1)
             error = error + shortfall / xp.sum(nearby, axis=-1)
+            c = c + self._own_least / (2 * eps)
         barycenter = barycenter / xp.sum(barycenter, axis=-1, keepdims=True)
-        return (y * eps, c, *changes), error, (barycenter, psi, c, error)
+        return potentials, error, (barycenter, y + c[:, None, :], c, error)

@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from xkern._call import Call
 from xkern._contract import Array
 from xkern._dispatch import remember, repeat
 from xkern._interop import BY_TYPE
+from xkern._interop.library import Library
 from xkern._options import Options
-from xkern._transport.arguments import Inputs, Stopping
+from xkern._transport.arguments import PRECISION, Inputs, Stopping
 from xkern._transport.cost import Cost, Geometry
 from xkern._transport.dense import ArrayCost
 from xkern._transport.problem import most_rounding, rounding_bound
@@ -24,7 +23,6 @@ from xkern._transport.result import Setting, Transport
 
 _NUMBERS = (int, float)
 _WORKING = ("float32", "float64")
-_PRECISION = {4: 2.0**-23, 8: 2.0**-52}
 
 
 class Shortcut(NamedTuple):
@@ -34,38 +32,38 @@ class Shortcut(NamedTuple):
     stopping: Stopping
     arrays: list[Array | None]
     """The cost's, then a, b, f and g."""
-    numbers: Sequence[float | None]
-    """eps and both rhos."""
+    eps: float
+    rhos: tuple[float | None, ...]
+    library: Library
     like: Array
 
     def run(self, options: Options) -> tuple[Sequence[Array] | None, Transport | None]:
         """The solver's results if the call is known, and their `Transport` if all is well."""
-        arrays, like, stopping = self.arrays, self.like, self.stopping
-        if type(like) is np.ndarray:
-            scalars = [x and np.array(x, like.dtype) for x in self.numbers]
-        else:
-            scalars = [x and like.new_full((), x) for x in self.numbers]
+        library, like, stopping = self.library, self.like, self.stopping
+        scalars = [x and library.number(x, like) for x in (self.eps, *self.rhos)]
         solving = stopping.n_iter is None
-        operands = [*arrays, *scalars] if solving else [*arrays, *scalars, None]
+        operands = [*self.arrays, *scalars] if solving else [*self.arrays, *scalars, None]
         if not (results := repeat(self.name, operands, like, options)):
             return None, None
         f, g, value, error = results[:4]
-        tol, floor = stopping.tolerance("float64" if like.itemsize == 8 else "float32")
-        converged, count, held, plain = None, stopping.n_iter or 0, arrays[:-2], (f, g)
-        if type(like) is not np.ndarray:
-            error, plain = error.detach(), (f.detach(), g.detach())
-            held = held if f.requires_grad else [x if x is None else x.detach() for x in held]
+        working = library.dtype(like)
+        tol, floor = stopping.tolerance(working)
+        converged, count = None, stopping.n_iter or 0
         if solving:
             converged, counts = results[4:]
             if 0 in counts.shape or not (converged.all() if counts.ndim else converged):
                 return results, None
-            rounding = _PRECISION[like.itemsize] * rounding_bound(plain, *self.numbers)
+            rounding = PRECISION[working] * rounding_bound(library, (f, g), self.eps, self.rhos)
             if not rounding <= most_rounding(self.kind, tol, floor):
                 return results, None
             count = int(counts.max() if counts.ndim else counts)
+        given = self.arrays[:-2]
+        if not library.records([f]):
+            given = [x if x is None else library.detach(x) for x in given]
+        held = (*given, f, g, *scalars)
         setting = Setting(self.kind, self.settings, options, tol, floor, stopping.n_iter != 0)
-        held_arrays = (*held, f, g, *scalars)
-        return results, Transport(value, f, g, error, count, converged, held_arrays, setting)
+        error = library.detach(error)
+        return results, Transport(value, f, g, error, count, converged, held, setting)
 
     def learn(self, inputs: Inputs, call: Call, operands: Sequence[Array | None]) -> None:
         """Remember a call that has run, if it took the user's arrays as they were."""
@@ -98,16 +96,8 @@ def shortcut(
         cost._parts() if isinstance(cost, Geometry) else (ArrayCost, (cost,), None)
     )
     like: Any = a if a is not None else b if b is not None else own[0] if own else None
-    if type(like) is np.ndarray:
-        if like.dtype.char not in "fd":
-            return None
-    else:
-        library = BY_TYPE.get(type(like))
-        if library is None or library.name != "torch":
-            return None
-        if library.intercepts([like]) and not library.only_records([like]):
-            return None
-        if library.refusal(like) or not like.is_cpu or library.dtype(like) not in _WORKING:
-            return None
-    name = "sinkhorn", kind, settings, stopping
-    return Shortcut(name, kind, settings, stopping, [*own, a, b, *init], numbers, like)
+    library = BY_TYPE.get(type(like))
+    if library is None or not library.is_plain_on_host(like) or library.dtype(like) not in _WORKING:
+        return None
+    name, arrays = ("sinkhorn", kind, settings, stopping), [*own, a, b, *init]
+    return Shortcut(name, kind, settings, stopping, arrays, eps, numbers[1:], library, like)

@@ -149,9 +149,9 @@ def _vouched(inputs: Inputs, stopping: Stopping, outcome: Outcome) -> Outcome:
     given = outcome.f, outcome.g, *(inputs.others[name] for name in ("a", "b", "eps", *_RHOS))
     constants: list[Any] = [x if x is None else library.detach(x) for x in given]
     f, g, a, b, eps, *rhos = constants
-    if hasattr(f, "max") and context.is_cheap_to_read(f):
-        numbers = [None if x is None else float(x) or math.nan for x in (eps, *rhos)]
-        if context.precision * rounding_bound((f, g), *numbers) <= limit:
+    if context.is_cheap_to_read(f):
+        numbers = [None if x is None else float(x) or math.nan for x in rhos]
+        if context.precision * rounding_bound(library, (f, g), float(eps), numbers) <= limit:
             return outcome
     with context.computing():
         if all(rho is None for rho in rhos) and library.concrete(f):
