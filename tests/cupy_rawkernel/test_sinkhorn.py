@@ -80,6 +80,17 @@ def test_a_plan_that_rounding_has_made_noise_has_not_converged(target, eps):
     assert (target.call(solve, *map(np.float32, arrays)) > 100).all()
 
 
+@pytest.mark.parametrize("way", ["blocks", "product"])
+def test_heavy_unbalanced_steps_start_from_broadcast_potentials(target):
+    rng = np.random.default_rng(0)
+    x = np.linspace(0, 1, 11, dtype=np.float32)
+    arrays = (x[:, None] - x) ** 2, *np.float32(10 * rng.random((2, 2, 11)))
+    keywords = {"eps": 0.05, "rho": 0.5, "n_iter": 2}
+    expected = xkern.sinkhorn_divergence(*arrays, **keywords, backend="reference")
+    got = target.call(xkern.sinkhorn_divergence, *arrays, **keywords)
+    np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("way", ["blocks"])
 def test_divergence_agrees_with_the_reference(target):
     rng = np.random.default_rng(0)

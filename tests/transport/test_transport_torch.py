@@ -133,6 +133,20 @@ def test_barycenters(costs, debias, device):
     check_slopes(function, [cost, given, np.array([1.0, 2.0, 0.5]), np.array(0.15)], device, 1e-5)
 
 
+@pytest.mark.parametrize("debias", [False, True])
+def test_a_barycenters_gradient_at_every_tolerance(debias):
+    given = torch.rand(2, 7, generator=torch.Generator().manual_seed(0)).double().requires_grad_()
+
+    def gradient(tol):
+        cost = torch.tensor(grid_cost((7,)))
+        r = xkern.barycenter(cost, normalised(given), eps=0.01, debias=debias, tol=tol)
+        return torch.autograd.grad(r.histogram @ cost[0], given)[0]
+
+    exact = gradient(1e-13)
+    for tol in (1e-7, 1e-10):
+        np.testing.assert_allclose(gradient(tol), exact, rtol=0, atol=10 * tol)
+
+
 def test_a_barycenter_on_a_grid_with_empty_pixels():
     def function(given, weights):
         grid = xkern.Grid((8, 8))

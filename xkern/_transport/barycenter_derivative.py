@@ -5,6 +5,9 @@ debiasing plan. `A_k = Π′_k Π_k` and Q are self-adjoint under the barycenter
 cotangent γ, the multipliers of the optimality conditions solve
 
     (I − A_k) x_k = y,    Σ w_k x_k + t = γ,    and y = −(I + Q) t if debiased, or else t = 0.
+
+Constants added to the x_k, with a mean of 0, change nothing. A barycenter that is not exact leaves
+the system slightly inconsistent along them, which would make MINRES diverge. So they are fixed.
 """
 
 from __future__ import annotations
@@ -126,10 +129,11 @@ def _solve_adjoint(
 
     def operator(x: Array) -> Array:
         x = xp.reshape(x, shape)
+        constants = centred(xp.sum(barycenter[:, None, :] * x, axis=-1, keepdims=True))
         if plans.own is None:
             # On the mean, which is known, this is the identity.
-            return flat(centred(plans.lost(centred(x))) + problem.mean(x)[:, None, :])
-        return flat(plans.lost(x) - coupled(problem.mean(x)))
+            return flat(centred(plans.lost(centred(x))) + problem.mean(x)[:, None, :] + constants)
+        return flat(plans.lost(x) - coupled(problem.mean(x)) + constants)
 
     known = xp.broadcast_to(seed[:, None, :], shape)
     rhs = -centred(plans.lost(known)) if plans.own is None else -coupled(seed)
