@@ -276,13 +276,17 @@ def test_no_global_state_changes():
         import numba, threadpoolctl
         from numba.np.ufunc import parallel
 
+        # The libraries that are loaded now. Compiling loads SciPy's too.
+        blas = threadpoolctl.ThreadpoolController()
+        assert blas.info()
+
         def state():
             subnormal = np.float32(1e-38) / np.float32(16)
             return {
                 "numpy": (np.geterr(), np.get_printoptions(), np.random.get_state()[1].tolist()),
                 "numba": {k: v for k, v in vars(numba.config).items() if k.isupper()},
                 "numba's pool": parallel._is_initialized,
-                "blas": threadpoolctl.threadpool_info()[:1],
+                "blas": blas.info(),
                 "process": (dict(os.environ), signal.getsignal(signal.SIGINT), subnormal > 0),
                 "python": (sys.getrecursionlimit(), sys.getswitchinterval(), warnings.filters[:]),
             }
