@@ -30,7 +30,7 @@ python tests/benchmarks/run.py 'G*' 'gpu-*' --record
 
 `--record` updates this machine's file in `tests/benchmarks/results`, which has quartiles too, and
 generates this page. `--quick` leaves out the slowest peers, which are then listed as not timed. The
-two-core CPU is a virtual machine, on which a row's ratio can move by a third between runs.
+two-core CPU is a virtual Zen 3 with AVX2, on which a row's ratio can halve or double between runs.
 
 ![Each row's ratio to the fastest peer, with its target](performance.png)
 """

@@ -68,13 +68,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=1.0, help="least time for each contender")
     parser.add_argument("--quick", action="store_true", help="leave out the slow peers")
     parser.add_argument("--no-peers", action="store_true", help="time xkern alone")
-    parser.add_argument(
-        "--record",
-        nargs="?",
-        type=Path,
-        const=report.RESULTS,
-        help="write the results, by default to tests/benchmarks/results",
-    )
+    parser.add_argument("--record", action="store_true", help="write the results")
+    parser.add_argument("--folder", type=Path, default=report.RESULTS, help="where to write them")
     args = parser.parse_args()
     rows = all_rows()
     if not args.names:
@@ -93,8 +88,8 @@ def main():
             continue
         print(summary(row, record), flush=True)
         if args.record:
-            save(args.record, row, record)
-    if args.record == report.RESULTS:
+            save(args.folder, row, record)
+    if args.record and args.folder == report.RESULTS:
         report.write()
     return int(failed)
 
