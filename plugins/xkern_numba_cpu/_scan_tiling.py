@@ -138,7 +138,8 @@ def _in_rows(work: Pass, working: str, threads: int) -> Tiling:
     most = max(1, (_ROW_BYTES if staged else _TILE_BYTES) // (size * work.order))
     group = lanes if by_lane else _rounded_up(_share(work, threads, most), lanes)
     depth = min(work.steps, max(1, _TILE_BYTES // (size * group * work.order)))
-    run = work.steps if group == lanes else _NARROW if group <= 2 * _NARROW else 2
+    # Wide rows hide the latency by themselves, and one at a time they are read in order.
+    run = work.steps if group == lanes else _NARROW if group <= 2 * _NARROW else 1
     return Tiling(work, "row", group, run, depth if staged else 0, by_lane)
 
 
