@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE
-from xkern_numba_cpu._rounding import ceil_div
+from xkern_numba_cpu._rounding import ceil_div, round_up
 from xkern_numba_cpu._scan_call import STREAMS
 from xkern_numba_cpu._scan_lanes import STRIDED_LANES
 from xkern_numba_cpu._scan_pass import Pass
@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
     def width(self, working: str) -> int:
         """The length of a row of the scratch."""
         lanes = VECTOR_BYTES // ITEMSIZE[working]
-        return _rounded_up(self.group, lanes if self.lanes == "row" else max(lanes, STRIDED_LANES))
+        return round_up(self.group, lanes if self.lanes == "row" else max(lanes, STRIDED_LANES))
 
     def worker_bytes(self, working: str) -> int:
         size, levels = ITEMSIZE[working], sum(map(self.work.levels, STREAMS))
@@ -90,7 +90,7 @@ def _across(work: Pass, working: str, threads: int, cheap: bool) -> Tiling | Non
     inner = work.batch[-1]
     if inner >= (_NARROW if work.order == 1 else 2 * _NARROW):
         # From order 3 on, gathering costs less than taking rows apart.
-        group = _rounded_up(_share(work, threads, _MAX_GROUP // 2), 2 * _NARROW)
+        group = round_up(_share(work, threads, _MAX_GROUP // 2), 2 * _NARROW)
         return Tiling(work, "strided", group, 2) if work.order > 2 else None
     if cheap and (work.order == 1 or 2 * inner < _NARROW):
         return Tiling(work, "scalar", inner, _NARROW)
@@ -111,7 +111,7 @@ def _along_time(work: Pass, working: str, threads: int, cheap: bool) -> Tiling |
         return Tiling(work, "strided", group, steps)
     if working == "float32" and everywhere and _crowds_the_cache(work, ITEMSIZE[working]):
         return None
-    return Tiling(work, "strided", _rounded_up(group, _NARROW), steps)
+    return Tiling(work, "strided", round_up(group, _NARROW), steps)
 
 
 def _share(work: Pass, threads: int, most: int) -> int:
@@ -136,12 +136,8 @@ def _in_rows(work: Pass, working: str, threads: int) -> Tiling:
     by_lane = (short and channels > inner) or (along_time and work.steps >= lanes)
     staged = by_lane or any(x.dtype != working or x.batch[-1] != 1 for x in work.moving())
     most = max(1, (_ROW_BYTES if staged else _TILE_BYTES) // (size * work.order))
-    group = lanes if by_lane else _rounded_up(_share(work, threads, most), lanes)
+    group = lanes if by_lane else round_up(_share(work, threads, most), lanes)
     depth = min(work.steps, max(1, _TILE_BYTES // (size * group * work.order)))
     # Wide rows hide the latency by themselves, and one at a time they are read in order.
     run = work.steps if group == lanes else _NARROW if group <= 2 * _NARROW else 1
     return Tiling(work, "row", group, run, depth if staged else 0, by_lane)
-
-
-def _rounded_up(count: int, unit: int) -> int:
-    return ceil_div(count, unit) * unit
