@@ -15,7 +15,7 @@ from numba.core import types
 from xkern_numba_cpu._access import write_row
 from xkern_numba_cpu._extended import MASKED, UNKNOWN, limit, split
 from xkern_numba_cpu._math import LOG2E, exp_split, format_of, ldexp, ldexp_moderate, log
-from xkern_numba_cpu._panels import Factors, Matrix, fetch, fetch_weights, is_native
+from xkern_numba_cpu._panels import Factors, Matrix, fetch, fetch_weights, is_native, matrix_of
 from xkern_numba_cpu._pool import Parameters
 from xkern_numba_cpu._simd import (
     all_lanes,
@@ -44,9 +44,9 @@ Call = Parameters(
     first_item=int,
     last_item=int,  # exclusive; an item is one segment along k of one tile
     # For the three exponents, the three weights and the result: the index in `addresses`, the
-    # type's code, the stride along g in bytes, the strides of `Matrix`, and that along g again in
-    # elements.
-    matrices=(int, (7, 6)),
+    # type's code, the stride along g in bytes, and the strides of `Matrix`.
+    matrices=(int, (7, 5)),
+    problem_strides=(int, 7),  # those along g again, in elements
     signs=(float, 4),  # of the three exponents and the result
     log=int,
     zero=float,  # the exponent of a weight of 0 on the left or right
@@ -73,17 +73,11 @@ Call = Parameters(
 )
 
 
-def matrix_of(p: Any, which: int, g: Any) -> Matrix:
-    """One operand, or the result, of problem `g`."""
-    slot, code, problem_stride, line_stride, stride = (p.matrices[6 * which + n] for n in range(5))
-    return Matrix(p.addresses[slot] + g * problem_stride, code, line_stride, stride)
-
-
 def along_problems(p: Any, which: int, line: Any, step: Any) -> Matrix:
     """One element of an operand, or of the result, in every problem: line 1 of this matrix."""
     own = matrix_of(p, which, 0)
     offset = line * own.line_stride + step * own.stride
-    return Matrix(own.address, own.code, offset, p.matrices[6 * which + 5])
+    return Matrix(own.address, own.code, offset, p.problem_strides[which])
 
 
 def factors_of(p: Any, which: int, g: Any) -> Factors:

@@ -26,6 +26,7 @@ from xkern_numba_cpu._simd import (
     load,
     maximum,
     minimum,
+    padded,
     prefetch,
     reduce_max,
     reduce_sum,
@@ -179,7 +180,7 @@ def sweep(
     `memory` holds `2 + SWEEP_STEPS` rows of `lines` elements, rounded up to whole vectors.
     """
     width, a = lanes(memory), right.exponent
-    steps, pitch = min(SWEEP_STEPS, width), (lines + (width - 1)) & -width
+    steps, pitch = min(SWEEP_STEPS, width), padded(lines, memory)
     turned, found = Matrix(a.address, a.code, a.stride, a.line_stride), (memory, memory + pitch)
     for j in span(0, lines, width):
         store(found[0], j, splat(0, memory))
@@ -195,7 +196,6 @@ def sweep(
 
 def swept(memory: Any, lines: Any, j: Any) -> Attempt:
     """A vector of the results of `sweep`, from line `j`."""
-    width = lanes(memory)
-    mantissa, top = load(memory, j), load(memory, j + ((lines + (width - 1)) & -width))
+    mantissa, top = load(memory, j), load(memory, j + padded(lines, memory))
     good = (mantissa == mantissa) & _in_range(top)
     return Attempt(all_lanes(good | ~first_lanes(lines - j, memory)), mantissa, top)

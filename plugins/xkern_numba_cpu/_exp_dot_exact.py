@@ -14,10 +14,10 @@ from typing import Any
 from numba.core import types
 
 from xkern_numba_cpu._access import read, write
-from xkern_numba_cpu._exp_dot_call import LEFT, OUTER, RESULT, RIGHT, Call, factors_of, matrix_of
+from xkern_numba_cpu._exp_dot_call import LEFT, OUTER, RESULT, RIGHT, Call, factors_of
 from xkern_numba_cpu._extended import MASKED, add, sums_at
 from xkern_numba_cpu._math import exp_split, frexp, ldexp, log
-from xkern_numba_cpu._panels import fetch, fetch_weights
+from xkern_numba_cpu._panels import fetch, fetch_weights, matrix_of
 from xkern_numba_cpu._pool import task
 from xkern_numba_cpu._simd import (
     any_lane,

@@ -36,7 +36,7 @@ from xkern_numba_cpu._panels import (
 )
 from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._product import VECTORS, dot, multiply, sum_terms
-from xkern_numba_cpu._simd import lanes, load, minimum, pointer, select, splat, stack
+from xkern_numba_cpu._simd import lanes, load, minimum, padded, pointer, select, splat, stack
 from xkern_numba_cpu._trace import Variable, cast, span, traced, when
 
 STACK_BYTES = 16384
@@ -88,8 +88,8 @@ def _chunks(p: Any, segment: Any) -> Iterator[tuple[Any, Any, Any, Any]]:
 
 def _line(memory: Any, count: Any, index: Any = 0) -> tuple[Any, Any]:
     """Where the mantissas and exponents of a line go, among several of `count` elements."""
-    padded = (count + (lanes(memory) - 1)) & -lanes(memory)
-    return memory + 2 * index * padded, memory + (2 * index + 1) * padded
+    pitch = padded(count, memory)
+    return memory + 2 * index * pitch, memory + (2 * index + 1) * pitch
 
 
 def _product(p: Any, tile: _Tile, segment: Any, sums: Sums, x: Any, y: Any) -> None:

@@ -24,10 +24,10 @@ from xkern_numba_cpu._pair_call import (
     THIRD_RESULT,
     Area,
     Call,
-    matrix_of,
 )
 from xkern_numba_cpu._pair_columns import close_block, open_block
 from xkern_numba_cpu._pair_tiles import blocks, carry, open_tile, run_stages, settle, write_rows
+from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._pool import Task, data_address, task
 from xkern_numba_cpu._simd import (
     first_lanes,

@@ -19,7 +19,6 @@ from typing import Any
 
 from numba.core import types
 
-from xkern_numba_cpu._panels import Matrix
 from xkern_numba_cpu._pool import Parameters, Task, task
 from xkern_numba_cpu._simd import pointer
 from xkern_numba_cpu._trace import traced
@@ -128,12 +127,6 @@ Call = Parameters(
     s0=float,
     **dict.fromkeys(_SIZES, int),
 )
-
-
-def matrix_of(p: Any, which: int, g: Any) -> Matrix:
-    """One operand or result of problem `g`."""
-    slot, code, problem_stride, line_stride, stride = (p.matrices[5 * which + n] for n in range(5))
-    return Matrix(p.addresses[slot] + g * problem_stride, code, line_stride, stride)
 
 
 class Area:

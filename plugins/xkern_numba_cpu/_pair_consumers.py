@@ -14,8 +14,9 @@ from typing import Any
 
 from xkern_numba_cpu._math import format_of
 from xkern_numba_cpu._pair_blocks import accumulate, fill, panel_lanes, product, set_bits
-from xkern_numba_cpu._pair_call import DENSE, MATMUL, RESULT, Area, matrix_of, stage
+from xkern_numba_cpu._pair_call import DENSE, MATMUL, RESULT, Area, stage
 from xkern_numba_cpu._pair_profiles import largest_s
+from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     all_lanes,

@@ -14,9 +14,10 @@ from numba.core import types
 
 from xkern_numba_cpu._access import write_row
 from xkern_numba_cpu._pair_blocks import add_exactly, fill, panel_lanes, settled
-from xkern_numba_cpu._pair_call import RESULT, Area, Call, G, matrix_of, stage
+from xkern_numba_cpu._pair_call import RESULT, Area, Call, G, stage
 from xkern_numba_cpu._pair_consumers import multiply
 from xkern_numba_cpu._pair_tiles import blocks, open_tile, run_stages, settle
+from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._pool import Task, data_address, task
 from xkern_numba_cpu._simd import (
     first_lanes,

@@ -29,11 +29,10 @@ from xkern_numba_cpu._pair_call import (
     W,
     X,
     Y,
-    matrix_of,
 )
 from xkern_numba_cpu._pair_profiles import largest_s
 from xkern_numba_cpu._pair_winograd import surplus_of_point, surplus_of_rows
-from xkern_numba_cpu._panels import Matrix
+from xkern_numba_cpu._panels import Matrix, matrix_of
 from xkern_numba_cpu._simd import (
     all_lanes,
     fma,

@@ -24,12 +24,11 @@ from xkern_numba_cpu._pair_call import (
     WANTED,
     Area,
     Call,
-    matrix_of,
 )
 from xkern_numba_cpu._pair_consumers import add_expanded_part
 from xkern_numba_cpu._pair_packing import pack_block, pack_originals, pack_row_offsets, pack_tile
 from xkern_numba_cpu._pair_profiles import raise_top
-from xkern_numba_cpu._panels import Matrix
+from xkern_numba_cpu._panels import Matrix, matrix_of
 from xkern_numba_cpu._pool import Task, data_address, invoke, task
 from xkern_numba_cpu._simd import (
     fma,

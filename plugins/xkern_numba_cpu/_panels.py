@@ -52,6 +52,12 @@ class Matrix(NamedTuple):
     stride: Any
 
 
+def matrix_of(p: Any, which: int, g: Any) -> Matrix:
+    """One operand or result of problem `g`, from a record's `matrices` and `addresses`."""
+    slot, code, problem_stride, line_stride, stride = (p.matrices[5 * which + n] for n in range(5))
+    return Matrix(p.addresses[slot] + g * problem_stride, code, line_stride, stride)
+
+
 class Factors(NamedTuple):
     """The matrix `weight * exp(sign * exponent)`."""
 

@@ -162,6 +162,11 @@ def store(p: Any, index: Any, x: Any, count: Any = None) -> None:
         call(f"llvm.masked.store.{suffix(x.type)}.p0", None, x, target, *rest)
 
 
+def padded(count: Any, like: Any) -> Any:
+    """For traced code: `count`, rounded up to whole vectors."""
+    return (count + (lanes(like) - 1)) & -lanes(like)
+
+
 def vectors(count: Any, like: Any) -> Iterator[tuple[Any, Any]]:
     """For traced code: loop over `count` elements by (index, count) for `load` and `store`.
 

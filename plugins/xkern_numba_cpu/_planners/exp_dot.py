@@ -266,7 +266,8 @@ def _assemble(
     on_stack = not (cut or batches) and tiling.scratch_bytes(1, 1) <= STACK_BYTES
     bind = functools.partial(
         Call.bind,
-        matrices=problem.matrices,
+        matrices=[matrix[:5] for matrix in problem.matrices],
+        problem_strides=[matrix[5] for matrix in problem.matrices],
         signs=problem.signs,
         log=spec.params["log"],
         zero=MASKED if spec.params["zero_masks"] else VANISHED,

@@ -11,6 +11,7 @@ from xkern_numba_cpu._simd import (
     load,
     load_like,
     maximum,
+    padded,
     reduce_sum,
     select,
     splat,
@@ -18,7 +19,6 @@ from xkern_numba_cpu._simd import (
 )
 from xkern_numba_cpu._sinkhorn.headers import FLOAT
 from xkern_numba_cpu._sinkhorn.operator import Operator
-from xkern_numba_cpu._sinkhorn.panels import padded
 from xkern_numba_cpu._sinkhorn.solver import Annealing
 from xkern_numba_cpu._sinkhorn.state import Side, result_of
 from xkern_numba_cpu._sinkhorn.strips import strip_width

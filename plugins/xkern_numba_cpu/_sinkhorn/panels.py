@@ -26,6 +26,7 @@ from xkern_numba_cpu._simd import (
     load_like,
     maximum,
     minimum,
+    padded,
     reduce_max,
     reduce_sum,
     select,
@@ -74,10 +75,6 @@ class Lines(NamedTuple):
     stride: Any
     step: Any
     count: Any
-
-
-def padded(count: Any, like: Any) -> Any:
-    return (count + (lanes(like) - 1)) & -lanes(like)
 
 
 def least_sum(peak: Any, terms: Any, like: Any) -> Any:

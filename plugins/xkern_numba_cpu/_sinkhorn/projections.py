@@ -24,6 +24,7 @@ from xkern_numba_cpu._simd import (
     load,
     maximum,
     minimum,
+    padded,
     pointer,
     reduce_max,
     reduce_sum,
@@ -33,7 +34,6 @@ from xkern_numba_cpu._simd import (
 )
 from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT, Header
 from xkern_numba_cpu._sinkhorn.operator import TABLE_WORDS, Operator
-from xkern_numba_cpu._sinkhorn.panels import padded
 from xkern_numba_cpu._sinkhorn.schedule import BLOCK_LENGTH, LOOSEST, PATIENCE, adapted, first_stage
 from xkern_numba_cpu._sinkhorn.turns import Machine, parameters
 from xkern_numba_cpu._trace import Variable, cast, span, when

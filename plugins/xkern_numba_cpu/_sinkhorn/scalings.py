@@ -31,6 +31,7 @@ from xkern_numba_cpu._simd import (
     load,
     maximum,
     minimum,
+    padded,
     pointer,
     reduce_max,
     reduce_sum,
@@ -40,7 +41,7 @@ from xkern_numba_cpu._simd import (
 )
 from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT, Header
 from xkern_numba_cpu._sinkhorn.operator import Operator
-from xkern_numba_cpu._sinkhorn.panels import least_sum, log_sum_of_line, padded
+from xkern_numba_cpu._sinkhorn.panels import least_sum, log_sum_of_line
 from xkern_numba_cpu._sinkhorn.schedule import adapted, utility_of
 from xkern_numba_cpu._sinkhorn.state import (
     CONVERGED,
