@@ -107,10 +107,13 @@ def test_first_launch_under_graph_capture():
     gc.collect()
     cupy.cuda.Device().synchronize()
     stream = cupy.cuda.Stream(non_blocking=True)
-    stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
-    launch = converter("float32").launcher(Device("cuda"))
-    launch(stream.ptr, 1, x.data.ptr, code, out.data.ptr, code, 2.0)
-    graph = stream.end_capture()
+    # This forbids what the global mode does, but not to the threads of other libraries.
+    stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
+    try:
+        launch = converter("float32").launcher(Device("cuda"))
+        launch(stream.ptr, 1, x.data.ptr, code, out.data.ptr, code, 2.0)
+    finally:
+        graph = stream.end_capture()
     assert (out.get() == 0).all()
     graph.launch(stream)
     stream.synchronize()
