@@ -1,6 +1,7 @@
 """The CPU backend's solvers, which hand problems on to each other, against float64."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ from scipy.spatial.distance import cdist
 
 import xkern
 from support.transport import grid_cost, histograms
+from xkern.plugin import Decline, Plan
 from xkern.testing._transport_oracle import Transports
 from xkern.testing._transport_problems import make_transports, make_weights
+from xkern_numba_cpu._sinkhorn import cloud_plan, geometries
 
 pytestmark = pytest.mark.filterwarnings("error::xkern.ConvergenceWarning")
 close = np.testing.assert_allclose
@@ -204,6 +207,102 @@ def test_which_clouds_are_one_tile(points, keywords, formed):
     x = np.zeros((points, 2), np.float32)
     found = xkern.explain(xkern.sinkhorn, xkern.PointCloud(x, x), eps=1.0, **keywords)
     assert ("one tile of costs" in str(found)) == formed
+
+
+@pytest.fixture
+def in_bands(monkeypatch):
+    """Lets small clouds run as large ones do, with a tile of 64 KiB. Plans outlive it, so its tests
+    have shapes of their own."""
+    monkeypatch.setattr(cloud_plan, "_FEWEST_ENTRIES", 0)
+    monkeypatch.setattr(cloud_plan, "_FEWEST_POINTS", 0)
+    monkeypatch.setattr(cloud_plan, "_WORK_PER_TURN", 1)
+    monkeypatch.setattr(geometries, "_CHUNK_BYTES", 0)
+    monkeypatch.setattr(geometries, "_TILE_BYTES", 64 << 10)
+
+
+@pytest.fixture
+def only_in_bands(in_bands, monkeypatch):
+    fail = Plan(lambda *_: pytest.fail("a problem was left over"))
+    monkeypatch.setattr(cloud_plan, "on_cloud", lambda *_: Decline(""))
+    monkeypatch.setattr(cloud_plan._CloudPlanner, "by_pairs", lambda _: fail)
+
+
+def verify_cloud(x, y, metric, eps, batch=1, **keywords):
+    """Returns the description of the plan."""
+    x, y = np.float32(x), np.float32(y)
+    shape, cloud = (batch, x.shape[-2], len(y)), xkern.PointCloud(x, y, metric)
+    problems = make_transports(np.random.default_rng(0), shape, eps, **keywords)
+    cost = np.stack([cdist(z, y, metric) for z in x.reshape(-1, *x.shape[-2:])])
+    verify(cloud, dataclasses.replace(problems, cost=cost))
+    return str(xkern.explain(xkern.sinkhorn, cloud, problems.a, problems.b, eps=eps))
+
+
+@pytest.mark.usefixtures("only_in_bands")
+@pytest.mark.parametrize(
+    ("x", "m", "metric", "keywords"),
+    [
+        ((403, 3), 131, "sqeuclidean", {"weights": ("zeros", "tiny")}),
+        ((2, 67, 16), 301, "euclidean", {"batch": 2, "weights": ("omitted", "zeros")}),
+        ((211, 19), 173, "cosine", {"rho": (0.5, 2.0)}),
+        ((790, 135), 45, "sqeuclidean", {"batch": 3, "rho": (None, 1.0)}),
+        ((101, 66), 99, "euclidean", {}),
+    ],
+)
+def test_clouds_in_bands(x, m, metric, keywords):
+    rng, d = np.random.default_rng(0), x[-1]
+    points = (rng.random(shape) / d**0.5 for shape in (x, (m, d)))
+    assert "bands" in verify_cloud(*points, metric, 2.0**-5, **keywords)
+
+
+@pytest.mark.usefixtures("only_in_bands")
+@pytest.mark.parametrize(("metric", "eps"), [("sqeuclidean", 2.0**-9), ("euclidean", 2.0**-10)])
+@pytest.mark.parametrize("clusters", [2, 40])
+def test_distances_that_cancel_are_repaired(metric, eps, clusters):
+    """Few clusters take whole panels by differences, and many take single pairs."""
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(clusters, 21))
+    centres -= centres.mean(0)
+    centres /= np.linalg.norm(centres, axis=1, keepdims=True)
+    x, y = np.float32(centres[np.arange(200) % clusters] + rng.random((2, 200, 21)) * 1e-4)
+    t = xkern.sinkhorn(xkern.PointCloud(x, y, metric), eps=eps, n_iter=1, backend="numba-cpu")
+    wanted = Transports(cdist(x, y, metric)[None], None, None, eps).steps(1, None, None)
+    close([t.f, t.g], np.concatenate(wanted), rtol=0, atol=64 * 2.0**-23 * eps)
+
+
+@pytest.mark.usefixtures("in_bands")
+@pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cosine"])
+@pytest.mark.parametrize(("n", "last"), [(53, "one tile"), (223, "GridAnnealing")])
+def test_clouds_that_underflow_pass_from_bands_to_annealing(n, last, metric):
+    rng = np.random.default_rng(0)
+    x, y = rng.random((n, 2)), rng.random((97, 2)) ** 3
+    assert last in verify_cloud(x, y, metric, 2.0**-10, 2, weights=("zeros", "zeros"))
+
+
+@pytest.mark.usefixtures("in_bands")
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_point_that_is_not_finite_spoils_only_its_problem(bad):
+    x, y = np.float32(np.random.default_rng(0).random((2, 2, 157, 18)))
+    x[0, 100, 3] = bad
+    t = xkern.sinkhorn(xkern.PointCloud(x, y), eps=1.0, n_iter=2)
+    assert np.isnan(t.error).tolist() == [True, False]
+
+
+@pytest.mark.usefixtures("in_bands")
+def test_threads_change_no_bit_in_bands():
+    cloud = xkern.PointCloud(*np.float32(np.random.default_rng(0).random((2, 339, 20))))
+    one, many = (xkern.sinkhorn(cloud, eps=0.2, threads=threads) for threads in (1, 3))
+    np.testing.assert_equal((one.f, one.g), (many.f, many.g))
+
+
+@pytest.mark.parametrize("points", [5_000, 50_000])
+@pytest.mark.parametrize("budget", [None, 32 << 20])
+def test_bands_keep_one_tile(points, budget):
+    x = np.zeros((points, 2), np.float32)
+    found = xkern.explain(
+        xkern.sinkhorn, xkern.PointCloud(x, x), eps=1.0, max_memory=budget, threads=2
+    )
+    scratch = int(re.search(r"scratch: (\d+)", str(found))[1])
+    assert "bands" in str(found) and scratch <= (budget or (72 << 20) + 1000 * points)
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e25])

@@ -1,8 +1,5 @@
 """Plans `point_cloud_steps`."""
 
-import functools
+from xkern_numba_cpu._sinkhorn.cloud_plan import plan
 
-from xkern_numba_cpu._sinkhorn.geometries import on_cloud
-from xkern_numba_cpu._sinkhorn.plan import plan as plan_arrays
-
-plan = functools.partial(on_cloud, plan_arrays)
+__all__ = ["plan"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from xkern_numba_cpu._access import read_row
@@ -25,8 +26,9 @@ from xkern_numba_cpu._sinkhorn.headers import FLOAT
 from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
 
 METRICS = ("sqeuclidean", "euclidean", "cosine")
+EUCLIDEAN, COSINE = 1, 2
 POINTS_PER_TASK = 1024
-_ROWS = 4
+ROWS = 4
 
 Call = Parameters(
     sources=(int, 2),
@@ -49,7 +51,7 @@ which zero vectors point. Its costs start the scratch, in rows of `pitch` elemen
 
 
 def _width(p: Any) -> Any:
-    return p.features + (p.metric == METRICS.index("cosine"))
+    return p.features + (p.metric == COSINE)
 
 
 def _points(p: Any, problem: Any, dtype: Any) -> Any:
@@ -57,10 +59,10 @@ def _points(p: Any, problem: Any, dtype: Any) -> Any:
     return start + problem * (p.lengths[0] + p.lengths[1]) * _width(p)
 
 
-def _unit(p: Any, dtype: Any) -> Any:
+def unit_of(metric: Any, eps_at: Any, dtype: Any) -> Any:
     """A power of two, in whose multiples the squares of distances that matter are within range."""
-    eps = pointer(p.eps, dtype)[0]
-    scales = (p.metric == METRICS.index("euclidean")) & (eps > 0) & (eps < math.inf)
+    eps = pointer(eps_at, dtype)[0]
+    scales = (metric == EUCLIDEAN) & (eps > 0) & (eps < math.inf)
     return select(scales, ldexp(cast(1, dtype), frexp(eps)[1]), 1)
 
 
@@ -71,7 +73,8 @@ def _scaled(x: Any, scale: Any) -> Any:
 @traced
 def _copy(p: Any, index: Any, dtype: Any) -> None:
     count, features = p.lengths[0] + p.lengths[1], p.features
-    blocks, scale = (count + (POINTS_PER_TASK - 1)) // POINTS_PER_TASK, 1 / _unit(p, dtype)
+    blocks = (count + (POINTS_PER_TASK - 1)) // POINTS_PER_TASK
+    scale = 1 / unit_of(p.metric, p.eps, dtype)
     problem, first = index // blocks, index % blocks * POINTS_PER_TASK
     for at in span(first, minimum(first + POINTS_PER_TASK, count)):
         side, point = cast(at >= p.lengths[0], at.type), _points(p, problem, dtype) + at * _width(p)
@@ -103,11 +106,32 @@ def _copy(p: Any, index: Any, dtype: Any) -> None:
                         point[k] = cast(point[k], FLOAT) / largest.value * factor
 
 
+def squares(x: Any, count: Any, width: Any, panel: Any) -> Iterator[tuple[Any, list[Variable]]]:
+    """A loop over `count` points, a few at a time: their indices, which repeat the last, and their
+    squared distances to each of a panel's two vectors of points."""
+    size = lanes(x)
+    for i in span(0, count, ROWS):
+        rows = [minimum(i + r, count - 1) for r in range(ROWS)]
+        sums = [[Variable(splat(0, x)) for _ in range(2)] for _ in rows]
+        for k in span(0, width):
+            columns = [load(panel, k * (2 * size) + part * size) for part in range(2)]
+            for row, totals in zip(rows, sums, strict=True):
+                for column, total in zip(columns, totals, strict=True):
+                    gap = column - x[row * width + k]
+                    total.value = fma(gap, gap, total.value)
+        yield rows, [total for totals in sums for total in totals]
+
+
+def factor_of(metric: Any, unit: Any) -> Any:
+    """What turns a squared distance between copied points, or else its root, into a cost."""
+    return select(metric == COSINE, 0.5, unit)
+
+
 @traced
 def _measure(p: Any, index: Any, worker: Any, dtype: Any) -> None:
     """Two vectors of columns of one problem's costs."""
     size, (n, m), width = lanes(dtype), (p.lengths[0], p.lengths[1]), _width(p)
-    panels, unit = p.pitch // (2 * size), _unit(p, dtype)
+    panels, factor = p.pitch // (2 * size), factor_of(p.metric, unit_of(p.metric, p.eps, dtype))
     problem, first = index // panels, index % panels * (2 * size)
     x, panel = (
         _points(p, problem, dtype),
@@ -118,22 +142,12 @@ def _measure(p: Any, index: Any, worker: Any, dtype: Any) -> None:
         for k in span(0, width):
             panel[k * (2 * size) + lane] = y[k]
     costs = pointer(p.scratch, dtype) + (problem * n * p.pitch + first)
-    factor = select(p.metric == METRICS.index("cosine"), 0.5, unit)
-    for i in span(0, n, _ROWS):
-        rows = [minimum(i + r, n - 1) for r in range(_ROWS)]
-        sums = [[Variable(splat(0, dtype)) for _ in range(2)] for _ in rows]
-        for k in span(0, width):
-            columns = [load(panel, k * (2 * size) + part * size) for part in range(2)]
-            for row, totals in zip(rows, sums, strict=True):
-                for column, total in zip(columns, totals, strict=True):
-                    gap = column - x[row * width + k]
-                    total.value = fma(gap, gap, total.value)
-        with when(p.metric == METRICS.index("euclidean")):
-            for total in (total for totals in sums for total in totals):
+    for rows, totals in squares(x, n, width, panel):
+        with when(p.metric == EUCLIDEAN):
+            for total in totals:
                 total.value = sqrt(total.value)
-        for row, totals in zip(rows, sums, strict=True):
-            for part, total in enumerate(totals):
-                store(costs, row * p.pitch + part * size, total.value * factor)
+        for at, total in enumerate(totals):
+            store(costs, rows[at // 2] * p.pitch + at % 2 * size, total.value * factor)
 
 
 class Tasks(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,6 @@ _AXES_BYTES = 32 << 20
 _CHUNK_BYTES = 8 << 20
 """The costs of a batch of clouds that are held at a time, unless one problem has more."""
 _TILE_BYTES = 64 << 20
-"""The most costs of one problem that are held without `max_memory`."""
 # The time that an entry takes in one pass of the pair primitives besides its features, and to be
 # formed with its kernel, in that of one feature.
 _FEATURES_PER_EXP, _FEATURES_PER_FORMING = 15, 192
@@ -62,6 +62,24 @@ def on_grid(planner: Planner, spec: Spec) -> Plan | Decline:
     return dataclasses.replace(plan, run=run_all)
 
 
+def fields_of(sides: Sequence[Layout], metric: str) -> dict[str, Any]:
+    """Those of `distances.Call` that describe two sets of points."""
+    return {
+        "batch_strides": strides_of(sides)["batch_strides"],
+        "point_strides": [x.strides[1] for x in sides],
+        "feature_strides": [x.strides[2] for x in sides],
+        "codes": [CODES[x.dtype] for x in sides],
+        "lengths": [x.shape[1] for x in sides],
+        "features": sides[0].shape[2],
+        "metric": distances.METRICS.index(metric),
+    }
+
+
+def tile_bytes(spec: Spec) -> int:
+    """The most costs of one problem that are held. The rest of a budget is for the kernels."""
+    return _TILE_BYTES if spec.max_memory is None else spec.max_memory // 4
+
+
 class _Cloud:
     """Computes the costs between two operands for some problems at a time."""
 
@@ -92,16 +110,10 @@ class _Cloud:
 
     def runner(self, count: int, eps: int) -> Callable[[Sequence[int], int], None]:
         """From the call's addresses, it writes the costs at the start of its scratch."""
-        count, (x, y), (first, second) = 1 if self.is_shared else count, self.sides, self.slots
+        count, (first, second) = 1 if self.is_shared else count, self.slots
         points_at = count * round_up(self.cost_bytes, 256)
         pack = distances.Call.bind(
-            batch_strides=strides_of(self.sides)["batch_strides"],
-            point_strides=(x.strides[1], y.strides[1]),
-            feature_strides=(x.strides[2], y.strides[2]),
-            codes=(CODES[x.dtype], CODES[y.dtype]),
-            lengths=self.lengths,
-            features=self.width - 1,
-            metric=distances.METRICS.index(self.spec.params["settings"]),
+            **fields_of(self.sides, self.spec.params["settings"]),
             pitch=self.pitch,
             points_at=points_at,
             spares_at=points_at + count * self.point_bytes,
@@ -121,12 +133,10 @@ class _Cloud:
 
 
 def on_cloud(planner: Planner, spec: Spec) -> Plan | Decline:
-    """For sets whose costs are one tile. Larger ones are left to the pair primitives."""
+    """For sets whose costs are one tile."""
     costs, batch = 2 if "debias" in spec.params else 1, spec.sizes["g"]
     clouds = [_Cloud(spec, 2 * at) for at in range(costs) if spec.operands[2 * at]]
-    # The rest of a budget is for the kernels.
-    share = _TILE_BYTES if spec.max_memory is None else spec.max_memory // 4
-    largest = max(cloud.cost_bytes for cloud in clouds)
+    share, largest = tile_bytes(spec), max(cloud.cost_bytes for cloud in clouds)
     if largest > max(share, _CHUNK_BYTES):
         return Decline("the costs between so many points are more than one tile")
     if largest > _CHUNK_BYTES and costs == 1 and "steps" in spec.params:

@@ -1,4 +1,7 @@
-"""The sums of `solver` on a grid, by products of logarithms along each axis."""
+"""The sums of `solver` on a grid, by products of logarithms along each axis.
+
+It serves large clouds too, whose planner takes the logarithms of the sums from `pair_matmul`.
+"""
 
 from __future__ import annotations
 
@@ -20,19 +23,25 @@ from xkern_numba_cpu._simd import (
 from xkern_numba_cpu._sinkhorn.headers import FLOAT
 from xkern_numba_cpu._sinkhorn.operator import Operator
 from xkern_numba_cpu._sinkhorn.solver import Annealing
-from xkern_numba_cpu._sinkhorn.state import Side, result_of
+from xkern_numba_cpu._sinkhorn.state import STRIP_BYTES, Layout, Side, result_of, workspace
 from xkern_numba_cpu._sinkhorn.strips import strip_width
 from xkern_numba_cpu._trace import Variable, span, when
 
-ARRAYS = 3
-"""A side's panels hold that many arrays of the grid: logarithms of sums, inputs, and room."""
+_ARRAYS = 3
+"""A side's panels hold that many arrays of all points: logarithms of sums, inputs, and room."""
+
+
+def grid_workspace(lengths: tuple[int, int], itemsize: int) -> Layout:
+    rows = _ARRAYS * (max(lengths) * itemsize // STRIP_BYTES + 2)
+    return workspace(lengths, [rows, rows], itemsize)
 
 
 def _arrays(side: Side) -> list[Any]:
-    return [side.panels + at * padded(side.length, side.dtype) for at in range(ARRAYS)]
+    longest = padded(maximum(side.length, side.other.length), side.dtype)
+    return [side.panels + at * longest for at in range(_ARRAYS)]
 
 
-def _ask(operator: Operator, side: Side) -> None:
+def _ask(operator: Operator, side: Side, is_second: Any) -> None:
     """The inputs are centred, since a constant in them would only add its rounding."""
     other, (sums, inputs, room) = side.other, _arrays(side)
     total = Variable(other.wide)
@@ -52,7 +61,7 @@ def _ask(operator: Operator, side: Side) -> None:
     index = other.index
     for place in span(0, other.live):
         inputs[index[place]] = room[place]
-    operator.ask_to_apply(0, (inputs, sums, room), 1, side.length, 0)
+    operator.ask_to_apply(is_second, (inputs, sums, room), 1, side.length, 0)
 
 
 def _collect(side: Side) -> None:
@@ -91,7 +100,7 @@ class GridAnnealing(Annealing):
             operator.ask_to_build(solver.eps)
             solver.building = operator.is_asked
             with when(solver.building == 0):
-                _ask(operator, Side(solver.pending, self.dtype))
+                _ask(operator, Side(solver.pending, self.dtype), solver.pending == solver.second_at)
 
     def work(self, part: Any, parts: Any) -> None:
         self.operator.work(part, parts, self.spare, logarithms=True)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import struct
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from numba.core import types
@@ -20,6 +23,14 @@ class Header:
 
     def __init__(self, address: Any, dtype: Any) -> None:
         vars(self).update(address=address, dtype=dtype)
+
+    @classmethod
+    def read(cls, address: int) -> SimpleNamespace:
+        """For Python: a copy of the words, with pointers as addresses."""
+        codes = {name: "d" if kind == FLOAT else "q" for name, kind in cls.numbers.items()}
+        codes |= dict.fromkeys(cls.arrays, "q")
+        words = struct.unpack("".join(codes.values()), ctypes.string_at(address, 8 * len(codes)))
+        return SimpleNamespace(**dict(zip(codes, words, strict=True)))
 
     def _word(self, name: str) -> Any:
         place = [*self.numbers, *self.arrays].index(name)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 from numba.core import types
@@ -42,7 +43,7 @@ from xkern_numba_cpu._sinkhorn.turns import share
 from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, when
 
 MAX_COSTS = 5
-_COST_WORDS, _TABLE_HEAD = 16, 5
+_COST_WORDS, _TABLE_HEAD = 16, 6
 TABLE_WORDS = _TABLE_HEAD + MAX_COSTS * _COST_WORDS
 _JOB_BYTES, _STATE_BYTES = 128, 32
 HEAD_BYTES = round_up(_JOB_BYTES + MAX_COSTS * _STATE_BYTES, 128)
@@ -86,7 +87,7 @@ def lay_out(
     size, at = VECTOR_BYTES // itemsize, HEAD_BYTES
     points = math.prod(matrix.lengths[0] for matrix in matrices) if grid else 0
     pieces = 1 + math.prod(matrices[0].lengths) // _ENTRIES_PER_PIECE if common else 0
-    table = [len(matrices), points, pieces, -1, -1]
+    table = [len(matrices), points, pieces, -1, -1, 0]
     for matrix in matrices:
         table += [*matrix[:4], *matrix.strides, *matrix.lengths]
         area = math.prod(round_up(length, size) for length in matrix.lengths) * itemsize
@@ -105,11 +106,20 @@ def lay_out_blocks(matrix: Matrix, itemsize: int, side: int, lifted: bool) -> La
     long = round_up(matrix.lengths[side], width)
     lifts_at = HEAD_BYTES + round_up(long * short * itemsize, 128)
     ranges_at = lifts_at + round_up(long * itemsize, 128) * lifted
-    table = [1, 0, 0, side, side if lifted else -1]
+    table = [1, 0, 0, side, side if lifted else -1, 0]
     table += [*matrix[:4], *matrix.strides, *matrix.lengths, HEAD_BYTES, lifts_at, ranges_at]
     size = ranges_at + round_up(16 * long // width, 128)
     spare = BUILD_COLUMNS * (short if lifted else 1) * itemsize
     return Layout(table + [0] * (TABLE_WORDS - len(table)), size, spare)
+
+
+def lay_out_cloud(bounds: Matrix, side: int, lift_bytes: int, words: Sequence[int]) -> Layout:
+    """For a cloud, whose jobs the planner has others do. Its least and greatest cost stand in for
+    the matrix. That side's points have lifts, and `words` are those of `Operator.words(1)`."""
+    table = [1, 0, 0, side, side, 1, *bounds[:4], *bounds.strides, *bounds.lengths, 0, HEAD_BYTES]
+    table += [0] * (_TABLE_HEAD + _COST_WORDS - len(table)) + [*words]
+    size = HEAD_BYTES + round_up(lift_bytes + VECTOR_BYTES, 128)
+    return Layout(table + [0] * (TABLE_WORDS - len(table)), size, 0)
 
 
 class _Job(Header):
@@ -119,6 +129,12 @@ class _Job(Header):
         "eps": FLOAT,
     }
     arrays: ClassVar = dict.fromkeys(("source", "target", "between"))
+
+
+def read_job(workspace: int) -> SimpleNamespace | None:
+    """For Python: the product that a workspace waits for, or None if it waits for a kernel."""
+    job = _Job.read(workspace)
+    return job if job.kind == _APPLYING else None
 
 
 class _Cost(Header):
@@ -166,9 +182,13 @@ class Operator:
         """Whether the points of that side have lifts."""
         return self.table[4] == side
 
+    @property
+    def lift_array(self) -> Any:
+        return pointer(self.address + self.words(0)[9], self.dtype)
+
     def lifts(self, side: Any) -> Callable[[Any], Any]:
         """What loads a vector of that side's lifts, or else of zeros."""
-        has, start = self.has_lifts(side), pointer(self.address + self.words(0)[9], self.dtype)
+        has, start = self.has_lifts(side), self.lift_array
 
         def lift(at: Any) -> Any:
             found = Variable(splat(0, self.dtype))
@@ -181,6 +201,15 @@ class Operator:
     @property
     def is_grid(self) -> Any:
         return self.table[1] > 0
+
+    @property
+    def is_cloud(self) -> Any:
+        return self.table[5] != 0
+
+    @property
+    def has_matrix(self) -> Any:
+        """Whether each cost can be read where it lies."""
+        return ~(self.is_grid | self.is_cloud)
 
     @property
     def pieces(self) -> Any:
@@ -228,6 +257,10 @@ class Operator:
     @property
     def is_asked(self) -> Any:
         return self.job.kind != _IDLE
+
+    @property
+    def is_building(self) -> Any:
+        return self.job.kind == _BUILDING
 
     def work(self, part: Any, parts: Any, spare: Any, logarithms: bool) -> None:
         """That part of the job's next step."""

@@ -13,7 +13,7 @@ from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._rounding import ceil_div, round_up
 from xkern_numba_cpu._simd import VECTOR_BYTES
 from xkern_numba_cpu._sinkhorn import operator
-from xkern_numba_cpu._sinkhorn.grid import ARRAYS, GridAnnealing
+from xkern_numba_cpu._sinkhorn.grid import GridAnnealing, grid_workspace
 from xkern_numba_cpu._sinkhorn.lanes import LONGEST, Lanes, lanes_bytes
 from xkern_numba_cpu._sinkhorn.operator import Matrix
 from xkern_numba_cpu._sinkhorn.scalings import Scalings, group_bytes
@@ -27,7 +27,7 @@ from xkern_numba_cpu._sinkhorn.state import (
     spare_bytes,
     workspace,
 )
-from xkern_numba_cpu._sinkhorn.turns import Machine, Sharing, tasks
+from xkern_numba_cpu._sinkhorn.turns import Machine, Sharing, Work, tasks
 
 DEFAULT_BUDGET = 512 << 20
 _PARAMS = ("max_iter", "floor", "symmetric", "tol", "slack")
@@ -93,12 +93,12 @@ def shared_out(
     return Sharing(problems, group, threads, parts, *sizes, work).within(budget)
 
 
-def _in_slots(items: Sequence[Any], stepping: bool, absent: Any) -> list[Any]:
+def in_slots(items: Sequence[Any], stepping: bool, absent: Any) -> list[Any]:
     """One item for each slot, from those of the operands and results."""
     return [*items, absent, absent] if stepping else [*items[:OMEGA], absent, *items[OMEGA:]]
 
 
-class _Attempt(NamedTuple):
+class Attempt(NamedTuple):
     """One solver's turn at the problems that those before it have left over."""
 
     kind: type[Machine]
@@ -106,8 +106,13 @@ class _Attempt(NamedTuple):
     sharing: Sharing
     constants: dict[str, Any]
 
+    def __str__(self) -> str:
+        return (
+            f"{self.kind.__name__} in {self.dtype}, {self.sharing.group} at a time, {self.sharing}"
+        )
 
-class _Planner:
+
+class Planner:
     def __init__(self, spec: Spec, axes: Sequence[Matrix]) -> None:
         self.spec, self.cost, self.grid = spec, spec.operands[COST], bool(axes)
         assert self.cost is not None
@@ -122,11 +127,11 @@ class _Planner:
         most, least = (8, _LONG) if self.in_groups else (32, 4 * short)
         self.is_skinny = not self.grid and short <= most and long >= least
 
-    def runner(self, attempt: _Attempt, is_first: bool) -> Any:
+    def runner(self, attempt: Attempt, is_first: bool, work: Work | None = None) -> Any:
         spec = self.spec
         assert self.cost is not None
         defaults = {
-            **strides_of(_in_slots([*spec.operands, *spec.results], self.stepping, None)),
+            **strides_of(in_slots([*spec.operands, *spec.results], self.stepping, None)),
             "cost_strides": self.cost.strides[1:],
             "lengths": self.lengths,
             "code": CODES[self.cost.dtype],
@@ -136,10 +141,10 @@ class _Planner:
             "working_code": CODES[spec.working],
             "only_left_over": not is_first,
         }
-        work = tasks(attempt.kind, Call, getattr(np, attempt.dtype))
-        return attempt.sharing.runner(work, Call, **(defaults | attempt.constants))
+        compiled = tasks(attempt.kind, Call, getattr(np, attempt.dtype))
+        return attempt.sharing.runner(compiled, Call, work, **(defaults | attempt.constants))
 
-    def in_lanes(self) -> _Attempt | None:
+    def in_lanes(self) -> Attempt | None:
         """For a batch of tiny balanced problems, if it fits."""
         spec, batch, group = self.spec, self.spec.sizes["g"], VECTOR_BYTES // self.itemsize
         tiny = self.entries * VECTOR_BYTES <= _KERNELS_IN_LANES and max(self.lengths) <= LONGEST
@@ -150,7 +155,7 @@ class _Planner:
         sharing = Sharing(batch, group, threads, 0, *lanes_bytes(self.lengths), work)
         sharing = sharing.within(self.budget)
         fits = sharing.scratch_bytes <= self.budget
-        return _Attempt(Lanes, spec.working, sharing, {}) if fits else None
+        return Attempt(Lanes, spec.working, sharing, {}) if fits else None
 
     def in_blocks(self, itemsize: int) -> operator.Layout | None:
         """One copy of the kernel for each problem in turn, where that is faster than panels."""
@@ -164,7 +169,7 @@ class _Planner:
         side = inner if self.lengths[inner] >= min(_LONG, self.lengths[longer] // 4) else longer
         return operator.lay_out_blocks(matrix, itemsize, side, lifted=False)
 
-    def scalings(self, dtype: str) -> _Attempt | None:
+    def scalings(self, dtype: str) -> Attempt | None:
         """With scalings of that type, if they fit."""
         spec, batch, itemsize = self.spec, self.spec.sizes["g"], ITEMSIZE[dtype]
         single = self.in_blocks(itemsize)
@@ -189,10 +194,10 @@ class _Planner:
             sharing = sharing._replace(common_bytes=in_common)
             if sharing.scratch_bytes <= self.budget:
                 constants = {"operator": layout.table, "operator_bytes": own, "lone": lone}
-                return _Attempt(Scalings, dtype, sharing, constants)
+                return Attempt(Scalings, dtype, sharing, constants)
         return None
 
-    def first_attempts(self) -> list[_Attempt]:
+    def first_attempts(self) -> list[Attempt]:
         spec = self.spec
         if self.stepping and (spec.params["steps"] == 0 or spec.operands[OMEGA]):
             return []
@@ -202,18 +207,17 @@ class _Planner:
         dtypes = sorted({spec.working, "float64"}) if widens else [spec.working]
         return list(filter(None, [self.in_lanes(), *map(self.scalings, dtypes)]))
 
-    def on_grid(self) -> _Attempt:
+    def on_grid(self) -> Attempt:
         layout = operator.lay_out(self.matrices, self.itemsize, True, logarithms=True)
-        rows = [ARRAYS * (self.lengths[0] * self.itemsize // STRIP_BYTES + 2)] * 2
-        state = workspace(self.lengths, rows, self.itemsize)
+        state = grid_workspace(self.lengths, self.itemsize)
         sizes = layout.size + state.size, layout.spare_bytes
         constants = {"operator": layout.table, "operator_bytes": layout.size}
         sharing = shared_out(self.spec, 1, self.entries, 1, sizes, self.budget)
-        return _Attempt(
+        return Attempt(
             GridAnnealing, self.spec.working, sharing, constants | {"offsets": state.offsets}
         )
 
-    def on_strips(self) -> _Attempt:
+    def on_strips(self) -> Attempt:
         """With as much of the kernels kept as fits."""
         (n, m), spare = self.lengths, spare_bytes(self.lengths)
         width = STRIP_BYTES // self.itemsize
@@ -232,16 +236,17 @@ class _Planner:
             state = workspace(self.lengths, rows, self.itemsize)
         constants = {"rows": rows, "offsets": state.offsets}
         sharing = sharing._replace(workspace_bytes=state.size)
-        return _Attempt(Annealing, self.spec.working, sharing, constants)
+        return Attempt(Annealing, self.spec.working, sharing, constants)
 
 
-def plan(spec: Spec, axes: Sequence[Matrix] = ()) -> Plan | Decline:
-    """Plan `sinkhorn_steps` or `sinkhorn_solve`. With `axes`, the cost is their sum on a grid."""
+def plan(spec: Spec, axes: Sequence[Matrix] = (), left_over: bool = False) -> Plan | Decline:
+    """Plan `sinkhorn_steps` or `sinkhorn_solve`. With `axes`, the cost is their sum on a grid.
+    With `left_over`, it takes only the problems that an earlier attempt has marked so."""
     if spec.progress:
         return Decline("it cannot show progress")
     if not axes and spec.sizes["n"] * spec.sizes["m"] >= _MOST_ENTRIES:
         return Decline("it could not be interrupted while it surveys so large a cost")
-    planner = _Planner(spec, axes)
+    planner = Planner(spec, axes)
     last = planner.on_grid() if axes else planner.on_strips()
     if (least := last.sharing.scratch_bytes) > planner.budget:
         return Decline(f"it needs {least} bytes", min_memory=least)
@@ -249,17 +254,14 @@ def plan(spec: Spec, axes: Sequence[Matrix] = ()) -> Plan | Decline:
     large = any(spec.sizes["g"] >= x and planner.entries >= y for x, y in _PRODUCTS_WIN)
     if len(attempts) == 1 and not axes and planner.is_shared and large:
         return Decline("matrix products over the batch read so large a cost less often")
-    runners = [planner.runner(attempt, attempt is attempts[0]) for attempt in attempts]
+    runners = [planner.runner(x, x is attempts[0] and not left_over) for x in attempts]
     stepping = planner.stepping
 
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        slots = _in_slots(addresses, stepping, 0)
+        slots = in_slots(addresses, stepping, 0)
         for leaves_some in runners:
             if not leaves_some(slots, scratch):
                 break
 
-    description = "; or else ".join(
-        f"{x.kind.__name__} in {x.dtype}, {x.sharing.group} at a time, {x.sharing}"
-        for x in attempts
-    )
+    description = "; or else ".join(map(str, attempts))
     return Plan(run, max(x.sharing.scratch_bytes for x in attempts), description)

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from numba.core import types
 
@@ -101,6 +101,20 @@ class _Side(Header):
         **dict.fromkeys(("rho", "tau", "mass", "mean_input", "offset", "wanted", "utility"), FLOAT),
         "first_empty": INT,
     }
+
+
+class _Step(NamedTuple):
+    """The update of a vector of points."""
+
+    weight: Any
+    old: Any
+    total: Any
+    fine: Any
+    """Where the sum and the scaling are within range. Elsewhere the scaling is 1."""
+    plain: Any
+    extra: Any
+    """The share that over-relaxation adds."""
+    new: Any
 
 
 class Scalings(Machine):
@@ -206,10 +220,14 @@ class Scalings(Machine):
             self.write(POTENTIALS + at, slot.problem, self.p.lengths[at], potential)
         self._leave(slot.problem, select(usable.value, steps, 0))
 
-    def _resolves(self, exponent: Any) -> Any:
+    def resolves(self, exponent: Any) -> Any:
         """Whether exponents of that size round by far less than a solve's tolerance."""
         precision = select(self.p.working_code == CODES["float32"], 2.0**-23, 2.0**-52)
         return ~self.solving | (4 * precision * exponent <= self.p.tol)
+
+    def _opening(self) -> Any:
+        """The side that is updated first. A cloud's lifts come with the first sums."""
+        return select(self.operator.is_cloud, self.operator.long_side, 0)
 
     def _open(self) -> None:
         p, group, form = self.p, self.group, format_of(self.dtype)
@@ -217,12 +235,14 @@ class Scalings(Machine):
         eps = self.number(EPS, group.first)
         spread = (greatest - least) / eps
         group.eps, group.offset = eps, least / eps
-        group.live, group.side, group.count = 0, 0, 0
-        span_of_potentials = select(self.operator.is_lifted, math.inf, -2 * form.lowest)
+        group.live, group.side, group.count = 0, self._opening(), 0
+        # A cloud's lifts are checked as they are found.
+        is_lifted = self.operator.is_lifted & ~self.operator.is_cloud
+        span_of_potentials = select(is_lifted, math.inf, -2 * form.lowest)
         reach = 16 + abs(group.offset) + minimum(spread, span_of_potentials)
         # Between equal sides, little mass moves however small eps is.
         widest = select(p.symmetric != 0, math.inf, WIDEST)
-        mild = (eps > 0) & (eps < math.inf) & (spread <= widest) & self._resolves(reach)
+        mild = (eps > 0) & (eps < math.inf) & (spread <= widest) & self.resolves(reach)
         group.mild = mild
         for _ in self._problems():
             with when(mild):
@@ -250,7 +270,8 @@ class Scalings(Machine):
 
     def _load(self, slot: _Slot) -> None:
         p, group, size = self.p, self.group, lanes(self.dtype)
-        slot.plain, slot.due, slot.omega, slot.error, slot.marked = 0, 1, 1, math.inf, math.inf
+        slot.plain, slot.due, slot.omega = group.side, 1, 1
+        slot.error = slot.marked = math.inf
         for at in span(0, 2):
             side, length = self.side(slot, at), p.lengths[at]
             weight, scaling, sums = self.arrays(slot, at, "weight", "scaling", "sums")
@@ -278,20 +299,22 @@ class Scalings(Machine):
         slot.sound &= equal | ~self.balanced
         ratio = select(self.balanced, first.mass / second.mass, 1)
         second.mass, second.offset = second.mass * ratio, 0
-        weight, scaling, inputs = self.arrays(slot, 1, "weight", "scaling", "input")
+        weight, scaling = self.arrays(slot, 1, "weight", "scaling")
         with either(p.addresses[START] != 0) as (warm, cold):
             with warm:
                 self._start_warm(slot)
-            with cold, when(self.operator.has_lifts(1)):
+            with cold, when(self.operator.has_lifts(1) & (group.side == 0)):
                 lift, slope = self.operator.lifts(1), -1 / group.eps
                 for k in self.vectors(1):
                     store(scaling, k, exp_nonpositive(lift(k) * slope))
-        first.offset, inflow = group.offset - second.offset, Variable(splat(0, weight))
+        first.offset = group.offset - second.offset
         for k in self.vectors(1):
-            w = convert(convert(load(weight, k), FLOAT) * ratio, weight)
-            store(weight, k, w)
-            inflow.value += store_input(inputs, k, w * load(scaling, k))
-        second.mean_input = reduce_sum(inflow.value) / cast(p.lengths[1], self.dtype)
+            store(weight, k, convert(load(weight, k), FLOAT) * ratio)
+        at, inflow = 1 - group.side, Variable(splat(0, weight))
+        weight, scaling, inputs = self.arrays(slot, at, "weight", "scaling", "input")
+        for k in self.vectors(at):
+            inflow.value += store_input(inputs, k, load(weight, k) * load(scaling, k))
+        self.side(slot, at).mean_input = reduce_sum(inflow.value) / cast(p.lengths[at], self.dtype)
 
     def _start_warm(self, slot: _Slot) -> None:
         """The first update is a plain one, so only g counts."""
@@ -338,38 +361,48 @@ class Scalings(Machine):
                     store(target, k, load(source, k))
         group.side, group.count = 1 - at, group.count + at
 
-    def _update(self, slot: _Slot, at: Any) -> Any:
-        """Half an iteration. Returns about how far the marginal was from its target."""
+    def _gain(self, slot: _Slot, at: Any) -> Any:
+        return select((at == 1) & (slot.plain != 0), 0, slot.omega - 1)
+
+    def rule(self, slot: _Slot, at: Any) -> Callable[[Any, bool, bool], _Step]:
+        """What gives the update of a vector of points, if it is penalised or relaxed or neither."""
         side, form, zero = self.side(slot, at), format_of(self.dtype), splat(0, self.dtype)
-        weight, scaling, previous, inputs, sums = self.arrays(slot, at, *_ARRAYS)
+        weight, scaling, sums = self.arrays(slot, at, "weight", "scaling", "sums")
         mean = cast(self.side(slot, 1 - at).mean_input, self.dtype)
         least, tau = least_sum(mean, self.p.lengths[1 - at], zero), side.tau
-        gain = select((at == 1) & (slot.plain != 0), 0, slot.omega - 1)
+        gain, bias, slope = self._gain(slot, at), (tau - 1) * side.offset, -tau / side.rho
+        lift = self.operator.lifts(at)
+
+        def step(k: Any, penalised: bool, relaxed: bool) -> _Step:
+            w, old, total = load(weight, k), load(scaling, k), load(sums, k)
+            new = exp(fma(log(total), -tau, fma(lift(k), slope, bias))) if penalised else 1 / total
+            fine = (total >= least) & (new >= 256 * form.tiny)
+            if penalised:
+                fine &= new < 1 / form.tiny
+            plain = select(fine, new, 1)
+            if not relaxed:
+                return _Step(w, old, total, fine, plain, zero, plain)
+            extra = (plain - old) / maximum(plain, old) * select(w > 0, splat(gain, zero), 0)
+            return _Step(w, old, total, fine, plain, extra, fma(plain, extra, plain))
+
+        return step
+
+    def _update(self, slot: _Slot, at: Any) -> Any:
+        """Half an iteration. Returns about how far the marginal was from its target."""
+        side, zero, step = self.side(slot, at), splat(0, self.dtype), self.rule(slot, at)
+        scaling, previous, inputs = self.arrays(slot, at, "scaling", "previous", "input")
         sound, moved, inflow = Variable(zero == 0), Variable(zero), Variable(zero)
         # A zero weight's sum matters only at the end, when an array's can be redone.
-        excused = select(self.operator.is_grid, splat(-1, zero), 0)
-        wanted, bias, slope = Variable(self.wide), (tau - 1) * side.offset, -tau / side.rho
-        lift = self.operator.lifts(at)
+        excused = select(self.operator.has_matrix, zero, -1)
+        wanted, gain, tau = Variable(self.wide), self._gain(slot, at), side.tau
 
         def sweep(penalised: bool, relaxed: bool) -> None:
             for k in self.vectors(at):
-                w, old, total = load(weight, k), load(scaling, k), load(sums, k)
-                if penalised:
-                    new = exp(fma(log(total), -tau, fma(lift(k), slope, bias)))
-                else:
-                    new = 1 / total
-                fine = (total >= least) & (new >= 256 * form.tiny)
-                if penalised:
-                    fine &= new < 1 / form.tiny
+                w, old, total, fine, plain, extra, new = step(k, penalised, relaxed)
                 sound.value &= fine | (w == excused)
-                new = select(fine, new, 1)
-                gap, marginal = new - old, w * total * new
-                moved.value = fma(w * total, abs(gap), moved.value)
-                if relaxed:
-                    extra = gap / maximum(new, old) * select(w > 0, splat(gain, zero), 0)
-                    new = fma(new, extra, new)
-                    if penalised:
-                        wanted.value += marginal * fma(extra, 1 - 1 / tau, 1)
+                moved.value = fma(w * total, abs(plain - old), moved.value)
+                if penalised:
+                    wanted.value += w * total * plain * fma(extra, 1 - 1 / tau, 1)
                 store(previous, k, old)
                 store(scaling, k, new)
                 inflow.value += store_input(inputs, k, w * new)
@@ -472,7 +505,7 @@ class Scalings(Machine):
             count, met = self.group.count, error <= p.tol
             self.operand(CONVERGED, slot.problem, types.uint8)[0] = met
             self.operand(COUNT, slot.problem, types.int32)[0] = count
-            resolved = self.balanced | self._resolves(abs(first.offset) + abs(second.offset))
+            resolved = self.balanced | self.resolves(abs(first.offset) + abs(second.offset))
             slot.sound &= resolved & (met | (count >= p.max_iter))
 
     def _redo_empty(self, slot: _Slot, at: Any, centring: Any) -> None:
@@ -483,7 +516,7 @@ class Scalings(Machine):
         before = select(self.solving & (at == 0), scaling, previous)
         cost, known = self.operator.cost(0), Variable(cast(False, types.boolean))
         final, lift = self._finals(slot, at), self.operator.lifts(1 - at)
-        end = select(self.operator.is_grid, 0, p.lengths[at])
+        end = select(self.operator.has_matrix, p.lengths[at], 0)
         for k in span(side.first_empty, end, lanes(weight)):
             marked = (load(weight, k) == 0) & (final(k) == 1)
             stop = minimum(k + lanes(weight), p.lengths[at])

@@ -12,7 +12,7 @@ import abc
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from xkern_numba_cpu._pool import Parameters, Task, atomic_add, run, task
 from xkern_numba_cpu._simd import maximum, minimum, pointer
@@ -87,10 +87,11 @@ class Machine(abc.ABC):
         pointer(self.p.scratch, INT)[_LEFT_OVER] = 1
 
 
+_Kind = TypeVar("_Kind", bound=Machine)
 _kinds: dict[str, type[Machine]] = {}
 
 
-def _machine(kind: type[Machine], p: Any, seat: Any, worker: Any, dtype: Any) -> Machine:
+def machine_at(kind: type[_Kind], p: Any, seat: Any, worker: Any, dtype: Any) -> _Kind:
     spare = pointer(p.scratch + p.spares_at + worker * p.spare, dtype)
     return kind(p, p.scratch + p.seats_at + seat * p.seat_bytes + _SEAT_BYTES, spare)
 
@@ -126,6 +127,10 @@ def _take_turn(machine: Machine, is_new: Any) -> Any:
     return unfinished.value
 
 
+Work = Callable[[bytes, Sequence[int], int], object]
+"""Stands in for the parts of a shared product. It gets the record, addresses and scratch."""
+
+
 class Tasks(NamedTuple):
     turn: Task
     part: Task
@@ -152,6 +157,11 @@ class Sharing(NamedTuple):
         return 1 if self.parts else self.threads
 
     @property
+    def workspace_at(self) -> int:
+        """The place of the first in the scratch."""
+        return _BOARD_BYTES + self.common_bytes + _SEAT_BYTES
+
+    @property
     def scratch_bytes(self) -> int:
         seats = self.seats * (_SEAT_BYTES + self.workspace_bytes)
         return _BOARD_BYTES + self.common_bytes + seats + self.threads * self.spare_bytes
@@ -167,7 +177,7 @@ class Sharing(NamedTuple):
         return self._replace(threads=max(1, min(self.threads, 1 + (budget - one) // each)))
 
     def runner(
-        self, tasks: Tasks, record: Parameters, **constants: Any
+        self, tasks: Tasks, record: Parameters, work: Work | None = None, /, **constants: Any
     ) -> Callable[[Sequence[int], int], bool]:
         """A function of addresses and scratch, which returns whether problems are left over."""
         groups = -(-self.problems // self.group)
@@ -192,7 +202,10 @@ class Sharing(NamedTuple):
             if self.common_bytes:
                 ctypes.memset(scratch + _BOARD_BYTES, 0, 64)
             while run(tasks.turn, packed, seats, threads, resume=not parts):
-                run(tasks.part, packed, parts, threads)
+                if work:
+                    work(packed, addresses, scratch)
+                else:
+                    run(tasks.part, packed, parts, threads)
                 packed = pack(*addresses, scratch, 1)
             return bool(board[_LEFT_OVER])
 
@@ -208,12 +221,12 @@ def tasks(kind: type[Machine], record: Parameters, dtype: Any) -> Tasks:
     # The disk cache tells closures apart by what they hold, which may be a name but not a class.
     @traced
     def turn(p: Any, index: Any, worker: Any, like: Any) -> Any:
-        machine = _machine(_kinds[name], p, maximum(index, -1 - index), worker, like)
+        machine = machine_at(_kinds[name], p, maximum(index, -1 - index), worker, like)
         return _take_turn(machine, (p.begun == 0) & (index >= 0))
 
     @traced
     def part(p: Any, index: Any, worker: Any, like: Any) -> None:
-        _machine(_kinds[name], p, 0, worker, like).work(index, p.parts)
+        machine_at(_kinds[name], p, 0, worker, like).work(index, p.parts)
 
     @task(record)
     def sinkhorn_turn(p: Any, index: int, worker: int) -> bool:
