@@ -118,9 +118,9 @@ class Plan:
     `run(addresses, scratch, stream)` gets the address of each operand's first element (0 if it
     is omitted) followed by each result's; the address of `scratch_bytes` uninitialised bytes,
     aligned to 256; and the CUDA stream's handle, which is 0 on the host. It is called many times
-    and from many threads at once. On a GPU it only enqueues work on `stream`: it does not wait
-    or allocate, and it leaves the thread's current device as it found it. `xkern.explain` shows
-    `description`.
+    and from many threads at once. On a GPU it only enqueues work on `stream`: it does not
+    allocate, waits only if the params have `may_wait`, and leaves the thread's current device as
+    it found it. `xkern.explain` shows `description`.
     """
 
     run: Callable[[Sequence[int], int, int], object]
@@ -149,6 +149,10 @@ class Decline:
 
     reason: str
     min_memory: int | None = None
+
+
+class Abandoned(Exception):
+    """A plan's `run` gives up a call with `may_wait` in its params, which is then made without."""
 
 
 Planner: TypeAlias = Callable[[Spec], Plan | ArrayPlan | Decline]

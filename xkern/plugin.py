@@ -11,6 +11,7 @@ from typing import Any as _Any
 
 from xkern._contract import (
     CONTRACT_VERSION,
+    Abandoned,
     ArrayPlan,
     Backend,
     BlockCall,
@@ -33,6 +34,7 @@ from xkern._ufuncs.function import UserFunction
 __all__ = [
     "CONTRACT_VERSION",
     "ITEMSIZE",
+    "Abandoned",
     "ArrayPlan",
     "Backend",
     "BlockCall",

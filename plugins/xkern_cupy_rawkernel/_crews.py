@@ -59,16 +59,17 @@ class Crews(NamedTuple):
         # In a sum over the crew, each thread of a block reads one block's part.
         return max(min(spare, self.useful, THREADS), 1)
 
-    def refusal(self, terms: int, term_cycles: float, other_cycles: float) -> Decline | None:
-        """Given what one block does in a half-step."""
+    def cycles(self, terms: int, term_cycles: float, other_cycles: float) -> float:
+        """Those of the batch for a half-step, given what one block does in it."""
         gpu, spec = self.gpu, self.spec
-        if spec.progress:
-            return Decline("it shows no progress")
         slow = spec.working == "float64" and not gpu.fast_float64
         cycles = other_cycles + terms * (_SLOW_FLOAT64_TERM if slow else term_cycles)
-        if cycles * ceil_div(spec.sizes["g"], gpu.multiprocessors) > _COMPOSED:
-            return Decline("exp_dot is faster on this shape")
-        return None
+        return cycles * ceil_div(spec.sizes["g"], gpu.multiprocessors)
+
+    def refusal(self, cycles: float) -> Decline | None:
+        if self.spec.progress:
+            return Decline("it shows no progress")
+        return Decline("exp_dot is faster on this shape") if cycles > _COMPOSED else None
 
     def plan(
         self,

@@ -31,6 +31,11 @@ def lattice_kernel(name: str, working: str) -> Kernel:
     return Kernel(f"lattice_{name}.cu", f"lattice_{name}<{CTYPE[working]}>")
 
 
+def axes_of(spec: Spec) -> list[tuple[int, float]]:
+    """The length and the spacing of each axis that has more than one point, or of one at least."""
+    return [axis for axis in spec.params["settings"] if axis[0] > 1] or [(1, 1.0)]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Lattice:
     """A batch of problems, each of which applies the kernel to some `images` at a time."""
@@ -40,13 +45,8 @@ class _Lattice:
     images: int
 
     @property
-    def axes(self) -> list[tuple[int, float]]:
-        """The length and the spacing of each."""
-        return [axis for axis in self.spec.params["settings"] if axis[0] > 1] or [(1, 1.0)]
-
-    @property
     def lengths(self) -> list[int]:
-        return [length for length, _ in self.axes]
+        return [length for length, _ in axes_of(self.spec)]
 
     @property
     def points(self) -> int:
@@ -62,19 +62,27 @@ class _Lattice:
         """How many make a tile."""
         return min(ceil_div(self.points // length, self.crews.size), _TILE // padded(length))
 
-    def refusal(self, own_cycles: float) -> Decline | None:
-        """`own_cycles` are those of a block for a half-step, outside the sums."""
-        crews, lengths = self.crews, self.lengths
+    def cycles(self) -> float:
+        """Those of a half-step; infinite if the kernels cannot take the grid."""
+        crews, lengths, size = self.crews, self.lengths, self.spec.sizes["m"]
         if len(lengths) > _MOST_AXES or max(lengths) > _TILE:
-            return Decline("the grid's axes are too many or too long")
+            return math.inf
         terms = sum(ceil_div(self.points // n, crews.size) * n * padded(n) for n in lengths)
-        return crews.refusal(terms, _TERM[self.spec.working], own_cycles)
+        others = ceil_div(size, THREADS) * _SINKHORN_POINT
+        if "h" in self.spec.sizes:
+            others = _projections.other_cycles(crews, size)
+        return crews.cycles(terms, _TERM[self.spec.working], others)
+
+    def refusal(self) -> Decline | None:
+        if (cycles := self.cycles()) == math.inf:
+            return Decline("the grid's axes are too many or too long")
+        return self.crews.refusal(cycles)
 
     def struct(self) -> tuple[Any, ...]:
         """`Lattice`."""
         axes = [
             (length, math.prod(self.lengths[at + 1 :]), self.lines(length), spacing * spacing)
-            for at, (length, spacing) in enumerate(self.axes)
+            for at, (length, spacing) in enumerate(axes_of(self.spec))
         ]
         greatest = sum((length - 1) ** 2 * step for length, *_, step in axes)
         unused = [(0, 0, 0, 0.0)] * (_MOST_AXES - len(axes))
@@ -95,10 +103,20 @@ class _Lattice:
         )
 
 
+def _lattice(spec: Spec) -> _Lattice:
+    images = spec.sizes["h"] + spec.params["debias"] if "h" in spec.sizes else 1
+    return _Lattice(gpu_for(spec.device), spec, images)
+
+
+def cycles(spec: Spec) -> float:
+    """Those of a half-step in these plans."""
+    return _lattice(spec).cycles()
+
+
 def plan_sinkhorn(spec: Spec) -> Plan | Decline:
     """Plan `grid_steps` or `grid_solve`."""
-    lattice = _Lattice(gpu_for(spec.device), spec, 1)
-    if refusal := lattice.refusal(ceil_div(spec.sizes["m"], THREADS) * _SINKHORN_POINT):
+    lattice = _lattice(spec)
+    if refusal := lattice.refusal():
         return refusal
     p = Transport(dataclasses.replace(spec, operands=(None, *spec.operands)))
     solving = spec.primitive == "grid_solve"
@@ -114,9 +132,8 @@ def plan_sinkhorn(spec: Spec) -> Plan | Decline:
 
 def plan_barycenter(spec: Spec) -> Plan | Decline:
     """Plan `grid_barycenter`."""
-    size = spec.sizes["m"]
-    lattice = _Lattice(gpu_for(spec.device), spec, spec.sizes["h"] + spec.params["debias"])
-    if refusal := lattice.refusal(_projections.other_cycles(lattice.crews, size)):
+    size, lattice = spec.sizes["m"], _lattice(spec)
+    if refusal := lattice.refusal():
         return refusal
     return lattice.plan(
         "barycenter", _projections.state_bytes(spec, size), _projections.constants(spec)

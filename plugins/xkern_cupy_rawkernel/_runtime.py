@@ -128,6 +128,10 @@ class Gpu:
         """How many blocks of a kernel the whole device runs at once."""
         raise NotImplementedError
 
+    def read(self, address: int, size: int, stream: int) -> bytearray:
+        """That many bytes of the device's memory, once the work on `stream` is done."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _CudaGpu(Gpu):
@@ -169,6 +173,14 @@ class _CudaGpu(Gpu):
         with _driver.current(self.context):
             each = _driver.query("cuOccupancyMaxActiveBlocksPerMultiprocessor", *arguments)
         return each * self.multiprocessors
+
+    def read(self, address: int, size: int, stream: int) -> bytearray:
+        found, handle = bytearray(size), c_void_p(stream)
+        target = byref(ctypes.c_char.from_buffer(found))
+        with _driver.current(self.context):
+            _driver.call("cuMemcpyDtoHAsync_v2", target, c_uint64(address), c_size_t(size), handle)
+            _driver.call("cuStreamSynchronize", handle)
+        return found
 
     def _function(self, kernel: Kernel) -> c_void_p:
         if kernel not in self.functions:

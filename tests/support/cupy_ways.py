@@ -27,7 +27,9 @@ def forced(machine, primitive, make_plan):
         planners = cuda_emulator.emulated_backend().planners
 
     def plan(spec):
-        return make_plan(gpu_for(spec.device) if machine == "real" else cuda_emulator.HOPPER, spec)
+        if machine != "real":
+            spec = dataclasses.replace(spec, device=cuda_emulator.device_of(cuda_emulator.HOPPER))
+        return make_plan(gpu_for(spec.device), spec)
 
     # A call on host arrays that names no backend must not reach a GPU's kernels.
     with installed("forced", None, devices=frozenset({target.device}), namespaces=None) as backend:

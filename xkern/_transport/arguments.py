@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import numbers
@@ -12,7 +13,7 @@ import numpy as np
 
 from xkern._arguments import Arguments, gather
 from xkern._call import Call, Labels, Primitive, Shape, batch_labels
-from xkern._contract import Array, FrozenMap
+from xkern._contract import Abandoned, Array, FrozenMap
 from xkern._dispatch import run
 from xkern._explain import Explained
 from xkern._options import Options
@@ -93,6 +94,12 @@ class Inputs(NamedTuple):
         arrays = [x for x in (*self.arrays, *self.others.values()) if x is not None]
         on_host = library.device(self.context.like).kind == "cpu"
         return (on_host or stopping.n_iter is None) and all(map(library.concrete, arrays))
+
+    def may_wait(self, stopping: Stopping) -> bool:
+        """Whether a plan may wait for the device, and give up: the call is an eager solve."""
+        context = self.context
+        plain = context.library.mutable and not context.options.device
+        return plain and stopping.n_iter is None and self.may_read(stopping)
 
 
 def finished(args: Arguments, context: Context, x: Array, dtype: str) -> Array:
@@ -199,8 +206,15 @@ def run_solver(
     flags: tuple[str, ...],
     params: Mapping[str, Any],
     learn: Callable[[Inputs, Call, Sequence[Array | None]], None] | None = None,
+    may_wait: bool = False,
 ) -> Sequence[Array]:
     """The primitive's results for that batch. The last ones have the types `flags`."""
+    if may_wait:
+        with contextlib.suppress(Abandoned):
+            hinted = {**params, "may_wait": True}
+            return run_solver(inputs, primitive, operands, batch, flags, hinted, learn)
+        # What is learnt would keep milder problems of these shapes from their attempt.
+        learn = None
     context = inputs.context
     ranks = tuple([None if x is None else x.ndim for x in operands])
     settings = (*params.items(), ("settings", inputs.settings))

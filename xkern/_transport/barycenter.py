@@ -71,27 +71,33 @@ def solve(
         if debias:
             require_symmetry(inputs, stopping, "debiasing")
             own = inputs.cost().self_costs()[1].arrays
-        masses = xp.sum(histograms, axis=-1)
-        valid = _masses_agree(inputs, masses) & xp.all(histograms >= 0, axis=(-2, -1))
-        total = xp.sum(weights, axis=-1, keepdims=True)
-        usable = xp.all(weights >= 0, axis=-1, keepdims=True) & (total < math.inf)
-        operands = [
-            *inputs.arrays,
-            *own,
-            histograms / context.where(valid[..., None], masses, math.nan)[..., None],
-            weights / context.where(usable, total, math.nan),
-            context.where(inputs.others["eps"] > 0, inputs.others["eps"], math.nan),
-        ]
+        masses, shares = xp.sum(histograms, axis=-1, keepdims=True), weights
+        if inputs.others["weights"] is not None:
+            total = xp.sum(weights, axis=-1, keepdims=True)
+            usable = xp.all(weights >= 0, axis=-1, keepdims=True) & (total < math.inf)
+            shares = weights / context.where(usable, total, math.nan)
+        checked = inputs.others["eps"]
+        # A number has been checked, but a tiny one may round to 0.
+        if not (isinstance(eps, int | float) and eps > 1e-30):
+            checked = context.where(checked > 0, checked, math.nan)
+        normalised = histograms / _valid_masses(inputs, stopping, histograms, masses)
+        operands = [*inputs.arrays, *own, normalised, shares, checked]
         steps = None if stopping.n_iter is None else int(stopping.n_iter)
         params = stopping.params(context.working) | {"debias": bool(debias), "steps": steps}
         params["most_rounding"] = most_rounding(inputs.kind, *stopping.tolerance(context.working))
         found, _, _, error, converged, counts = run_solver(
-            inputs, _primitive(inputs.kind), operands, batch, ("bool", "int32"), params
+            inputs,
+            _primitive(inputs.kind),
+            operands,
+            batch,
+            ("bool", "int32"),
+            params,
+            may_wait=inputs.may_wait(stopping),
         )
         if library.name == "jax":
             register_with_jax(Barycenter)
         return Barycenter(
-            inputs.result(found * xp.mean(masses, axis=-1, keepdims=True)),
+            inputs.result(found * xp.mean(masses, axis=-2)),
             inputs.result(library.detach(error)),
             inputs.args.restore(converged),
             _review(inputs, error, converged, counts) if steps is None else steps,
@@ -109,9 +115,22 @@ def _checked(inputs: Inputs) -> tuple[Array, Array]:
             "stack the histograms as rows"
         )
     if weights is None:
-        return histograms, inputs.context.full((count,), 1.0)
+        return histograms, inputs.context.full((count,), 1 / count)
     check_length("weights", weights, count, f"there are {count} histograms", "k")
     return histograms, weights
+
+
+def _valid_masses(inputs: Inputs, stopping: Stopping, histograms: Array, masses: Array) -> Array:
+    """`masses`, with NaN for all the histograms of a barycenter if any is invalid."""
+    context, xp, library = inputs.context, inputs.context.xp, inputs.context.library
+    if math.prod(masses.shape) and inputs.may_read(stopping):
+        # Looking takes far fewer operations than marking does.
+        least, greatest = library.extremes(masses)
+        agree = 0 < least <= greatest < math.inf and greatest - least < inputs.slack * least / 2
+        if agree and float(xp.min(library.detach(histograms))) >= 0:
+            return masses
+    valid = _masses_agree(inputs, masses[..., 0]) & xp.all(histograms >= 0, axis=(-2, -1))
+    return context.where(valid[..., None, None], masses, math.nan)
 
 
 def _masses_agree(inputs: Inputs, masses: Array) -> Array:
@@ -125,9 +144,9 @@ def _review(inputs: Inputs, error: Array, converged: Array, counts: Array) -> An
     context, xp, library = inputs.context, inputs.context.xp, inputs.context.library
     if math.prod(counts.shape) == 0:
         return 0
-    if not library.concrete(count := xp.max(counts)):
+    if not library.concrete(count := xp.max(counts) if counts.ndim else counts):
         return count
-    if not xp.all(converged):
+    if not (xp.all(converged) if counts.ndim else converged):
         explain_failure(inputs, ["histograms", "weights"], balanced=True)
         histograms, weights = map(library.detach, _checked(inputs))
         masses = xp.sum(histograms, axis=-1)

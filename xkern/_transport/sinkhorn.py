@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xkern._call import Shape
-from xkern._contract import Array
+from xkern._contract import Abandoned, Array
 from xkern._ops.shapes import broadcast_batches
 from xkern._options import Options
 from xkern._transport.arguments import (
@@ -45,13 +45,19 @@ def solve(
 ) -> Transport:
     # Another stream must be ordered with the library's around every launch.
     known = shortcut(cost, a, b, eps, rho, init, stopping) if options.stream is None else None
-    results, transport = known.run(options) if known else (None, None)
+    abandoned = False
+    try:
+        results, transport = known.run(options) if known else (None, None)
+    except Abandoned:
+        results, transport, abandoned = None, None, True
     if transport:
         return transport
     inputs = collect_problems(options, cost, a, b, eps, penalties(rho), init, stopping)
     args, context, library, given = inputs.args, inputs.context, inputs.args.library, inputs.others
     if results:
         outcome = _vouched(inputs, stopping, Outcome(*results))
+    elif abandoned:
+        outcome = run_problems(inputs, stopping, attempt=False)
     else:
         outcome = run_problems(inputs, stopping, known=known)
     n_iter = stopping.n_iter
@@ -121,7 +127,11 @@ def batch_of(inputs: Inputs) -> Shape:
 
 
 def run_problems(
-    inputs: Inputs, stopping: Stopping, symmetric: bool = False, known: Shortcut | None = None
+    inputs: Inputs,
+    stopping: Stopping,
+    symmetric: bool = False,
+    known: Shortcut | None = None,
+    attempt: bool = True,
 ) -> Outcome:
     given, context, batch = inputs.others, inputs.context, batch_of(inputs)
     operands = [
@@ -137,7 +147,8 @@ def run_problems(
             *run_solver(inputs, found.steps, [*operands, None], batch, (), params, learn)
         )
     params |= stopping.params(context.working) | {"symmetric": symmetric}
-    results = run_solver(inputs, found.solve, operands, batch, ("bool", "int32"), params, learn)
+    flags, may_wait = ("bool", "int32"), attempt and inputs.may_wait(stopping)
+    results = run_solver(inputs, found.solve, operands, batch, flags, params, learn, may_wait)
     return _vouched(inputs, stopping, Outcome(*results))
 
 

@@ -58,6 +58,10 @@ struct Transport {
   DEVICE double weight_at(int s, i64 i) const {
     return weight[s] ? double(weight[s][index(is.side[s].weight, i)]) : 1.0 / is.side[s].size;
   }
+  DEVICE double checked_weight(int s, i64 i) const {
+    const double x = weight_at(s, i);
+    return x >= 0 ? x : not_a_number<double>();
+  }
 };
 
 // One side of one problem between half-steps.
@@ -95,18 +99,20 @@ struct Masses {
   Pair<double> total, scale;  // `scale` turns a given weight into the one that is meant.
   bool valid;
 
+  // The whole block calls it.
   template <class W>
-  DEVICE explicit Masses(const Transport<W>& p) {
-    auto sum = [&](int s) {
-      double own = 0;
-      for (i64 i = threadIdx.x; i < p.is.side[s].size; i += kThreads) {
-        const double weight = p.weight_at(s, i);
-        own += weight >= 0 ? weight : not_a_number<double>();
-      }
-      return p.weight[s] ? block_sum(own) : 1.0;
-    };
+  static DEVICE double sum(const Transport<W>& p, int s) {
+    double own = 0;
+    for (i64 i = threadIdx.x; i < p.is.side[s].size; i += kThreads) own += p.checked_weight(s, i);
+    return p.weight[s] ? block_sum(own) : 1.0;
+  }
+
+  template <class W>
+  DEVICE explicit Masses(const Transport<W>& p) : Masses{p, sum(p, 0), sum(p, 1)} {}
+
+  template <class W>
+  DEVICE Masses(const Transport<W>& p, double a, double b) {
     auto positive = [](double x) { return x > 0 && is_finite(x); };
-    const double a = sum(0), b = sum(1);
     valid = positive(a + b) && positive(p.eps);
     for (int s = 0; s < 2; ++s) valid &= !p.rho[s] || positive(*p.rho[s]);
     if (p.balanced()) valid &= fabs(a - b) <= p.is.slack * max(a, b);
@@ -114,6 +120,12 @@ struct Masses {
     scale = {1, p.balanced() ? a / b : 1};
   }
 };
+
+// How far over-relaxation goes beyond a step of length t.
+template <class W>
+DEVICE W overshot(W t, W gain) {
+  return log1p(gain * copysign(expm1(-fabs(t)), t));
+}
 
 // The constants of a half-step on one side, and its effect on one point.
 template <class W>
@@ -142,9 +154,7 @@ struct Update {
     W next = damping * softmin;
     if (overshoot != 0) {
       const W t = (next - own.potential[i]) / eps;
-      if (is_finite(t) && own.log_weight[i] != -infinity<W>()) {
-        next += eps * log1p(overshoot * copysign(expm1(-fabs(t)), t));
-      }
+      if (is_finite(t) && own.log_weight[i] != -infinity<W>()) next += eps * overshot(t, overshoot);
     }
     set(i, next);
   }
@@ -302,6 +312,26 @@ struct Quality {
   double value, error;
 };
 
+// Sums over some points of one side: of the marginal's error, of the potentials' part in the value,
+// and of the marginal.
+struct Misfit {
+  double error, utility, mass;
+
+  // A `rho` of 0 is a constraint.
+  template <class W>
+  DEVICE void include(double weight, W potential, W softmin, W eps, W rho) {
+    if (weight == 0) return;
+    // The marginal that the plan has, and the one that it should have, over the weight.
+    double found = softmin == infinity<W>() ? 0 : exp(double((potential - softmin) / eps));
+    if (softmin == -infinity<W>()) found = not_a_number<double>();
+    const double change = rho ? expm1(-double(potential) / rho) : 0;
+    const double wanted = change < -0.5 ? exp(-double(potential) / rho) : 1 + change;
+    error += weight * fabs(found - wanted);
+    utility += weight * (rho ? -rho * change : potential);
+    mass += weight * found;
+  }
+};
+
 // Needs each side's `softmin` to be that of the other's potentials. The whole block calls it.
 template <class W>
 DEVICE Quality evaluate(const Transport<W>& p, const Masses& masses, W* state) {
@@ -309,19 +339,12 @@ DEVICE Quality evaluate(const Transport<W>& p, const Masses& masses, W* state) {
   for (int s = 0; s < 2; ++s) {
     const State<W> own(state, p.is, s);
     const W rho = p.rho[s] ? *p.rho[s] : 0;
+    Misfit sums{};
     for (i64 i = threadIdx.x; i < p.is.side[s].size; i += kThreads) {
       const double weight = p.weight_at(s, i) * masses.scale[s];
-      if (weight == 0) continue;
-      const W potential = own.potential[i], softmin = own.softmin[i];
-      // The marginal that the plan has, and the one that it should have, over the weight.
-      double found = softmin == infinity<W>() ? 0 : exp(double((potential - softmin) / p.eps));
-      if (softmin == -infinity<W>()) found = not_a_number<double>();
-      const double change = rho ? expm1(-double(potential) / rho) : 0;
-      const double wanted = change < -0.5 ? exp(-double(potential) / rho) : 1 + change;
-      error += weight * fabs(found - wanted);
-      value += weight * (rho ? -rho * change : potential);
-      if (s == 0) value -= p.eps * weight * found;
+      sums.include(weight, own.potential[i], own.softmin[i], p.eps, rho);
     }
+    error += sums.error, value += s ? sums.utility : sums.utility - p.eps * sums.mass;
   }
   const double a = masses.total.first, b = masses.total.second;
   return {block_sum(value) + p.eps * a * b, block_sum(error) / ((a + b) / 2)};

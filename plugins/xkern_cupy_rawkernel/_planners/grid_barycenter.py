@@ -1,7 +1,11 @@
 """Plans `grid_barycenter`."""
 
-from xkern_cupy_rawkernel._lattice import lattice_kernel, plan_barycenter
+from xkern.plugin import Decline, Plan, Spec
+from xkern_cupy_rawkernel import _lattice
+from xkern_cupy_rawkernel._scaling_plans import attempt
 
-KERNELS = [lattice_kernel("barycenter", "float32")]
+KERNELS = [_lattice.lattice_kernel("barycenter", "float32")]
 
-plan = plan_barycenter
+
+def plan(spec: Spec) -> Plan | Decline:
+    return attempt(spec, _lattice.cycles(spec)) or _lattice.plan_barycenter(spec)

@@ -1,10 +1,12 @@
 """Plans `point_cloud_solve`."""
 
-import functools
-
-from xkern_cupy_rawkernel._planners import sinkhorn_solve
-from xkern_cupy_rawkernel._sinkhorn_clouds import costs_kernel, on_cloud
+from xkern.plugin import Decline, Plan, Spec
+from xkern_cupy_rawkernel._planners.sinkhorn_solve import annealing_plan, cycles
+from xkern_cupy_rawkernel._scaling_plans import attempt
+from xkern_cupy_rawkernel._sinkhorn_clouds import array_cycles, costs_kernel, on_cloud
 
 KERNELS = [costs_kernel("float32")]
 
-plan = functools.partial(on_cloud, sinkhorn_solve.plan)
+
+def plan(spec: Spec) -> Plan | Decline:
+    return attempt(spec, array_cycles(cycles, spec)) or on_cloud(annealing_plan, spec)

@@ -1,4 +1,4 @@
-"""Finds barycenters on an array cost whole, in one launch."""
+"""Finds barycenters on an array cost whole: by a first attempt, or in one launch."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from xkern_cupy_rawkernel._crews import Crews
 from xkern_cupy_rawkernel._patches import THREADS, Operand
 from xkern_cupy_rawkernel._rounding import ceil_div
 from xkern_cupy_rawkernel._runtime import CTYPE, Kernel, gpu_for
+from xkern_cupy_rawkernel._scaling_plans import attempt
+from xkern_cupy_rawkernel._scalings import scalings_kernel
 from xkern_cupy_rawkernel._sinkhorn_problem import padded, teams_for
 
 # An estimate of the cycles that a multiprocessor takes for one term of a sum, with its load.
@@ -23,19 +25,41 @@ def kernel(working: str) -> Kernel:
     return Kernel("sinkhorn_barycenter.cu", f"sinkhorn_barycenter<{CTYPE[working]}>")
 
 
-KERNELS = [kernel("float32")]
+KERNELS = [
+    kernel("float32"),
+    *(scalings_kernel(f"barycenter_{name}", "float32") for name in ("start", "update", "deliver")),
+]
 
 
 def plan(spec: Spec) -> Plan | Decline:
+    return attempt(spec, cycles(spec)) or annealing_plan(spec)
+
+
+def _terms(spec: Spec) -> int:
     count, n, m = (spec.sizes[axis] for axis in "hnm")
-    terms, pitch = (count * n + spec.params["debias"] * m) * padded(m), padded(max(n, m))
+    return int(count * n + spec.params["debias"] * m) * padded(m)
+
+
+def _crews(spec: Spec) -> Crews:
+    terms = _terms(spec)
     useful = 1 if terms < _WORTH_SHARING else ceil_div(terms, _TERMS_TO_A_BLOCK)
-    crews = Crews(gpu_for(spec.device), spec, useful)
-    others = _projections.other_cycles(crews, pitch)
+    return Crews(gpu_for(spec.device), spec, useful)
+
+
+def cycles(spec: Spec) -> float:
+    """Those of a half-step in `annealing_plan`."""
+    crews, (count, n, m) = _crews(spec), (spec.sizes[axis] for axis in "hnm")
+    others = _projections.other_cycles(crews, padded(max(n, m)))
     # A long, thin cost has too few sums in one direction to keep every block busy.
     busy = min(crews.size, count * min(n, m))
-    if refusal := crews.refusal(ceil_div(terms, busy), _TERM[spec.working], others):
+    return crews.cycles(ceil_div(_terms(spec), busy), _TERM[spec.working], others)
+
+
+def annealing_plan(spec: Spec) -> Plan | Decline:
+    crews, (count, n, m) = _crews(spec), (spec.sizes[axis] for axis in "hnm")
+    if refusal := crews.refusal(cycles(spec)):
         return refusal
+    pitch = padded(max(n, m))
 
     def matrix(cost: Operand, rows: int, depth: int, images: int) -> tuple[Any, ...]:
         """`MatrixLayout`."""

@@ -156,6 +156,9 @@ class EmulatedGpu(Gpu):
     def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0) -> int:
         return self.multiprocessors * (1 if 2 * shared > self.max_shared else 2)
 
+    def read(self, address: int, size: int, stream: int) -> bytearray:
+        return bytearray(ctypes.string_at(address, size))
+
 
 HOPPER = EmulatedGpu()
 AMPERE = EmulatedGpu(capability=80, max_shared=163 * 1024)

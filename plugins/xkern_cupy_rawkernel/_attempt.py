@@ -1,0 +1,69 @@
+"""The host's schedule for a first attempt at a solve: no annealing, and short runs.
+
+It looks at the error between runs, so it needs a caller that lets the plan wait.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from xkern.plugin import Abandoned, Spec
+
+_PRECISION = {"float32": 2.0**-23, "float64": 2.0**-52}
+_LONGEST = 400
+"""The iterations after which it gives up."""
+_LONGEST_RUN = 12
+
+Run: TypeAlias = Callable[[Sequence[float], int], tuple[float, float]]
+"""Iterates once for each omega. It gives the largest error before the iteration with the given
+index, and after the last."""
+
+
+def is_allowed(spec: Spec) -> bool:
+    """Whether the caller permits an attempt, with a tolerance far above its rounding."""
+    params = spec.params
+    if not params.get("may_wait") or spec.progress or params["max_iter"] < 2 * _LONGEST_RUN:
+        return False
+    return bool(params["tol"] >= 800 * _PRECISION[spec.working])
+
+
+def mildest(spec: Spec) -> float:
+    """The median cost, over eps, beyond which a problem is left to annealing."""
+    return float(min(256, spec.params["tol"] / (32 * _PRECISION[spec.working])))
+
+
+def settle(spec: Spec, run: Run, warm: bool) -> int:
+    """The count of iterations after which a plain one has met the tolerance."""
+    goal, most = 0.9 * min(spec.params["tol"], 1.0), min(spec.params["max_iter"], _LONGEST)
+    count, length, closing, omega, rate = 0, 1 if warm else 3, True, 1.0, 0.5
+    while count + length <= most:
+        noted = length - 1 if omega == 1 else length // 2
+        earlier, error = run([omega] * (length - 1) + [1.0 if closing else omega], noted)
+        if not error < math.inf:
+            break
+        count += length
+        if closing and error <= goal:
+            return count
+        # A plain iteration among relaxed ones says nothing of their rate.
+        missed = closing and omega > 1
+        if not missed and 0 < error < earlier:
+            rate = (error / earlier) ** (1 / (length - noted))
+            omega, rate = _adapted(omega, rate), rate**1.3 if count == length else rate
+        elif not missed:
+            omega, rate = _adapted(omega, 1.0), 1.0
+        left = math.log(goal / max(error, goal)) / math.log(min(max(rate, 1e-3), 0.99))
+        length = min(round(3 / (2 - omega)), _LONGEST_RUN)
+        closing = error <= 1.2 * goal if missed else left <= length
+        if closing:
+            length = 1 if missed else max(math.ceil(left), 1)
+    raise Abandoned
+
+
+def _adapted(omega: float, rate: float) -> float:
+    """Young's optimum for the rate just seen; less, if that rate was already the best."""
+    if rate <= (omega - 1) ** 0.75:
+        return max(omega - (2 - omega) / 2, 1.0)
+    plain = min(1, (rate + omega - 1) ** 2 / (omega**2 * rate))
+    return min(2 / (1 + math.sqrt(1 - plain)), 1.2 + 0.4 * omega, 1.95)

@@ -1,0 +1,38 @@
+// Looks at a few costs, to tell problems that need annealing from those that do not.
+#include "patches.cuh"
+
+enum Kind : i64 { kArray, kSquares, kDistances, kTypical };
+
+struct Survey {
+  Kind kind;
+  i64 groups, rows, columns, features;
+  Strided first, second;  // An array, or two sets of points.
+  double typical, limit;
+};
+
+// One block, which writes the share of the finite costs that exceed `limit * eps`.
+template <class W>
+__global__ void __launch_bounds__(kThreads)
+    cost_survey(const void* first, const void* second, const W* eps, double* share,
+                const __grid_constant__ Survey is) {
+  // Multiples of irrational numbers spread evenly, whatever the order of the points.
+  auto pick = [](double stride, i64 size) {
+    const double turns = (threadIdx.x + 0.5) * stride;
+    return i64((turns - floor(turns)) * size);
+  };
+  const i64 group = pick(0.5497004779, is.groups);
+  const i64 row = pick(0.8191725134, is.rows), column = pick(0.6710436067, is.columns);
+  auto read = [&](const void* data, const Strided& s, i64 i, i64 k) {
+    return load_any<W>(data, s.dtype, group * s.group + i * s.row + k * s.column);
+  };
+  W cost = is.kind == kArray ? read(first, is.first, row, column) : W(is.typical);
+#pragma unroll 8
+  for (i64 k = 0; k < is.features; ++k) {
+    const W gap = read(first, is.first, row, k) - read(second, is.second, column, k);
+    cost = fma(gap, gap, cost);
+  }
+  if (is.kind == kDistances) cost = sqrt(cost);
+  const int finite = __syncthreads_count(is_finite(cost));
+  const int sharp = __syncthreads_count(is_finite(cost) && !(fabs(cost) <= is.limit * *eps));
+  if (threadIdx.x == 0) *share = double(sharp) / max(finite, 1);
+}
