@@ -3,24 +3,25 @@
 // A thread holds a run of K steps of one channel, with all Q levels, in registers. The threads of a
 // channel cover a tile of consecutive runs. Level by level, they scan their runs' summaries to find
 // the state in which each run begins, and then take the steps. Where channels alone fill the device
-// a channel has one thread, and nothing is summarised. `scan` walks the tiles.
+// a channel has one thread, and nothing is summarised. `walk` takes the tiles.
 //
 // G, X and S are the types of the gates, inputs and states; C, DG and DX those of the cotangents
 // and of the gradients of gates and inputs. If `Packed`, X holds Q inputs and then Q gates at each
 // step.
-#include "scan_block.cuh"
+#include "scan_walk.cuh"
 
 // What both passes read: the gates, the inputs and epsilon.
-template <class Ring, class W, int Q, int K, bool Packed, class G, class X>
+template <class Ring, class W, int Q, int K, bool Packed, Walk How, class G, class X>
 struct Inputs {
   using Working = W;
   static constexpr int kOrder = Q, kRun = K, kWidth = Packed ? 2 * Q : 1;
+  static constexpr Walk kWalk = How;
 
   const Addresses& at;
   const Problem& p;
   const Channel channel;
-  Stream<G, K, 1> gates;
-  Stream<X, K, kWidth> inputs;
+  Stream<G, K, 1, How> gates;
+  Stream<X, K, kWidth, How> inputs;
   W epsilon = 0;
 
   DEVICE Inputs(const Addresses& at, const Problem& p, const Channel& channel, i64 first)
@@ -45,13 +46,13 @@ struct Inputs {
   }
 };
 
-template <class Ring, class W, int Q, int K, bool Packed, class G, class X, class S>
-struct Forward : Inputs<Ring, W, Q, K, Packed, G, X> {
-  using Base = Inputs<Ring, W, Q, K, Packed, G, X>;
+template <class Ring, class W, int Q, int K, bool Packed, Walk How, class G, class X, class S>
+struct Forward : Inputs<Ring, W, Q, K, Packed, How, G, X> {
+  using Base = Inputs<Ring, W, Q, K, Packed, How, G, X>;
   using Carried = Ring;
   static constexpr bool kBackward = false;
 
-  Stream<S, K, Q> states;
+  Stream<S, K, Q, How> states;
 
   DEVICE Forward(const Addresses& at, const Problem& p, const Channel& channel, i64 first)
       : Base(at, p, channel, first), states(at.states, p.states, channel, first) {}
@@ -60,8 +61,14 @@ struct Forward : Inputs<Ring, W, Q, K, Packed, G, X> {
     this->gates.skip(steps), this->inputs.skip(steps), states.skip(steps);
   }
 
+  DEVICE void prefetch(int steps) const {
+    if (!Packed) this->gates.prefetch(steps);
+    this->inputs.prefetch(steps);
+  }
+
   // Takes a run's steps. A `phase` below Q stops after that level, and writes nothing.
-  DEVICE W take(const Run<K>& run, Team<Ring, W>& team, Map (&carry)[Q], int phase) const {
+  template <class Threads>
+  DEVICE W take(const Run<K>& run, Threads& team, Map (&carry)[Q], int phase) const {
     W f[K][1], x[K][Base::kWidth], results[K][Q], level[K + 1];
     const auto raw_x = this->inputs.fetch(run);
     if constexpr (!Packed) this->gates.decode(this->gates.fetch(run), f);
@@ -91,18 +98,18 @@ struct Forward : Inputs<Ring, W, Q, K, Packed, G, X> {
 
 // Steps count from the forward pass's last, and levels are taken from the top. What is carried is
 // the gradient of the state before a step, which is a real scan in every semiring.
-template <class Ring, class W, int Q, int K, bool Packed, class G, class X, class S, class C,
-          class DG, class DX>
-struct Backward : Inputs<Ring, W, Q, K, Packed, G, X> {
-  using Base = Inputs<Ring, W, Q, K, Packed, G, X>;
+template <class Ring, class W, int Q, int K, bool Packed, Walk How, class G, class X, class S,
+          class C, class DG, class DX>
+struct Backward : Inputs<Ring, W, Q, K, Packed, How, G, X> {
+  using Base = Inputs<Ring, W, Q, K, Packed, How, G, X>;
   using Carried = Real;
   static constexpr bool kBackward = true;
   static constexpr bool kReadsX = Packed || !kSame<Ring, Real>;
 
-  Stream<S, K, Q> states;
-  Stream<C, K, Q> cotangents;
-  Stream<DG, K, 1> d_gates;
-  Stream<DX, K, Base::kWidth> d_inputs;
+  Stream<S, K, Q, How> states;
+  Stream<C, K, Q, How> cotangents;
+  Stream<DG, K, 1, How> d_gates;
+  Stream<DX, K, Base::kWidth, How> d_inputs;
 
   DEVICE Backward(const Addresses& at, const Problem& p, const Channel& channel, i64 first)
       : Base(at, p, channel, first),
@@ -116,8 +123,16 @@ struct Backward : Inputs<Ring, W, Q, K, Packed, G, X> {
     cotangents.skip(steps), d_gates.skip(steps), d_inputs.skip(steps);
   }
 
+  DEVICE void prefetch(int steps) const {
+    if (!Packed) this->gates.prefetch(steps);
+    if (kReadsX) this->inputs.prefetch(steps);
+    if (this->p.cotangent.present) cotangents.prefetch(steps);
+    states.prefetch(steps);
+  }
+
   // Returns the run's part of the gradient that is summed over time.
-  DEVICE W take(const Run<K>& run, Team<Real, W>& team, Map (&carry)[Q], int phase) const {
+  template <class Threads>
+  DEVICE W take(const Run<K>& run, Threads& team, Map (&carry)[Q], int phase) const {
     const Problem& p = this->p;
     W f[K][1], x[K][Base::kWidth] = {}, previous[K][Q], seed[K][Q];
     {

@@ -2,21 +2,8 @@
 #pragma once
 
 #include "scan_semirings.cuh"
-#include "scan_streams.cuh"
 
 constexpr int kScanThreads = 256;
-
-// `ScanProblem` and `ScanTiling`, with lanes and slots as exponents of two.
-struct Problem {
-  i64 channels, middle, inner, steps;
-  i64 lane_bits, slot_bits, segments, segment_steps, slack, phase;
-  Array gate, x, states, cotangent, d_gate, d_x, initial, epsilon, start, end, total;
-};
-
-struct Addresses {
-  void *gate, *x, *states, *cotangent, *d_gate, *d_x, *initial, *epsilon, *start, *end, *total;
-  Map* scratch;
-};
 
 // The threads that share a channel. Each has a slot, and slots are in the order of time. The whole
 // block calls each method.
@@ -79,17 +66,23 @@ class Team {
   // Summaries only find the state in which the run begins; the steps themselves are the loop's.
   template <int K>
   DEVICE void advance(const W (&gain)[K], const W (&input)[K], Map& carry, W (&states)[K + 1]) {
-    const bool alone = span_ == lanes_;
-    states[0] = W(alone ? carry.value : append(summary<Ring>(gain, input), carry).value);
+    states[0] = W(alone() ? carry.value : append(summary<Ring>(gain, input), carry).value);
+    take_steps(gain, input, carry, states);
+  }
+
+ protected:
+  DEVICE bool alone() const { return span_ == lanes_; }
+
+  template <int K>
+  DEVICE void take_steps(const W (&gain)[K], const W (&input)[K], Map& carry, W (&states)[K + 1]) {
 #pragma unroll
     for (int k = 0; k < K; ++k) {
       states[k + 1] = Ring::template plus<W>(Ring::times(gain[k], states[k]), input[k]);
     }
-    if (alone) carry.value = states[K];
+    if (alone()) carry.value = states[K];
     doubtful |= Ring::suspect(states[K]);
   }
 
- private:
   // Beyond this gain, a real map may be the difference of two huge numbers where the loop's state
   // stays small.
   static constexpr double kMaxGain = 1 << 20;
@@ -109,97 +102,3 @@ class Team {
   int buffer_ = 0;
   Map* const exchange_;
 };
-
-DEVICE Channel channel_at(i64 index, const Problem& p) {
-  if (index < p.inner) return {0, 0, index};
-  const i64 rest = index / p.inner, inner = index - rest * p.inner;
-  if (rest < p.middle) return {0, rest, inner};
-  return {rest / p.middle, rest % p.middle, inner};
-}
-
-// Runs a pass over the block's channels and segment.
-//
-// With one segment there is one launch. With several, phase j < Q stores each segment's summary of
-// the j-th level that the pass computes, which needs those of the earlier levels. Phase Q writes
-// the results. Phase Q + 1, with one block for all segments, ends as a single segment does: it adds
-// up `total`, and runs doubtful channels again with one thread each.
-template <class Pass, bool Segmented, int MinBlocks>
-__global__ void __launch_bounds__(kScanThreads, MinBlocks)
-    scan(const __grid_constant__ Addresses at, const __grid_constant__ Problem p) {
-  using W = typename Pass::Working;
-  using Ring = typename Pass::Carried;
-  constexpr int Q = Pass::kOrder, K = Pass::kRun;
-  __shared__ Map exchange[2 * kScanThreads];
-
-  const int phase = Segmented ? p.phase : Q, lane_bits = p.lane_bits;
-  int slot_bits = p.slot_bits;
-  const u32 parts = Segmented && phase <= Q ? p.segments : 1, segment = blockIdx.x % parts;
-  const int slot = threadIdx.x >> lane_bits & ((1 << slot_bits) - 1);
-  const int member =
-      threadIdx.x >> (lane_bits + slot_bits) << lane_bits | (threadIdx.x & ((1 << lane_bits) - 1));
-  const i64 wanted = i64(blockIdx.x / parts) * (kScanThreads >> slot_bits) + member;
-  bool active = wanted < p.channels;
-  const i64 index = active ? wanted : 0;
-  const Channel channel = channel_at(index, p);
-  const Array& written = Pass::kBackward ? p.d_x : p.states;
-  const int lead = (written.step > 0 ? channel.in(written) : ~channel.in(written)) & p.slack;
-  const auto record = [&](int level) {
-    return at.scratch + (level * p.channels + index) * p.segments;
-  };
-
-  const i64 begin = segment * p.segment_steps;
-  i64 length = phase > Q ? 0 : min(p.segment_steps, p.steps + p.slack - begin);
-  while (true) {
-    Team<Ring, W> team(lane_bits, slot_bits, exchange);
-    Map carry[Q];
-#pragma unroll
-    for (int j = 0; j < Q; ++j) {
-      carry[j] = identity<Ring>();
-      if (j >= phase) continue;
-      const i64 level = (Pass::kBackward ? Q - 1 - j : j) * p.start.level;
-      if (p.start.present) {
-        carry[j].value = load_any<W>(at.start, DType(p.start.dtype), channel.in(p.start) + level);
-      }
-      if (segment) team.fold(record(j), segment, slot, carry[j]);
-    }
-    const int stride = K << slot_bits;
-    i64 first = begin + slot * K - lead;
-    Pass pass(at, p, channel, first);
-    double total = 0;
-    for (i64 left = length; left > 0; left -= stride, first += stride) {
-      total += pass.take(Run<K>(first, active ? p.steps : 0), team, carry, phase);
-      pass.skip(stride);
-    }
-    if (phase < Q) {
-#pragma unroll
-      for (int j = 0; j < Q; ++j) {
-        if (j == phase && active && slot == 0) record(j)[segment] = carry[j];
-      }
-      return;
-    }
-
-    // A doubt travels as a NaN in the total.
-    const bool doubts = slot_bits && __syncthreads_or(active && team.doubtful);
-    if (slot_bits && (doubts || Segmented || p.total.present)) {
-      Map sum = identity<Real>();
-      if (phase > Q) {
-        team.template fold<Real>(record(Q), p.segments, slot, sum);
-      } else {
-        team.template append<Real>({1, team.doubtful ? not_a_number<double>() : total}, sum);
-      }
-      total = sum.value;
-    }
-    active &= slot == 0;
-    if (Segmented && phase == Q) {
-      if (active) record(Q)[segment] = {1, total};
-      return;
-    }
-    if (active && p.total.present) {
-      store_any(at.total, DType(p.total.dtype), channel.in(p.total), total);
-    }
-    // This barrier also puts the block's first writes of the results before its second.
-    active &= total != total;
-    if (!(slot_bits && (doubts || Segmented) && __syncthreads_or(active))) return;
-    slot_bits = 0, length = p.steps + p.slack;
-  }
-}

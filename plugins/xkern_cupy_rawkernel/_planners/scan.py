@@ -2,50 +2,37 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from xkern.plugin import ITEMSIZE, Decline, Plan, ScanArray, ScanProblem, Spec
-from xkern_cupy_rawkernel._runtime import CTYPE, DTYPE_CODE, Kernel, gpu_for
+from xkern.plugin import Decline, Plan, ScanArray, ScanProblem, ScanTiling, Spec
+from xkern_cupy_rawkernel._planners import scan_tiles
+from xkern_cupy_rawkernel._planners.scan_tiles import STREAMS, THREADS, Tuning
+from xkern_cupy_rawkernel._rounding import ceil_div
+from xkern_cupy_rawkernel._runtime import CTYPE, DTYPE_CODE, Gpu, Kernel, gpu_for
 
 MAX_ORDER = 8
-_THREADS = 256
 _RINGS = {"real": "Real", "log": "Log", "max-plus": "MaxPlus", "max-times": "MaxTimes"}
-_STREAMS = ("gate", "x", "states", "cotangent", "d_gate", "d_x")
-_ARRAYS = (*_STREAMS, "initial", "epsilon", "start", "end", "total")
+_ARRAYS = (*STREAMS, "initial", "epsilon", "start", "end", "total")
+_CLEAR = Kernel("scan_relay.cuh", "clear_boards<u64>")
 
 
-class _Tuning(NamedTuple):
-    run: int
-    """The steps that a thread holds at once: enough loads in flight, within the registers."""
-    blocks: int
-    """On each multiprocessor."""
-    whole_blocks: bool = False
-
-
-def _tune(problem: ScanProblem, working: str) -> _Tuning:
-    run = 32 // ITEMSIZE[working]
-    levels = (problem.order - 1).bit_length()
-    if problem.order > 4:
-        return _Tuning(1, 1)
-    if problem.backward:
-        return _Tuning(run >> levels, 2)
-    if problem.packed or (not problem.along_time and problem.steps >= 16 * run):
-        return _Tuning(2 * run >> levels, 2)
-    if working == "float64" or problem.semiring == "log":
-        return _Tuning(run, 3)
-    return _Tuning(run, 4, whole_blocks=problem.written.dtype == working)
-
-
-def _kernel(problem: ScanProblem, working: str, segmented: bool) -> Kernel:
-    run, blocks, _ = _tune(problem, working)
-    streams = _STREAMS if problem.backward else _STREAMS[:3]
-    arguments = [_RINGS[problem.semiring], CTYPE[working], problem.order, run, int(problem.packed)]
+def _pass(problem: ScanProblem, working: str, tuning: Tuning) -> str:
+    streams = STREAMS if problem.backward else STREAMS[:3]
+    arguments = [_RINGS[problem.semiring], CTYPE[working], problem.order, tuning.run]
+    arguments += [int(problem.packed), tuning.walk]
     arguments += [CTYPE[problem.arrays.get(name, problem.written).dtype] for name in streams]
-    kind = f"{'Backward' if problem.backward else 'Forward'}<{', '.join(map(str, arguments))}>"
-    return Kernel("scan.cu", f"scan<{kind}, {int(segmented)}, {blocks}>")
+    return f"{'Backward' if problem.backward else 'Forward'}<{', '.join(map(str, arguments))}>"
+
+
+def _kernel(problem: ScanProblem, working: str, tuning: Tuning, segmented: bool) -> Kernel:
+    kind = _pass(problem, working, tuning)
+    return Kernel("scan.cu", f"scan<{kind}, {int(segmented)}, {tuning.blocks}>")
+
+
+def _relay_kernel(problem: ScanProblem, working: str, tuning: Tuning) -> Kernel:
+    return Kernel("scan.cu", f"scan_relay<{_pass(problem, working, tuning)}, {tuning.blocks}>")
 
 
 def _fields(array: ScanArray | None) -> tuple[int, ...]:
@@ -54,45 +41,92 @@ def _fields(array: ScanArray | None) -> tuple[int, ...]:
     return 1, DTYPE_CODE[array.dtype], array.offset, *array.batch, array.step, array.level
 
 
-def plan(spec: Spec) -> Plan | Decline:
-    problem = ScanProblem.of(spec)
-    if problem.order > MAX_ORDER:
-        return Decline(f"its registers hold {MAX_ORDER} levels, and the order is {problem.order}")
-    gpu, arrays = gpu_for(spec.device), problem.arrays
-    steps, blocks, whole_blocks = _tune(problem, spec.working)
-    blocks *= gpu.multiprocessors
-    tiling = problem.tiling(_THREADS, steps, blocks, spec.max_memory, whole_blocks)
-    kernel = _kernel(problem, spec.working, tiling.segments > 1)
+def _constants(problem: ScanProblem, tiling: ScanTiling, prefetch: bool, phase: int) -> list[Any]:
+    """`Problem`."""
     sizes = (
         *(problem.channels, *problem.batch[1:], problem.steps),
         *(tiling.lanes.bit_length() - 1, tiling.slots.bit_length() - 1),
-        *(tiling.segments, tiling.segment_steps, tiling.slack),
+        *(tiling.segments, tiling.segment_steps, tiling.slack, prefetch, phase),
     )
-    fields = tuple(_fields(arrays.get(name)) for name in _ARRAYS)
-    bind = functools.partial(
-        gpu.bind, kernel, block=_THREADS, pointers=len(_ARRAYS) + 1, record=True
-    )
+    return [(sizes, tuple(_fields(problem.arrays.get(name)) for name in _ARRAYS))]
+
+
+def _picker(problem: ScanProblem) -> Callable[[Sequence[int]], Sequence[int]]:
+    """Turns the primitive's addresses into the kernel's."""
+    return operator.itemgetter(*(problem.arrays.get(x, problem.written).position for x in _ARRAYS))
+
+
+def _plan_phases(
+    gpu: Gpu, problem: ScanProblem, working: str, tuning: Tuning, tiling: ScanTiling
+) -> Plan:
     launches = [
-        bind(grid=grid, constants=[(sizes, phase, fields)])
+        gpu.bind(
+            _kernel(problem, working, tuning, tiling.segments > 1),
+            grid=grid,
+            block=THREADS,
+            pointers=len(_ARRAYS) + 1,
+            constants=_constants(problem, tiling, tuning.prefetch, phase),
+            record=True,
+        )
         for phase, grid in tiling.phases(problem.order)
     ]
-    pick = operator.itemgetter(*(arrays.get(name, problem.written).position for name in _ARRAYS))
+    pick = _picker(problem)
 
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
         for launch in launches:
             launch(stream, *pick(addresses), scratch)
 
-    return Plan(run, tiling.scratch_bytes, tiling.describe(steps))
+    return Plan(run, tiling.scratch_bytes, tiling.describe(tuning.run))
 
 
-def _example(semiring: str, order: int, backward: bool, dtype: str, segmented: bool) -> Kernel:
-    arrays = dict.fromkeys(_STREAMS, ScanArray(0, dtype, 0, (0, 0, 0), 1, 0))
+def _plan_relay(
+    gpu: Gpu, problem: ScanProblem, working: str, tuning: Tuning, tiling: ScanTiling
+) -> Plan:
+    words = tiling.scratch_bytes // 8
+    clear = gpu.bind(
+        _CLEAR, grid=ceil_div(words, THREADS), block=THREADS, pointers=1, constants=(words,)
+    )
+    launch = gpu.bind_together(
+        _relay_kernel(problem, working, tuning),
+        grid=tiling.groups * tiling.segments,
+        block=THREADS,
+        pointers=len(_ARRAYS) + 1,
+        constants=_constants(problem, tiling, tuning.prefetch, problem.order),
+    )
+    pick = _picker(problem)
+
+    def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        clear(stream, scratch)
+        launch(stream, *pick(addresses), scratch)
+
+    tiles = tiling._replace(segments=1).describe(tuning.run)
+    return Plan(run, tiling.scratch_bytes, f"{tiles}, taken in turns by {tiling.segments} blocks")
+
+
+def plan(spec: Spec) -> Plan | Decline:
+    problem, working = ScanProblem.of(spec), spec.working
+    if problem.order > MAX_ORDER:
+        return Decline(f"its registers hold {MAX_ORDER} levels, and the order is {problem.order}")
+    gpu, tuning = gpu_for(spec.device), scan_tiles.tune(problem, spec)
+    blocks = tuning.blocks * gpu.multiprocessors
+    tiling = scan_tiles.tile(problem, tuning, blocks, spec.max_memory)
+    if gpu.cooperative and scan_tiles.relay(problem, tuning.run, tiling, blocks):
+        resident = gpu.resident_blocks(_relay_kernel(problem, working, tuning), THREADS)
+        relay = scan_tiles.relay(problem, tuning.run, tiling, min(blocks, resident))
+        if relay and (spec.max_memory is None or relay.scratch_bytes <= spec.max_memory):
+            return _plan_relay(gpu, problem, working, tuning._replace(prefetch=True), relay)
+    return _plan_phases(gpu, problem, working, tuning, tiling)
+
+
+def _example(semiring: str, order: int, backward: bool, dtype: str) -> tuple[ScanProblem, str]:
+    arrays = dict.fromkeys(STREAMS, ScanArray(0, dtype, 0, (0, 0, 0), 1, 0))
     problem = ScanProblem(semiring, order, backward, order > 1, 1, (1, 1, 1), arrays)
-    return _kernel(problem, "float64" if dtype == "float64" else "float32", segmented)
+    return problem, "float64" if dtype == "float64" else "float32"
 
 
 KERNELS = [
-    _example("real", 1, False, "bfloat16", segmented=True),
-    _example("log", 2, True, "float32", segmented=False),
-    _example("max-plus", 1, True, "float64", segmented=False),
+    _relay_kernel(*_example("real", 1, False, "bfloat16"), Tuning(8, 3, "kCrossed")),
+    _kernel(*_example("log", 2, True, "float32"), Tuning(4, 2), segmented=True),
+    _kernel(*_example("max-plus", 1, True, "float64"), Tuning(4, 2, "kFalling"), segmented=False),
+    _CLEAR,
 ]
