@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from xkern.plugin import Decline, Plan, Spec
 from xkern_cupy_rawkernel import _attempt, _projections
 from xkern_cupy_rawkernel._crews import goal
-from xkern_cupy_rawkernel._runtime import gpu_for
-from xkern_cupy_rawkernel._scaling_sums import CloudSums, Sums, fastest_sums
+from xkern_cupy_rawkernel._runtime import Gpu, gpu_for
+from xkern_cupy_rawkernel._scaling_clouds import CloudSums, cloud_sums
+from xkern_cupy_rawkernel._scaling_sums import ArraySums, GridSums, Sums, has_products
 from xkern_cupy_rawkernel._scalings import (
     AVERAGE,
     COLUMN_ERROR,
@@ -40,7 +41,7 @@ def attempt(spec: Spec, rival: float) -> Plan | None:
     if barycenter and (spec.params["debias"] or spec.params["steps"] is not None):
         return None
     gpu = gpu_for(spec.device)
-    if (sums := fastest_sums(gpu, spec)) is None:
+    if (sums := _sums(gpu, spec)) is None:
         return None
     points = sums.groups * sums.images * sum(sums.sizes) / 2
     # Annealing takes nearly twice the iterations, but its plan never waits.
@@ -48,6 +49,13 @@ def attempt(spec: Spec, rival: float) -> Plan | None:
         return None
     plan = barycenter_plan(sums) if barycenter else solve_plan(sums)
     return None if isinstance(plan, Decline) else plan
+
+
+def _sums(gpu: Gpu, spec: Spec) -> Sums | None:
+    if spec.primitive.startswith("point_cloud"):
+        return cloud_sums(gpu, spec)
+    kind = GridSums if spec.primitive.startswith("grid") else ArraySums
+    return kind(gpu, spec) if has_products(gpu) else None
 
 
 class _Sinkhorn:
@@ -88,15 +96,15 @@ def solve_plan(sums: Sums) -> Plan | Decline:
     spec, state = sums.spec, Scalings(sums, attempt=True)
     if refusal := state.bind_products():
         return refusal
-    sinkhorn, opening = _Sinkhorn(state), sums.bind_opening(_attempt.mildest(spec))
+    sinkhorn, survey = _Sinkhorn(state), sums.bind_survey(_attempt.mildest(spec))
     symmetric = bool(spec.params.get("symmetric")) and sums.sizes[0] == sums.sizes[1]
     warm, shift = symmetric or spec.operands[-4] is not None, None
     if any(spec.operands[-2:]):
         shift = state.bind("scalings_shift", POINTERS + 1, sinkhorn.layouts, state.struct)
 
     def solve(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        call, pointers = state.call(addresses, scratch, stream), sinkhorn.pointers(addresses)
-        opening(call.at, call.survey)
+        call, pointers = state.begin(addresses, scratch, stream), sinkhorn.pointers(addresses)
+        survey(call.at, call.survey)
         rows, columns = sinkhorn.start(call, pointers)
         for _ in range(_AVERAGES * symmetric):
             rows(AVERAGE, 0, NO_NOTE)
@@ -121,7 +129,7 @@ def barycenter_plan(sums: Sums) -> Plan | Decline:
     spec, state = sums.spec, Scalings(sums, attempt=True)
     if refusal := state.bind_products():
         return refusal
-    opening, inputs = sums.bind_opening(_attempt.mildest(spec)), len(spec.operands)
+    survey, inputs = sums.bind_survey(_attempt.mildest(spec)), len(spec.operands)
     layouts, stopping = _projections.constants(spec)
     start = state.bind("barycenter_start", 3, layouts, state.struct, sums.power)
     grid = sums.groups * state.sides[1].chunks
@@ -130,9 +138,9 @@ def barycenter_plan(sums: Sums) -> Plan | Decline:
     deliver = state.bind("barycenter_deliver", 8, layouts, stopping, state.struct)
 
     def solve(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        call = state.call(addresses, scratch, stream)
+        call = state.begin(addresses, scratch, stream)
         histograms, weights, eps = addresses[inputs - 3 : inputs]
-        opening(call.at, call.survey)
+        survey(call.at, call.survey)
         start(stream, histograms, eps, scratch)
         call.product(0)
         rows = functools.partial(update, stream, eps, 0, 0, scratch)
@@ -157,7 +165,7 @@ def steps_plan(sums: CloudSums) -> Plan | Decline:
     sinkhorn = _Sinkhorn(state)
 
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        call, pointers = state.call(addresses, scratch, stream), sinkhorn.pointers(addresses)
+        call, pointers = state.begin(addresses, scratch, stream), sinkhorn.pointers(addresses)
         rows, columns = sinkhorn.start(call, pointers)
         call.iterate(rows, columns, [1.0] * steps)
         if steps == 0:

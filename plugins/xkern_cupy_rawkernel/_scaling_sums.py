@@ -1,15 +1,13 @@
-"""The products of `scalings.cuh`, for each kind of cost."""
+"""The products of `scalings.cuh`, on arrays and grids."""
 
 from __future__ import annotations
 
 import abc
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Spec
-from xkern_cupy_rawkernel import _pair_plan, _sinkhorn_clouds
+from xkern.plugin import ITEMSIZE, Decline, Layout, Spec
 from xkern_cupy_rawkernel import _tensor_product as tensor
 from xkern_cupy_rawkernel._lattice import axes_of
 from xkern_cupy_rawkernel._patches import THREADS, Operand
@@ -22,12 +20,9 @@ _RUN = 32
 _MOST_SLICES = 512
 # For one multiprocessor: the cycles of a launch, the bytes that it reads in a cycle, and the
 # float64 products that its tensor cores add.
-_LAUNCH = 7000
+LAUNCH = 7000
 _BYTES = 11
 _PRODUCTS = 100
-# The pair primitives: their launches, and the cycles of a term with few and with many features.
-_PAIR_LAUNCHES = 5
-_PAIR_TERM = {"float32": (0.08, 0.003), "float64": (0.6, 0.02)}
 
 
 class Places(NamedTuple):
@@ -47,6 +42,11 @@ Product: TypeAlias = Callable[[Places, int, int], object]
 def product_kernel(working: str, stored: str, source: str, columns: int) -> Kernel:
     entry = f"scaling_product<{CTYPE[working]}, {CTYPE[stored]}, {source}, {columns}>"
     return Kernel("scaling_product.cu", entry, since=tensor.SINCE)
+
+
+def has_products(gpu: Gpu) -> bool:
+    """Whether `scaling_product` is fast there."""
+    return gpu.fast_float64 and gpu.capability >= tensor.SINCE
 
 
 def survey_kernel(working: str) -> Kernel:
@@ -73,15 +73,19 @@ class Sums(abc.ABC):
     def bind(self, budget: int | None) -> Sequence[Product] | Decline:
         """Each side's product. It may settle `scratch_bytes`, within `budget`."""
 
+    def bind_preparation(self) -> Callable[[Places], object]:
+        """What comes first in each call."""
+        return lambda at: None
+
     @abc.abstractmethod
-    def bind_opening(self, limit: float) -> Callable[[Places, int], object]:
-        """What precedes an attempt. It writes the share of costs beyond `limit·eps`."""
+    def bind_survey(self, limit: float) -> Callable[[Places, int], object]:
+        """What writes, at the address given, the share of the costs beyond `limit·eps`."""
 
     def _survey(
         self, kind: int, limit: float, arrays: Sequence[Layout | None], typical: float = 0.0
     ) -> Launch:
         """`kind` is a `Kind` of `cost_survey.cu`."""
-        features = self.spec.sizes["k"] if arrays[1] else 0
+        features = arrays[1].shape[2] if arrays[1] else 0
         structs = (Operand(x).struct() for x in arrays)
         survey = kind, self.groups, *self.sizes, features, *structs, typical, limit
         kernel = survey_kernel(self.spec.working)
@@ -120,7 +124,7 @@ class _Shape:
     def cycles(self, itemsize: int) -> float:
         terms = self.groups * round_up(self.rows, _RUN) * round_up(self.depth, _RUN)
         each = max(itemsize / _BYTES, round_up(self.columns, self.width) / _PRODUCTS)
-        return _LAUNCH + terms * each / self.gpu.multiprocessors
+        return LAUNCH + terms * each / self.gpu.multiprocessors
 
     def bind(self, working: str, source: str, slices: int, cost: Operand, step: float) -> Launch:
         stored = cost.layout.dtype if cost.layout else working
@@ -165,34 +169,9 @@ class ArraySums(Sums):
         launch = shape.bind(self.spec.working, source, self.slices[side], read, 0.0)
         return lambda at, factors, sums: launch(at.stream, address(at), at.eps, factors, sums)
 
-    def bind_opening(self, limit: float) -> Callable[[Places, int], object]:
+    def bind_survey(self, limit: float) -> Callable[[Places, int], object]:
         survey = self._survey(0, limit, (self._cost.layout, None))
         return lambda at, share: survey(at.stream, self.address(at), 0, at.eps, share)
-
-
-class TileSums(ArraySums):
-    """The costs between clouds are formed first."""
-
-    description = f"one tile of costs, then {ArraySums.description}"
-
-    def __init__(self, gpu: Gpu, spec: Spec) -> None:
-        super().__init__(gpu, spec, _sinkhorn_clouds.tile_layout(spec, spec.sizes["g"]))
-        self.scratch_bytes = _sinkhorn_clouds.tile_bytes(spec, self.groups)
-        # Its share of forming the tile, in a solve of some ten products.
-        self.cycles += self.scratch_bytes * (spec.sizes["k"] + 16) / 800 / gpu.multiprocessors
-
-    def address(self, at: Places) -> int:
-        return at.scratch
-
-    def bind_opening(self, limit: float) -> Callable[[Places, int], object]:
-        fill = _sinkhorn_clouds.bind_costs(self.spec, self.groups)
-        survey = super().bind_opening(limit)
-
-        def opening(at: Places, share: int) -> None:
-            fill(at.stream, *at.operands[:2], at.eps, at.scratch)
-            survey(at, share)
-
-        return opening
 
 
 class GridSums(Sums):
@@ -222,94 +201,8 @@ class GridSums(Sums):
 
         return product, product
 
-    def bind_opening(self, limit: float) -> Callable[[Places, int], object]:
+    def bind_survey(self, limit: float) -> Callable[[Places, int], object]:
         # Half of the pairs on a line are nearer than three tenths of its length.
         typical = sum((0.3 * (length - 1) * spacing) ** 2 for length, spacing in self._axes)
         survey = self._survey(3, limit, (None, None), float(typical))
         return lambda at, share: survey(at.stream, 0, 0, at.eps, share)
-
-
-class CloudSums(Sums):
-    """The log form of `pair_matmul`, which holds at any eps."""
-
-    description = "kernel products in the log domain"
-    logarithms = True
-
-    def __init__(self, gpu: Gpu, spec: Spec) -> None:
-        super().__init__(gpu, spec)
-        self.power = 1 if spec.params["settings"] == "euclidean" else 2
-        few, each = _PAIR_TERM[spec.working]
-        terms = self.groups * self.images * math.prod(self.sizes)
-        work = terms * (few + each * spec.sizes["k"]) / gpu.multiprocessors
-        self.cycles = _PAIR_LAUNCHES * _LAUNCH + work
-
-    @staticmethod
-    def serves(spec: Spec) -> bool:
-        """Each histogram is a problem to the pair primitives, whose batch has one stride."""
-        shared = _sinkhorn_clouds.share_a_cost(spec)
-        return spec.params["settings"] != "cosine" and (shared or spec.sizes.get("h", 1) == 1)
-
-    def bind(self, budget: int | None) -> Sequence[Product] | Decline:
-        plans = []
-        for side in (0, 1):
-            if isinstance(plan := _pair_plan.plan(self._pair_spec(side, budget)), Decline):
-                return Decline(plan.reason)
-            plans.append(plan)
-        self.scratch_bytes = max(plan.scratch_bytes for plan in plans)
-        self.description = f"kernel products by {plans[0].description}"
-
-        def product(side: int) -> Product:
-            run = plans[side].run
-
-            def enqueue(at: Places, factors: int, sums: int) -> None:
-                points = at.operands[side], at.operands[1 - side]
-                run((*points, at.sigma, 0, 0, factors, 0, 0, sums), at.scratch, at.stream)
-
-            return enqueue
-
-        return product(0), product(1)
-
-    def _pair_spec(self, side: int, budget: int | None) -> Spec:
-        spec, batch = self.spec, self.groups * self.images
-        i, j, k = self.sizes[side], self.sizes[1 - side], spec.sizes["k"]
-
-        def dense(*shape: int) -> Layout:
-            strides = shape[1] * (batch > 1), int(shape[1] > 1), 0
-            return Layout(shape, strides[: len(shape)], spec.working, 16)
-
-        x, y = (
-            z and z._replace(shape=(batch, *z.shape[1:]))
-            for z in (spec.operands[side], spec.operands[1 - side])
-        )
-        sigma = Layout((batch, k), (0, 0), spec.working, 16)
-        profile = "laplacian" if self.power == 1 else "gaussian"
-        return dataclasses.replace(
-            spec,
-            primitive="pair_matmul",
-            sizes=FrozenMap(g=batch, i=i, j=j, k=k, t=1),
-            roles=FrozenMap(g="parallel", i="parallel", t="parallel", j="reduced", k="whole"),
-            operands=(x, y, sigma, None, None, dense(batch, j), None, None),
-            operand_axes=tuple(map(tuple, ("gik", "gjk", "gk", "g", "g", "gj", "gi", "gjt"))),
-            results=(dense(batch, i, 1),),
-            result_axes=(("g", "i", "t"),),
-            params=FrozenMap(form="distance", profile=profile, degree=0, function=None, log=True),
-            max_memory=budget,
-        )
-
-    def bind_opening(self, limit: float) -> Callable[[Places, int], object]:
-        survey = self._survey(3 - self.power, limit, self.spec.operands[:2])
-        return lambda at, share: survey(at.stream, *at.operands[:2], at.eps, share)
-
-
-def fastest_sums(gpu: Gpu, spec: Spec) -> Sums | None:
-    """Those for an attempt at `spec`, if the device has any."""
-    kind = spec.primitive.rpartition("_")[0]
-    found: list[Sums] = []
-    if gpu.fast_float64 and gpu.capability >= tensor.SINCE:
-        if kind != "point_cloud":
-            found.append(GridSums(gpu, spec) if kind == "grid" else ArraySums(gpu, spec))
-        elif (tile := TileSums(gpu, spec)).scratch_bytes <= _sinkhorn_clouds.tile_room(spec):
-            found.append(tile)
-    if kind == "point_cloud" and CloudSums.serves(spec):
-        found.append(CloudSums(gpu, spec))
-    return min(found, key=lambda sums: sums.cycles, default=None)

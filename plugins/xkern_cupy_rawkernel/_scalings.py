@@ -82,7 +82,7 @@ class Scalings:
         found = self.sums.bind(None if budget is None else budget - self._used)
         if isinstance(found, Decline):
             return found
-        self.products = found
+        self.products, self._prepare = found, self.sums.bind_preparation()
         return None
 
     @property
@@ -102,9 +102,10 @@ class Scalings:
         grid = self.groups * self.sides[side].chunks
         return self.bind("scalings_update", 7, self.struct, side, omega_stride, grid=grid)
 
-    def call(self, addresses: Sequence[int], scratch: int, stream: int) -> Call:
+    def begin(self, addresses: Sequence[int], scratch: int, stream: int) -> Call:
         eps = addresses[self.spec.operand_axes.index(())]
         at = Places(addresses, eps, scratch + self._sigma, scratch + self._used, stream)
+        self._prepare(at)
         return Call(self, at, scratch, scratch + self._notes - 8)
 
 

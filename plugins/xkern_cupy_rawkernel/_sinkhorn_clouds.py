@@ -24,6 +24,10 @@ def costs_kernel(working: str) -> Kernel:
     return Kernel("point_cloud_costs.cu", f"point_cloud_costs<{CTYPE[working]}>")
 
 
+def sphere_kernel(working: str) -> Kernel:
+    return Kernel("point_cloud_costs.cu", f"point_cloud_on_sphere<{CTYPE[working]}>")
+
+
 def tile_room(spec: Spec) -> int:
     """The most bytes of costs that may be kept."""
     return _TILE_BYTES if spec.max_memory is None else min(_TILE_BYTES, spec.max_memory // 2)

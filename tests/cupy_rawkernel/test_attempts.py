@@ -18,7 +18,8 @@ from xkern.testing._transport_oracle import barycenter_steps
 from xkern.testing._transport_problems import make_transports, make_weights, run_primitive
 from xkern_cupy_rawkernel import _scaling_plans as plans
 from xkern_cupy_rawkernel import _sinkhorn_blocks as blocks
-from xkern_cupy_rawkernel._scaling_sums import ArraySums, CloudSums, GridSums, TileSums
+from xkern_cupy_rawkernel._scaling_clouds import CloudSums, TileSums
+from xkern_cupy_rawkernel._scaling_sums import ArraySums, GridSums
 from xkern_cupy_rawkernel._sinkhorn_problem import Transport
 
 pytestmark = pytest.mark.filterwarnings("error::xkern.ConvergenceWarning")
@@ -55,7 +56,9 @@ def clouds(metric, batch, n, m, features, eps, rho=BALANCED, dtype="float32"):
         rng.random(s).astype(dtype) / features**0.5 for s in ((batch, n, features), (features, m))
     )
     problems = make_transports(rng, (2, n, m), eps, dtype, weights=("zeros", "tiny"), rho=rho)
-    costs = np.stack([cdist(z, y.T, metric) for z in x])
+    # Under the cosine, a zero vector is at 1 from every other.
+    x[0, 1] = 0
+    costs = np.nan_to_num([cdist(z, y.T, metric) for z in x], nan=1)
     return dataclasses.replace(problems, cost=costs), x, y.T
 
 
@@ -138,7 +141,12 @@ def test_a_grid_is_solved(machine, shape):
 
 @pytest.mark.parametrize(
     ("sums", "metric", "batch"),
-    [(CloudSums, "sqeuclidean", 2), (CloudSums, "euclidean", 1), (TileSums, "cosine", 2)],
+    [
+        (CloudSums, "sqeuclidean", 2),
+        (CloudSums, "euclidean", 1),
+        (CloudSums, "cosine", 2),
+        (TileSums, "cosine", 2),
+    ],
 )
 def test_clouds_are_solved(machine, sums, metric, batch):
     problems, *points = clouds(metric, batch, 40, 31, 2, 2.0**-4)

@@ -37,6 +37,24 @@ DEVICE Norm norm_of(Read read, i64 features) {
   return {largest, 1 / sqrt(warp_sum(total))};
 }
 
+// Writes dense points with one more feature, whose squared distances are the cosine's costs. A warp
+// takes a point.
+template <class W>
+__global__ void __launch_bounds__(kThreads)
+    point_cloud_on_sphere(const void* points, W* out, Strided is, i64 count, i64 size,
+                          i64 features) {
+  constexpr double kRadius = 0.7071067811865476;
+  const i64 point = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarp;
+  if (point >= count) return;
+  const i64 start = point / size * is.group + point % size * is.row;
+  auto read = [&](i64 k) { return load_any<W>(points, is.dtype, start + k * is.column); };
+  const Norm norm = norm_of(read, features);
+  for (i64 k = threadIdx.x % kWarp; k <= features; k += kWarp) {
+    const double unit = k < features ? read(k) / norm.largest * norm.factor : norm.factor == 0;
+    out[point * (features + 1) + k] = kRadius * unit;
+  }
+}
+
 // A point that is not finite gives NaN.
 template <class W>
 __global__ void __launch_bounds__(kThreads)

@@ -5,8 +5,8 @@ import math
 from xkern.plugin import Decline, Plan, Spec
 from xkern_cupy_rawkernel._planners import sinkhorn_steps
 from xkern_cupy_rawkernel._runtime import gpu_for
+from xkern_cupy_rawkernel._scaling_clouds import CloudSums
 from xkern_cupy_rawkernel._scaling_plans import steps_plan
-from xkern_cupy_rawkernel._scaling_sums import CloudSums
 from xkern_cupy_rawkernel._sinkhorn_clouds import array_cycles, costs_kernel, on_cloud
 from xkern_cupy_rawkernel._sinkhorn_problem import Transport
 from xkern_cupy_rawkernel._sinkhorn_times import steps_ways
