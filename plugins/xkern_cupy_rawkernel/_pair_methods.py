@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Spec
-from xkern_cupy_rawkernel._rounding import ceil_div, even_share, power_of_two_above
+from xkern_cupy_rawkernel._rounding import ceil_div, even_share, power_of_two_above, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
 X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W = range(10)
@@ -16,10 +16,18 @@ _TILE_THREADS = 256
 _ROWS_THREADS = 128
 _ROWS_TILE = 256
 _ROWS_FEATURES = 8
+_COLUMNS_THREADS = 256
+_COLUMNS_ROWS = 32
 _EXPANSION_VECTORS = 64
+# Up to so many features, float64 differences cost no more than the profile does.
+_DOUBLE_FEATURES = 16
+_DOUBLE_VECTORS = 128
+# What starting and ending a block costs, in tiles.
+_BLOCK_COST = 2
 # Float32 sums run over no more columns than these; `pair_merge` continues them in float64.
 _ROWS_SEGMENT = 8192
 _TILE_SEGMENT = 4096
+_DOUBLE_SEGMENT = 2048
 
 _KINDS = {
     "gaussian": "kGaussian",
@@ -66,6 +74,7 @@ class Method(NamedTuple):
     """How many vectors a block takes."""
     expansion: Expansion | None = None
     vector_pack: Kernel | None = None
+    block_cost: float = _BLOCK_COST
 
     @property
     def prepares(self) -> bool:
@@ -82,6 +91,8 @@ class _Sink(NamedTuple):
     registers: int = 0
     """Roughly what it holds beside the tile, in values."""
     vector_pack: Kernel | None = None
+    other_values: int = 0
+    """What else it keeps in shared memory."""
 
 
 def is_log(spec: Spec) -> bool:
@@ -94,6 +105,11 @@ def _power(spec: Spec) -> int:
 
 def _has_offsets(spec: Spec) -> bool:
     return is_log(spec) or spec.operands[C] is not None or spec.operands[D] is not None
+
+
+def _is_exact(spec: Spec) -> bool:
+    """Whether an expansion must repair the pairs for which it cancels."""
+    return not (spec.params["profile"] == "gaussian" and _has_offsets(spec))
 
 
 def _is_dense(spec: Spec) -> bool:
@@ -124,10 +140,16 @@ def methods(spec: Spec, gpu: Gpu) -> Iterator[Method]:
         yield _rows(spec, gpu)
         return
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    tensor_cores = spec.working == "float32" and gpu.capability >= 80 and min(n, m) > 32
+    if spec.primitive == "pair_matrix" and d <= _ROWS_FEATURES and _has_long_rows(spec):
+        yield _columns(spec)
+        return
+    tensor_cores = gpu.capability >= 80 and min(n, m) > 32
     tensor_cores = tensor_cores and repays_preparing(spec, gpu, g * n * m)
     many_vectors = tensor_cores and spec.primitive == "pair_matmul" and vector_count(spec) > 4
-    if tensor_cores and d > _ROWS_FEATURES and _power(spec) < 2:
+    if spec.working == "float64":
+        if tensor_cores and gpu.fast_float64 and _is_roomy(gpu) and not _power(spec):
+            yield from _on_double_cores(spec, gpu, many_vectors)
+    elif tensor_cores and d > _ROWS_FEATURES and _power(spec) < 2:
         sink = _products(spec, gpu, _EXPANSION_VECTORS) if many_vectors else _sink(spec, gpu)
         if method := _expansion(spec, gpu, sink):
             yield method
@@ -151,7 +173,7 @@ def _widest(spec: Spec, sink: _Sink) -> int:
 def _blocks(spec: Spec, sink: _Sink, columns: int) -> int:
     if spec.working == "float32":
         return 2 if sink.registers <= 64 else 1
-    return 2 if columns == 32 else 1
+    return 2 if columns == 32 and sink.registers <= 16 else 1
 
 
 def repays_preparing(spec: Spec, gpu: Gpu, pairs: int) -> bool:
@@ -183,6 +205,19 @@ def _rows(spec: Spec, gpu: Gpu) -> Method:
     return Method("differences in registers", (sweep,), _ROWS_SEGMENT, vectors)
 
 
+def _has_long_rows(spec: Spec) -> bool:
+    """Whether a matrix is written whole, in contiguous rows that keep most of a block busy."""
+    contiguous = spec.results[0].strides[-1] == 1
+    return contiguous and not spec.params["symmetric"] and 2 * spec.sizes["j"] >= _COLUMNS_THREADS
+
+
+def _columns(spec: Spec) -> Method:
+    entry = f"pair_columns<{_profile(spec)}, {spec.sizes['k']}, {CTYPE[spec.results[0].dtype]}>"
+    kernel = Kernel("pair_columns.cu", entry)
+    sweep = Sweep(kernel, _COLUMNS_THREADS, 0, _COLUMNS_ROWS, _COLUMNS_THREADS)
+    return Method("differences in registers", (sweep,), _ROWS_SEGMENT, 1, block_cost=0.5)
+
+
 def _is_roomy(gpu: Gpu) -> bool:
     """Cards with little shared memory take fewer vectors at a time."""
     return gpu.max_shared >= 160 * 1024
@@ -191,7 +226,9 @@ def _is_roomy(gpu: Gpu) -> bool:
 def _sink(spec: Spec, gpu: Gpu) -> _Sink:
     vectors = vector_count(spec)
     if spec.primitive == "pair_matrix":
-        return _Sink(f"Matrix<{{}}, {CTYPE[spec.results[0].dtype]}>")
+        return _Sink(
+            f"Matrix<{{}}, {CTYPE[spec.results[0].dtype]}>", other_values=8 * _TILE_THREADS
+        )
     if is_log(spec):
         return _Sink("LogSums<{}>")
     if _is_dense(spec):
@@ -226,13 +263,15 @@ def _preparing(entry: str) -> Kernel:
 def _shared_beside_source(spec: Spec, sink: _Sink, columns: int, stages: int) -> int:
     """The header, the offsets and the sink. Only lines that are not packed have padding."""
     values = sink.column_lines * (columns if sink.vector_pack else columns + 4)
-    values += sink.row_lines * (TILE_ROWS + 4) + _has_offsets(spec) * stages * columns
+    values += (
+        sink.other_values + sink.row_lines * (TILE_ROWS + 4) + _has_offsets(spec) * stages * columns
+    )
     return 128 + values * ITEMSIZE[spec.working]
 
 
 def _tiles(spec: Spec, source: str, sink: _Sink, columns: int, blocks: int) -> Kernel:
     drain = sink.template.format(f"{_profile(spec)}, {columns}")
-    tensor_cores = source.startswith("Expansion") or sink.vector_pack
+    tensor_cores = "Expansion" in source or sink.vector_pack
     entry = f"pair_tiles<{source}, {drain}, {blocks}>"
     return Kernel("pair_tiles.cu", entry, since=80 if tensor_cores else 0)
 
@@ -247,7 +286,7 @@ def _differences(spec: Spec, sink: _Sink, columns: int) -> Sweep:
 
 def _expansion(spec: Spec, gpu: Gpu, sink: _Sink) -> Method | None:
     d, dot = spec.sizes["k"], spec.params["form"] == "dot"
-    exact = not (spec.params["profile"] == "gaussian" and _has_offsets(spec))
+    exact = _is_exact(spec)
     # Each chunk costs its features, and as much as 16 more in barriers and additions.
     for chunk in sorted((64, 32, 16), key=lambda size: ceil_div(d, size) * (size + 16)):
         chunks = ceil_div(d, chunk)
@@ -275,3 +314,42 @@ def _expansion(spec: Spec, gpu: Gpu, sink: _Sink) -> Method | None:
     expansion = Expansion(chunk, chunks * chunk, resident, levels, survey, (packs[0], packs[1]))
     name = "split float16 products on tensor cores"
     return Method(name, tuple(sweeps), _TILE_SEGMENT, sink.width, expansion, sink.vector_pack)
+
+
+def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Method]:
+    """The method for float64 tensor cores, if they serve the distances or the vectors."""
+    sink, columns = _sink(spec, gpu), 128
+    if many_vectors:
+        width = max(8, power_of_two_above(even_share(vector_count(spec), _DOUBLE_VECTORS)))
+        pack = _preparing(f"pair_pack_double_vectors<{_type_of(spec, V)}>")
+        sink = _Sink(f"DoubleProducts<{{}}, {width}>", width, 2 * width, 0, width, pack)
+        # The tile shares the registers with the sums.
+        columns = 32 if width > 64 else 64
+    d, dot = spec.sizes["k"], spec.params["form"] == "dot"
+    if d <= _DOUBLE_FEATURES:
+        if many_vectors:
+            name = "tiles of differences, times the vectors on tensor cores"
+            sweep = _differences(spec, sink, 32)
+            yield Method(name, (sweep,), _DOUBLE_SEGMENT, sink.width, None, sink.vector_pack)
+        return
+
+    # A distance's sums start afresh in each chunk, and its bound allows for long ones only with
+    # many features.
+    chunk = 32 if d > 128 or (dot and -d % 32 < 16) else 16
+    padded = round_up(d, chunk)
+    x, y = _type_of(spec, X), _type_of(spec, Y)
+    source = f"DoubleExpansion<{_profile(spec)}, {columns}, {chunk // 8}, {x}, {y}>"
+    shared = 16 * (chunk * (TILE_ROWS + columns) + columns)
+    shared += _shared_beside_source(spec, sink, columns, 2)
+    kernel = _tiles(spec, source, sink, columns, 1)
+    sweeps = [Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, columns)]
+    if _is_exact(spec) and not dot:
+        sweeps.append(_differences(spec, sink, 32))
+    survey = None if dot else _preparing(f"pair_survey<{_profile(spec)}, {x}, {y}>")
+    packs = [_preparing(f"pair_pack_doubles<{dtype}, {str(dot).lower()}>") for dtype in (x, y)]
+    expansion = Expansion(chunk, padded, padded == chunk, False, survey, (packs[0], packs[1]))
+    cost = _BLOCK_COST if many_vectors else min(_BLOCK_COST, 64 / padded)
+    name = "float64 products on tensor cores"
+    yield Method(
+        name, tuple(sweeps), _DOUBLE_SEGMENT, sink.width, expansion, sink.vector_pack, cost
+    )

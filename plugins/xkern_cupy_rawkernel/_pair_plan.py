@@ -16,6 +16,7 @@ _WINDOW_FIELDS = 16
 _SURVEY_THREADS = 1024
 _SURVEY_PAIRS = 256
 _PACK_THREADS = 256
+_PACK_POINTS = {"float32": 64, "float64": 16}
 _MERGE_THREADS = 256
 
 
@@ -35,9 +36,10 @@ def plan(spec: Spec) -> Plan | Decline:
     return Decline(f"the sums of one row need {least} bytes", min_memory=least)
 
 
-def _repair_limit(features: int) -> int:
+def _repair_limit(spec: Spec) -> int:
     """How many of the sampled pairs may need repair before differences are the faster."""
-    return int(_SURVEY_PAIRS * min(1 / 12, features / 700))
+    share = min(1 / 12, spec.sizes["k"] / 700)
+    return int(_SURVEY_PAIRS * (share if spec.working == "float32" else share / 3))
 
 
 def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
@@ -62,10 +64,10 @@ def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
     preparing_columns = for_batches if window.columns == spec.sizes["j"] else for_columns
     if expansion:
         if expansion.survey:
-            limit = _repair_limit(spec.sizes["k"]) if problem.verdicts >= 0 else -1
+            limit = _repair_limit(spec) if problem.verdicts >= 0 else -1
             for_batches.append(bind(expansion.survey, window.batches, _SURVEY_THREADS, limit))
         for cloud, launches in enumerate((for_rows, preparing_columns)):
-            grid = window.batches * problem.packed[cloud].points * 4 // _PACK_THREADS
+            grid = window.batches * problem.packed[cloud].points // _PACK_POINTS[spec.working]
             constants = cloud, expansion.chunk, int(expansion.levels and cloud == Y)
             launches.append(bind(expansion.packs[cloud], grid, _PACK_THREADS, *constants))
     if method.vector_pack:

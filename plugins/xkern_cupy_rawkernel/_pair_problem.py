@@ -6,6 +6,7 @@ segments, and its vectors into passes, each of which has its own blocks.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Layout, Spec
@@ -18,8 +19,6 @@ _DEFAULT_BUDGET = 512 << 20
 _MOST = 2**30
 _WAVES = 8
 _BAND = 4
-# What starting and ending a block costs, in tiles.
-_BLOCK_COST = 2
 
 
 class Window(NamedTuple):
@@ -43,7 +42,7 @@ class Packed(NamedTuple):
     """A cloud's number of points in a window, in whole tiles, and offsets of what is prepared."""
 
     points: int = 0
-    halves: int = 0
+    factors: int = 0
     plain: int = 0
     norms: int = 0
     scales: int = 0
@@ -116,10 +115,11 @@ def _segment_length(method: Method, window: Window, passes: int, slots: int) -> 
     tiles = ceil_div(window.columns, sweep.columns)
     blocks = window.batches * ceil_div(window.rows, sweep.rows) * passes
     work, longest = blocks * tiles, method.longest_segment // sweep.columns
-    wanted = min(max(work // (_WAVES * slots), min(8, ceil_div(work, slots))), longest)
+    shortest = min(math.ceil(4 * method.block_cost), ceil_div(work, slots))
+    wanted = min(max(work // (_WAVES * slots), shortest), longest)
 
-    def time(length: int) -> int:
-        return ceil_div(blocks * ceil_div(tiles, length), slots) * (length + _BLOCK_COST)
+    def time(length: int) -> float:
+        return ceil_div(blocks * ceil_div(tiles, length), slots) * (length + method.block_cost)
 
     near = range(min(wanted + wanted // 3, longest), wanted - wanted // 3 - 1, -1)
     return min((even_share(tiles, most) for most in near), key=time) * sweep.columns
@@ -158,11 +158,14 @@ def _lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> A
     packed = [Packed(), Packed()]
     verdicts, centres, weights = -1, 0, 0
     if expansion:
+        line = ITEMSIZE[spec.working] * window.batches
+        # Only split points have a plain copy and a scale.
+        split = spec.working == "float32"
         for n, count in enumerate(window[1:]):
             points = round_up(count, TILE_ROWS)
-            size = 4 * window.batches * points
-            packed[n] = Packed(points, *map(take, (size * padded, size * padded, size, size)))
-        centres, weights = take(4 * window.batches * padded), take(4 * window.batches * padded)
+            values = padded, split * padded, 1, split
+            packed[n] = Packed(points, *(take(line * points * each) for each in values))
+        centres, weights = take(line * padded), take(line * padded)
         verdicts = take(4 * window.batches) if len(method.sweeps) > 1 else -1
 
     columns, vectors = round_up(window.columns, TILE_ROWS), 0

@@ -332,6 +332,15 @@ def BESIDE(device):
         "matrix-symmetric": Case(n, n, 256, operation="symmetric"),
         "matrix-linear": Case(n, n, 256, operation="matrix", kernel="Linear"),
     }
+    if device == "cuda":
+        double, odd = functools.partial(Case, dtype="float64"), 8193
+        cases |= {
+            "float64-deep": double(4096, 4096, 2048),
+            "float64-vectors": double(8192, 8192, 32, 256),
+            "float64-matrix-linear": double(8192, 8192, 256, operation="matrix", kernel="Linear"),
+            "matrix-few-features": Case(odd, odd, 3, operation="matrix", kernel="Linear"),
+            "linear-deep": Case(4097, 4097, 2048, kernel="Linear"),
+        }
     return [
         Row(f"kernel-{name}", str(case), device, 0.9, functools.partial(case.contest, device))
         for name, case in cases.items()

@@ -16,6 +16,7 @@ from xkern.testing._pair_problems import Problem, make_problem
 from xkern_cupy_rawkernel import _pair_methods, _pair_plan, _pair_problem
 
 GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
+LINEAR = Profile("polynomial", 1)
 EMULATED = [pytest.mark.cuda_toolchain, needs_emulator]
 
 # Form, profile and (g, n, m, d, t), with the clouds that each kernel is tried on.
@@ -24,6 +25,7 @@ IN_REGISTERS = [
     ("log", GAUSSIAN, (1, 140, 700, 2, 1), ("normal", "clusters", "nan")),
     ("moment", GAUSSIAN, (1, 130, 600, 3, 2), ("normal", "duplicates", "outlier", "tiny sigma")),
     ("gradient", GAUSSIAN, (2, 130, 140, 3, 1), ("normal", "clusters", "nan")),
+    ("matrix", GAUSSIAN, (2, 45, 701, 3, 1), ("normal", "far", "tiny sigma", "nan")),
     ("log", LAPLACIAN, (1, 7, 9000, 2, 1), ("normal",)),
 ]
 ON_TENSOR_CORES = [
@@ -33,11 +35,24 @@ ON_TENSOR_CORES = [
     ("symmetric", Profile("matern32"), (1, 270, 270, 13, 1), ("clusters",)),
     ("matmul", GAUSSIAN, (2, 70, 150, 3, 20), ("normal", "nan")),
 ]
+IN_FLOAT64 = [
+    ("matmul", GAUSSIAN, (2, 130, 170, 37, 70), ("normal", "far", "clusters", "tiny sigma", "nan")),
+]
+MORE_IN_FLOAT64 = [
+    ("symmetric", LAPLACIAN, (1, 261, 261, 130, 1), ("normal", "duplicates")),
+    ("matmul", GAUSSIAN, (1, 300, 5000, 257, 1), ("normal", "duplicates", "unscaled", "outlier")),
+    ("matmul", GAUSSIAN, (2, 300, 5000, 3, 40), ("normal", "tiny sigma", "nan")),
+    ("matmul", Profile("matern52"), (1, 200, 2100, 200, 7), ("normal", "clusters")),
+    ("matmul", LINEAR, (1, 200, 2100, 30, 3), ("unscaled", "nan")),
+    ("matrix", LINEAR, (2, 301, 703, 300, 1), ("unscaled", "nan")),
+    ("log", GAUSSIAN, (2, 300, 5000, 64, 1), ("normal", "far", "outlier", "nan")),
+]
 ONLY_ON_A_GPU = [
     ("log", GAUSSIAN, (2, 300, 9000, 64, 1), ("normal", "far", "outlier", "nan")),
     ("gradient", GAUSSIAN, (1, 700, 900, 256, 1), ("normal", "duplicates")),
     ("gradient", GAUSSIAN, (2, 300, 9000, 64, 1), ("normal", "clusters", "outlier")),
     ("matmul", Profile("matern52"), (1, 300, 5000, 600, 70), ("normal", "duplicates")),
+    ("matrix", LINEAR, (1, 301, 703, 300, 1), ("unscaled", "nan")),
     ("matmul", GAUSSIAN, (1, 300, 5000, 3, 250), ("normal", "tiny sigma")),
     ("moment", GAUSSIAN, (1, 200, 700, 20, 70), ("far", "clusters")),
 ]
@@ -69,10 +84,10 @@ def cases(table):
     return pytest.mark.parametrize("case", table, ids=ids)
 
 
-def verify(target, form, profile, sizes, clouds, **changes):
+def verify(target, form, profile, sizes, clouds, dtype="float32", **changes):
     rng = np.random.default_rng(1)
     for cloud in clouds:
-        problem = make_problem(rng, form, profile, sizes, cloud, offsets=form == "log")
+        problem = make_problem(rng, form, profile, sizes, cloud, dtype, offsets=form == "log")
         problem = dataclasses.replace(problem, **changes)
         if np.prod(sizes[:4]) > 3e6:
             problem.verify_sample(target, rng)
@@ -89,6 +104,38 @@ def test_kernels_meet_the_bound(target, prepared, case):
 @cases(ONLY_ON_A_GPU)
 def test_long_segments_meet_the_bound(prepared, case):
     verify(Target("cupy-rawkernel", "cupy", "cuda"), *case)
+
+
+@cases(IN_FLOAT64)
+def test_float64_products_meet_the_bound(target, prepared, case):
+    verify(target, *case, "float64")
+
+
+@pytest.mark.gpu
+@cases(MORE_IN_FLOAT64)
+def test_float64_products_of_other_forms(prepared, case):
+    verify(Target("cupy-rawkernel", "cupy", "cuda"), *case, "float64")
+
+
+def test_float64_products_in_windows_and_out_of_range(target, prepared):
+    form, profile, sizes, _ = IN_FLOAT64[0]
+    verify(target, form, profile, sizes, ("duplicates",), "float64", max_memory=450_000)
+    problem = make_problem(np.random.default_rng(0), form, profile, sizes, dtype="float64")
+    x, y = problem.operands[:2]
+    x[0, 1, 5] = y[0, 2, 5] = 1e200
+    x[0, 3, 0], y[0, 4, 1], x[1, 0, 0] = np.inf, -1e308, 36
+    problem.verify(target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("d", [64, 129, 1024])
+def test_float64_sums_whose_roundings_all_go_one_way(prepared, d):
+    """Duplicates with equal coordinates, at the edge of the expansion's rule."""
+    x = np.ones((128, d)) * np.linspace(1.6, 1.99, 128)[:, None] / d**0.5
+    x = np.stack([x, -x], axis=1).reshape(1, 256, d)
+    operands = [x, x.copy(), np.ones((1, 1)), *[None] * 7]
+    problem = Problem("matrix", GAUSSIAN, operands, "float64", "float64")
+    problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), slice(None, None, 9))
 
 
 def test_the_expansion_at_the_edge_of_its_rule(target, prepared):

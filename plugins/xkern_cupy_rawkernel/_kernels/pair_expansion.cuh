@@ -240,7 +240,7 @@ struct Expansion : Repairs<Profile, Steps, Single> {
 
   DEVICE const u8* halves(Slot cloud, i64 point, int chunk) const {
     const i64 offset = point * chunks() * (4 * kChunk) + i64(chunk) * kChunkBytes;
-    return task.w.scratch + task.p.packed[cloud].halves + offset;
+    return task.w.scratch + task.p.packed[cloud].factors + offset;
   }
 
   DEVICE void multiply(Values& products, int chunk, int slot) const {

@@ -1,5 +1,6 @@
 // Prepares operands for tensor cores, in the layouts that `pair_tensor.cuh` describes.
 // `pair_survey` samples the two clouds, `pair_pack` splits one, and `pair_pack_vectors` splits V.
+// The last two have counterparts for float64, which is only rearranged.
 #include "pair_prepare.cuh"
 
 constexpr int kSurveyThreads = 1024;
@@ -12,22 +13,18 @@ DEVICE i64 sampled(u32 n, i64 count) {
   return count >> 31 ? i64(n >> 1) : i64(u64(n ^ n >> 13) * u64(count) >> 32);
 }
 
-template <class E>
-DEVICE float element(const Array& array, i64 i, i64 k) {
-  return load<float>(static_cast<const E*>(array.data) + array.index(i, k));
-}
-
 // A block for each problem. Any centre gives right results, so it is the mean of 64 points. If
 // `limit` is not negative, 256 pairs are tried too. When more than `limit` of them would need
 // repair, the verdict leaves the problem to the kernel of differences. Latency bounds it.
 template <class P, class X, class Y>
 __global__ void __launch_bounds__(kSurveyThreads)
     pair_survey(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 limit) {
+  using T = typename P::T;
   const i64 batch = w.batch + blockIdx.x;
   if (batch >= p.batches) return;
   const Array x = array_of(w, p, kX, batch), y = array_of(w, p, kY, batch);
-  float* centre = in_scratch<float>(w, p.centres) + blockIdx.x * p.padded_features;
-  float* weight = in_scratch<float>(w, p.weights) + blockIdx.x * p.padded_features;
+  T* centre = in_scratch<T>(w, p.centres) + blockIdx.x * p.padded_features;
+  T* weight = in_scratch<T>(w, p.weights) + blockIdx.x * p.padded_features;
   // Four lanes share a feature, and later a pair.
   const int lane = threadIdx.x % 4, quad = threadIdx.x / 4;
   for (int first = 0; first < p.padded_features; first += kSurveyThreads / 4) {
@@ -35,36 +32,37 @@ __global__ void __launch_bounds__(kSurveyThreads)
     double sum = 0;
     int count = 0;
     if (k < p.features) {
-      float values[16];
+      T values[16];
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
-        values[2 * n] = element<X>(x, sampled(8 * lane + n, p.rows), k);
-        values[2 * n + 1] = element<Y>(y, sampled(32 + 8 * lane + n, p.columns), k);
+        values[2 * n] = element<T, X>(x, sampled(8 * lane + n, p.rows), k);
+        values[2 * n + 1] = element<T, Y>(y, sampled(32 + 8 * lane + n, p.columns), k);
       }
 #pragma unroll
-      for (float value : values) {
+      for (T value : values) {
         if (is_finite(value)) sum += value, ++count;
       }
     }
     sum = warp_sum<4>(sum), count = warp_sum<4>(count);
     if (lane == 0 && k < p.padded_features) {
       centre[k] = sum / max(count, 1);
-      weight[k] = k < p.features ? weight_of(array_of(w, p, kSigma, batch).get<float>(0, k)) : 0;
+      weight[k] = k < p.features ? weight_of(array_of(w, p, kSigma, batch).get<T>(0, k)) : 0;
     }
   }
   if (limit < 0) return;
   __syncthreads();  // The centre is whole.
   const i64 i = sampled(64 + 2 * quad, p.rows), j = sampled(65 + 2 * quad, p.columns);
-  float s = 0, both = 0;
+  T s = 0, both = 0;
 #pragma unroll 8
   for (int k = lane; k < p.features; k += 4) {
-    const float a = (element<X>(x, i, k) - centre[k]) * weight[k];
-    const float b = (element<Y>(y, j, k) - centre[k]) * weight[k];
+    const T a = (element<T, X>(x, i, k) - centre[k]) * weight[k];
+    const T b = (element<T, Y>(y, j, k) - centre[k]) * weight[k];
     s = fma(a - b, a - b, s), both = fma(a, a, fma(b, b, both));
   }
   s = warp_sum<4>(s), both = warp_sum<4>(both);
-  const bool fails = !(both < 0x1p100f && (expansion_holds<P>(s, 0, both, leeway(p.features)) ||
-                                           surely_vanishes<P>(s, both)));
+  const T trust = kSame<T, float> ? leeway(p.features) : 1;
+  const bool fails = !(both < kGreatestNorm<T> &&
+                       (expansion_holds<P>(s, T(0), both, trust) || surely_vanishes<P>(s, both)));
   const int failures = __syncthreads_count(fails && lane == 0);
   if (threadIdx.x == 0) in_scratch<int>(w, p.verdicts)[blockIdx.x] = failures <= limit;
 }
@@ -74,7 +72,8 @@ __global__ void __launch_bounds__(kSurveyThreads)
 // out of range gets zeros and a norm of NaN, so that all its pairs are repaired. Memory bounds it.
 //
 // The dot form has no centre. In place of the norm it gets the least product that is not spoilt by
-// the entries too small to keep all their bits.
+// the entries too small to keep all their bits, or −∞ if it is all zeros, as those past the end
+// are.
 //
 // With `levels`, a column gets (C − norm / 2) log₂ e in place of its norm, and −∞ past the end. If
 // that overflows, it counts as out of range.
@@ -110,7 +109,7 @@ __global__ void __launch_bounds__(kPackThreads)
     float x[16];
 #pragma unroll
     for (int e = 0; e < 16; ++e) {
-      x[e] = exists && first + e < p.features ? element<E>(points, point, first + e) : 0;
+      x[e] = exists && first + e < p.features ? element<float, E>(points, point, first + e) : 0;
     }
     store_vector(plain + first, x);
     centre(x, first);
@@ -121,12 +120,13 @@ __global__ void __launch_bounds__(kPackThreads)
     }
   }
   ordinary = warp_sum<4>(int(ordinary)) == 4;
-  const float scale = half_scale(max(warp_max<4>(peak), 0x1p-70f)), factor = inverse_power(scale);
+  peak = warp_max<4>(peak);
+  const float scale = half_scale(max(peak, 0x1p-70f)), factor = inverse_power(scale);
 
   // Columns and features are ordered so that each thread's products belong to four neighbours.
   const u32 slot =
       cloud == kX ? place % 128 : (place & 0x71) | (place & 2) << 2 | (place & 12) >> 1;
-  u8* halves = w.scratch + packed.halves + i64(place - place % 128) * features * 4 + 16 * slot;
+  u8* halves = w.scratch + packed.factors + i64(place - place % 128) * features * 4 + 16 * slot;
   int lossy = 0;
   for (int first = 16 * lane; first < features; first += 64) {
     float x[16];
@@ -149,6 +149,7 @@ __global__ void __launch_bounds__(kPackThreads)
   }
   squares = warp_sum<4>(squares);
   float norm = Dot ? 0x1p13f * warp_sum<4>(lossy) : float(squares);
+  if (Dot && peak == 0) norm = -infinity<float>();
   if (!Dot && levels) {
     float offset = exists ? 0 : -infinity<float>();
     if (exists && w.arrays[kC]) offset = array_of(w, p, kC, batch).get<float>(point);
@@ -176,10 +177,106 @@ __global__ void __launch_bounds__(kPackThreads)
 #pragma unroll
   for (int n = 0; n < 4; ++n) {
     const bool exists = vector < p.vectors && column + 4 * n < p.columns;
-    values[n] = exists ? element<E>(v, column + 4 * n, vector) : 0;
+    values[n] = exists ? element<float, E>(v, column + 4 * n, vector) : 0;
     rest[n] = values[n] - leading_part(values[n]);
   }
   float* to = in_scratch<float>(w, p.packed_vectors) + 4 * (place + i64(group) * 4 * width);
   store_vector(to, values);
   store_vector(to + 16 * width, rest);
+}
+
+// A block takes a group of 16 points, in the layout of `pair_double_expansion.cuh`, and each warp 8
+// features at a time. A point out of range gets a norm of NaN. Memory bounds it.
+template <class E, bool Dot>
+__global__ void __launch_bounds__(kPackThreads)
+    pair_pack_doubles(const __grid_constant__ Window w, const __grid_constant__ Problem p,
+                      i64 cloud, i64 chunk, i64) {
+  constexpr int kWarps = kPackThreads / kWarp, kAtOnce = 4;
+  __shared__ double squares[16][kWarps];
+  const Packed& packed = p.packed[cloud];
+  const u32 groups = packed.points / 16, local_batch = blockIdx.x / groups;
+  const i64 batch = w.batch + local_batch, place = i64(blockIdx.x) * 16;
+  if (batch >= p.batches || (p.verdicts >= 0 && !in_scratch<int>(w, p.verdicts)[local_batch]))
+    return;
+  const i64 start = (cloud == kX ? w.row : w.column) + i64(blockIdx.x % groups) * 16;
+  const int count = min((cloud == kX ? p.rows : p.columns) - start, i64(16));
+  const Array points = array_of(w, p, Slot(cloud), batch);
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, line = lane / 4;
+  const int features = p.padded_features;
+  // Columns are ordered so that each thread's products belong to four neighbours.
+  const int near = cloud == kX ? line : line / 2 * 4 + line % 2;
+  const int own[2] = {near, near + (cloud == kX ? 8 : 2)};
+  const double* centre = in_scratch<double>(w, p.centres) + i64(local_batch) * features;
+  const double* weight = in_scratch<double>(w, p.weights) + i64(local_batch) * features;
+  double* const to = in_scratch<double>(w, packed.factors) + (place - place % 128) * features +
+                     place % 128 * chunk + 2 * lane;
+
+  double sums[2] = {}, lost[2] = {};
+  for (int first = 8 * warp; first < features; first += 8 * kWarps * kAtOnce) {
+    double x[kAtOnce][2][2];
+#pragma unroll
+    for (int n = 0; n < 4 * kAtOnce; ++n) {
+      const int k = first + n / 4 * 8 * kWarps + lane % 4 * 2 + n % 2, point = own[n / 2 % 2];
+      double value = 0;
+      if (point < count && k < p.features) {
+        value = element<double, E>(points, start + point, k);
+        if (!Dot) value = (value - centre[k]) * weight[k];
+      }
+      x[n / 4][n / 2 % 2][n % 2] = value;
+    }
+    double parts[2] = {};
+#pragma unroll
+    for (int n = 0; n < 2 * kAtOnce; ++n) {
+      const int k = first + n / 2 * 8 * kWarps, h = n % 2, within = k & (int(chunk) - 1);
+      if (k >= features) break;
+      const double (&four)[2][2] = x[n / 2];
+      const double two[2] = {cloud == kX ? four[0][h] : four[h][0],
+                             cloud == kX ? four[1][h] : four[h][1]};
+      store_vector(to + i64(k - within) * 128 + within * 16 + h * kPiece, two);
+      parts[h] += fma(four[h][0], four[h][0], four[h][1] * four[h][1]);
+    }
+    // A compensated sum, whose error does not grow with the features.
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const double part = parts[h] - lost[h], sum = sums[h] + part;
+      lost[h] = (sum - sums[h]) - part, sums[h] = sum;
+    }
+  }
+  if constexpr (!Dot) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const double sum = warp_sum<4>(sums[h]);
+      if (lane % 4 == 0) squares[own[h]][warp] = sum;
+    }
+    __syncthreads();  // Every warp has written.
+    if (threadIdx.x >= 16 * kWarps) return;
+    const double norm = warp_sum<kWarps>(squares[threadIdx.x / kWarps][threadIdx.x % kWarps]);
+    if (threadIdx.x % kWarps == 0) {
+      in_scratch<double>(w, packed.norms)[place + threadIdx.x / kWarps] =
+          norm < kGreatestNorm<double> ? norm : not_a_number<double>();
+    }
+  }
+}
+
+// A thread takes one vector at four columns, as `pair_double_products.cuh` has them. Memory bounds
+// it.
+template <class E>
+__global__ void __launch_bounds__(kPackThreads)
+    pair_pack_double_vectors(const __grid_constant__ Window w, const __grid_constant__ Problem p) {
+  const u32 width = p.pass_width, groups = p.packed_columns / 16, passes = p.passes;
+  const u32 place = blockIdx.x * kPackThreads + threadIdx.x, group = place / (4 * width);
+  const i64 batch = w.batch + group / groups / passes;
+  if (batch >= p.batches) return;
+  const i64 vector = i64(group / groups % passes) * width + place / 4 % width;
+  const i64 column = w.column + i64(group % groups) * 16 + place % 4 * 4;
+  const Array v = array_of(w, p, kV, batch);
+  double values[2][2];
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    const bool exists = vector < p.vectors && column + n < p.columns;
+    values[n / 2][n % 2] = exists ? element<double, E>(v, column + n, vector) : 0;
+  }
+  double* to = in_scratch<double>(w, p.packed_vectors) + i64(place / kWarp) * 2 * kPiece;
+  store_vector(to + place % kWarp * 2, values[0]);
+  store_vector(to + place % kWarp * 2 + kPiece, values[1]);
 }

@@ -11,6 +11,18 @@
 #include "pair_profiles.cuh"
 
 constexpr float kSmallNorms = 4;
+// Float64 operands are packed in pieces of two values for each lane of a warp.
+constexpr int kPiece = 2 * kWarp;
+
+// A point whose squared norm reaches this is out of range.
+template <class T>
+constexpr T kGreatestNorm = kSame<T, float> ? 0x1p100 : 0x1p900;
+
+// An entry of an array whose dtype is E.
+template <class T, class E>
+DEVICE T element(const Array& array, i64 i, i64 k) {
+  return load<T>(static_cast<const E*>(array.data) + array.index(i, k));
+}
 
 // How much greater S may be beyond 64 features: the bound grows by √d / 8, and adding the chunks
 // raises the 3.25 of a careful product to 3.25 + d / 256. It is less than 2.
@@ -19,15 +31,15 @@ DEVICE float leeway(float features) {
 }
 
 // Whether an expanded s is accurate enough, given the two squared norms.
-template <class P>
-DEVICE bool expansion_holds(float s, float x_norm, float y_norm, float leeway) {
+template <class P, class T>
+DEVICE bool expansion_holds(T s, T x_norm, T y_norm, T leeway) {
   return fma(s, 2 * leeway, -y_norm) >= fma(-P::kSlack, leeway, x_norm);
 }
 
 // Whether a pair is too far apart to matter, even with the most that the expansion may have lost.
-template <class P>
-DEVICE bool surely_vanishes(float s, float both) {
-  return !P::kDot && !P::kOffsets && fma(both, -0x1p-16f, s) > P::kVanishes;
+template <class P, class T>
+DEVICE bool surely_vanishes(T s, T both) {
+  return !P::kDot && !P::kOffsets && fma(both, T(-0x1p-16), s) > P::kVanishes;
 }
 
 // The power of two that `peak` is divided by to lie between 2^14 and 2^15, if there is one.

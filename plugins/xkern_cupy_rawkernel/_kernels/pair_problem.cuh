@@ -25,7 +25,7 @@ struct Partials {
 
 // Where the prepared copies of one cloud lie in scratch.
 struct Packed {
-  i64 points, halves, plain, norms, scales;
+  i64 points, factors, plain, norms, scales;
 };
 
 // The fields are described in `_pair_problem.py`.

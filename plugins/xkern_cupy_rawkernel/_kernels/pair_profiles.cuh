@@ -19,6 +19,25 @@ DEVICE double fast_sqrt(double x) { return sqrt(x); }
 DEVICE float fast_rsqrt(float x) { return approx_rsqrt(x); }
 DEVICE double fast_rsqrt(double x) { return rsqrt(x); }
 
+// 2^x within 2 ulp. Unlike `exp2` it has no branch, so that a thread's evaluations overlap.
+DEVICE float straight_exp2(float x) { return fast_exp2(x); }
+DEVICE double straight_exp2(double x) {
+  // Chebyshev's fit of (2^f − 1) / f for |f| ≤ 1/2, within 1.3e-17.
+  constexpr double kTerms[] = {
+      4.4549605981865186e-10, 7.072585949269223e-09, 1.0178062445845774e-07, 1.321544258792169e-06,
+      1.525273382983612e-05,  0.0001540353044173605, 0.0013333558146416936,  0.009618129107606888,
+      0.0555041086648216,     0.24022650695910097,   0.6931471805599453,     1};
+  x = fabs(x) > 1100 ? copysign(1100.0, x) : x;
+  const double shifted = x + 0x1.8p52, fraction = x - (shifted - 0x1.8p52);
+  double y = kTerms[0];
+#pragma unroll
+  for (int n = 1; n < 12; ++n) y = fma(y, fraction, kTerms[n]);
+  // Two factors reach the subnormal numbers and infinity.
+  const u32 whole = __double2loint(shifted), half = int(whole) >> 1;
+  return y * __hiloint2double((1023 + half) << 20, 0) *
+         __hiloint2double((1023 + whole - half) << 20, 0);
+}
+
 template <int N, class T>
 DEVICE T power(T x) {
   if constexpr (N <= 1) {
@@ -43,8 +62,8 @@ struct Profile {
   static constexpr T kSlack = K == kGaussian ? 8 : K == kMatern52 ? 2 : K == kMatern32 ? 1 : 0;
   // Whether an error in s stays as large in log φ, however far apart the points are.
   static constexpr bool kIsSteep = K == kGaussian || K == kGaussianCost;
-  // Beyond this s the profile and its derivative underflow in float32, unless there are offsets.
-  static constexpr float kVanishes = K == kGaussian || K == kGaussianCost ? 200 : 1e4;
+  // Beyond this s the profile and its derivative underflow, unless there are offsets.
+  static constexpr T kVanishes = kSame<T, float> ? (kIsSteep ? 200 : 1e4) : (kIsSteep ? 1500 : 6e5);
   // The derivative is this times `slope`.
   static constexpr T kSlopeFactor = K == kGaussian || K == kLaplacian ? -0.5
                                     : K == kMatern32                  ? -1.5
@@ -134,8 +153,8 @@ struct Profile {
   static constexpr T kRoot = K == kMatern32 ? 1.7320508075688772 : 2.23606797749979;
 
   static DEVICE T decay(T x, T rate, T offset) {
-    return fast_exp2(Offsets ? fma(x, rate, offset) : x * rate);
+    return straight_exp2(Offsets ? fma(x, rate, offset) : x * rate);
   }
 
-  static DEVICE T matern_decay(T r) { return fast_exp2(r * T(-kRoot * kLog2E)); }
+  static DEVICE T matern_decay(T r) { return straight_exp2(r * T(-kRoot * kLog2E)); }
 };

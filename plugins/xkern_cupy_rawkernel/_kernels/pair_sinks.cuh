@@ -73,6 +73,15 @@ struct Matrix : Sink<P, Columns> {
     Out* const origin = static_cast<Out*>(out.data) + out.origin;
     const bool symmetric = task.p.symmetric;
     const bool inside = tile.count == Columns && !(symmetric && tile.first < task.row + kTileRows);
+    const bool wide = inside && out.inner == 1;
+    Out* const corner = origin + (task.row + warp_row()) * out.row + tile.first;
+    const bool aligned = u64(corner) % sizeof(Vector<Out, 4>) == 0 && out.row % 4 == 0;
+    const bool direct = wide && aligned && (sizeof(Out) <= 4 || Columns < kWarp);
+    const bool staged = wide && !direct && Columns >= kWarp && warp_row() + 16 <= task.rows;
+    if constexpr (Columns >= kWarp) {
+      if (staged) write_lines(s, corner, out.row);
+    }
+    if (staged && !symmetric) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (own_row(r) >= task.rows) continue;
@@ -80,20 +89,45 @@ struct Matrix : Sink<P, Columns> {
       Out* const line = origin + i * out.row + tile.first * out.inner;
       Out* const mirror = origin + i * out.inner + tile.first * out.row;
       const int diagonal = symmetric ? max(i - tile.first, i64(-1)) : -1;
-      const bool wide = inside && out.inner == 1 && u64(line) % sizeof(Vector<Out, 4>) == 0;
 #pragma unroll
       for (int n = 0; n < Values::kWidth; n += 4) {
         const T four[4] = {s(r, n), s(r, n + 1), s(r, n + 2), s(r, n + 3)};
-        if (wide) store_vector(line + Values::column(n), four);
-        if (wide && !symmetric) continue;
+        if (direct) store_vector(line + Values::column(n), four);
+        if (direct && !symmetric) continue;
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
           const int j = Values::column(n + e);
           if (j >= tile.count || j < diagonal) continue;
-          if (!wide) store(line + j * out.inner, four[e]);
+          if (!direct && !staged) store(line + j * out.inner, four[e]);
           if (symmetric && j > diagonal) store(mirror + j * out.row, four[e]);
         }
       }
+    }
+  }
+
+ private:
+  // Where a lane's four values are not one aligned store, each store would fill only parts of many
+  // sectors. So the warp passes 8 rows of 32 columns through shared memory, and stores them by row.
+  DEVICE void write_lines(const Values& s, Out* corner, i64 pitch) const {
+    // Odd rows have their columns exchanged by this much, which avoids bank conflicts.
+    constexpr int kPerStore = 16 / sizeof(T), kSwap = kSame<T, float> ? 16 : 2;
+    const int lane = threadIdx.x % kWarp;
+    T* const lines = this->shared + threadIdx.x / kWarp * 8 * kWarp;
+#pragma unroll
+    for (int part = 0; part < Columns / kWarp * 2; ++part) {
+      const int r = part / (Columns / kWarp), first = part % (Columns / kWarp) * kWarp;
+      Out* to = corner + 8 * r * pitch + first + lane;
+      __syncwarp();  // The last part is read.
+#pragma unroll
+      for (int n = 0; n < 8; n += kPerStore) {
+        T values[kPerStore];
+#pragma unroll
+        for (int e = 0; e < kPerStore; ++e) values[e] = s(r, first / 4 + n + e);
+        store_vector(lines + lane / 4 * kWarp + (Values::column(n) ^ lane / 4 % 2 * kSwap), values);
+      }
+      __syncwarp();  // This one is whole.
+#pragma unroll
+      for (int n = 0; n < 8; ++n, to += pitch) store(to, lines[n * kWarp + (lane ^ n % 2 * kSwap)]);
     }
   }
 };

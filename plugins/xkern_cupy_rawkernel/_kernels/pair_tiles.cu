@@ -8,6 +8,8 @@
 // A source with three stages has a single chunk, and its two warpgroups take turns: they meet the
 // barrier at different points, so that one evaluates the profile while the other multiplies.
 #include "pair_differences.cuh"
+#include "pair_double_expansion.cuh"
+#include "pair_double_products.cuh"
 #include "pair_expansion.cuh"
 #include "pair_products.cuh"
 #include "pair_sinks.cuh"
@@ -128,7 +130,8 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
     } else {
       source.complete(s, tile);
       set_edges<Source, Drain>(s, task, tile);
-      if (kTensorCores || warp_row() < task.rows) sink.consume(s, tile);
+      // Float32 products need whole warpgroups.
+      if ((kTensorCores && kSame<T, float>) || warp_row() < task.rows) sink.consume(s, tile);
     }
     if constexpr (Drain::kIsMoment) source.begin_moment(s, tile);
     take_turn(1);

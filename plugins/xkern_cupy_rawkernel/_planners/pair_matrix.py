@@ -8,6 +8,7 @@ __all__ = ["KERNELS", "plan"]
 _POLYNOMIAL = "Profile<double, kPolynomial, false, 3>"
 
 KERNELS = [
+    Kernel("pair_columns.cu", f"pair_columns<{_POLYNOMIAL}, 2, double>"),
     Kernel(
         "pair_tiles.cu",
         f"pair_tiles<Differences<{_POLYNOMIAL}, 16, 0>, Matrix<{_POLYNOMIAL}, 16, float>, 1>",
