@@ -99,7 +99,9 @@ def remember(name: Hashable, call: Call, operands: Operands, like: Array, option
     if seen := library.glance(operands):
         layouts = library.scan(operands)[0]
         if runner := _runners.get((call, options, library, layouts, None)):
-            _keep((name, options, library, seen[0]), (call, runner))
+            # Python calls a bound method in half the time that it takes to call an instance.
+            entry = call, runner.__call__, type(runner) is PointerRunner
+            _keep((name, options, library, seen[0]), entry)
 
 
 def repeat(
@@ -110,22 +112,16 @@ def repeat(
     Checking takes longer than a small kernel does. `like` is one of the operands.
     """
     library = BY_TYPE.get(type(like))
-    if library is None:
-        return None
-    for x in operands:
-        if x is not None and BY_TYPE.get(type(x)) is not library:
-            return None
-    seen = library.glance(operands)
-    if seen is None:
+    if library is None or (seen := library.glance(operands)) is None:
         return None
     layouts, addresses, recorded = seen
     entry = _runners.get((name, options, library, layouts))
     if entry is None:
         return None
-    call, runner = entry
+    call, runner, is_kernel = entry
     if not recorded:
         return runner(operands, addresses, like, None)
-    if type(runner) is not PointerRunner:
+    if not is_kernel:
         return library.run_intercepted(call, operands, options)
     # The kernel starts first, so that a GPU is busy while the host records the call.
     return library.record(call, operands, runner(operands, addresses, like, None), options)
@@ -151,20 +147,38 @@ def pull_directly(
     key = (call, needed, options, library, seen[0])
     entry = _runners.get(key)
     if entry is None:
-        entry = ()
-        if found := rule.single_call(library, call, arrays[:-1], needed, options):
-            fused, places = found
-            pick: Any = operator.itemgetter(*(-1 if at is None else at for at in places))
-            operands = pick(arrays)
-            own = (fused, options, library, library.scan(operands)[0], None)
-            runner = _runners.get(own)
-            entry = pick, runner or _new_runner(own, library, arrays[0], fused, operands, options)
+        entry = _direct_pull(rule, library, call, arrays, needed, options)
         _keep(key, entry)
     if not entry:
         return None
-    pick, runner = entry
-    gradients = runner(pick(arrays), [*pick(seen[1])], arrays[0], None)
-    return [x if need else None for x, need in zip(gradients, needed, strict=True)]
+    pick, runner, unwanted = entry
+    gradients = [*runner(pick(arrays), [*pick(seen[1])], arrays[0], None)]
+    for at in unwanted:
+        gradients[at] = None
+    return gradients
+
+
+def _direct_pull(
+    rule: FusedRule,
+    library: Library,
+    call: Call,
+    arrays: Operands,
+    needed: tuple[bool, ...],
+    options: Options,
+) -> tuple[Any, ...]:
+    """What picks the fused call's operands, its runner and its unwanted results; or nothing.
+
+    `arrays` end with a None, which stands for each operand that the fused call omits.
+    """
+    found = rule.single_call(library, call, arrays[:-1], needed, options)
+    if not found:
+        return ()
+    fused, places = found
+    pick: Any = operator.itemgetter(*(-1 if at is None else at for at in places))
+    operands = pick(arrays)
+    key = (fused, options, library, library.scan(operands)[0], None)
+    runner = _runners.get(key) or _new_runner(key, library, arrays[0], fused, operands, options)
+    return pick, runner.__call__, [at for at, need in enumerate(needed) if not need]
 
 
 def least_budget(call: Call, operands: Operands, options: Options) -> int:

@@ -62,6 +62,7 @@ _VARIABLES = {
     "max_memory": "XKERN_MAX_MEMORY",
     "threads": "XKERN_THREADS",
 }
+_LITERALS = frozenset({type(None), bool, int, float, str})
 _ENCODED_VARIABLES = tuple(x if os.name == "nt" else x.encode() for x in _VARIABLES.values())
 
 
@@ -121,10 +122,20 @@ def resolve(keywords: Mapping[str, Any]) -> Options:
         found = _from_environment(*map(os.environ.get, _VARIABLES.values()))
     if scoped := _scoped.get():
         found = found._replace(**scoped)
-    if keywords:
-        parsed = _parse(keywords)
-        found = found._replace(**{k: v for k, v in parsed.items() if keywords[k] is not None})
-    return found
+    if not keywords:
+        return found
+    # Equal streams may have different owners, and the cache must keep none of them alive.
+    if found.stream is None and _LITERALS.issuperset(map(type, keywords.values())):
+        return _overridden_by_literals(found, **keywords)
+    return _overridden(found, **keywords)
+
+
+def _overridden(found: Options, /, **keywords: Any) -> Options:
+    parsed = _parse(keywords)
+    return found._replace(**{k: v for k, v in parsed.items() if keywords[k] is not None})
+
+
+_overridden_by_literals = functools.lru_cache(maxsize=64, typed=True)(_overridden)
 
 
 def explaining() -> None:

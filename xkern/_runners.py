@@ -55,8 +55,13 @@ class PointerRunner(Runner):
     ) -> Sequence[Array]:
         library = self._library
         if out is None:
-            out = [make(like if at is None else operands[at]) for make, at in self._allocators]
-        addresses.extend(map(library.address, out))
+            out = []
+            for make, at in self._allocators:
+                result = make(like if at is None else operands[at])
+                out.append(result)
+                addresses.append(library.address(result))
+        else:
+            addresses.extend(map(library.address, out))
         start = 0
         if self._on_host:
             if self.scratch_bytes:

@@ -15,10 +15,16 @@ PARTS = ("sums", "state", "epsilon", *STREAMS, "spare")
 
 AXES = 4
 
+SCRATCH, RECORDS, CONSTANTS = -3, -2, -1
+"""The positions of the addresses that precede the call's own: of the threads' scratch, of the
+records of segments, and of the constants."""
+MOST_ADDRESSES = 12
+
 
 class Array(NamedTuple):
     """An array's fields in the record. Strides count elements. `levels` is 0 if it is absent."""
 
+    position: Any
     code: Any
     offset: Any
     step: Any
@@ -28,11 +34,10 @@ class Array(NamedTuple):
     address: Any = None
 
 
-FIELDS = 5 + AXES
+FIELDS = 6 + AXES
 
 Sweep = Parameters(
-    addresses=(int, len(ARRAYS)),
-    scratch=int,
+    addresses=(int, MOST_ADDRESSES),
     arrays=(int, len(ARRAYS) * FIELDS),
     batch=(int, AXES),
     steps=int,
@@ -58,7 +63,12 @@ def array_of(p: Any, index: Any) -> Array:
     """For traced code: the array at `index` of `ARRAYS`, or of that name."""
     index = ARRAYS.index(index) if isinstance(index, str) else index
     fields = p.arrays + index * FIELDS
-    return Array(*(fields[n] for n in range(5)), fields + 5, p.addresses[index])  # type: ignore[call-arg]
+    return Array(*(fields[n] for n in range(6)), fields + 6, address_at(p, fields[0]))  # type: ignore[call-arg]
+
+
+def address_at(p: Any, position: Any) -> Any:
+    """For traced code: one of the call's addresses, or of those that precede them."""
+    return p.addresses[position - SCRATCH]
 
 
 # A tile is described to the steps by a table of int64: for each stream a view, which is its address

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import operator
+import struct
 from collections.abc import Callable, Sequence
 
 import numba
@@ -35,9 +35,11 @@ def _in_turn() -> Callable[[int, bytes, int], None]:
 
 
 class Sweep:
-    """A pass that is ready to run."""
+    """A pass that is ready to run, on as many `addresses` as its call has."""
 
-    def __init__(self, work: Pass, working: str, threads: int, budget: int | None) -> None:
+    def __init__(
+        self, work: Pass, working: str, threads: int, budget: int | None, addresses: int
+    ) -> None:
         tiling, self._threads = tile(work, working, threads, budget)
         work, self._tasks, worker_bytes = tiling.work, tiling.tasks, tiling.worker_bytes(working)
         depth = tiling.buffered or work.steps
@@ -49,14 +51,14 @@ class Sweep:
 
         arrays = {name: work.arrays.get(name) or constant(0) for name in call.ARRAYS}
         fields = [
-            (CODES[x.dtype], x.offset, x.step, x.level, work.levels(name), *x.batch)
+            (x.position, CODES[x.dtype], x.offset, x.step, x.level, work.levels(name), *x.batch)
             for name, x in arrays.items()
         ]
         flags = work.order > 1, work.backward, work.summarised >= 0
-        self._pick = operator.itemgetter(*(x.position for x in arrays.values()))
         self._task = sweeper(working)
-        self._brief = self._threads == 1 and work.values <= _BRIEF_VALUES
-        self._pack = call.Sweep.bind(
+        brief = self._threads == 1 and work.values <= _BRIEF_VALUES
+        self._in_turn = functools.partial(_in_turn(), self._task.address) if brief else None
+        pack = call.Sweep.bind(
             arrays=np.ravel(fields),
             batch=work.batch,
             steps=work.steps,
@@ -76,10 +78,13 @@ class Sweep:
             worker_elements=worker_bytes // ITEMSIZE[working],
             stepper=stepper(Kind(work.semiring, working, *flags, tiling.lanes)).address,
         )
+        # Only the addresses that are in use are packed anew in each call.
+        head = struct.Struct(f"{addresses - call.SCRATCH}q")
+        self._head, self._tail = head.pack, pack(*[0] * call.MOST_ADDRESSES)[head.size :]
 
     def __call__(self, addresses: Sequence[int], scratch: int, records: int) -> None:
-        record = self._pack(*self._pick((*addresses, CONSTANTS_ADDRESS, records)), scratch)
-        if self._brief:
-            _in_turn()(self._task.address, record, self._tasks)
+        record = self._head(scratch, records, CONSTANTS_ADDRESS, *addresses) + self._tail
+        if self._in_turn:
+            self._in_turn(record, self._tasks)
         else:
             run(self._task, record, self._tasks, self._threads)

@@ -15,8 +15,6 @@ from xkern_numba_cpu._scan_steps import MULTIPLYING
 # A semiring's one is followed by its zero, so a stride of 1 between levels reads its identity.
 _CONSTANTS = np.array([1, 0, -math.inf])
 CONSTANTS_ADDRESS = _CONSTANTS.ctypes.data
-_CONSTANT, RECORDS = -2, -1
-"""The positions of two addresses that follow the call's: of the constants, and of the scratch."""
 
 
 def identity(semiring: str) -> tuple[float, float]:
@@ -26,7 +24,8 @@ def identity(semiring: str) -> tuple[float, float]:
 
 def constant(value: float) -> ScanArray:
     """An array that is 1, 0 or -inf everywhere."""
-    return ScanArray(_CONSTANT, "float64", list(_CONSTANTS).index(value), (0,) * call.AXES, 0, 0)
+    offset = list(_CONSTANTS).index(value)
+    return ScanArray(call.CONSTANTS, "float64", offset, (0,) * call.AXES, 0, 0)
 
 
 class Pass(NamedTuple):

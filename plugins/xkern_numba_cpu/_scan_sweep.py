@@ -43,7 +43,7 @@ class _Group:
 
     def __init__(self, p: Any, index: Any, worker: Any, real: Any) -> None:
         self.p, self.real, self.by_lane = p, real, p.by_lane != 0
-        own = pointer(p.scratch, real) + worker * p.worker_elements
+        own = pointer(call.address_at(p, call.SCRATCH), real) + worker * p.worker_elements
         own = select(p.worker_elements == 0, stack(8 * STACK_BYTES // real.bitwidth, real), own)
         self.own = own
         sums, self.state, self.epsilon, self.spare = (

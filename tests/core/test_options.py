@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 import xkern
 from support.backends import installed
-from xkern._options import usable_cores
+from xkern._options import resolve, usable_cores
 from xkern.plugin import Decline
 
 A = np.zeros((2, 3), np.float32)
@@ -147,3 +148,23 @@ def test_the_reference_refuses_a_budget_of_one_byte():
 
 def test_the_arrays_own_device_may_be_named():
     assert chosen(device="cpu") == "numba-cpu"
+
+
+@pytest.mark.parametrize("equal", [True, 1.0])
+def test_an_option_is_checked_although_an_equal_one_has_passed(equal):
+    xkern.exp_matmul(A, threads=1)
+    with pytest.raises(TypeError, match="threads"):
+        xkern.exp_matmul(A, threads=equal)
+
+
+def test_no_options_outlive_their_stream():
+    class Stream:
+        ptr = 7
+
+    stream = Stream()
+    alive = weakref.ref(stream)
+    with xkern.options(stream=stream):
+        assert resolve({"threads": 1}).stream.owner is stream
+    assert resolve({"stream": stream}).stream.owner is stream
+    del stream
+    assert alive() is None

@@ -138,8 +138,7 @@ def test_transposed_blocks_with_and_without_a_tight_budget(case, backward):
 
 def test_a_small_scan_needs_no_scratch():
     x = np.ones((16, 64), np.float32)
-    xkern.linear_scan(x, x, axis=1, backend="numba-cpu")
-    assert next(reversed(_dispatch._runners.values()))[1].scratch_bytes == 0
+    assert xkern.explain(xkern.linear_scan, x, x, axis=1, backend="numba-cpu").scratch_bytes == 0
 
 
 def test_growth_in_the_last_few_steps_follows_the_loop():

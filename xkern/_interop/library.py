@@ -160,8 +160,11 @@ class Library:
     def glance(self, arrays: Sequence[Array | None]) -> tuple[Hashable, list[int], bool] | None:
         """A key and addresses like those of `scan`, and whether a call must go to `record`.
 
-        None if more than that may intercept the call, or if some array has no layout.
+        None if more than that may intercept the call, or if some array has no layout. One of
+        `arrays` is this library's. The others may be any objects, for which the answer is None.
         """
+        if len({type(x) for x in arrays if x is not None}) > 1:
+            return None
         if self.intercepts(arrays):
             return None
         try:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy import empty, ndarray  # Python cannot cache the lookup of `np.empty`.
 
 from xkern._contract import Array, Device
 from xkern._interop.library import Library, numpy_dtype, strided_view
@@ -20,15 +21,15 @@ if TYPE_CHECKING:
 HOST = Device("cpu")
 
 if sys.implementation.name == "cpython":
-    _word_at = ctypes.c_size_t.from_address
-    _HEADER = object.__basicsize__
+    # NumPy's ABI puts the data pointer right after the object header. Reading it there takes
+    # a tenth of the time of `x.ctypes.data`, which shows in tiny calls.
+    _AFTER_HEADERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
+    _WORD_BYTES = ctypes.sizeof(ctypes.c_size_t)
 
     def address_of(x: np.ndarray) -> int:
-        if not isinstance(x, np.ndarray):
+        if not isinstance(x, ndarray):
             raise TypeError(f"expected a NumPy array, got a {type(x).__name__}")
-        # NumPy's ABI puts the data pointer right after the object header. Reading it there takes
-        # a sixth of the time of `x.ctypes.data`, which shows in tiny calls.
-        return _word_at(id(x) + _HEADER).value
+        return _AFTER_HEADERS[id(x) // _WORD_BYTES]
 
 else:
 
@@ -64,8 +65,7 @@ class NumPy(Library):
     def view(self, x: Array) -> View:
         return strided_view(x.shape, x.strides, x.dtype, self.address(x))
 
-    def address(self, x: Array) -> int:
-        return address_of(x)
+    address = staticmethod(address_of)
 
     def scan(self, arrays: Sequence[Array | None]) -> tuple[Hashable, list[int]]:
         key: list[Hashable] = []
@@ -80,6 +80,21 @@ class NumPy(Library):
                 addresses.append(address)
         return tuple(key), addresses
 
+    def glance(self, arrays: Sequence[Array | None]) -> tuple[Hashable, list[int], bool] | None:
+        key: tuple[Hashable, ...] = ()
+        addresses = []
+        for x in arrays:
+            if x is None:
+                key += (None,)
+                addresses.append(0)
+            elif type(x) is ndarray:
+                address = address_of(x)
+                key += x.shape, x.strides, x.dtype, address & 15
+                addresses.append(address)
+            else:
+                return None
+        return key, addresses, False
+
     def is_plain_on_host(self, x: Array) -> bool:
         return True
 
@@ -90,7 +105,11 @@ class NumPy(Library):
         return numpy_dtype(name)
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        return np.empty(shape, dtype)
+        return empty(shape, dtype)
+
+    def allocator(self, view: View, device: Device) -> Callable[[Array], Array] | None:
+        shape, dtype = view.shape, numpy_dtype(view.dtype)
+        return lambda like: empty(shape, dtype)
 
     def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
         return np.full(shape, value, numpy_dtype(dtype))

@@ -31,6 +31,13 @@ _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
+_is_grad_enabled = torch.is_grad_enabled
+# Looking a method up on a tensor adds half to the time of calling it.
+_address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
+_is_zero, _is_neg, _is_conj = torch.Tensor._is_zerotensor, torch.Tensor.is_neg, torch.Tensor.is_conj
+# What the code of `torch.compile` allocates with. They skip the dispatcher and its device guard.
+_empty_on_host = torch._C._dynamo.guards._empty_strided_cpu
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
 
 
 class Torch(Library):
@@ -106,10 +113,23 @@ class Torch(Library):
         return x
 
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array] | None:
-        if device.kind == "cpu" and math.prod(view.shape) * ITEMSIZE[view.dtype] >= 2 * _HUGE_PAGE:
-            return None
+        shape, strides, dtype = tuple(view.shape), tuple(view.strides), getattr(torch, view.dtype)
+        if device.kind == "cpu":
+            if math.prod(shape) * ITEMSIZE[view.dtype] >= 2 * _HUGE_PAGE:
+                return None
+            return lambda like: _empty_on_host(shape, strides, dtype)
         # It takes no keywords, and parsing those is a third of the time of `torch.empty`.
-        return operator.methodcaller("new_empty_strided", view.shape, view.strides)
+        anywhere = operator.methodcaller("new_empty_strided", shape, strides)
+        if device.kind != "cuda":
+            return anywhere
+        current_device, ordinal = torch._C._cuda_getDevice, device.ordinal
+
+        def on_gpu(like: Array) -> Array:
+            if current_device() == ordinal:
+                return _empty_on_current_gpu(shape, strides, dtype)
+            return anywhere(like)
+
+        return on_gpu
 
     def number(self, value: float, like: Array) -> Array:
         return like.new_full((), value)
@@ -177,17 +197,17 @@ class Torch(Library):
             return None
         key: list[Hashable] = []
         addresses = []
-        recording, recorded = torch.is_grad_enabled(), False
+        recording, recorded = _is_grad_enabled(), False
         try:
             for x in arrays:
                 if x is None:
                     key.append(None)
                     addresses.append(0)
                     continue
-                if type(x) not in _PLAIN or x.is_meta or x._is_zerotensor():
+                if type(x) not in _PLAIN or x.is_meta or _is_zero(x):
                     return None
-                address, lazy = x.data_ptr(), x.is_neg() or x.is_conj()
-                key += x.shape, x.stride(), x.dtype, x.device, address & 15, lazy
+                address, lazy = _address(x), _is_neg(x) or _is_conj(x)
+                key += x.shape, _strides(x), x.dtype, x.device, address & 15, lazy
                 addresses.append(address)
                 if recording and x.requires_grad:
                     recording, recorded = False, True

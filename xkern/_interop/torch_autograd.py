@@ -114,13 +114,19 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
         gradients := pull_directly(rule, LIBRARY, call, saved + cotangents, needed, options)
     ):
         return None, None, *gradients
+    return None, None, *_pull_by_rule(call, saved, cotangents, needed, options)
+
+
+def _pull_by_rule(
+    call: Call, saved: Operands, cotangents: Operands, needed: Sequence[bool], options: Options
+) -> Operands:
     operands, results = _split(call, saved)
 
     def pull(seeds: Operands) -> Operands:
         return pull_back(LIBRARY, call, operands, results, seeds, needed, options)
 
     with _without_autocast(results[0]):
-        return None, None, *_over_legacy_batches(pull, _seeds(cotangents))
+        return _over_legacy_batches(pull, _seeds(cotangents))
 
 
 def _over_legacy_batches(pull: Callable[[Operands], Operands], seeds: Operands) -> Operands:
@@ -187,7 +193,8 @@ class _Finished(torch.autograd.Function):
     def forward(
         ctx: Any, described: tuple[Call, Options], results: Sequence[Array], *operands: Array
     ) -> tuple[Array, ...]:
-        _save(ctx, *described, operands, results)
+        call, options = described
+        _save(ctx, call, options, operands, results)
         return tuple(results)
 
     backward = staticmethod(_backward)

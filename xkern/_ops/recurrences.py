@@ -93,14 +93,13 @@ def _linear_scan(
     if gate is None or x is None:
         raise TypeError(f"{'gate' if gate is None else 'x'} is None; expected an array or a number")
     given: _Given = gate, x, initial
-    settings = _settings(axis, reverse, name)
+    key = _settings("linear_scan", axis, reverse, name)
     if type(gate) in _NUMBERS or type(initial) in _NUMBERS:
         given = _numbers_as_arrays(given, x, options)
-    key = ("linear_scan", settings)
     if out is None and (results := repeat(key, given, x, options)):
         return results[0]
     args = gather(_SCAN_NAMES, given, options)
-    call = _scan_call(args.shapes, args.dtype, args.working, *settings)
+    call = _scan_call(args.shapes, args.dtype, args.working, *key[1:])
     states = deliver(args, call, args.arrays, out)
     if out is None and args.arrays is given:
         remember(key, call, given, x, options)
@@ -113,14 +112,13 @@ def _rrnn(
     if u is None:
         raise TypeError("u is None; expected an array of shape (..., 2q)")
     given: _Given = u, initial, epsilon
-    settings = _settings(axis, reverse, name)
+    key = _settings("rrnn", axis, reverse, name)
     if type(initial) in _NUMBERS or type(epsilon) in _NUMBERS:
         given = _numbers_as_arrays(given, u, options)
-    key = ("rrnn", settings)
     if results := repeat(key, given, u, options):
         return results[0], results[1]
     args = gather(_RRNN_NAMES, given, options)
-    call = _rrnn_call(args.shapes, args.dtype, args.working, *settings)
+    call = _rrnn_call(args.shapes, args.dtype, args.working, *key[1:])
     if not args.library.has_namespace and args.arrays[0].shape[-1] > 2 * _FUSED_ORDERS:
         args = gather(_RRNN_NAMES, given, options, arithmetic=True)
     states, last = run(call, args.arrays, args.options)
@@ -139,23 +137,27 @@ def _numbers_as_arrays(given: _Given, like: Any, options: Options) -> _Given:
     library = BY_TYPE.get(type(like))
     if library is None or not library.mutable or options.compute_dtype:
         return given
-    dtype = _working_dtypes(library).get(like.dtype)
-    if dtype is None or (library.intercepts([like]) and not library.only_records([like])):
+    if like.dtype not in _working_dtypes(library) or library.refusal(like):
         return given
+    if library.intercepts([like]) and not library.only_records([like]):
+        return given
+    arrays = []
     for x in given:
         if type(x) in _NUMBERS:
             if not abs(x) < _EXACT_INTEGERS:
                 return given
+            x = library.number(x, like)
         elif x is not None and x is not like:
             alike = BY_TYPE.get(type(x)) is library and library.kind(x) == library.kind(like)
             if not alike:
                 return given
-    return tuple(library.full((), x, dtype, like) if type(x) in _NUMBERS else x for x in given)
+        arrays.append(x)
+    return tuple(arrays)
 
 
 @functools.cache
-def _working_dtypes(library: Library) -> dict[Any, str]:
-    return {library.native_dtype(name): name for name in ("float32", "float64")}
+def _working_dtypes(library: Library) -> frozenset[Any]:
+    return frozenset(map(library.native_dtype, ("float32", "float64")))
 
 
 def _unchanged_state(args: Arguments, call: Call, shape: Shape) -> Array:
@@ -175,17 +177,22 @@ def _unchanged_state(args: Arguments, call: Call, shape: Shape) -> Array:
     )
 
 
-def _settings(axis: Any, reverse: Any, semiring: Any) -> tuple[int | None, bool, str]:
+def _settings(
+    operation: str, axis: Any, reverse: Any, semiring: Any
+) -> tuple[str, int | None, bool, str]:
+    """The arguments, checked and in Python's own types, which is how `repeat` knows a call."""
     if type(axis) is not int and axis is not None:
         if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
             raise TypeError(f"axis is {axis!r}; expected an integer, the position of the time axis")
         axis = int(axis)
-    if not isinstance(reverse, (bool, np.bool_)):
-        raise TypeError(f"reverse is {reverse!r}; expected True or False")
+    if type(reverse) is not bool:
+        if not isinstance(reverse, np.bool_):
+            raise TypeError(f"reverse is {reverse!r}; expected True or False")
+        reverse = bool(reverse)
     if not isinstance(semiring, str) or semiring not in SEMIRINGS:
         error = ValueError if isinstance(semiring, str) else TypeError
         raise error(f"semiring is {semiring!r}; expected one of {', '.join(map(repr, SEMIRINGS))}")
-    return axis, bool(reverse), semiring
+    return operation, axis, reverse, semiring
 
 
 @cached_by_shape

@@ -15,8 +15,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from xkern.plugin import Decline, Plan, ScanArray, ScanProblem, Spec
+from xkern_numba_cpu._scan_call import RECORDS
 from xkern_numba_cpu._scan_launch import Sweep
-from xkern_numba_cpu._scan_pass import RECORDS, Pass, constant, identity
+from xkern_numba_cpu._scan_pass import Pass, constant, identity
 from xkern_numba_cpu._scan_steps import MULTIPLYING
 from xkern_numba_cpu._simd import VECTOR_BYTES
 
@@ -143,7 +144,7 @@ def plan(spec: Spec) -> Plan | Decline:
     whole = Pass.of(problem)
 
     def sweep(work: Pass, working: str, budget: int | None = budget and budget // 2) -> Sweep:
-        return Sweep(work, working, spec.threads, budget)
+        return Sweep(work, working, spec.threads, budget, len(spec.operands) + len(spec.results))
 
     count = min(_MAX_LANES // problem.channels, problem.steps // _LEAST_SEGMENT)
     values, steps = _WORTH_CUTTING[problem.semiring]
