@@ -92,6 +92,7 @@ class ScanProblem:
 
     @classmethod
     def of(cls, spec: Spec) -> ScanProblem:
+        """The problem that `spec` describes."""
         backward, steps = spec.primitive.endswith("_backward"), spec.sizes["t"]
         names = list(_NAMES[spec.primitive])
         if spec.sizes.get("s") == 1:

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from xkern.plugin import UserFunction, emitter
 from xkern_numba_cpu._access import _decode, _encode
 from xkern_numba_cpu._jit import inline
-from xkern_numba_cpu._pool import Task, run
+from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._trace import Value, _writing_to, cast
 
 _HALVES = ("float16", "bfloat16")
@@ -78,13 +78,3 @@ def compiled(work: Task, function: UserFunction, dtypes: Sequence[str]) -> Task:
     with function.compiling(dtypes):
         work.address  # noqa: B018
     return work
-
-
-def run_user(function: UserFunction, work: Task, record: bytes, tasks: int, threads: int) -> None:
-    try:
-        run(work, record, tasks, threads)
-    except RuntimeError:
-        raise RuntimeError(
-            f"{function} raised an exception; to see which, call {function}.py_func on the "
-            "arguments in question"
-        ) from None

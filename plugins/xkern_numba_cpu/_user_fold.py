@@ -4,14 +4,14 @@
 left fold. *Along*, the lanes share one output, deal its elements out, and are joined as a tree.
 Either way the hot loop combines one row with another, which LLVM vectorises. A reorderable fold is
 also cut into segments, whose results a further pass folds. The cuts depend on the shape and the
-budget alone, so the number of threads changes no bit.
+budget alone, so the number of threads changes no bit. Nor does a pause, which comes between rows.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from numba.core import types
@@ -19,8 +19,8 @@ from numba.extending import intrinsic
 
 from xkern.plugin import ITEMSIZE, Plan, Spec, UserFunction, nest
 from xkern_numba_cpu._pool import Parameters, Task, task
-from xkern_numba_cpu._simd import address_of, stack
-from xkern_numba_cpu._trace import traced
+from xkern_numba_cpu._simd import address_of, minimum, pointer, select, stack
+from xkern_numba_cpu._trace import span, traced
 from xkern_numba_cpu._user_code import (
     EMIT,
     as_tuple,
@@ -28,9 +28,9 @@ from xkern_numba_cpu._user_code import (
     compiled,
     locate,
     reader,
-    run_user,
     writer,
 )
+from xkern_numba_cpu._user_pace import clock, next_piece, runner
 
 _RANK = 2
 _ROOM_BYTES = 1 << 14
@@ -41,10 +41,13 @@ _FAR_LANES, _NEAR_LANES, _FAR_BYTES = 8, 128, 256
 # How many elements a lane takes in turn, which bounds the growth of rounding errors.
 _CHAIN = 512
 _TASK_ELEMENTS = 1 << 15
+_FIRST_ROWS = 8
+# A bookmark has the unit, the steps taken in it and how many lanes are filled, and then the lanes.
+_PLACE_WORDS = 3
 
 
 class _Pass(NamedTuple):
-    work: Task
+    launch: Callable[..., None]
     pack: Any
     tasks: int
     source: int | None
@@ -57,9 +60,41 @@ def _room() -> Any:
     return address_of(stack(_ROOM_BYTES, types.uint8))
 
 
+def _bookmark(p: Any, worker: Any) -> Any:
+    return pointer(p.bookmarks, types.int64) + worker * (_PLACE_WORDS + p.lane_words)
+
+
+@traced
+def _mark(p: Any, worker: Any, room: Any, place: Any) -> None:
+    bookmark = _bookmark(p, worker)
+    for at, value in enumerate(place):
+        bookmark[at] = value
+    for at in span(0, p.lane_words):
+        bookmark[_PLACE_WORDS + at] = pointer(room, types.int64)[at]
+
+
+@traced
+def _open(p: Any, index: Any, worker: Any, room: Any) -> Any:
+    """The task's place, which is 0 steps into a unit unless it resumes; and its units' end."""
+    bookmark, resuming = _bookmark(p, worker), index < 0
+    for at in span(0, select(resuming, p.lane_words, 0)):
+        pointer(room, types.int64)[at] = bookmark[_PLACE_WORDS + at]
+    first = select(resuming, ~index, index) * p.grain
+    place = (select(resuming, bookmark[at], fresh) for at, fresh in enumerate((first, 0, 0)))
+    return (*place, minimum(first + p.grain, p.units))
+
+
+@traced
+def _end_of_run(p: Any, k: Any, stop: Any, left: Any, row_steps: Any) -> Any:
+    """A piece ends with a whole row, so each element of a tree keeps its lane."""
+    most = (left + row_steps - 1) & -row_steps
+    return minimum(k + minimum(p.run - k % p.run, most), stop)
+
+
 @functools.cache
 def _parameters(kept_rank: int, folded_rank: int) -> Parameters:
     return Parameters(
+        bookmarks=int,
         addresses=(int, 2),
         kept_nest=(int, 3 * kept_rank),
         folded_nest=(int, 3 * folded_rank),
@@ -67,6 +102,7 @@ def _parameters(kept_rank: int, folded_rank: int) -> Parameters:
         **dict.fromkeys(("length", "run", "segment_length", "segment_stride"), int),
         lane_steps=(int, 2),
         run_strides=(int, 2),
+        lane_words=int,
         started=int,
         initial=(int, 2),
     )
@@ -88,27 +124,36 @@ def _fold_task(
     get, put, write = reader((dtype,), (dtype,), (1,)), writer(dtype), writer(target)
     convert = intrinsic(EMIT.converter(function, (dtype, dtype), dtype))
     unpack = intrinsic(EMIT.unpacker(dtype))
+    row_steps = _TREE_LANES if along else 1
+    first_piece = _FIRST_ROWS * row_steps
 
     @task(_parameters(*ranks))
-    def fold(p: Any, index: int, worker: int) -> None:
+    def fold(p: Any, index: int, worker: int) -> bool:
         start = _room()
         room, steps, strides = (start,), as_tuple(p.lane_steps), as_tuple(p.run_strides)
         kept_nest, folded_nest = as_tuple(p.kept_nest), as_tuple(p.folded_nest)
         initial = unpack(as_tuple(p.initial))
-        for unit in range(index * p.grain, min((index + 1) * p.grain, p.units)):
+        first_unit, done, filled, end_unit = _open(p, index, worker, start)
+        left, piece, began = first_piece, first_piece, clock()
+        for unit in range(first_unit, end_unit):
             rest, block = divmod(unit, p.blocks)
             segment, row = divmod(rest, p.rows)
             first = locate(as_tuple(p.addresses), row * p.width + block * p.lanes, kept_nest)
-            count, filled = min(p.lanes, p.width - block * p.lanes), 0
-            k = segment * p.segment_length
-            stop = min(k + p.segment_length, p.length)
-            if p.started:
+            count, origin = min(p.lanes, p.width - block * p.lanes), segment * p.segment_length
+            k, stop = origin + done, min(origin + p.segment_length, p.length)
+            if p.started and filled == 0:
                 for lane in range(count):
                     put(start, lane, initial)
                 filled = count
             while k < stop:
+                if left <= 0:
+                    left = piece = next_piece(piece, began)
+                    if piece == 0:
+                        _mark(p, worker, start, (unit, k - origin, filled))
+                        return True
                 x, out = locate(first, k, folded_nest)
-                end = min(k + p.run - k % p.run, stop)
+                end = _end_of_run(p, k, stop, left, row_steps)
+                left -= end - k
                 if not along and count == 1 and filled:
                     # A lone lane stays in a register.
                     value = get(room, 0, steps)[0][0]
@@ -143,6 +188,8 @@ def _fold_task(
                 out = first[1] + segment * p.segment_stride
                 for lane in range(count):
                     write(out, lane * steps[1], get(room, lane, steps)[0][0])
+            done = filled = 0
+        return False
 
     return compiled(fold, function, (dtype, dtype))
 
@@ -189,6 +236,7 @@ def plan_fold(spec: Spec, running: bool) -> Plan:
         grain = -(-_TASK_ELEMENTS // (segment_length * min(lanes, width)))
         into, ranks = target if last else dtype, (len(kept), len(folded))
         mode = "running" if running else "along" if tree else "across"
+        lane_words = -(-(_TREE_LANES if tree else min(lanes, width)) * ITEMSIZE[dtype] // 8)
         pack = _parameters(*ranks).bind(
             kept_nest=nest.flattened(written),
             folded_nest=nest.flattened(folded),
@@ -204,22 +252,25 @@ def plan_fold(spec: Spec, running: bool) -> Plan:
             segment_stride=segment_bytes,
             lane_steps=(step, written[-1].strides[1] // ITEMSIZE[into]),
             run_strides=folded[-1].strides,
+            lane_words=lane_words,
             started=last and initial is not None,
             initial=nest.words(initial),
         )
         work = _fold_task(function, source, dtype, into, mode, step == 1, ranks)
         before = passes[-1].target if passes else None
-        passes.append(_Pass(work, pack, -(-units // grain), before, None if last else used))
+        tasks = -(-units // grain)
+        launch = runner(function, work, min(spec.threads, tasks), _PLACE_WORDS + lane_words)
+        passes.append(_Pass(launch, pack, tasks, before, None if last else used))
         if not last:
             used += segments * segment_bytes
             kept, source = nest.resumed(written, kept), dtype
             folded = [nest.Loop(1, (0, 0)), nest.Loop(segments, (segment_bytes, 0))]
 
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        for work, pack, tasks, start, end in passes:
+        for launch, pack, tasks, start, end in passes:
             x = addresses[0] if start is None else scratch + start
             out = addresses[1] if end is None else scratch + end
-            run_user(function, work, pack(x, out), tasks, spec.threads)
+            launch(tasks, pack, x, out)
 
     order = "in any order" if free else "from the left"
     return Plan(run, used, f"{function} {order}, in {len(passes)} passes")

@@ -8,11 +8,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from numba.core import types
 from numba.extending import intrinsic
 
 from xkern.plugin import Plan, Spec, UserFunction, nest
 from xkern_numba_cpu._jit import inline
 from xkern_numba_cpu._pool import Parameters, Task, task
+from xkern_numba_cpu._simd import minimum, pointer, select
+from xkern_numba_cpu._trace import traced
 from xkern_numba_cpu._user_code import (
     EMIT,
     as_tuple,
@@ -20,25 +23,28 @@ from xkern_numba_cpu._user_code import (
     compiled,
     locate,
     reader,
-    run_user,
     writer,
 )
+from xkern_numba_cpu._user_pace import clock, next_piece, runner
 
 RANK = 3
 """Nests are padded to this many loops, so that most shapes share their code."""
 
 _LEAST_ELEMENTS = 1 << 11
+# Of a map's first piece, which fills its vector loop.
+_FIRST_ELEMENTS = 128
 # Two threads that first touch one huge page both clear it, so tasks span several.
 _MOST_ELEMENTS = 1 << 21
 _TASKS_PER_THREAD = 8
-# Ctrl-C is seen only between tasks, and a user's function may take any time. So a long call starts
-# with a sample, and cuts the rest by its time. The cuts change no result.
+# A user's function may take any time. So that threads finish together, a long call starts with a
+# sample, and cuts the rest by its time. The cuts change no result.
 _SAMPLE_ELEMENTS, _LEAST_SAMPLES_PER_TASK, _TASK_SECONDS = 1 << 13, 8, 0.1
 
 
 @functools.cache
 def _parameters(arrays: int, rank: int, details: int) -> Parameters:
     return Parameters(
+        bookmarks=int,
         addresses=(int, arrays),
         scratch=int,
         first=int,
@@ -54,28 +60,45 @@ def _parameters(arrays: int, rank: int, details: int) -> Parameters:
     )
 
 
-def _walker(visit: Any, parameters: Parameters) -> Task:
+@traced
+def _open(p: Any, index: Any, worker: Any) -> Any:
+    """The range of positions that a task has yet to visit."""
+    resuming = index < 0
+    first = p.first + select(resuming, ~index, index) * p.grain
+    marked = pointer(p.bookmarks, types.int64)[worker]
+    return select(resuming, marked, first), minimum(first + p.grain, p.end)
+
+
+def _walker(visit: Any, parameters: Parameters, first_piece: int) -> Task:
     """`visit(addresses, start, stop, inner_nest, details, scratch)` takes part of an inner loop."""
 
     @task(parameters)
-    def walk(p: Any, index: int, worker: int) -> None:
+    def walk(p: Any, index: int, worker: int) -> bool:
         addresses, details = as_tuple(p.addresses), as_tuple(p.details)
         outer_nest, middle_nest = as_tuple(p.outer_nest), as_tuple(p.middle_nest)
         inner_nest, inner = as_tuple(p.inner_nest), p.inner
         scratch = p.scratch + worker * p.scratch_bytes
-        position = p.first + index * p.grain
-        left = min(p.grain, p.end - position)
-        row, start = divmod(position, inner)
-        while left > 0:
-            first = locate(addresses, row, outer_nest)
-            rows = p.middle - row % p.middle
-            for at in range(rows):
-                stop = min(inner, start + left)
-                visit(locate(first, at, middle_nest), start, stop, inner_nest, details, scratch)
-                left, start = left - (stop - start), 0
-                if left == 0:
-                    break
-            row += rows
+        position, end = _open(p, index, worker)
+        piece, began = first_piece, clock()
+        while piece > 0:
+            left = min(piece, end - position)
+            row, start = divmod(position, inner)
+            position += left
+            while left > 0:
+                first = locate(addresses, row, outer_nest)
+                rows = p.middle - row % p.middle
+                for at in range(rows):
+                    stop = min(inner, start + left)
+                    visit(locate(first, at, middle_nest), start, stop, inner_nest, details, scratch)
+                    left, start = left - (stop - start), 0
+                    if left == 0:
+                        break
+                row += rows
+            if position == end:
+                return False
+            piece = next_piece(piece, began)
+        pointer(p.bookmarks, types.int64)[worker] = position
+        return True
 
     return walk
 
@@ -99,9 +122,8 @@ def map_task(
         for at in range(start, stop):
             write(addresses[last], at * step, convert(apply(*read(addresses, at, given)[0])))
 
-    return compiled(
-        _walker(visit, _parameters(len(stored), rank, len(stored))), function, seen[:-1]
-    )
+    work = _walker(visit, _parameters(len(stored), rank, len(stored)), _FIRST_ELEMENTS)
+    return compiled(work, function, seen[:-1])
 
 
 @functools.lru_cache(maxsize=256)
@@ -117,7 +139,7 @@ def gufunc_task(function: UserFunction, rows: tuple[nest.Row, ...], rank: int, w
             apply(*arguments)
             close_rows(addresses, geometry, arguments)
 
-    work = _walker(visit, _parameters(len(rows), rank, words))
+    work = _walker(visit, _parameters(len(rows), rank, words), 1)
     return compiled(work, function, [row.seen for row in rows])
 
 
@@ -150,15 +172,15 @@ def walking_plan(
     sample = -(-_SAMPLE_ELEMENTS // max(elements, 1))
     if grain < _LEAST_SAMPLES_PER_TASK * sample:
         sample = 0
+    launch = runner(function, work, threads, 1)
 
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
         size = grain
         if sample:
             start = time.perf_counter()
-            run_user(function, work, pack(*addresses, scratch, 0, sample, sample), 1, 1)
+            launch(1, pack, *addresses, scratch, 0, sample, sample)
             seconds = max(time.perf_counter() - start, 1e-9)
             size = min(grain, math.ceil(sample * _TASK_SECONDS / seconds))
-        record = pack(*addresses, scratch, sample, total, size)
-        run_user(function, work, record, -((sample - total) // size), threads)
+        launch(-((sample - total) // size), pack, *addresses, scratch, sample, total, size)
 
     return Plan(run, threads * scratch_bytes, f"{function} in {tasks} tasks on {threads} threads")

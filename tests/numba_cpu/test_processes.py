@@ -30,6 +30,16 @@ def check(**options):
 
 def workers():
     return [thread for thread in threading.enumerate() if thread.name.startswith("xkern")]
+
+signalled = []
+
+def interrupt_a_kernel():
+    main, seen = threading.main_thread().ident, 0
+    while seen < 10:
+        time.sleep(0.005)
+        seen += sys._current_frames()[main].f_code.co_filename.endswith("_pool.py")
+    signalled.append(time.process_time())
+    os.kill(os.getpid(), signal.SIGINT)
 """
 
 
@@ -190,24 +200,42 @@ def test_ctrl_c_stops_a_long_call():
 
 
 @linux_only
-def test_ctrl_c_stops_every_kind_of_call():
-    """Each call would take many minutes. The signal comes once it has been seen in its kernels."""
+def test_ctrl_c_stops_a_scan():
+    """Of many sequences, and of one. The signal comes once the call is seen in its kernels."""
     scenario("""
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        main = threading.get_ident()
+        for shape in [(2**14, 2**15), (1, 2**27)]:
+            x, out = np.broadcast_to(np.float32(1), shape), np.zeros(shape, np.float32)
+            xkern.linear_scan(x[:64, :2**13], x[:64, :2**13], axis=1, semiring="log")
+            threading.Thread(target=interrupt_a_kernel, daemon=True).start()
+            try:
+                xkern.linear_scan(x, x, axis=1, semiring="log", out=out, threads=2)
+                sys.exit("the call ran to its end")
+            except KeyboardInterrupt:
+                sample = out.reshape(-1)[:: 2**16]
+                written = np.count_nonzero(sample)
+            check()
+            assert np.count_nonzero(sample) == written < sample.size / 2
+    """)
 
-        def interrupt():
-            seen = 0
-            while seen < 10:
-                time.sleep(0.005)
-                seen += sys._current_frames()[main].f_code.co_filename.endswith("_pool.py")
-            os.kill(os.getpid(), signal.SIGINT)
+
+@linux_only
+def test_ctrl_c_stops_every_kind_of_call():
+    """Each call would take minutes. The signal comes once it has been seen in its kernels."""
+    scenario("""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
         @xkern.vectorize
-        def slow(x):
-            for _ in range(2000):
+        def slow(x, y):
+            for _ in range(20_000):
                 x = np.cos(x)
             return x
+
+        @xkern.guvectorize("()->()")
+        def slower(x, out):
+            for _ in range(10**6):
+                x = np.cos(x)
+            out[0] = x
 
         def ones(*shape):
             return np.broadcast_to(np.float32(1), shape)
@@ -219,15 +247,21 @@ def test_ctrl_c_stops_every_kind_of_call():
             lambda: xkern.sinkhorn(a[:20, :20], eps=0.1, n_iter=2 * 10**9),
             lambda: xkern.sinkhorn(a, c[:, :400], eps=0.1, rho=1.0, n_iter=10**9),
             lambda: add.reduce(ones(2**23, 2**23), axis=1, max_memory="1MiB"),
+            lambda: add.reduce(ones(2**46), max_memory=1),
+            lambda: slow.reduce(ones(2**46)),
+            lambda: slow.reduce(ones(2**46, 8)),
+            lambda: slow.accumulate(ones(len(out)), out=out),
             lambda: xkern.barycenter(a[:20, :20], ones(2, 20), eps=0.1, n_iter=2 * 10**9),
             lambda: dot(ones(2**22, 2**16), ones(2**16)),
-            lambda: slow(ones(len(out)), out=out),
+            lambda: slower(ones(2**15)),
+            lambda: slow(ones(len(out)), ones(1), out=out),
         ]:
-            threading.Thread(target=interrupt, daemon=True).start()
+            threading.Thread(target=interrupt_a_kernel, daemon=True).start()
             try:
                 call()
                 sys.exit("the call ran to its end")
             except KeyboardInterrupt:
+                assert time.process_time() - signalled[-1] < 5 * (1 + len(workers()))
                 check()
         # A cheap function gets tasks of two million elements.
         assert np.count_nonzero(out) < 2**21

@@ -103,6 +103,7 @@ def loops(spec: Spec, role: Role, *, by: int = -1, rank: int = 1) -> list[Loop]:
 
 
 def padded(nest: list[Loop], rank: int) -> list[Loop]:
+    """`nest`, with loops of length 1 in front until it has at least `rank`."""
     return [Loop(1, (0,) * len(nest[0].strides))] * (rank - len(nest)) + nest
 
 
@@ -139,6 +140,7 @@ def in_strips(nest: list[Loop], width: int, plan: Callable[[list[Loop]], Plan]) 
 
 
 def positions(nest: Sequence[Loop]) -> int:
+    """How many positions the loops visit."""
     return math.prod(loop.length for loop in nest)
 
 
@@ -172,6 +174,7 @@ def alignment(layout: Layout, position: int, nest: Sequence[Loop]) -> int:
 
 
 def gufunc_rows(spec: Spec, nest: Sequence[Loop]) -> Rows:
+    """How a gufunc's code gets its arguments at each position of `nest`."""
     params, rows, geometry = spec.params, [], []
     seen, split = (*params["inputs"], *params["outputs"]), len(params["inputs"])
     axes = (*spec.operand_axes, *spec.result_axes)
