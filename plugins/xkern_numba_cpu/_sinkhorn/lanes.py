@@ -15,7 +15,8 @@ from typing import Any, ClassVar
 from numba.core import types
 
 from xkern_numba_cpu._access import row
-from xkern_numba_cpu._math import exp, format_of, log
+from xkern_numba_cpu._math import exp, format_of
+from xkern_numba_cpu._pair_blocks import copy_transposed
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import (
     VECTOR_BYTES,
@@ -27,13 +28,14 @@ from xkern_numba_cpu._simd import (
     load,
     maximum,
     minimum,
+    pinned,
     pointer,
     select,
     splat,
     store,
 )
 from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT, Header
-from xkern_numba_cpu._sinkhorn.panels import RUN, least_sum, raised_exp, store_input
+from xkern_numba_cpu._sinkhorn.panels import RUN, least_sum, log_of_scaling, raised_exp, store_input
 from xkern_numba_cpu._sinkhorn.schedule import FIRST_PATIENCE, WIDEST, is_met, is_near, next_block
 from xkern_numba_cpu._sinkhorn.state import (
     CONVERGED,
@@ -69,6 +71,11 @@ def lanes_bytes(lengths: tuple[int, int]) -> tuple[int, int]:
     return round_up(_HEADER_BYTES + vectors * VECTOR_BYTES, 128), round_up(8 * lengths[1], 128)
 
 
+def _overwrite(target: Any, x: Any) -> None:
+    """LLVM would turn a blend with the old vector into a masked store, which is slow on AMD's."""
+    store(pinned(target), 0, x)
+
+
 class _Group(Header):
     numbers: ClassVar = dict.fromkeys(("first", "count"), INT)
 
@@ -83,7 +90,7 @@ class _Numbers:
         return load(self.start, _NUMBERS.index(name) * lanes(self.start))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        store(self.start, _NUMBERS.index(name) * lanes(self.start), splat(value, self.start))
+        _overwrite(self.start + _NUMBERS.index(name) * lanes(self.start), splat(value, self.start))
 
 
 class Lanes(Machine):
@@ -106,14 +113,28 @@ class Lanes(Machine):
     def vectors(self, count: Any) -> Iterator[Any]:
         return span(0, count * self.size, self.size)
 
-    def problems(self) -> Iterator[tuple[Any, Any]]:
-        """Each lane and its problem. Lanes beyond the batch repeat its last."""
-        for lane in span(0, self.size):
+    def problems(self, first: Any) -> Iterator[tuple[Any, Any]]:
+        """Each lane from that one on, and its problem. Lanes beyond the batch repeat its last."""
+        for lane in span(first, self.size):
             yield lane, minimum(self.group.first + lane, self.p.problems - 1)
+
+    def _live(self) -> Any:
+        return minimum(self.p.problems - self.group.first, self.size)
+
+    def _pitch(self, which: Any) -> Any:
+        return self.p.batch_strides[which] // (self.dtype.bitwidth // 8)
+
+    def _turn_in(self, which: Any, length: Any, is_contiguous: Any, target: Any) -> Any:
+        """Read an operand by whole vectors, if it suits. Returns how many lanes it has filled."""
+        count = select(is_contiguous & (length >= self.size), self._live(), 0)
+        with when(count > 0):
+            source, size = self.operand(which, self.group.first), cast(self.size, INT)
+            copy_transposed(source, self._pitch(which), count, length, target, size)
+        return count
 
     def read(self, which: Any, at: Any, target: Any) -> None:
         step, length = self.p.strides[which], self.p.lengths[at]
-        for lane, problem in self.problems():
+        for lane, problem in self.problems(self._turn_in(which, length, step == 1, target)):
             source = self.operand(which, problem)
             for k in span(0, length):
                 target[k * self.size + lane] = source[k * step]
@@ -151,7 +172,8 @@ class Lanes(Machine):
     def _build(self) -> None:
         p, (n, m), eps, form = self.p, self.lengths, self.eps, format_of(self.dtype)
         code, stride, step = p.code, p.cost_strides[0], p.cost_strides[1]
-        for lane, problem in self.problems():
+        is_plain = (code == p.working_code) & (stride == m) & (step == 1)
+        for lane, problem in self.problems(self._turn_in(COST, n * m, is_plain, self.kernel)):
             address = p.addresses[COST] + problem * p.batch_strides[COST]
             for i in span(0, n):
                 costs = row(address, code, i * stride, step, m, self.spare)
@@ -297,18 +319,18 @@ class Lanes(Machine):
                     x = load(scaling, k)
                     if at == 0:
                         x = select((load(weight, k) == 0) & self.solving, x, load(previous, k))
-                    store(kept, k, select(now, x, load(kept, k)))
+                    _overwrite(kept + k, select(now, x, load(kept, k)))
 
     def _finish(self) -> None:
         """The last update was a plain one of the second side, so the plan has its mass."""
-        p, each, eps = self.p, self.each, self.eps
+        each, eps = self.each, self.eps
         middle, masses, utilities = convert(each.middle, FLOAT), [], []
         offsets = convert(each.least, FLOAT) - middle, middle
         for at, offset in enumerate(offsets):
             weight, kept = self.arrays(at, "weight", "kept")
             mass, total = (Variable(convert(self.zero, FLOAT)) for _ in range(2))
             for k in self.vectors(self.lengths[at]):
-                w, x = convert(load(weight, k), FLOAT), log(load(kept, k))
+                w, x = convert(load(weight, k), FLOAT), log_of_scaling(load(kept, k))
                 store(kept, k, x)
                 mass.value += w
                 total.value = fma(w, x, total.value)
@@ -324,8 +346,23 @@ class Lanes(Machine):
         good = (each.status == _READY) & (abs(value) < math.inf) & (each.last_error < math.inf)
         each.value = select(good, value, 0)
         each.last_error = select(good, each.last_error, LEFT_OVER)
-        for lane in span(0, minimum(p.problems - self.group.first, self.size)):
+        for at in span(0, 2):
+            self._write_potentials(at)
+        for lane in span(0, self._live()):
             self._write(lane, self.group.first + lane)
+
+    def _write_potentials(self, at: Any) -> None:
+        """Those of a problem that is left over are not read."""
+        which, length, (kept,) = POTENTIALS + at, self.p.lengths[at], self.arrays(at, "kept")
+        target, pitch = self.operand(which, self.group.first), self._pitch(which)
+        step, live = self.p.strides[which], self._live()
+        with either((step == 1) & (length >= self.size)) as (by_vectors, by_numbers):
+            with by_vectors:
+                copy_transposed(kept, cast(self.size, INT), length, live, target, pitch)
+            with by_numbers:
+                for k in span(0, length):
+                    for lane in span(0, live):
+                        target[lane * pitch + k * step] = kept[k * self.size + lane]
 
     def _write(self, lane: Any, problem: Any) -> None:
         value, error, count = (
@@ -336,15 +373,6 @@ class Lanes(Machine):
         with either(error == LEFT_OVER, likely=False) as (failed, ready):
             with failed:
                 self.report_left_over()
-            with ready:
-                for at in range(2):
-                    (kept,), target = (
-                        self.arrays(at, "kept"),
-                        self.operand(POTENTIALS + at, problem),
-                    )
-                    step = self.p.strides[POTENTIALS + at]
-                    for k in span(0, self.lengths[at]):
-                        target[k * step] = kept[k * self.size + lane]
-                with when(self.solving):
-                    self.operand(CONVERGED, problem, types.uint8)[0] = error <= self.p.tol
-                    self.operand(COUNT, problem, types.int32)[0] = count
+            with ready, when(self.solving):
+                self.operand(CONVERGED, problem, types.uint8)[0] = error <= self.p.tol
+                self.operand(COUNT, problem, types.int32)[0] = count

@@ -15,7 +15,15 @@ from typing import Any, NamedTuple
 from numba.core import types
 
 from xkern_numba_cpu._access import row
-from xkern_numba_cpu._math import LN2, exp_nonpositive, exp_split, format_of, log, power_of_two
+from xkern_numba_cpu._math import (
+    LN2,
+    exp_nonpositive,
+    exp_split,
+    format_of,
+    log,
+    polynomial,
+    power_of_two,
+)
 from xkern_numba_cpu._simd import (
     address_of,
     any_lane,
@@ -29,6 +37,7 @@ from xkern_numba_cpu._simd import (
     padded,
     reduce_max,
     reduce_sum,
+    reinterpret,
     select,
     splat,
     stack,
@@ -95,6 +104,22 @@ def raised_exp(x: Any, power: Any) -> Any:
     lowest = format_of(x).lowest + 0.5 - power * LN2
     mantissa, n = exp_split(maximum(lowest, x))
     return select(x < lowest, 0, mantissa * power_of_two(n + power))
+
+
+def log_of_scaling(x: Any) -> Any:
+    """A faster `log`, for positive normal numbers below half of the largest."""
+    form = format_of(x)
+    one, field = (k << form.fraction_bits for k in (form.bias, 2 * form.bias + 1))
+    bits, carry = reinterpret(x, form.integer), int((2 - math.sqrt(2)) * 2**form.fraction_bits)
+    exponent = (bits + carry) & field
+    f = reinterpret(bits - exponent + one, x) - 1
+    whole = reinterpret(splat(2.0**form.fraction_bits, x), form.integer)
+    n = reinterpret(exponent >> form.fraction_bits | whole, x) - (
+        2.0**form.fraction_bits + form.bias
+    )
+    s = f / (f + 2)
+    series = polynomial(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
+    return fma(n, form.ln2[0], fma(s, fma(s * s, series, -f), fma(n, form.ln2[1], f)))
 
 
 @outlined

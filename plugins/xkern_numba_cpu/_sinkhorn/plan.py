@@ -124,7 +124,8 @@ class Planner:
         self.stepping, self.is_shared = "steps" in spec.params, self.cost.strides[0] == 0
         self.in_groups = self.is_shared and spec.sizes["g"] > 1
         short, long = sorted(self.lengths)
-        most, least = (8, _LONG) if self.in_groups else (32, 4 * short)
+        in_groups = 8, _LONG if short > 3 else _LONG // 4
+        most, least = in_groups if self.in_groups else (32, 4 * short)
         self.is_skinny = not self.grid and short <= most and long >= least
 
     def runner(self, attempt: Attempt, is_first: bool, work: Work | None = None) -> Any:

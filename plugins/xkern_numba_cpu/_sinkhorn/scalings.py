@@ -43,7 +43,7 @@ from xkern_numba_cpu._simd import (
 )
 from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT, Header
 from xkern_numba_cpu._sinkhorn.operator import Operator
-from xkern_numba_cpu._sinkhorn.panels import least_sum, log_sum_of_line, store_input
+from xkern_numba_cpu._sinkhorn.panels import least_sum, log_of_scaling, log_sum_of_line, store_input
 from xkern_numba_cpu._sinkhorn.schedule import (
     FIRST_PATIENCE,
     WIDEST,
@@ -278,19 +278,21 @@ class Scalings(Machine):
             side.rho = self.number(RHO + at, slot.problem, math.inf)
             side.tau = 1 / (1 + group.eps / side.rho)
             slot.sound &= (p.addresses[RHO + at] == 0) | ((side.rho > 0) & (side.rho < math.inf))
-            given = p.addresses[WEIGHTS + at] != 0
-            with when(given):
-                self.read(WEIGHTS + at, slot.problem, length, weight)
+            last = (length - 1) & -size
+            with either(p.addresses[WEIGHTS + at] != 0) as (given, uniform):
+                with given:
+                    self.read(WEIGHTS + at, slot.problem, length, weight)
+                with uniform:
+                    for k in self.vectors(at):
+                        store(weight, k, splat(1 / cast(length, FLOAT), weight))
+            store(weight, last, select(first_lanes(length - last, weight), load(weight, last), 0))
             mass, signed = Variable(self.wide), Variable(splat(0, weight) == 0)
-            uniform = splat(1 / cast(length, FLOAT), weight)
             for k in self.vectors(at):
-                w = select(given, load(weight, k), uniform)
-                w = select(first_lanes(length - k, weight), w, 0)
+                w = load(weight, k)
                 mass.value += w
                 signed.value &= w >= 0
-                store(weight, k, w)
                 store(scaling, k, splat(1, weight))
-            store(sums, (length - 1) & -size, splat(1, weight))
+            store(sums, last, splat(1, weight))
             side.mass = reduce_sum(mass.value)
             slot.sound &= all_lanes(signed.value) & (side.mass > 0) & (side.mass < math.inf)
 
@@ -308,7 +310,7 @@ class Scalings(Machine):
                 for k in self.vectors(1):
                     store(scaling, k, exp_nonpositive(lift(k) * slope))
         first.offset = group.offset - second.offset
-        for k in self.vectors(1):
+        for k in span(0, select(ratio != 1, p.lengths[1], 0), size):
             store(weight, k, convert(load(weight, k), FLOAT) * ratio)
         at, inflow = 1 - group.side, Variable(splat(0, weight))
         weight, scaling, inputs = self.arrays(slot, at, "weight", "scaling", "input")
@@ -345,7 +347,7 @@ class Scalings(Machine):
                 with first:
                     done.value = self._is_ready(slot, moved)
                     with when(done.value):
-                        self._finish(slot)
+                        self._finish(slot, moved)
                 with second, when(self.solving & ~self.balanced & (slot.plain == 0)):
                     self._translate(slot)
             with when(slot.sound == 0, likely=False):
@@ -458,46 +460,66 @@ class Scalings(Machine):
         live, empty = (select(x, scaling, previous) for x in (at == 1, self.solving | (at == 1)))
         return lambda k: select(load(weight, k) == 0, load(empty, k), load(live, k))
 
-    def _finish(self, slot: _Slot) -> None:
+    def _find_potentials(self, slot: _Slot, at: Any) -> None:
+        """Put them, less the offset, in place of the inputs, and set a constraint's `utility`."""
+        side, eps, utility = self.side(slot, at), self.group.eps, Variable(self.wide)
+        weight, potential = self.arrays(slot, at, "weight", "input")
+        final, lift = self._finals(slot, at), self.operator.lifts(at)
+        first_empty = Variable(self.p.lengths[at])
+        # Two short loops overlap more of their iterations than one long one.
+        for k in self.vectors(at):
+            store(potential, k, log_of_scaling(final(k)))
+        for k in self.vectors(at):
+            w, x = load(weight, k), fma(load(potential, k), eps, lift(k))
+            store(potential, k, x)
+            utility.value = fma(convert(x, FLOAT), w, utility.value)
+            with when(any_lane(w == 0), likely=False):
+                first_empty.value = minimum(first_empty.value, k)
+        side.utility = reduce_sum(utility.value) + side.offset * eps * side.mass
+        side.first_empty = first_empty.value
+
+    def _survey(self, slot: _Slot, at: Any) -> tuple[Any, Any]:
+        """A side's error and the plan's mass. It sets the `utility` of a penalised side."""
+        side, eps, final = self.side(slot, at), self.group.eps, self._finals(slot, at)
+        weight, potential, sums = self.arrays(slot, at, "weight", "input", "sums")
+        gaps, mass, utility = (Variable(self.wide) for _ in range(3))
+        shift, rho = side.offset * eps, side.rho
+        for k in self.vectors(at):
+            w, x = load(weight, k), load(potential, k)
+            marginal, target = w * (final(k) * load(sums, k)), Variable(w)
+            with when(rho < math.inf):
+                each = select(w > 0, utility_of(convert(x, FLOAT) + shift, rho), 0)
+                utility.value = fma(each, w, utility.value)
+                target.value = w * exp(fma(x, -1 / rho, shift / -rho))
+            gaps.value += abs(marginal - select(w > 0, target.value, 0))
+            mass.value += marginal
+        side.utility = select(rho < math.inf, reduce_sum(utility.value), side.utility)
+        return reduce_sum(gaps.value), reduce_sum(mass.value)
+
+    def _finish(self, slot: _Slot, moved: Any) -> None:
+        """A balanced problem's last update was a plain one of the second side. So the plan has its
+        mass, and all of the error is what the first side has `moved` since."""
         p, eps = self.p, self.group.eps
         first, second = self.side(slot, 0), self.side(slot, 1)
-        gaps, mass = Variable(self.wide), Variable(self.wide)
+        gaps, mass = Variable(select(self.balanced, moved, 0)), Variable(first.mass)
         for at in span(0, 2):
-            side, utility = self.side(slot, at), Variable(self.wide)
-            weight, logs, sums = self.arrays(slot, at, "weight", "input", "sums")
-            final, lifts = self._finals(slot, at), self.operator.lifts(at)
-            mass.value, first_empty = self.wide, Variable(p.lengths[at])
-            offset, rho = side.offset, side.rho
-            # Two short loops overlap more of their iterations than one long one.
-            for k in self.vectors(at):
-                store(logs, k, log(final(k)))
-            for k in self.vectors(at):
-                w, x, lift = load(weight, k), load(logs, k), lifts(k)
-                marginal, target = w * (final(k) * load(sums, k)), Variable(w)
-                with when(any_lane(w == 0)):
-                    first_empty.value = minimum(first_empty.value, k)
-                each = Variable(fma(convert(x, FLOAT) + offset, eps, lift))
-                with when(rho < math.inf):
-                    each.value = select(w > 0, utility_of(each.value, rho), 0)
-                    target.value = w * exp(
-                        fma(x, -eps / rho, fma(lift, -1 / rho, offset * -eps / rho))
-                    )
-                utility.value = fma(each.value, w, utility.value)
-                gaps.value += abs(marginal - select(w > 0, target.value, 0))
-                mass.value += marginal
-            side.utility, side.first_empty = reduce_sum(utility.value), first_empty.value
-        excess = reduce_sum(mass.value) - first.mass * second.mass
-        value = first.utility + second.utility - eps * excess
-        error = 2 * reduce_sum(gaps.value) / (first.mass + second.mass)
+            self._find_potentials(slot, at)
+            with when(~self.balanced):
+                gap, mass.value = self._survey(slot, at)
+                gaps.value += gap
+        value = first.utility + second.utility - eps * (mass.value - first.mass * second.mass)
+        error = 2 * gaps.value / (first.mass + second.mass)
         centring = (second.utility - first.utility) / (2 * first.mass)
         centring = select(self.solving & self.balanced, centring, 0)
         for at in span(0, 2):
-            (logs,), lifts = self.arrays(slot, at, "input"), self.operator.lifts(at)
+            (potential,) = self.arrays(slot, at, "input")
             shift = self.side(slot, at).offset * eps + select(at == 0, centring, -centring)
+            head = cast(shift, self.dtype)
+            tail = cast(shift - cast(head, FLOAT), self.dtype)
             for k in self.vectors(at):
-                store(logs, k, fma(convert(load(logs, k), FLOAT), eps, shift) + lifts(k))
+                store(potential, k, load(potential, k) + tail + head)
             self._redo_empty(slot, at, select(at == 0, centring, -centring))
-            self.write(POTENTIALS + at, slot.problem, p.lengths[at], logs)
+            self.write(POTENTIALS + at, slot.problem, p.lengths[at], potential)
         self.set_number(VALUE, slot.problem, value)
         self.set_number(ERROR, slot.problem, error)
         slot.sound = (abs(self.number(VALUE, slot.problem)) < math.inf) & (error < math.inf)
