@@ -34,10 +34,18 @@ def mildest(spec: Spec) -> float:
     return float(min(256, spec.params["tol"] / (32 * _PRECISION[spec.working])))
 
 
-def settle(spec: Spec, run: Run, warm: bool) -> int:
-    """The count of iterations after which a plain one has met the tolerance."""
-    goal, most = 0.9 * min(spec.params["tol"], 1.0), min(spec.params["max_iter"], _LONGEST)
-    count, length, closing, omega, rate = 0, 1 if warm else 3, True, 1.0, 0.5
+def first_run(cycles: float) -> int:
+    """Its iterations, given the cycles of a half-step. A look takes as long as a short one."""
+    return 3 if cycles > 90_000 else 4 if cycles > 45_000 else 5
+
+
+def settle(spec: Spec, run: Run, length: int) -> int:
+    """Runs, from one of that length, until a plain iteration meets the tolerance.
+
+    It reports the count of iterations to the core, and returns it.
+    """
+    goal, most = 0.97 * min(spec.params["tol"], 1.0), min(spec.params["max_iter"], _LONGEST)
+    count, closing, omega, rate = 0, True, 1.0, 1.0
     while count + length <= most:
         noted = length - 1 if omega == 1 else length // 2
         earlier, error = run([omega] * (length - 1) + [1.0 if closing else omega], noted)
@@ -45,20 +53,27 @@ def settle(spec: Spec, run: Run, warm: bool) -> int:
             break
         count += length
         if closing and error <= goal:
+            spec.params["may_wait"](count)
             return count
         # A plain iteration among relaxed ones says nothing of their rate.
         missed = closing and omega > 1
-        if not missed and 0 < error < earlier:
-            rate = (error / earlier) ** (1 / (length - noted))
-            omega, rate = _adapted(omega, rate), rate**1.3 if count == length else rate
-        elif not missed:
-            omega, rate = _adapted(omega, 1.0), 1.0
-        left = math.log(goal / max(error, goal)) / math.log(min(max(rate, 1e-3), 0.99))
+        if not missed:
+            rate = (error / earlier) ** (1 / (length - noted)) if error < earlier else 1.0
+            if omega > 1:
+                omega = _adapted(omega, rate)
+            elif _iterations(error, goal, rate) > 3:
+                omega, rate = _adapted(omega, rate), rate**1.3
+        left = _iterations(error, goal, rate)
         length = min(round(3 / (2 - omega)), _LONGEST_RUN)
-        closing = error <= 1.2 * goal if missed else left <= length
-        if closing:
-            length = 1 if missed else max(math.ceil(left), 1)
+        if closing := (left <= 2 if missed else left <= length):
+            length = left
     raise Abandoned
+
+
+def _iterations(error: float, goal: float, rate: float) -> int:
+    """How many more it should take."""
+    count = math.log(goal / max(error, goal)) / math.log(min(max(rate, 1e-3), 0.99))
+    return max(math.ceil(count), 1)
 
 
 def _adapted(omega: float, rate: float) -> float:

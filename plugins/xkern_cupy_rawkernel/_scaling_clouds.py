@@ -34,8 +34,7 @@ class TileSums(ArraySums):
     def __init__(self, gpu: Gpu, spec: Spec) -> None:
         super().__init__(gpu, spec, clouds.tile_layout(spec, spec.sizes["g"]))
         self.scratch_bytes = clouds.tile_bytes(spec, self.groups)
-        # Its share of forming the tile, in a solve of some ten products.
-        self.cycles += self.scratch_bytes * (spec.sizes["k"] + 16) / 800 / gpu.multiprocessors
+        self.cycles += clouds.forming_cycles(spec)
 
     def address(self, at: Places) -> int:
         return at.scratch

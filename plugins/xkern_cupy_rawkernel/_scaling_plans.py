@@ -43,12 +43,17 @@ def attempt(spec: Spec, rival: float) -> Plan | None:
     gpu = gpu_for(spec.device)
     if (sums := _sums(gpu, spec)) is None:
         return None
-    points = sums.groups * sums.images * sum(sums.sizes) / 2
     # Annealing takes nearly twice the iterations, but its plan never waits.
-    if sums.cycles + _UPDATE + points * _POINT / gpu.multiprocessors > 1.2 * rival:
+    if _cycles(sums) > 1.5 * rival:
         return None
     plan = barycenter_plan(sums) if barycenter else solve_plan(sums)
     return None if isinstance(plan, Decline) else plan
+
+
+def _cycles(sums: Sums) -> float:
+    """Those of a half-step."""
+    points = sums.groups * sums.images * sum(sums.sizes) / 2
+    return sums.cycles + _UPDATE + points * _POINT / sums.gpu.multiprocessors
 
 
 def _sums(gpu: Gpu, spec: Spec) -> Sums | None:
@@ -99,6 +104,7 @@ def solve_plan(sums: Sums) -> Plan | Decline:
     sinkhorn, survey = _Sinkhorn(state), sums.bind_survey(_attempt.mildest(spec))
     symmetric = bool(spec.params.get("symmetric")) and sums.sizes[0] == sums.sizes[1]
     warm, shift = symmetric or spec.operands[-4] is not None, None
+    first = 1 if warm else _attempt.first_run(_cycles(sums))
     if any(spec.operands[-2:]):
         shift = state.bind("scalings_shift", POINTERS + 1, sinkhorn.layouts, state.struct)
 
@@ -120,7 +126,7 @@ def solve_plan(sums: Sums) -> Plan | Decline:
             measured = True
             return call.errors(omegas[-1] == 1)
 
-        sinkhorn.deliver(stream, *pointers, scratch, _attempt.settle(spec, run, warm))
+        sinkhorn.deliver(stream, *pointers, scratch, _attempt.settle(spec, run, first))
 
     return Plan(solve, state.scratch_bytes, f"a first attempt, with {sums.description}")
 
@@ -134,7 +140,7 @@ def barycenter_plan(sums: Sums) -> Plan | Decline:
     start = state.bind("barycenter_start", 3, layouts, state.struct, sums.power)
     grid = sums.groups * state.sides[1].chunks
     project = state.bind("barycenter_update", 3, layouts, state.struct, grid=grid)
-    update = state.bind_update(0)
+    update, first = state.bind_update(0), _attempt.first_run(_cycles(sums))
     deliver = state.bind("barycenter_deliver", 8, layouts, stopping, state.struct)
 
     def solve(addresses: Sequence[int], scratch: int, stream: int) -> None:
@@ -152,7 +158,7 @@ def barycenter_plan(sums: Sums) -> Plan | Decline:
             call.iterate(rows, columns, omegas, noted)
             return call.errors(omegas[-1] == 1)
 
-        deliver(stream, *addresses[inputs:], scratch, _attempt.settle(spec, run, warm=False))
+        deliver(stream, *addresses[inputs:], scratch, _attempt.settle(spec, run, first))
 
     return Plan(solve, state.scratch_bytes, f"a first attempt, with {sums.description}")
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from xkern.plugin import ITEMSIZE, Decline, Layout, Spec
 from xkern_cupy_rawkernel import _tensor_product as tensor
 from xkern_cupy_rawkernel._lattice import axes_of
-from xkern_cupy_rawkernel._patches import THREADS, Operand
+from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 
@@ -18,6 +18,7 @@ _ROWS = 128  # `kProductThreads`.
 _RUN = 32
 """A slice of the depth is a multiple of this."""
 _MOST_SLICES = 512
+_SURVEY_THREADS = 1024
 # For one multiprocessor: the cycles of a launch, the bytes that it reads in a cycle, and the
 # float64 products that its tensor cores add.
 LAUNCH = 7000
@@ -89,7 +90,7 @@ class Sums(abc.ABC):
         structs = (Operand(x).struct() for x in arrays)
         survey = kind, self.groups, *self.sizes, features, *structs, typical, limit
         kernel = survey_kernel(self.spec.working)
-        return self.gpu.bind(kernel, grid=1, block=THREADS, pointers=4, constants=(survey,))
+        return self.gpu.bind(kernel, grid=1, block=_SURVEY_THREADS, pointers=4, constants=(survey,))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -145,8 +145,8 @@ class Call(NamedTuple):
         read = np.frombuffer(state.gpu.read(self.survey, size, self.at.stream))
         if not read[0] <= 0.5:
             raise Abandoned
-        with np.errstate(all="ignore"):
-            errors = read[1:].reshape(3, state.groups, state.chunks).sum(2)
-            errors[ROW_ERROR] += plain * errors[COLUMN_ERROR]
-            earlier, present = errors[:COLUMN_ERROR].max(1).tolist()
+        errors = np.add.reduce(read[1:].reshape(3, state.groups, state.chunks), 2)
+        if plain:
+            errors[ROW_ERROR] += errors[COLUMN_ERROR]
+        earlier, present, _ = np.maximum.reduce(errors, 1).tolist()
         return earlier, present

@@ -96,12 +96,18 @@ def as_array(spec: Spec, count: int) -> Spec:
     )
 
 
+def forming_cycles(spec: Spec) -> float:
+    """A half-step's share of forming the costs, in a solve of some ten."""
+    work = tile_bytes(spec, spec.sizes["g"]) * (spec.sizes["k"] + 16) / 800
+    return work / gpu_for(spec.device).multiprocessors
+
+
 def array_cycles(cycles: Callable[[Spec], float], spec: Spec) -> float:
     """Those of a half-step in `on_cloud`'s plan, given those of its planner's."""
     if not keeps_costs(spec):
         return math.inf
     size = _problems_to_a_tile(spec)
-    return ceil_div(spec.sizes["g"], size) * cycles(as_array(spec, size))
+    return ceil_div(spec.sizes["g"], size) * cycles(as_array(spec, size)) + forming_cycles(spec)
 
 
 def on_cloud(planner: Callable[[Spec], Plan | Decline], spec: Spec) -> Plan | Decline:

@@ -11,6 +11,7 @@ import xkern
 from support.cupy_ways import MACHINES, forced
 from support.targets import require
 from support.transport import grid_cost
+from xkern._transport import waiting
 from xkern.plugin import Abandoned
 from xkern.testing import Target
 from xkern.testing._drawing import laid_out
@@ -82,9 +83,10 @@ def clouds(metric, batch, n, m, features, eps, rho=BALANCED, dtype="float32"):
 def test_an_array_is_solved(machine, regime, layout):
     problems = make_transports(np.random.default_rng(0), *regime)
     with attempting(machine, "sinkhorn_solve", ArraySums) as target:
-        results = run_primitive(target, problems, layout=layout, may_wait=True)
+        results = run_primitive(target, problems, layout=layout, may_wait=waiting.may_wait)
+        assert (results[5] == waiting.take_report()).all()
         problems.verify_solved(results, 1e-3)
-        again = run_primitive(target, problems, start=results[:2], may_wait=True)
+        again = run_primitive(target, problems, start=results[:2], may_wait=waiting.may_wait)
     problems.verify_solved(again, 1e-3)
     assert (again[5] == 1).all()
 
@@ -108,7 +110,7 @@ def spoil(problems, fault):
 def test_what_is_out_of_range_is_given_up(machine, fault):
     problems = spoil(make_transports(np.random.default_rng(0), (1, 9, 12), 0.125), fault)
     with attempting(machine, "sinkhorn_solve", ArraySums) as target, pytest.raises(Abandoned):
-        run_primitive(target, problems, may_wait=True)
+        run_primitive(target, problems, may_wait=waiting.may_wait)
 
 
 def test_a_call_that_is_given_up_is_annealed(machine):
@@ -125,7 +127,7 @@ def test_a_call_that_is_given_up_is_annealed(machine):
             t = xkern.sinkhorn(*arrays, eps=eps, backend=target.backend)
             results = [target.numpy(x) for x in (t.f, t.g, t.value, t.error, t.converged)]
             problems.verify_solved(results, 1e-3)
-            assert (t.n_iter <= 10) == (eps > 0.1)
+            assert 0 < t.n_iter <= 10 if eps > 0.1 else t.n_iter > 30
 
 
 @pytest.mark.parametrize("shape", [(7,), (5, 1, 34), (3, 4, 5)])

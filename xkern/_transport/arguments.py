@@ -18,6 +18,7 @@ from xkern._dispatch import run
 from xkern._explain import Explained
 from xkern._options import Options
 from xkern._registry import REFERENCE
+from xkern._transport import waiting
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost, Geometry
 from xkern._transport.dense import ArrayCost
@@ -208,11 +209,16 @@ def run_solver(
     learn: Callable[[Inputs, Call, Sequence[Array | None]], None] | None = None,
     may_wait: bool = False,
 ) -> Sequence[Array]:
-    """The primitive's results for that batch. The last ones have the types `flags`."""
+    """The primitive's results for that batch. The last ones have the types `flags`.
+
+    Afterwards `waiting.take_report` is about this call.
+    """
+    waiting.take_report()
     if may_wait:
         with contextlib.suppress(Abandoned):
-            hinted = {**params, "may_wait": True}
+            hinted = {**params, "may_wait": waiting.may_wait}
             return run_solver(inputs, primitive, operands, batch, flags, hinted, learn)
+        waiting.take_report()
         # What is learnt would keep milder problems of these shapes from their attempt.
         learn = None
     context = inputs.context

@@ -28,6 +28,7 @@ from xkern._transport.failures import explain_failure, warn_unconverged
 from xkern._transport.problem import most_rounding
 from xkern._transport.projections import STATE_AXES, Projections, operand_axes
 from xkern._transport.result import register_with_jax
+from xkern._transport.waiting import take_report
 
 
 @dataclass(eq=False)
@@ -94,13 +95,14 @@ def solve(
             params,
             may_wait=inputs.may_wait(stopping),
         )
+        n_iter = steps or take_report() or _review(inputs, error, converged, counts)
         if library.name == "jax":
             register_with_jax(Barycenter)
         return Barycenter(
             inputs.result(found * xp.mean(masses, axis=-2)),
             inputs.result(library.detach(error)),
             inputs.args.restore(converged),
-            _review(inputs, error, converged, counts) if steps is None else steps,
+            n_iter,
         )
 
 

@@ -21,6 +21,7 @@ from xkern._transport.cost import Cost, Geometry
 from xkern._transport.dense import ArrayCost
 from xkern._transport.problem import most_rounding, rounding_bound
 from xkern._transport.result import Setting, Transport
+from xkern._transport.waiting import take_report
 
 _NUMBERS = (int, float)
 _WORKING = ("float32", "float64")
@@ -45,13 +46,16 @@ class Shortcut(NamedTuple):
         scalars = [x and library.number(x, like) for x in (self.eps, *self.rhos)]
         solving = stopping.n_iter is None
         operands = [*self.arrays, *scalars] if solving else [*self.arrays, *scalars, None]
+        take_report()
         if not (results := repeat(self.name, operands, like, options)):
             return None, None
         f, g, value, error = results[:4]
         working = library.dtype(like)
         tol, floor = stopping.tolerance(working)
         converged, count = None, stopping.n_iter or 0
-        if solving:
+        if solving and (reported := take_report()) is not None:
+            converged, count = results[4], reported
+        elif solving:
             converged, counts = results[4:]
             # CuPy computes on its current device, wherever its arrays are.
             with library.computing(like) if library.name == "cupy" else _ANYWHERE:

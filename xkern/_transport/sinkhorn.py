@@ -27,6 +27,7 @@ from xkern._transport.primitives import primitives
 from xkern._transport.problem import Problem, most_rounding, rounding_bound
 from xkern._transport.result import Setting, Transport, register_with_jax
 from xkern._transport.shortcut import Shortcut, shortcut
+from xkern._transport.waiting import take_report
 
 _RHOS = ("rho_a", "rho_b")
 
@@ -38,6 +39,8 @@ class Outcome(NamedTuple):
     error: Array
     converged: Array | None = None
     n_iter: Array | None = None
+    reported: int | None = None
+    """The count of iterations, if the plan has reported that all is well."""
 
 
 def solve(
@@ -149,7 +152,8 @@ def run_problems(
     params |= stopping.params(context.working) | {"symmetric": symmetric}
     flags, may_wait = ("bool", "int32"), attempt and inputs.may_wait(stopping)
     results = run_solver(inputs, found.solve, operands, batch, flags, params, learn, may_wait)
-    return _vouched(inputs, stopping, Outcome(*results))
+    outcome = Outcome(*results)._replace(reported=take_report())
+    return _vouched(inputs, stopping, outcome) if outcome.reported is None else outcome
 
 
 def _vouched(inputs: Inputs, stopping: Stopping, outcome: Outcome) -> Outcome:
@@ -195,6 +199,9 @@ def review(name: str, inputs: Inputs, outcomes: Sequence[Outcome]) -> Any:
     context, xp = inputs.context, inputs.context.xp
     if math.prod(outcomes[0].value.shape) == 0:
         return 0
+    reported = [outcome.reported for outcome in outcomes if outcome.reported is not None]
+    if len(reported) == len(outcomes):
+        return max(reported)
     count = functools.reduce(xp.maximum, [xp.max(outcome.n_iter) for outcome in outcomes])
     if not context.library.concrete(count):
         return count

@@ -1,12 +1,12 @@
 // Products of exp(-C / eps) with columns of float64 factors, on the float64 tensor cores.
 //
 // The kernel matrix is never stored. Each entry has the working type's digits and float64's range,
-// and none is much less than 2^-1000. An entry that is NaN or too large makes NaN of its row's sums.
-// Reading the cost bounds up to some 32 columns, and the tensor cores bound more.
+// and none is much less than 2^-1000. An entry that is NaN or too large makes NaN of its row's
+// sums. Reading the cost bounds up to some 32 columns, and the tensor cores bound more.
 #include "scalings.cuh"
 
 constexpr int kProductThreads = 128;  // A block has as many rows, and a warp 32.
-constexpr int kStaged = 2048;         // The factors in shared memory.
+constexpr int kStaged = 2048;         // The factors in each of two buffers in shared memory.
 
 // What lies in neighbouring addresses; or that the cost is `step * (row - k)^2`.
 enum Source { kAlongRows, kAlongColumns, kAxis };
@@ -69,8 +69,7 @@ __global__ void __launch_bounds__(kProductThreads, Columns == 8 ? 4 : 3)
   constexpr int kDepth = kStaged / Columns, kQuads = sizeof(W) + sizeof(T) <= 8 ? 2 : 1,
                 kTiles = Columns / 8;
   // The padding spreads neighbouring columns over the banks.
-  __shared__ Vector<double, 2> pairs[Columns][kDepth / 2 + 1];
-  auto staged = [&](int column, int k) -> double& { return pairs[column][k / 2].at[k % 2]; };
+  __shared__ Vector<double, 2> pairs[2][Columns][kDepth / 2 + 1];
 
   const u32 across = (is.columns + Columns - 1) / Columns;
   const u32 down = (is.rows + kProductThreads - 1) / kProductThreads;
@@ -85,24 +84,34 @@ __global__ void __launch_bounds__(kProductThreads, Columns == 8 ? 4 : 3)
   const W scale = -1 / *eps;
   factors += (group * is.columns + left) * is.depth;
 
-  double total[2][kTiles][4] = {};
-  bool sound = true;
-  for (i64 start = first; start < stop; start += kDepth) {
-    const int length = min(stop - start, i64(kDepth));
-    __syncthreads();  // The last factors have been read.
-    // What is left in the other columns reaches only sums that are not stored.
-#pragma unroll 8
+  // What is left in the other columns reaches only sums that are not stored.
+  auto fetch = [&](int buffer, i64 start) {
+#pragma unroll 4
     for (int place = threadIdx.x; place < width * kDepth; place += kProductThreads) {
       const int column = u32(place) / kDepth, k = u32(place) % kDepth;
-      staged(column, k) = k < length ? factors[column * is.depth + start + k] : 0;
+      const double* from = factors + column * is.depth + min(start + k, stop - 1);
+      copy_async<8>(&pairs[buffer][column][k / 2].at[k % 2], from, start + k < stop);
     }
-    __syncthreads();  // These are written.
+    copy_commit();
+  };
+  // Each quad of costs is loaded again as soon as it has been used.
+  Quad<T, From> costs[kQuads];
+  auto load = [&](int q, i64 k) {
+    if (k < stop) costs[q].load(cost, is, group, top, k + 16 * q + 4 * quarter);
+  };
+  fetch(0, first);
+  if (busy) for_each<kQuads, 1>([&](int q, int) { load(q, first); });
+
+  double total[2][kTiles][4] = {};
+  bool sound = true;
+  int buffer = 0;
+  for (i64 start = first; start < stop; start += kDepth, buffer ^= 1) {
+    copy_wait<0>();
+    __syncthreads();  // These factors are whole, and the last have been read.
+    if (start + kDepth < stop) fetch(buffer ^ 1, start + kDepth);
+    const int length = busy ? min(stop - start, i64(kDepth)) : 0;
 #pragma unroll 1
-    for (int k = 0; busy && k < length; k += 16 * kQuads) {
-      Quad<T, From> costs[kQuads];
-      for_each<kQuads, 1>([&](int q, int) {
-        costs[q].load(cost, is, group, top, start + k + 16 * q + 4 * quarter);
-      });
+    for (int k = 0; k < length; k += 16 * kQuads) {
       for_each<kQuads, 2>([&](int q, int half) {
         double entries[2][4];
         for_each<2, 4>([&](int tile, int n) {
@@ -110,8 +119,9 @@ __global__ void __launch_bounds__(kProductThreads, Columns == 8 ? 4 : 3)
           sound &= exponent <= W(kWidestExponent);
           entries[tile][n] = wide_exp(exponent);
         });
+        if (half) load(q, start + k + 16 * kQuads);
         for_each<kTiles, 1>([&](int c, int) {
-          const auto pair = pairs[8 * c + eighth][k / 2 + 8 * q + 2 * quarter + half];
+          const auto pair = pairs[buffer][8 * c + eighth][k / 2 + 8 * q + 2 * quarter + half];
           for_each<2, 1>([&](int tile, int) {
             mma_f64(total[tile][c], entries[tile], pair.at[0], pair.at[1]);
           });

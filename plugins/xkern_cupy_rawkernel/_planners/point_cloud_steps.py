@@ -17,7 +17,8 @@ KERNELS = [costs_kernel("float64")]
 def plan(spec: Spec) -> Plan | Decline:
     if not spec.progress and CloudSums.serves(spec):
         sums = CloudSums(gpu_for(spec.device), spec)
-        if sums.cycles < array_cycles(_cycles, spec):
+        # A tile is read from memory, at about half the rate that its estimate supposes.
+        if sums.cycles < 2 * array_cycles(_cycles, spec):
             return steps_plan(sums)
     return on_cloud(sinkhorn_steps.plan, spec)
 
