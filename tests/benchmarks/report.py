@@ -122,6 +122,7 @@ def plot(path):
         machine["hardware"]: [pair for pair in rows_of(machine) if "ratio" in pair[1]]
         for machine in machines()
     }
+    panels = {title: rows for title, rows in panels.items() if rows}
     height = 1.2 + 0.22 * max(map(len, panels.values()))
     figure = Figure(figsize=(5 * len(panels), height), layout="constrained")
     for axes, (title, rows) in zip(

@@ -345,11 +345,12 @@ def beside_inputs(kind, batch, n, m, dtype):
 
 def true_error(cost, a, b, eps, f, g):
     """The largest in float64. Without `f`, that after its update."""
-    if isinstance(cost, xkern.Grid):
+    # Costs up to 1 are then within the range of plain scalings.
+    if isinstance(cost, xkern.Grid) or eps > 5e-3:
         a, b, g = map(np.float64, (a, b, g))
-        kernel, v = scaling_kernel(cost, eps, a)[0], b * np.exp(g / eps)
-        u = a / kernel(v) if f is None else a * np.exp(np.float64(f) / eps)
-        return (abs(u * kernel(v) - a) + abs(v * kernel(u) - b)).sum(-1).max()
+        (rows, columns), v = scaling_kernel(cost, eps, a), b * np.exp(g / eps)
+        u = a / rows(v) if f is None else a * np.exp(np.float64(f) / eps)
+        return (abs(u * rows(v) - a) + abs(v * columns(u) - b)).sum(-1).max()
     if isinstance(cost, xkern.PointCloud):
         cost = cdist(cost.x, cost.y, "sqeuclidean")
     problems = Transports(cost.reshape(-1, *cost.shape[-2:]), a, b, eps)
@@ -438,6 +439,35 @@ def BESIDE(device):
         ("cloud-huge", "6,000 points each, d = 64", ("cloud", 1, 6000, 64, 1e-2, "float32")),
         ("large", "1 problem of 4,000 × 4,000", ("shared", 1, 4000, 4000, 1e-2, "float32")),
     ]
+    if device == "cuda":
+        cases += [
+            (
+                "batch-8-large",
+                "8 problems of 4,000 × 4,000",
+                ("shared", 8, 4000, 4000, 1e-2, "float32"),
+            ),
+            (
+                "batch-64-large",
+                "64 problems of 2,000 × 2,000",
+                ("shared", 64, 2000, 2000, 1e-2, "float32"),
+            ),
+            (
+                "batch-64-smooth",
+                "64 problems of 2,000 × 2,000",
+                ("shared", 64, 2000, 2000, 1e-1, "float32"),
+            ),
+            (
+                "large-smooth",
+                "1 problem of 4,000 × 4,000",
+                ("shared", 1, 4000, 4000, 1e-1, "float32"),
+            ),
+            (
+                "large-float64",
+                "1 problem of 4,000 × 4,000",
+                ("shared", 1, 4000, 4000, 1e-2, "float64"),
+            ),
+            ("grid-large", "1 pair on a grid of 512 × 512", ("grid", 1, 512, 512, 1e-2, "float32")),
+        ]
     rows = [
         Row(
             f"sinkhorn-{name}",
