@@ -14,9 +14,11 @@ from support import cuda_emulator
 from support.scans import cut_in_segments
 from support.targets import require
 from xkern import _dispatch
+from xkern.plugin import Device
 from xkern.testing import Target, _check_recurrences
 from xkern.testing._scan_problems import Case
 from xkern_cupy_rawkernel._planners import scan_tiles
+from xkern_cupy_rawkernel._runtime import gpu_for
 
 CASES = [
     Case((2, 4099), 1),
@@ -40,6 +42,8 @@ LARGE = [
     Case((20_000, 20), 0, shared=True, seed=2),
     Case((9000, 20), 0, "max-plus", 2, regime="long memory"),
     Case((600, 2000), 1),
+    Case((600, 1200), 1, reverse=True, dtype="float64"),
+    Case((300, 4001), 0, layout="transposed"),
 ]
 
 
@@ -47,9 +51,10 @@ LARGE = [
 def relayed(lanes, parts):
     """Let `parts` blocks take turns, however small the problem. With no parts, none do."""
 
-    def relay(problem, run, tiling, blocks):
+    def relay(problem, tuning, blocks):
+        slack = problem.tiling(scan_tiles.THREADS, tuning.run, blocks, 0).slack
         blocks = min(blocks, parts * -(-problem.channels // lanes))
-        return scan_tiles.in_turns(problem, run, lanes, tiling.slack, blocks) if parts else None
+        return scan_tiles.in_turns(problem, tuning.run, lanes, slack, blocks) if parts else None
 
     _dispatch._runners.clear()
     try:
@@ -57,6 +62,12 @@ def relayed(lanes, parts):
             yield
     finally:
         _dispatch._runners.clear()
+
+
+def many(target, each):
+    """Just over `each` channels for every multiprocessor."""
+    gpu = gpu_for(Device("cuda")) if target.device == "cuda" else cuda_emulator.HOPPER
+    return each * gpu.multiprocessors + 1
 
 
 @pytest.fixture(
@@ -90,19 +101,34 @@ def test_several_segments(target, lanes, slots, backward):
 
 def test_transposed_operands(target):
     for case in TRANSPOSED:
-        dataclasses.replace(case, dtype="float16").verify(target)
+        # These are enough channels for the widest tiles.
+        shape = tuple(n if at == case.axis else many(target, 24) for at, n in enumerate(case.shape))
+        dataclasses.replace(case, shape=shape, dtype="float16").verify(target)
 
 
 def test_aligned_gradients(target):
-    Case((3, 1000), 1, regime="long memory").verify(target, backward=True)
+    for steps in 100, 500, 1000, 2000:
+        Case((many(target, 3), steps), 1, regime="long memory").verify(target, backward=True)
 
 
 def test_blocks_that_take_turns(target):
-    with relayed(32, 3):
+    with relayed(16, 3):
         for case in TRANSPOSED:
             case.verify(target)
         dataclasses.replace(TRANSPOSED[0], shape=(2501, 5)).verify(target)
         Case((700, 3), 0, "log", 2, regime="long memory").verify(target, backward=True)
+
+
+@pytest.mark.cuda_toolchain
+@cuda_emulator.needs_emulator
+@pytest.mark.parametrize(
+    ("shape", "turns"), [((3000, 20), True), ((3000, 64), False), ((1000, 20), False)]
+)
+def test_turns_need_several_blocks_and_many_tiles(shape, turns):
+    x = np.ones(shape, np.float32, order="F")
+    with cuda_emulator.emulating() as backend:
+        text = str(xkern.explain(xkern.linear_scan, x, x, axis=0, backend=backend))
+    assert ("in turns" in text) == turns
 
 
 def test_a_relay_runs_doubtful_sequences_again(target):

@@ -61,11 +61,6 @@ struct Forward : Inputs<Ring, W, Q, K, Packed, How, G, X> {
     this->gates.skip(steps), this->inputs.skip(steps), states.skip(steps);
   }
 
-  DEVICE void prefetch(int steps) const {
-    if (!Packed) this->gates.prefetch(steps);
-    this->inputs.prefetch(steps);
-  }
-
   // Takes a run's steps. A `phase` below Q stops after that level, and writes nothing.
   template <class Threads>
   DEVICE W take(const Run<K>& run, Threads& team, Map (&carry)[Q], int phase) const {
@@ -124,7 +119,7 @@ struct Backward : Inputs<Ring, W, Q, K, Packed, How, G, X> {
   }
 
   DEVICE void prefetch(int steps) const {
-    if (!Packed) this->gates.prefetch(steps);
+    this->gates.prefetch(steps);
     if (kReadsX) this->inputs.prefetch(steps);
     if (this->p.cotangent.present) cotangents.prefetch(steps);
     states.prefetch(steps);

@@ -127,16 +127,8 @@ class Stream {
 
   DEVICE void skip(int steps) { start_ += steps * step(); }
 
-  // Prefetches the run that is `steps` ahead, which must be whole. It is one element of each sector
-  // along time, and neighbouring threads choose different ones, which covers the other direction.
-  DEVICE void prefetch(int steps) const {
-    constexpr int kEach = 32 / sizeof(T) < K ? 32 / sizeof(T) : K;
-    if (!step()) return;
-#pragma unroll
-    for (int k = 0; k < K; k += kEach) {
-      prefetch_sector(start_ + (steps + k + int(threadIdx.x % kEach)) * step());
-    }
-  }
+  // Prefetches the run that is `steps` ahead, which must be one aligned vector.
+  DEVICE void prefetch(int steps) const { prefetch_sector(start_ + steps * step()); }
 
   // Gives zeros for steps that do not exist, and for all unless `wanted`.
   DEVICE Fetched fetch(const Run<K>& run, bool wanted = true) const {

@@ -4,11 +4,10 @@
 #include "scan_relay.cuh"
 #include "scan_streams.cuh"
 
-// `ScanProblem` and `ScanTiling`, with lanes and slots as exponents of two. With `ahead`, a
-// thread prefetches its next run.
+// `ScanProblem` and `ScanTiling`, with lanes and slots as exponents of two.
 struct Problem {
   i64 channels, middle, inner, steps;
-  i64 lane_bits, slot_bits, segments, segment_steps, slack, ahead, phase;
+  i64 lane_bits, slot_bits, segments, segment_steps, slack, phase;
   Array gate, x, states, cotangent, d_gate, d_x, initial, epsilon, start, end, total;
 };
 
@@ -84,8 +83,8 @@ DEVICE void walk(const Addresses& at, const Problem& p) {
     Pass pass(at, p, channel, first);
     double total = 0;
     for (i64 left = length; left > 0; left -= stride, first += stride) {
-      if ((Relayed || Pass::kWalk != kStrided) && p.ahead) {
-        if (active && first + stride >= 0 && first + stride + K <= p.steps) pass.prefetch(stride);
+      if constexpr (kAligned<Pass::kWalk>) {
+        if (active && first + stride < p.steps) pass.prefetch(stride);
       }
       const Run<K> run(first, active ? p.steps : 0, kAligned<Pass::kWalk>);
       total += pass.take(run, team, carry, phase);

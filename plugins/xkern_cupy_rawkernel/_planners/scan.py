@@ -41,12 +41,12 @@ def _fields(array: ScanArray | None) -> tuple[int, ...]:
     return 1, DTYPE_CODE[array.dtype], array.offset, *array.batch, array.step, array.level
 
 
-def _constants(problem: ScanProblem, tiling: ScanTiling, prefetch: bool, phase: int) -> list[Any]:
+def _constants(problem: ScanProblem, tiling: ScanTiling, phase: int) -> list[Any]:
     """`Problem`."""
     sizes = (
         *(problem.channels, *problem.batch[1:], problem.steps),
         *(tiling.lanes.bit_length() - 1, tiling.slots.bit_length() - 1),
-        *(tiling.segments, tiling.segment_steps, tiling.slack, prefetch, phase),
+        *(tiling.segments, tiling.segment_steps, tiling.slack, phase),
     )
     return [(sizes, tuple(_fields(problem.arrays.get(name)) for name in _ARRAYS))]
 
@@ -65,7 +65,7 @@ def _plan_phases(
             grid=grid,
             block=THREADS,
             pointers=len(_ARRAYS) + 1,
-            constants=_constants(problem, tiling, tuning.prefetch, phase),
+            constants=_constants(problem, tiling, phase),
             record=True,
         )
         for phase, grid in tiling.phases(problem.order)
@@ -91,7 +91,7 @@ def _plan_relay(
         grid=tiling.groups * tiling.segments,
         block=THREADS,
         pointers=len(_ARRAYS) + 1,
-        constants=_constants(problem, tiling, tuning.prefetch, problem.order),
+        constants=_constants(problem, tiling, problem.order),
     )
     pick = _picker(problem)
 
@@ -107,14 +107,15 @@ def plan(spec: Spec) -> Plan | Decline:
     problem, working = ScanProblem.of(spec), spec.working
     if problem.order > MAX_ORDER:
         return Decline(f"its registers hold {MAX_ORDER} levels, and the order is {problem.order}")
-    gpu, tuning = gpu_for(spec.device), scan_tiles.tune(problem, spec)
+    gpu, tuning = gpu_for(spec.device), scan_tiles.long_runs(problem, working)
     blocks = tuning.blocks * gpu.multiprocessors
-    tiling = scan_tiles.tile(problem, tuning, blocks, spec.max_memory)
-    if gpu.cooperative and scan_tiles.relay(problem, tuning.run, tiling, blocks):
+    # Asking how many blocks are resident compiles the kernel.
+    if gpu.cooperative and scan_tiles.relay(problem, tuning, blocks):
         resident = gpu.resident_blocks(_relay_kernel(problem, working, tuning), THREADS)
-        relay = scan_tiles.relay(problem, tuning.run, tiling, min(blocks, resident))
+        relay = scan_tiles.relay(problem, tuning, min(blocks, resident))
         if relay and (spec.max_memory is None or relay.scratch_bytes <= spec.max_memory):
-            return _plan_relay(gpu, problem, working, tuning._replace(prefetch=True), relay)
+            return _plan_relay(gpu, problem, working, tuning, relay)
+    tuning, tiling = scan_tiles.choose(problem, spec, gpu.multiprocessors)
     return _plan_phases(gpu, problem, working, tuning, tiling)
 
 
@@ -125,8 +126,8 @@ def _example(semiring: str, order: int, backward: bool, dtype: str) -> tuple[Sca
 
 
 KERNELS = [
-    _relay_kernel(*_example("real", 1, False, "bfloat16"), Tuning(8, 3, "kCrossed")),
+    _relay_kernel(*_example("real", 1, False, "bfloat16"), Tuning(16, 2, "kCrossed")),
     _kernel(*_example("log", 2, True, "float32"), Tuning(4, 2), segmented=True),
-    _kernel(*_example("max-plus", 1, True, "float64"), Tuning(4, 2, "kFalling"), segmented=False),
+    _kernel(*_example("max-plus", 1, True, "float64"), Tuning(2, 3, "kFalling"), segmented=False),
     _CLEAR,
 ]
