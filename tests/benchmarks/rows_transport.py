@@ -350,7 +350,7 @@ def true_error(cost, a, b, eps, f, g):
         a, b, g = map(np.float64, (a, b, g))
         (rows, columns), v = scaling_kernel(cost, eps, a), b * np.exp(g / eps)
         u = a / rows(v) if f is None else a * np.exp(np.float64(f) / eps)
-        return (abs(u * rows(v) - a) + abs(v * columns(u) - b)).sum(-1).max()
+        return (abs(u * rows(v) - a).sum(-1) + abs(v * columns(u) - b).sum(-1)).max()
     if isinstance(cost, xkern.PointCloud):
         cost = cdist(cost.x, cost.y, "sqeuclidean")
     problems = Transports(cost.reshape(-1, *cost.shape[-2:]), a, b, eps)
