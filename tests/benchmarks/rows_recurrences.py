@@ -204,15 +204,44 @@ def beside_verifier(gate, x, axis, semiring, slack):
 
 
 def triton_scan(gate, x, axis):
-    """accelerated-scan on matrices, with the copies that its one layout needs."""
+    """accelerated-scan on matrices, with the copies that its one layout and type need."""
     from accelerated_scan.scalar import scan
 
     def call():
         # Its second axis is that of a launch's grid, which ends at 65,535.
         arrays = (a.expand(x.shape).movedim(axis, 1)[:, None].contiguous() for a in (gate, x))
-        return scan(*arrays)[:, 0].movedim(1, axis)
+        return scan(*(a.float() for a in arrays))[:, 0].movedim(1, axis).to(x.dtype)
 
     return call
+
+
+def jax_associative_scan(gate, x, axis):
+    import jax
+
+    def combine(first, second):
+        return first[0] * second[0], second[0] * first[1] + second[1]
+
+    @jax.jit
+    def scan(gate, x):
+        pairs = jax.numpy.broadcast_to(gate, x.shape), x
+        return jax.lax.associative_scan(combine, pairs, axis=axis)[1]
+
+    with jax.enable_x64():
+        arrays = [jax.dlpack.from_dlpack(a) for a in (gate, x)]
+
+    def call():
+        with jax.enable_x64():
+            return scan(*arrays)
+
+    return call
+
+
+def cupy_filter(gate, x, axis):
+    import cupy
+    from cupyx.scipy.signal import lfilter
+
+    x = cupy.from_dlpack(x)
+    return functools.partial(lfilter, cupy.ones(1), cupy.array([1, -gate]), x, axis)
 
 
 def beside_contest(shape, axis, device, semiring="real", dtype="float32", gate=None):
@@ -230,6 +259,10 @@ def beside_contest(shape, axis, device, semiring="real", dtype="float32", gate=N
     peers = {}
     if device == "cpu":
         peers["Numba loop"] = functools.partial(scan_peers.numba_scan, f, values, axis, semiring)
+    elif dtype == "float64" and semiring == "real":
+        peers["jax.lax.associative_scan"] = functools.partial(jax_associative_scan, gates, x, axis)
+        if isinstance(gate, float):
+            peers["cupyx.scipy.signal.lfilter"] = functools.partial(cupy_filter, gate, x, axis)
     elif semiring == "real":
         peers["accelerated-scan (Triton)"] = functools.partial(triton_scan, gates, x, axis)
     if device == "cpu" and semiring == "real" and isinstance(gate, float):
