@@ -20,7 +20,7 @@ _COLUMNS_THREADS = 256
 _COLUMNS_ROWS = 32
 _EXPANSION_VECTORS = 64
 # Up to so many features, float64 differences cost no more than the profile does.
-_DOUBLE_FEATURES = 16
+_DOUBLE_FEATURES = 8
 _DOUBLE_VECTORS = 128
 # What starting and ending a block costs, in tiles.
 _BLOCK_COST = 2
@@ -60,7 +60,8 @@ class Expansion(NamedTuple):
     """Whether a block keeps all the features of its rows in shared memory."""
     levels: bool
     """Whether the columns' offsets are packed with their norms, as the Gaussian's log form asks."""
-    survey: Kernel | None
+    survey: tuple[Kernel, Kernel] | None
+    """The kernel that samples the clouds, and the one that joins its slices."""
     packs: tuple[Kernel, Kernel]
 
 
@@ -260,6 +261,11 @@ def _preparing(entry: str) -> Kernel:
     return Kernel("pair_prepare.cu", entry, since=80)
 
 
+def _survey(spec: Spec) -> tuple[Kernel, Kernel]:
+    profile, x, y = _profile(spec), _type_of(spec, X), _type_of(spec, Y)
+    return _preparing(f"pair_survey<{profile}, {x}, {y}>"), _preparing(f"pair_verdict<{profile}>")
+
+
 def _shared_beside_source(spec: Spec, sink: _Sink, columns: int, stages: int) -> int:
     """The header, the offsets and the sink. Only lines that are not packed have padding."""
     values = sink.column_lines * (columns if sink.vector_pack else columns + 4)
@@ -308,7 +314,7 @@ def _expansion(spec: Spec, gpu: Gpu, sink: _Sink) -> Method | None:
         sweeps.append(_differences(spec, sink, 64))
 
     x, y = _type_of(spec, X), _type_of(spec, Y)
-    survey = None if dot else _preparing(f"pair_survey<{_profile(spec)}, {x}, {y}>")
+    survey = None if dot else _survey(spec)
     packs = [_preparing(f"pair_pack<{dtype}, {str(dot).lower()}>") for dtype in (x, y)]
     levels = is_log(spec) and not exact
     expansion = Expansion(chunk, chunks * chunk, resident, levels, survey, (packs[0], packs[1]))
@@ -345,7 +351,7 @@ def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Metho
     sweeps = [Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, columns)]
     if _is_exact(spec) and not dot:
         sweeps.append(_differences(spec, sink, 32))
-    survey = None if dot else _preparing(f"pair_survey<{_profile(spec)}, {x}, {y}>")
+    survey = None if dot else _survey(spec)
     packs = [_preparing(f"pair_pack_doubles<{dtype}, {str(dot).lower()}>") for dtype in (x, y)]
     expansion = Expansion(chunk, padded, padded == chunk, False, survey, (packs[0], packs[1]))
     cost = _BLOCK_COST if many_vectors else min(_BLOCK_COST, 64 / padded)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from xkern.plugin import Decline, Plan, Spec
-from xkern_cupy_rawkernel._pair_methods import Method, W, Y, is_log, methods, repays_preparing
-from xkern_cupy_rawkernel._pair_problem import Arrangement, arrange, widths
+from xkern_cupy_rawkernel._pair_methods import Method, W, is_log, methods, repays_preparing
+from xkern_cupy_rawkernel._pair_problem import SURVEY_PAIRS, Arrangement, Problem, arrange, widths
 from xkern_cupy_rawkernel._rounding import ceil_div
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, gpu_for
 
 # `Window` in `pair_problem.cuh`: twelve arrays, the scratch and three indices.
 _WINDOW_FIELDS = 16
 _SURVEY_THREADS = 1024
-_SURVEY_PAIRS = 256
 _PACK_THREADS = 256
 _PACK_POINTS = {"float32": 64, "float64": 16}
 _MERGE_THREADS = 256
@@ -39,23 +40,40 @@ def plan(spec: Spec) -> Plan | Decline:
 def _repair_limit(spec: Spec) -> int:
     """How many of the sampled pairs may need repair before differences are the faster."""
     share = min(1 / 12, spec.sizes["k"] / 700)
-    return int(_SURVEY_PAIRS * (share if spec.working == "float32" else share / 3))
+    return int(SURVEY_PAIRS * (share if spec.working == "float32" else share / 3))
+
+
+def bind_to(
+    gpu: Gpu, problem: Problem, kernel: Kernel, grid: int, block: int, *more: Any, shared: int = 0
+) -> Launch:
+    """A launch of a kernel that takes a `Window`, the problem and `more` constants."""
+    return gpu.bind(
+        kernel,
+        grid=grid,
+        block=block,
+        pointers=_WINDOW_FIELDS,
+        constants=(problem, *more),
+        shared=shared,
+        record=True,
+    )
+
+
+def merges(spec: Spec, gpu: Gpu, problem: Problem) -> Iterator[Launch]:
+    """The launches that join a window's partial sums, for each result that has any."""
+    for result, width in enumerate(widths(spec)):
+        if problem.partials[result].parts >= 0:
+            outputs = problem.window.batches * problem.window.rows * width
+            lanes = 32 if problem.segments >= 32 and outputs < 64 * gpu.multiprocessors else 1
+            entry = f"pair_merge<{CTYPE[spec.working]}, {str(is_log(spec)).lower()}, {lanes}>"
+            grid = ceil_div(outputs * lanes, _MERGE_THREADS)
+            merge = Kernel("pair_merge.cu", entry)
+            yield bind_to(gpu, problem, merge, grid, _MERGE_THREADS, result, width)
 
 
 def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
     problem, expansion = found.problem, method.expansion
     window = problem.window
-
-    def bind(kernel: Kernel, grid: int, block: int, *constants: int, shared: int = 0) -> Launch:
-        return gpu.bind(
-            kernel,
-            grid=grid,
-            block=block,
-            pointers=_WINDOW_FIELDS,
-            constants=(problem, *constants),
-            shared=shared,
-            record=True,
-        )
+    bind = functools.partial(bind_to, gpu, problem)
 
     for_batches: list[Launch] = []
     for_rows: list[Launch] = []
@@ -64,12 +82,20 @@ def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
     preparing_columns = for_batches if window.columns == spec.sizes["j"] else for_columns
     if expansion:
         if expansion.survey:
+            (survey, verdict), slices = expansion.survey, problem.survey.slices
             limit = _repair_limit(spec) if problem.verdicts >= 0 else -1
-            for_batches.append(bind(expansion.survey, window.batches, _SURVEY_THREADS, limit))
-        for cloud, launches in enumerate((for_rows, preparing_columns)):
-            grid = window.batches * problem.packed[cloud].points // _PACK_POINTS[spec.working]
-            constants = cloud, expansion.chunk, int(expansion.levels and cloud == Y)
-            launches.append(bind(expansion.packs[cloud], grid, _PACK_THREADS, *constants))
+            for_batches.append(bind(survey, window.batches * slices, _SURVEY_THREADS, limit))
+            if slices > 1 and limit >= 0:
+                for_batches.append(bind(verdict, window.batches, _SURVEY_THREADS, limit))
+        pack_x, pack_y = expansion.packs
+        x, y = (window.batches * z.points // _PACK_POINTS[spec.working] for z in problem.packed)
+        layout = expansion.chunk, int(expansion.levels)
+        whole = window.rows >= spec.sizes["i"] and window.columns == spec.sizes["j"]
+        if whole and pack_x == pack_y:
+            for_batches.append(bind(pack_x, x + y, _PACK_THREADS, x, *layout))
+        else:
+            for_rows.append(bind(pack_x, x, _PACK_THREADS, x, *layout))
+            preparing_columns.append(bind(pack_y, y, _PACK_THREADS, 0, *layout))
     if method.vector_pack:
         values = window.batches * problem.packed_columns * problem.passes * problem.pass_width
         preparing_columns.append(
@@ -78,14 +104,7 @@ def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
     for sweep in method.sweeps:
         grid = problem.blocks(sweep)
         for_columns.append(bind(sweep.kernel, grid, sweep.threads, shared=sweep.shared))
-    for result, width in enumerate(widths(spec)):
-        if problem.partials[result].parts >= 0:
-            outputs = window.batches * window.rows * width
-            lanes = 32 if problem.segments >= 32 and outputs < 64 * gpu.multiprocessors else 1
-            entry = f"pair_merge<{CTYPE[spec.working]}, {str(is_log(spec)).lower()}, {lanes}>"
-            grid = ceil_div(outputs * lanes, _MERGE_THREADS)
-            merge = Kernel("pair_merge.cu", entry)
-            for_columns.append(bind(merge, grid, _MERGE_THREADS, result, width))
+    for_columns += merges(spec, gpu, problem)
 
     starts = [range(0, size, step) for size, step in zip(problem.sizes, window, strict=False)]
     count = len(spec.operands)

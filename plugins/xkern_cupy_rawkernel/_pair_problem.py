@@ -19,6 +19,9 @@ _DEFAULT_BUDGET = 512 << 20
 _MOST = 2**30
 _WAVES = 8
 _BAND = 4
+SURVEY_PAIRS = 256
+_SURVEY_FEATURES = 32
+_SURVEY_SLICES = 32
 
 
 class Window(NamedTuple):
@@ -48,6 +51,14 @@ class Packed(NamedTuple):
     scales: int = 0
 
 
+class Survey(NamedTuple):
+    """How many blocks survey a problem, the features of each, and the offset of their sums."""
+
+    slices: int = 1
+    features: int = 0
+    sums: int = 0
+
+
 class Problem(NamedTuple):
     """`Problem` in `pair_problem.cuh`, field for field."""
 
@@ -70,6 +81,7 @@ class Problem(NamedTuple):
     verdicts: int
     centres: int
     weights: int
+    survey: Survey
     packed: tuple[Packed, ...]
     packed_columns: int
     """A window's columns, in whole tiles."""
@@ -125,7 +137,14 @@ def _segment_length(method: Method, window: Window, passes: int, slots: int) -> 
     return min((even_share(tiles, most) for most in near), key=time) * sweep.columns
 
 
-def _lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> Arrangement:
+def _survey(padded: int, blocks: int) -> Survey:
+    """At most `blocks` slices. Two would not repay the launch that joins them."""
+    slices = min(ceil_div(padded, _SURVEY_FEATURES), _SURVEY_SLICES, blocks)
+    features = round_up(ceil_div(padded, slices if slices > 2 else 1), _SURVEY_FEATURES)
+    return Survey(ceil_div(padded, features), features)
+
+
+def lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> Arrangement:
     """With `slots`, the number of blocks that run at once, there are segments enough for them."""
     used = 0
 
@@ -156,7 +175,7 @@ def _lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> A
             )
 
     packed = [Packed(), Packed()]
-    verdicts, centres, weights = -1, 0, 0
+    verdicts, centres, weights, survey = -1, 0, 0, Survey()
     if expansion:
         line = ITEMSIZE[spec.working] * window.batches
         # Only split points have a plain copy and a scale.
@@ -167,6 +186,9 @@ def _lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> A
             packed[n] = Packed(points, *(take(line * points * each) for each in values))
         centres, weights = take(line * padded), take(line * padded)
         verdicts = take(4 * window.batches) if len(method.sweeps) > 1 else -1
+        survey = _survey(padded, (slots or 0) // window.batches)
+        if survey.slices > 1 and verdicts >= 0:
+            survey = survey._replace(sums=take(line * survey.slices * 2 * SURVEY_PAIRS))
 
     columns, vectors = round_up(window.columns, TILE_ROWS), 0
     if method.vector_pack:
@@ -189,6 +211,7 @@ def _lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> A
         verdicts=verdicts,
         centres=centres,
         weights=weights,
+        survey=survey,
         packed=tuple(packed),
         packed_columns=columns,
         packed_vectors=vectors,
@@ -227,7 +250,7 @@ def arrange(spec: Spec, method: Method, slots: int) -> Arrangement:
     launchable = []
     while True:
         for choice in (slots, None):
-            found = _lay_out(spec, method, window, choice)
+            found = lay_out(spec, method, window, choice)
             if max(map(found.problem.blocks, method.sweeps)) > _MOST:
                 continue
             if found.scratch_bytes <= budget:
@@ -236,4 +259,4 @@ def arrange(spec: Spec, method: Method, slots: int) -> Arrangement:
         cuts = _smaller(spec, method, window)
         if not cuts:
             return min(launchable, key=lambda arrangement: arrangement.scratch_bytes)
-        window = min(cuts, key=lambda cut: _lay_out(spec, method, cut, None).scratch_bytes)
+        window = min(cuts, key=lambda cut: lay_out(spec, method, cut, None).scratch_bytes)

@@ -45,6 +45,8 @@ MORE_IN_FLOAT64 = [
     ("matmul", Profile("matern52"), (1, 200, 2100, 200, 7), ("normal", "clusters")),
     ("matmul", LINEAR, (1, 200, 2100, 30, 3), ("unscaled", "nan")),
     ("matrix", LINEAR, (2, 301, 703, 300, 1), ("unscaled", "nan")),
+    ("matrix", GAUSSIAN, (1, 130, 259, 2048, 1), ("normal", "far", "nan")),
+    ("matmul", LAPLACIAN, (2, 300, 700, 9, 1), ("normal", "duplicates")),
     ("log", GAUSSIAN, (2, 300, 5000, 64, 1), ("normal", "far", "outlier", "nan")),
 ]
 ONLY_ON_A_GPU = [
@@ -197,6 +199,11 @@ def test_log_sums_follow_offsets_that_leap(target, prepared, monkeypatch, d, til
     dataclasses.replace(problem, operands=[x, y, *rest]).verify(target)
 
 
+def test_unaligned_rows_are_dealt_among_blocks(target):
+    """One whole group of 512 rows and a short one, with each row out of line by another amount."""
+    verify(target, "matrix", GAUSSIAN, (1, 530, 771, 3, 1), ("normal",))
+
+
 def test_windows_under_a_budget(target, prepared):
     verify(target, "matmul", GAUSSIAN, (2, 130, 300, 64, 1), ("clusters",), max_memory=140_000)
     verify(target, "moment", GAUSSIAN, (1, 3, 20_000, 3, 2), ("normal",), max_memory=450)
@@ -227,6 +234,7 @@ def test_the_method_suits_the_card(monkeypatch, gpu, words):
 
 def test_each_problem_of_a_batch_gets_its_own_verdict(target, prepared, monkeypatch):
     monkeypatch.setattr(_pair_plan, "_repair_limit", lambda _: 20)
+    monkeypatch.setattr(_pair_problem, "_survey", lambda *_: _pair_problem.Survey(3, 64))
     rng = np.random.default_rng(0)
     spread, tight = (
         make_problem(rng, "moment", LAPLACIAN, (1, 70, 150, 130, 3), cloud)

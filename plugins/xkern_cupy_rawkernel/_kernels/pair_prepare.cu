@@ -1,9 +1,9 @@
 // Prepares operands for tensor cores, in the layouts that `pair_tensor.cuh` describes.
-// `pair_survey` samples the two clouds, `pair_pack` splits one, and `pair_pack_vectors` splits V.
+// `pair_survey` samples the two clouds, `pair_pack` splits them, and `pair_pack_vectors` splits V.
 // The last two have counterparts for float64, which is only rearranged.
 #include "pair_prepare.cuh"
 
-constexpr int kSurveyThreads = 1024;
+constexpr int kSurveyThreads = 1024, kSurveyPairs = kSurveyThreads / 4;
 constexpr int kPackThreads = 256;
 
 // The nth of a fixed, well-spread sequence of indices below `count`.
@@ -13,25 +13,42 @@ DEVICE i64 sampled(u32 n, i64 count) {
   return count >> 31 ? i64(n >> 1) : i64(u64(n ^ n >> 13) * u64(count) >> 32);
 }
 
-// A block for each problem. Any centre gives right results, so it is the mean of 64 points. If
-// `limit` is not negative, 256 pairs are tried too. When more than `limit` of them would need
-// repair, the verdict leaves the problem to the kernel of differences. Latency bounds it.
+// Four lanes hold parts of a sampled pair's s and of its two squared norms. When more than `limit`
+// pairs would need repair, the verdict leaves the problem to the kernel of differences.
+template <class P, class T>
+DEVICE void give_verdict(const Window& w, const Problem& p, u32 local_batch, T s, T both,
+                         i64 limit) {
+  s = warp_sum<4>(s), both = warp_sum<4>(both);
+  const T trust = kSame<T, float> ? leeway(p.features) : 1;
+  const bool fails = !(both < kGreatestNorm<T> &&
+                       (expansion_holds<P>(s, T(0), both, trust) || surely_vanishes<P>(s, both)));
+  const int failures = __syncthreads_count(fails && threadIdx.x % 4 == 0);
+  if (threadIdx.x == 0) in_scratch<int>(w, p.verdicts)[local_batch] = failures <= limit;
+}
+
+// A block for each slice of a problem's features. Any centre gives right results, so it is the mean
+// of 64 points. If `limit` is not negative, 256 pairs are tried too, whose sums several slices
+// leave to `pair_verdict`. Latency bounds it.
 template <class P, class X, class Y>
 __global__ void __launch_bounds__(kSurveyThreads)
     pair_survey(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 limit) {
   using T = typename P::T;
-  const i64 batch = w.batch + blockIdx.x;
+  const u32 slices = p.survey.slices, local_batch = blockIdx.x / slices;
+  const i64 batch = w.batch + local_batch;
   if (batch >= p.batches) return;
+  const int begin = blockIdx.x % slices * p.survey.features;
+  const int end = min(begin + p.survey.features, p.padded_features);
   const Array x = array_of(w, p, kX, batch), y = array_of(w, p, kY, batch);
-  T* centre = in_scratch<T>(w, p.centres) + blockIdx.x * p.padded_features;
-  T* weight = in_scratch<T>(w, p.weights) + blockIdx.x * p.padded_features;
+  T* centre = in_scratch<T>(w, p.centres) + local_batch * p.padded_features;
+  T* weight = in_scratch<T>(w, p.weights) + local_batch * p.padded_features;
   // Four lanes share a feature, and later a pair.
   const int lane = threadIdx.x % 4, quad = threadIdx.x / 4;
-  for (int first = 0; first < p.padded_features; first += kSurveyThreads / 4) {
+  const int last = min(i64(end), p.features);
+  for (int first = begin; first < end; first += kSurveyPairs) {
     const int k = first + quad;
     double sum = 0;
     int count = 0;
-    if (k < p.features) {
+    if (k < last) {
       T values[16];
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
@@ -44,28 +61,54 @@ __global__ void __launch_bounds__(kSurveyThreads)
       }
     }
     sum = warp_sum<4>(sum), count = warp_sum<4>(count);
-    if (lane == 0 && k < p.padded_features) {
+    if (lane == 0 && k < end) {
       centre[k] = sum / max(count, 1);
-      weight[k] = k < p.features ? weight_of(array_of(w, p, kSigma, batch).get<T>(0, k)) : 0;
+      weight[k] = k < last ? weight_of(array_of(w, p, kSigma, batch).get<T>(0, k)) : 0;
     }
   }
   if (limit < 0) return;
-  __syncthreads();  // The centre is whole.
+  __syncthreads();  // This slice of the centre is whole.
   const i64 i = sampled(64 + 2 * quad, p.rows), j = sampled(65 + 2 * quad, p.columns);
   T s = 0, both = 0;
 #pragma unroll 8
-  for (int k = lane; k < p.features; k += 4) {
+  for (int k = begin + lane; k < last; k += 4) {
     const T a = (element<T, X>(x, i, k) - centre[k]) * weight[k];
     const T b = (element<T, Y>(y, j, k) - centre[k]) * weight[k];
     s = fma(a - b, a - b, s), both = fma(a, a, fma(b, b, both));
   }
-  s = warp_sum<4>(s), both = warp_sum<4>(both);
-  const T trust = kSame<T, float> ? leeway(p.features) : 1;
-  const bool fails = !(both < kGreatestNorm<T> &&
-                       (expansion_holds<P>(s, T(0), both, trust) || surely_vanishes<P>(s, both)));
-  const int failures = __syncthreads_count(fails && lane == 0);
-  if (threadIdx.x == 0) in_scratch<int>(w, p.verdicts)[blockIdx.x] = failures <= limit;
+  if (slices == 1) return give_verdict<P>(w, p, local_batch, s, both, limit);
+  const T sums[2] = {warp_sum<4>(s), warp_sum<4>(both)};
+  T* const to = in_scratch<T>(w, p.survey.sums) + 2 * (i64(blockIdx.x) * kSurveyPairs + quad);
+  if (lane == 0) store_vector(to, sums);
 }
+
+// A block for each problem adds up the slices of its survey. Latency bounds it.
+template <class P>
+__global__ void __launch_bounds__(kSurveyThreads)
+    pair_verdict(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 limit) {
+  using T = typename P::T;
+  if (w.batch + blockIdx.x >= p.batches) return;
+  const int slices = p.survey.slices;
+  const T* from = in_scratch<T>(w, p.survey.sums) +
+                  2 * (i64(blockIdx.x) * slices * kSurveyPairs + threadIdx.x / 4);
+  T s = 0, both = 0;
+#pragma unroll 4
+  for (int slice = threadIdx.x % 4; slice < slices; slice += 4) {
+    T sums[2];
+    load_vector(sums, from + 2 * slice * kSurveyPairs);
+    s += sums[0], both += sums[1];
+  }
+  give_verdict<P>(w, p, blockIdx.x, s, both, limit);
+}
+
+// The first `x_blocks` blocks of a launch pack X, and the others Y.
+struct PackBlock {
+  Slot cloud;
+  u32 block;
+
+  DEVICE PackBlock(u32 x_blocks)
+      : cloud(blockIdx.x < x_blocks ? kX : kY), block(blockIdx.x - (cloud == kX ? 0 : x_blocks)) {}
+};
 
 // Four lanes take a point, 16 features at a time. They write a plain float32 copy for repairs;
 // the centred point in two float16 halves, with a scale of its own; and its squared norm. A point
@@ -79,17 +122,19 @@ __global__ void __launch_bounds__(kSurveyThreads)
 // that overflows, it counts as out of range.
 template <class E, bool Dot>
 __global__ void __launch_bounds__(kPackThreads)
-    pair_pack(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 cloud,
+    pair_pack(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 x_blocks,
               i64 chunk, i64 levels) {
+  const PackBlock own(x_blocks);
+  const Slot cloud = own.cloud;
   const Packed& packed = p.packed[cloud];
-  const u32 place = blockIdx.x * (kPackThreads / 4) + threadIdx.x / 4, lane = threadIdx.x % 4;
+  const u32 place = own.block * (kPackThreads / 4) + threadIdx.x / 4, lane = threadIdx.x % 4;
   const u32 local_batch = place / u32(packed.points);
   const i64 batch = w.batch + local_batch;
   const i64 point = (cloud == kX ? w.row : w.column) + place % u32(packed.points);
   if (batch >= p.batches || (p.verdicts >= 0 && !in_scratch<int>(w, p.verdicts)[local_batch]))
     return;
   const bool exists = point < (cloud == kX ? p.rows : p.columns);
-  const Array points = array_of(w, p, Slot(cloud), batch);
+  const Array points = array_of(w, p, cloud, batch);
   const int features = p.padded_features;
   float* plain = in_scratch<float>(w, packed.plain) + i64(place) * features;
 
@@ -150,7 +195,7 @@ __global__ void __launch_bounds__(kPackThreads)
   squares = warp_sum<4>(squares);
   float norm = Dot ? 0x1p13f * warp_sum<4>(lossy) : float(squares);
   if (Dot && peak == 0) norm = -infinity<float>();
-  if (!Dot && levels) {
+  if (!Dot && levels && cloud == kY) {
     float offset = exists ? 0 : -infinity<float>();
     if (exists && w.arrays[kC]) offset = array_of(w, p, kC, batch).get<float>(point);
     norm = (offset - squares / 2) * kLog2E;
@@ -190,17 +235,18 @@ __global__ void __launch_bounds__(kPackThreads)
 template <class E, bool Dot>
 __global__ void __launch_bounds__(kPackThreads)
     pair_pack_doubles(const __grid_constant__ Window w, const __grid_constant__ Problem p,
-                      i64 cloud, i64 chunk, i64) {
+                      i64 x_blocks, i64 chunk, i64) {
   constexpr int kWarps = kPackThreads / kWarp, kAtOnce = 4;
   __shared__ double squares[16][kWarps];
+  const auto [cloud, block] = PackBlock(x_blocks);
   const Packed& packed = p.packed[cloud];
-  const u32 groups = packed.points / 16, local_batch = blockIdx.x / groups;
-  const i64 batch = w.batch + local_batch, place = i64(blockIdx.x) * 16;
+  const u32 groups = packed.points / 16, local_batch = block / groups;
+  const i64 batch = w.batch + local_batch, place = i64(block) * 16;
   if (batch >= p.batches || (p.verdicts >= 0 && !in_scratch<int>(w, p.verdicts)[local_batch]))
     return;
-  const i64 start = (cloud == kX ? w.row : w.column) + i64(blockIdx.x % groups) * 16;
+  const i64 start = (cloud == kX ? w.row : w.column) + i64(block % groups) * 16;
   const int count = min((cloud == kX ? p.rows : p.columns) - start, i64(16));
-  const Array points = array_of(w, p, Slot(cloud), batch);
+  const Array points = array_of(w, p, cloud, batch);
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, line = lane / 4;
   const int features = p.padded_features;
   // Columns are ordered so that each thread's products belong to four neighbours.

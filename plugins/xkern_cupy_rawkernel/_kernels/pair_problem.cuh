@@ -28,6 +28,11 @@ struct Packed {
   i64 points, factors, plain, norms, scales;
 };
 
+// How the survey cuts the features, and where in scratch its slices leave their sums.
+struct Survey {
+  i64 slices, features, sums;
+};
+
 // The fields are described in `_pair_problem.py`.
 struct Problem {
   Strides strides[kSlots];
@@ -36,6 +41,7 @@ struct Problem {
   i64 segment_length, segments, band, passes, pass_width, passes_add;
   Partials partials[2];
   i64 padded_features, resident, verdicts, centres, weights;
+  Survey survey;
   Packed packed[2];
   i64 packed_columns, packed_vectors;
 };

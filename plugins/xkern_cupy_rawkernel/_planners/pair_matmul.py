@@ -30,6 +30,7 @@ KERNELS = [
     Kernel("pair_prepare.cu", "pair_pack_doubles<double, false>", since=80),
     Kernel("pair_prepare.cu", "pair_pack_double_vectors<double>", since=80),
     Kernel("pair_prepare.cu", f"pair_survey<{_GAUSSIAN}, float, Half>", since=80),
+    Kernel("pair_prepare.cu", f"pair_verdict<{_GAUSSIAN}>", since=80),
     Kernel("pair_prepare.cu", "pair_pack<float, false>", since=80),
     Kernel("pair_prepare.cu", "pair_pack_vectors<float>", since=80),
     Kernel("pair_merge.cu", "pair_merge<float, true, 32>"),
