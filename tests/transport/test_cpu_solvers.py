@@ -112,6 +112,19 @@ def test_a_large_kernel_in_one_copy(n, m, eps):
     verify(cost, dataclasses.replace(problems, cost=cost))
 
 
+@pytest.mark.parametrize("shape", [(2, 40, 50), (17, 6, 7)])
+def test_a_mass_whose_square_underflows(shape):
+    problems = make_transports(np.random.default_rng(0), shape, 0.02)
+    a, b = (x * np.float32(1e-25) for x in (problems.a, problems.b))
+    verify(problems.cost, dataclasses.replace(problems, a=a, b=b))
+
+
+def test_the_error_of_many_equal_points_is_that_of_one():
+    cost, b = np.float32([[0, 1], [1, 0]]), np.float32([0.2, 0.8])
+    few, many = (xkern.sinkhorn(cost.repeat(k, 0), b=b, eps=0.5, n_iter=1) for k in (1, 500_000))
+    close(many.error, few.error, rtol=2e-5)
+
+
 def test_a_group_in_which_some_problems_underflow():
     ends, spread = np.eye(40)[[0, -1]], histograms(np.random.default_rng(0), 2, 40)
     a, b = np.float32([spread, ends, spread[::-1], ends[::-1], spread]).swapaxes(0, 1)
@@ -367,6 +380,15 @@ def test_threads_change_no_bit_in_blocks_or_lanes(shape):
     arrays = problems.cost, problems.a, problems.b
     one, many = (xkern.sinkhorn(*arrays, eps=0.05, threads=threads) for threads in (1, 3))
     np.testing.assert_equal((one.f, one.g), (many.f, many.g))
+
+
+@pytest.mark.parametrize("threads", range(2, 17))
+def test_products_are_shared_only_if_groups_leave_half_of_the_threads_idle(threads):
+    cost, a = np.zeros((512, 512), np.float32), np.ones((64, 512), np.float32)
+    many, one = (
+        str(xkern.explain(xkern.sinkhorn, cost, x, x, eps=1.0, threads=threads)) for x in (a, a[0])
+    )
+    assert "product shared" not in many and "whole problems" not in one
 
 
 def test_lanes_that_pause_for_signals_go_on_where_they_were():

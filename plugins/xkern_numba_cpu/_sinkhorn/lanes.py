@@ -280,7 +280,7 @@ class Lanes(Machine):
                         sound.value &= fine
                         new = select(fine, new, 1)
                         gap = new - old
-                        moved.value = fma(w * total, abs(gap), moved.value)
+                        moved.value = fma(w, total * abs(gap), moved.value)
                         if relaxed:
                             new = fma(new, gap / maximum(new, old) * select(w > 0, gain, 0), new)
                         if at == 0:

@@ -38,7 +38,6 @@ _BATCH_FOR_LANES, _KERNELS_IN_LANES = 16, 64 << 10
 _LONG = 1024
 """The points on a side from which a problem's fixed work is slight beside theirs."""
 # Sizes in entries of one cost.
-_WORTH_SHARING = 1 << 17
 _TOO_LARGE_TO_KEEP_TWICE = 1 << 16
 _TOO_LARGE_FOR_EACH_THREAD = 1 << 20
 _ENTRIES_PER_PART = 1 << 16
@@ -69,10 +68,14 @@ def entries_of(matrices: Sequence[Matrix], grid: bool) -> int:
 
 
 def _parts(spec: Spec, group: int, entries: int, rows: int) -> int:
-    """The pieces of each product, or 0 if threads are better given whole groups."""
-    size, few = entries * ceil_div(rows, 4), ceil_div(spec.sizes["g"], group) < spec.threads
-    large = size >= _WORTH_SHARING if few else entries >= _TOO_LARGE_FOR_EACH_THREAD
-    return min(size // _ENTRIES_PER_PART, max(4 * spec.threads, size >> 24)) if large else 0
+    """The pieces of each product, or 0 if threads are better given whole groups.
+
+    Sharing costs a wait for every product, so it must put twice as many threads to work.
+    """
+    size, groups = entries * ceil_div(rows, 4), ceil_div(spec.sizes["g"], group)
+    parts = min(size // _ENTRIES_PER_PART, max(4 * spec.threads, size >> 24))
+    pays = entries >= _TOO_LARGE_FOR_EACH_THREAD or 2 * groups <= min(parts, spec.threads)
+    return parts if pays else 0
 
 
 def shared_out(

@@ -43,7 +43,13 @@ from xkern_numba_cpu._simd import (
 )
 from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT, Header
 from xkern_numba_cpu._sinkhorn.operator import Operator
-from xkern_numba_cpu._sinkhorn.panels import least_sum, log_of_scaling, log_sum_of_line, store_input
+from xkern_numba_cpu._sinkhorn.panels import (
+    RUN,
+    least_sum,
+    log_of_scaling,
+    log_sum_of_line,
+    store_input,
+)
 from xkern_numba_cpu._sinkhorn.schedule import (
     FIRST_PATIENCE,
     WIDEST,
@@ -393,21 +399,26 @@ class Scalings(Machine):
         """Half an iteration. Returns about how far the marginal was from its target."""
         side, zero, step = self.side(slot, at), splat(0, self.dtype), self.rule(slot, at)
         scaling, previous, inputs = self.arrays(slot, at, "scaling", "previous", "input")
-        sound, moved, inflow = Variable(zero == 0), Variable(zero), Variable(zero)
+        sound, moved, inflow = Variable(zero == 0), Variable(self.wide), Variable(zero)
+        length, size = self.p.lengths[at], lanes(zero)
         # A zero weight's sum matters only at the end, when an array's can be redone.
         excused = select(self.operator.has_matrix, zero, -1)
         wanted, gain, tau = Variable(self.wide), self._gain(slot, at), side.tau
 
         def sweep(penalised: bool, relaxed: bool) -> None:
-            for k in self.vectors(at):
-                w, old, total, fine, plain, extra, new = step(k, penalised, relaxed)
-                sound.value &= fine | (w == excused)
-                moved.value = fma(w * total, abs(plain - old), moved.value)
-                if penalised:
-                    wanted.value += w * total * plain * fma(extra, 1 - 1 / tau, 1)
-                store(previous, k, old)
-                store(scaling, k, new)
-                inflow.value += store_input(inputs, k, w * new)
+            for start in span(0, length, RUN * size):
+                run = Variable(zero)
+                for k in span(start, minimum(start + RUN * size, length), size):
+                    w, old, total, fine, plain, extra, new = step(k, penalised, relaxed)
+                    sound.value &= fine | (w == excused)
+                    # A weight times a sum is of the order of the mass squared, and may underflow.
+                    run.value = fma(w, total * abs(plain - old), run.value)
+                    if penalised:
+                        wanted.value += w * (total * plain) * fma(extra, 1 - 1 / tau, 1)
+                    store(previous, k, old)
+                    store(scaling, k, new)
+                    inflow.value += store_input(inputs, k, w * new)
+                moved.value += run.value
 
         with either(side.rho < math.inf) as (penalised, constrained):
             with penalised:
@@ -418,9 +429,9 @@ class Scalings(Machine):
                     sweep(False, True)
                 with plain:
                     sweep(False, False)
-        side.mean_input = reduce_sum(inflow.value) / cast(self.p.lengths[at], self.dtype)
+        side.mean_input = reduce_sum(inflow.value) / cast(length, self.dtype)
         slot.sound = all_lanes(sound.value)
-        return cast(reduce_sum(moved.value), FLOAT)
+        return reduce_sum(moved.value)
 
     def _is_ready(self, slot: _Slot, moved: Any) -> Any:
         """Whether the scalings before the first side's update are the result. If not, plan on.
