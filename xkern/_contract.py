@@ -108,6 +108,8 @@ class Spec:
     """Whether the caller asked for a progress bar."""
     targets: tuple[Device, ...] = ()
     """The devices to compute on, if not the arrays' own. Only a scheduler gets such a spec."""
+    may_wait: Callable[[int], None] | None = None
+    """Only in an eager transport solve: its plan may wait for the device, and raise `Abandoned`."""
     _origin: Any = field(default=None, compare=False, repr=False)
 
 
@@ -119,7 +121,7 @@ class Plan:
     is omitted) followed by each result's; the address of `scratch_bytes` uninitialised bytes,
     aligned to 256; and the CUDA stream's handle, which is 0 on the host. It is called many times
     and from many threads at once. On a GPU it only enqueues work on `stream`: it does not
-    allocate, waits only if the params have `may_wait`, and leaves the thread's current device as
+    allocate, waits only if the spec has `may_wait`, and leaves the thread's current device as
     it found it. `xkern.explain` shows `description`.
     """
 
@@ -152,7 +154,7 @@ class Decline:
 
 
 class Abandoned(Exception):
-    """A plan's `run` gives up a call with `may_wait` in its params, which is then made without."""
+    """A plan's `run` gives up a call whose spec has `may_wait`, and it is made again without."""
 
 
 Planner: TypeAlias = Callable[[Spec], Plan | ArrayPlan | Decline]

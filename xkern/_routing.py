@@ -227,7 +227,9 @@ class _Search:
         return why_unavailable(backend)
 
     def _spec(self, wiring: Wiring, budget: int | None) -> Spec:
-        primitive = self.call.primitive
+        primitive, params = self.call.primitive, dict(self.call.params)
+        # A plugin may rely on getting just the params that its primitive lists.
+        may_wait = params.pop("may_wait", None)
         return Spec(
             primitive=primitive.name,
             namespace=self.namespace,
@@ -238,13 +240,14 @@ class _Search:
             operand_axes=primitive.operand_axes,
             results=tuple(map(wiring.layout, wiring.results)),
             result_axes=primitive.result_axes,
-            params=self.call.params,
+            params=FrozenMap(params),
             working=self.call.working,
             max_memory=budget,
             threads=self.options.threads or usable_cores(),
             requested=self.options.backend is not None,
             progress=self.options.progress,
             targets=self.targets,
+            may_wait=may_wait,
             _origin=(primitive, self.options),
         )
 

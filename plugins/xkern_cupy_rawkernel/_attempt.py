@@ -24,7 +24,7 @@ index, and after the last."""
 def is_allowed(spec: Spec) -> bool:
     """Whether the caller permits an attempt, with a tolerance far above its rounding."""
     params = spec.params
-    if not params.get("may_wait") or spec.progress or params["max_iter"] < 2 * _LONGEST_RUN:
+    if not spec.may_wait or spec.progress or params["max_iter"] < 2 * _LONGEST_RUN:
         return False
     return bool(params["tol"] >= 800 * _PRECISION[spec.working])
 
@@ -53,7 +53,8 @@ def settle(spec: Spec, run: Run, length: int) -> int:
             break
         count += length
         if closing and error <= goal:
-            spec.params["may_wait"](count)
+            assert spec.may_wait
+            spec.may_wait(count)
             return count
         # A plain iteration among relaxed ones says nothing of their rate.
         missed = closing and omega > 1

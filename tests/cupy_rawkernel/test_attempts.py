@@ -36,7 +36,7 @@ def attempting(machine, primitive, sums):
     """A target on which giving up is a failure."""
 
     def plan(gpu, spec):
-        assert spec.params.get("may_wait"), "the attempt was given up"
+        assert spec.may_wait, "the attempt was given up"
         make = plans.barycenter_plan if "barycenter" in primitive else plans.solve_plan
         return make(sums(gpu, spec))
 
@@ -115,7 +115,8 @@ def test_what_is_out_of_range_is_given_up(machine, fault):
 
 def test_a_call_that_is_given_up_is_annealed(machine):
     def plan(gpu, spec):
-        if spec.params.get("may_wait"):
+        assert set(spec.params) == {"tol", "floor", "max_iter", "slack", "symmetric", "settings"}
+        if spec.may_wait:
             return plans.solve_plan(ArraySums(gpu, spec))
         return blocks.solve_plan(gpu, Transport(spec))
 
@@ -128,6 +129,15 @@ def test_a_call_that_is_given_up_is_annealed(machine):
             results = [target.numpy(x) for x in (t.f, t.g, t.value, t.error, t.converged)]
             problems.verify_solved(results, 1e-3)
             assert 0 < t.n_iter <= 10 if eps > 0.1 else t.n_iter > 30
+
+
+def test_an_unbalanced_plan_too_heavy_to_measure_is_flagged(machine):
+    cost = -np.random.default_rng(0).random((12, 14), np.float32)
+    with attempting(machine, "sinkhorn_solve", ArraySums) as target:
+        for _ in ("new", "repeated"):
+            with pytest.warns(xkern.ConvergenceWarning):
+                t = xkern.sinkhorn(target.array(cost), eps=0.01, rho=0.02, backend=target.backend)
+            assert not t.converged and t.error > 1
 
 
 @pytest.mark.parametrize("shape", [(7,), (5, 1, 34), (3, 4, 5)])

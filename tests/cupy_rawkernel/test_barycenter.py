@@ -25,6 +25,7 @@ def machine(request):
 def target(machine, monkeypatch):
     """Any problem with more terms than one block takes gets a crew."""
     monkeypatch.setattr(sinkhorn_barycenter, "_WORTH_SHARING", 0)
+    monkeypatch.setattr("xkern_cupy_rawkernel._attempt.is_allowed", lambda spec: False)
     with forced(machine, "unused", None) as target:
         yield target
 

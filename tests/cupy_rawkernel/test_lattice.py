@@ -26,6 +26,7 @@ def machine(request):
 def target(machine, monkeypatch):
     """Any problem with more points than a block has threads gets a crew."""
     monkeypatch.setattr(_lattice, "_WORTH_SHARING", 0)
+    monkeypatch.setattr("xkern_cupy_rawkernel._attempt.is_allowed", lambda spec: False)
     with forced(machine, "unused", None) as target:
         yield target
 

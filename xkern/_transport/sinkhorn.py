@@ -152,8 +152,10 @@ def run_problems(
     params |= stopping.params(context.working) | {"symmetric": symmetric}
     flags, may_wait = ("bool", "int32"), attempt and inputs.may_wait(stopping)
     results = run_solver(inputs, found.solve, operands, batch, flags, params, learn, may_wait)
-    outcome = Outcome(*results)._replace(reported=take_report())
-    return _vouched(inputs, stopping, outcome) if outcome.reported is None else outcome
+    outcome, reported = Outcome(*results), take_report()
+    if reported is not None and all(given[name] is None for name in _RHOS):
+        return outcome._replace(reported=reported)
+    return _vouched(inputs, stopping, outcome)
 
 
 def _vouched(inputs: Inputs, stopping: Stopping, outcome: Outcome) -> Outcome:

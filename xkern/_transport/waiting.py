@@ -1,6 +1,7 @@
-"""The parameter `may_wait` of an eager solve, through which a plan can report its success.
+"""`Spec.may_wait` of an eager solve, through which a plan can report its success.
 
-Reading the results back to learn the same takes as long as several iterations on a GPU.
+Reading the results back to learn the same takes as long as several iterations on a GPU. An
+unbalanced problem is read all the same, as small potentials do not bound its rounding.
 """
 
 from __future__ import annotations

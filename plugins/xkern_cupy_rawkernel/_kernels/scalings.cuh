@@ -7,10 +7,9 @@
 
 #include "sinkhorn.cuh"
 
-// If no factor or entry of the kernel is above 2^kWidestPower, underflow takes less than a rounding
+// If no factor or entry of the kernel is above kWidestFactor, underflow takes less than a rounding
 // from a sum that is above its inverse.
-constexpr int kWidestPower = 448;
-constexpr double kWidestExponent = kWidestPower * kLn2;
+constexpr double kWidestFactor = 0x1p448, kWidestExponent = 448 * kLn2;
 
 // One side of every problem. A problem's points are shared among `chunks` blocks, and a point's
 // `slices` partial sums among `lanes` threads.
@@ -86,7 +85,7 @@ struct Chunk {
       at<W>(is.factors, i) = weight == 0 ? -infinity<double>() : x + log(weight);
     } else {
       const double factor = weight * exp(x);
-      at<double>(is.factors, i) = factor <= 0x1p448 ? factor : not_a_number<double>();
+      at<double>(is.factors, i) = factor <= kWidestFactor ? factor : not_a_number<double>();
     }
   }
 
