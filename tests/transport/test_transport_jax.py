@@ -92,6 +92,19 @@ def test_the_program_does_not_grow_with_the_iterations(on):
     assert size(5) == size(500)
 
 
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda cost, h, eps: xkern.barycenter(cost, h, eps=eps, n_iter=2).histogram,
+        lambda cost, h, eps: xkern.sinkhorn(cost, h, eps=eps, rho=eps, n_iter=2).value,
+        lambda cost, h, eps: xkern.sinkhorn_divergence(cost, h, h[0], eps=eps, n_iter=2),
+    ],
+)
+def test_jit_may_close_over_every_array(solve):
+    arrays = [jax.numpy.asarray(x) for x in (grid_cost((6,)), problem(6, 6, (2,))[1], 0.1)]
+    assert_close(jax.jit(lambda: solve(*arrays))(), solve(*arrays), 1e-5)
+
+
 def test_float32_without_x64():
     cost, a, b = problem(20, 30)
     gradient = jax.grad(lambda x: xkern.sinkhorn(x, a.tolist(), b.tolist(), eps=0.01).value)

@@ -94,6 +94,9 @@ class Inputs(NamedTuple):
         library = self.context.library
         arrays = [x for x in (*self.arrays, *self.others.values()) if x is not None]
         on_host = library.device(self.context.like).kind == "cpu"
+        if library.name == "jax":
+            # Under `jit`, even what is computed from constants is traced.
+            arrays.append(self.context.full((), 0.0))
         return (on_host or stopping.n_iter is None) and all(map(library.concrete, arrays))
 
     def may_wait(self, stopping: Stopping) -> bool:
