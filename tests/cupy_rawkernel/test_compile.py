@@ -39,6 +39,10 @@ def test_kernel_compiles(kernel, capability):
     assert program.compile("cubin", name_expressions=(kernel.entry,)).code.startswith(b"\x7fELF")
 
 
+def test_every_offered_primitive_has_a_planner():
+    assert [name for name, module in MODULES.items() if not hasattr(module, "plan")] == []
+
+
 def test_every_kernel_is_listed():
     pattern = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\([^{]*?\)\s+)?(\w+)\(")
     defined = {

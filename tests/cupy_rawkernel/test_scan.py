@@ -17,7 +17,7 @@ from xkern import _dispatch
 from xkern.plugin import Device
 from xkern.testing import Target, _check_recurrences
 from xkern.testing._scan_problems import Case
-from xkern_cupy_rawkernel._planners import scan_tiles
+from xkern_cupy_rawkernel import _scan_tiles as scan_tiles
 from xkern_cupy_rawkernel._runtime import gpu_for
 
 CASES = [

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xkern.plugin import Decline, Plan, ScanArray, ScanProblem, ScanTiling, Spec
-from xkern_cupy_rawkernel._planners import scan_tiles
-from xkern_cupy_rawkernel._planners.scan_tiles import STREAMS, THREADS, Tuning
+from xkern_cupy_rawkernel import _scan_tiles as scan_tiles
 from xkern_cupy_rawkernel._rounding import ceil_div
 from xkern_cupy_rawkernel._runtime import CTYPE, DTYPE_CODE, Gpu, Kernel, gpu_for
+from xkern_cupy_rawkernel._scan_tiles import STREAMS, THREADS, Tuning
 
 MAX_ORDER = 8
 _RINGS = {"real": "Real", "log": "Log", "max-plus": "MaxPlus", "max-times": "MaxTimes"}
