@@ -17,12 +17,27 @@ from xkern_cupy_rawkernel._sinkhorn_problem import POINTERS, RUN, Teams, Transpo
 
 # More than the kernels' static shared memory.
 _RESERVED = 8192
-_DESCRIPTION = "one block to a problem"
+WARP = 32
+# A multiprocessor holds 16 blocks of one warp if each has no more shared memory than this.
+_WARP_BYTES = 13 << 10
+# Full blocks finish a problem sooner, so warps pay only with more to a multiprocessor than this.
+_WARP_PROBLEMS = 4
 
 
-def block_kernel(name: str, working: str, held: str) -> Kernel:
+def block_kernel(name: str, working: str, held: str, threads: int = THREADS) -> Kernel:
     entry = f"sinkhorn_block_{name}<{CTYPE[working]}, {held}>"
-    return Kernel(f"sinkhorn_{name}.cu", entry)
+    return Kernel(f"sinkhorn_{name}{'_warp' * (threads == WARP)}.cu", entry)
+
+
+def _threads(gpu: Gpu, p: Transport) -> int:
+    """Those of a block. A half-step of a tiny problem is mostly waiting, which others can fill."""
+    tiny = _vector_bytes(p) + _cost_bytes(p, 1) <= _WARP_BYTES
+    return WARP if tiny and p.groups > _WARP_PROBLEMS * gpu.multiprocessors else THREADS
+
+
+def _description(gpu: Gpu, p: Transport, crew: int = 1) -> str:
+    lone = "one warp" if _threads(gpu, p) == WARP else "one block"
+    return f"{lone if crew == 1 else f'{crew} blocks'} to a problem"
 
 
 def fits(gpu: Gpu, p: Transport) -> bool:
@@ -62,21 +77,21 @@ def _cost_bytes(p: Transport, crew: int) -> int:
 
 def _launching(gpu: Gpu, p: Transport, name: str, crew: int, *constants: Any) -> dict[str, Any]:
     """How to bind the kernel `sinkhorn_block_{name}`, whose last parameters are `constants`."""
-    cached = is_cached(gpu, p, crew)
+    cached, threads = is_cached(gpu, p, crew), _threads(gpu, p)
     held = "kCost" if cached else "kState" if fits(gpu, p) else "kNeither"
 
     def teams(side: int) -> Teams:
         rows = heights(p, crew)[side]
-        most = max(THREADS // power_of_two_above(rows), 1)
+        most = max(threads // power_of_two_above(rows), 1)
         if not cached:
             return p.teams(side, THREADS if crew == 1 else most * p.sizes[side])
         lanes = min(most, power_of_two_above(padded(p.sizes[1 - side]) // RUN), 32)
         return 32 // lanes, lanes
 
     return {
-        "kernel": block_kernel(name, p.spec.working, held),
+        "kernel": block_kernel(name, p.spec.working, held, threads),
         "grid": p.groups * crew,
-        "block": THREADS,
+        "block": threads,
         "constants": (p.struct(teams), *constants),
         "shared": fits(gpu, p) * _vector_bytes(p) + cached * _cost_bytes(p, crew),
     }
@@ -84,7 +99,7 @@ def _launching(gpu: Gpu, p: Transport, name: str, crew: int, *constants: Any) ->
 
 def steps_plan(gpu: Gpu, p: Transport) -> Plan:
     launch = gpu.bind(**_launching(gpu, p, "steps", 1, p.spec.params["steps"]), pointers=POINTERS)
-    return Plan(lambda at, _, stream: launch(stream, *at), 0, _DESCRIPTION)
+    return Plan(lambda at, _, stream: launch(stream, *at), 0, _description(gpu, p))
 
 
 def solve_plan(gpu: Gpu, p: Transport, crew: int = 1) -> Plan:
@@ -98,5 +113,4 @@ def solve_plan(gpu: Gpu, p: Transport, crew: int = 1) -> Plan:
         # The kernel's ninth operand, omega, is omitted.
         launch(stream, *at[:8], 0, *at[8:], scratch)
 
-    description = _DESCRIPTION if crew == 1 else f"{crew} blocks to a problem"
-    return Plan(run, scratch_bytes(gpu, p, crew), description)
+    return Plan(run, scratch_bytes(gpu, p, crew), _description(gpu, p, crew))

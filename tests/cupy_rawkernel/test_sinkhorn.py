@@ -68,6 +68,27 @@ def test_solve(target):
 
 
 @pytest.mark.parametrize("machine", MACHINES)
+def test_a_warp_to_a_problem(machine, monkeypatch):
+    monkeypatch.setattr(blocks, "_WARP_PROBLEMS", 0)
+    rng = np.random.default_rng(0)
+
+    def plan(gpu, spec):
+        make = blocks.steps_plan if "steps" in spec.params else blocks.solve_plan
+        found = make(gpu, Transport(spec))
+        assert found.description == "one warp to a problem"
+        return found
+
+    for shape, rho in [((3, 8, 8), None), ((2, 3, 70), 0.5), ((2, 33, 29), None)]:
+        kind = {"weights": ("zeros", "tiny"), "rho": (rho, None), "shared": False}
+        problems = make_transports(rng, shape, 0.01, **kind)
+        with forced(machine, "sinkhorn_solve", plan) as target:
+            problems.verify_solved(run_primitive(target, problems), 1e-3)
+        if machine == "real":
+            with forced(machine, "sinkhorn_steps", plan) as target:
+                problems.verify_steps(run_primitive(target, problems, steps=3), 3)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize(("shape", "size"), [((2, 9, 12), 3), ((1, 2, 1100), 4), ((2, 5, 9500), 2)])
 def test_crews(machine, shape, size):
     rng = np.random.default_rng(0)

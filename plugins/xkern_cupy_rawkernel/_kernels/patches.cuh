@@ -3,7 +3,10 @@
 
 #include "scaled.cuh"
 
-constexpr int kThreads = 256;
+#ifndef BLOCK_THREADS
+#define BLOCK_THREADS 256
+#endif
+constexpr int kThreads = BLOCK_THREADS;
 
 // Strides in elements. `packed` says that every aligned run of four columns is one aligned vector.
 struct Strided {

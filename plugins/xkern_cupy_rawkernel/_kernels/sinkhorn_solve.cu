@@ -69,7 +69,7 @@ DEVICE Range range_of(const CrewSweep<W, Cost>& rows) {
 
 // The blocks' states follow the crews' scratch, unless shared memory holds them.
 template <class W, Held What>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 512 / kThreads)
     sinkhorn_block_solve(SINKHORN_OPERANDS(W), Bool* converged, i32* n_iter, u8* scratch,
                          const __grid_constant__ TransportLayouts is, Goal goal,
                          const __grid_constant__ CrewLayout crews) {

@@ -3,7 +3,7 @@
 #include "sinkhorn_sweeps.cuh"
 
 template <class W, Held What>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 512 / kThreads)
     sinkhorn_block_steps(SINKHORN_OPERANDS(W), const __grid_constant__ TransportLayouts is,
                          i64 steps) {
   const Transport<W> p = SINKHORN_PROBLEM(W, is, i64(blockIdx.x));

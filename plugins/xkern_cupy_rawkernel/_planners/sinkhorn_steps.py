@@ -12,6 +12,7 @@ from xkern_cupy_rawkernel._sinkhorn_times import composed_cycles, steps_ways
 
 KERNELS = [
     blocks.block_kernel("steps", "float64", "kState"),
+    blocks.block_kernel("steps", "float32", "kCost", blocks.WARP),
     grid.grid_kernel("ends", "float32"),
     grid.grid_kernel("half_step", "float32"),
     grid.product_kernel("factors", "float32", "float64"),

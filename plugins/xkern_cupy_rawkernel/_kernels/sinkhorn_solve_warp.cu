@@ -1,0 +1,3 @@
+// `sinkhorn_solve.cu` with blocks of one warp, for a large batch of tiny problems.
+#define BLOCK_THREADS 32
+#include "sinkhorn_solve.cu"
