@@ -1,4 +1,4 @@
-"""Pauses the tasks that call a user's function, so that Ctrl-C is heard however slow that is.
+"""Pauses the tasks that call a user's function, so that Ctrl-C is heard though that is slow.
 
 A task works in pieces, which grow while they are quick, and reads the clock between them. When its
 time is up, it notes its place in its thread's *bookmark* and returns true, and the pool resumes it.
