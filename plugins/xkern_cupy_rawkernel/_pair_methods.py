@@ -12,6 +12,8 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W = range(10)
 
 TILE_ROWS = 128
+# More vectors than these are multiplied on tensor cores.
+FEW_VECTORS = 4
 _TILE_THREADS = 256
 _ROWS_THREADS = 128
 _ROWS_TILE = 256
@@ -22,6 +24,7 @@ _EXPANSION_VECTORS = 64
 # Up to so many features, float64 differences cost no more than the profile does.
 _DOUBLE_FEATURES = 8
 _DOUBLE_VECTORS = 128
+_PANEL_COLUMNS = 32
 # What starting and ending a block costs, in tiles.
 _BLOCK_COST = 2
 # Float32 sums run over no more columns than these; `pair_merge` continues them in float64.
@@ -144,17 +147,16 @@ def methods(spec: Spec, gpu: Gpu) -> Iterator[Method]:
     if spec.primitive == "pair_matrix" and d <= _ROWS_FEATURES and _has_long_rows(spec):
         yield _columns(spec)
         return
-    tensor_cores = gpu.capability >= 80 and min(n, m) > 32
-    tensor_cores = tensor_cores and repays_preparing(spec, gpu, g * n * m)
-    many_vectors = tensor_cores and spec.primitive == "pair_matmul" and vector_count(spec) > 4
+    tensor_cores = _suits_tensor_cores(spec, gpu)
+    many_vectors = spec.primitive == "pair_matmul" and vector_count(spec) > FEW_VECTORS
     if spec.working == "float64":
-        if tensor_cores and gpu.fast_float64 and _is_roomy(gpu) and not _power(spec):
+        if tensor_cores and not _power(spec):
             yield from _on_double_cores(spec, gpu, many_vectors)
     elif tensor_cores and d > _ROWS_FEATURES and _power(spec) < 2:
         sink = _products(spec, gpu, _EXPANSION_VECTORS) if many_vectors else _sink(spec, gpu)
         if method := _expansion(spec, gpu, sink):
             yield method
-    elif many_vectors:
+    elif tensor_cores and many_vectors:
         sink = _products(spec, gpu, 2 * _EXPANSION_VECTORS)
         name = "tiles of differences, times the vectors on tensor cores"
         sweeps = (_differences(spec, sink, 64),)
@@ -164,6 +166,13 @@ def methods(spec: Spec, gpu: Gpu) -> Iterator[Method]:
     columns = 16 if m <= 32 or 2 * tiles <= gpu.multiprocessors else _widest(spec, sink)
     sweep = _differences(spec, sink, columns)
     yield Method("tiles of differences", (sweep,), _TILE_SEGMENT * columns // 64, sink.width)
+
+
+def _suits_tensor_cores(spec: Spec, gpu: Gpu) -> bool:
+    g, n, m = (spec.sizes[axis] for axis in "gij")
+    if spec.working == "float64" and not (gpu.fast_float64 and _is_roomy(gpu)):
+        return False
+    return gpu.capability >= 80 and min(n, m) > 32 and repays_preparing(spec, gpu, g * n * m)
 
 
 def _widest(spec: Spec, sink: _Sink) -> int:
@@ -247,11 +256,17 @@ def _sink(spec: Spec, gpu: Gpu) -> _Sink:
 def _products(spec: Spec, gpu: Gpu, most: int) -> _Sink:
     most //= 1 if gpu.max_shared >= 220 * 1024 else 2 if _is_roomy(gpu) else 4
     width = max(16, power_of_two_above(even_share(vector_count(spec), most)))
-    pack = _preparing(f"pair_pack_vectors<{_type_of(spec, V)}>")
+    pack = _preparing(f"pair_pack_vectors<{type_of(spec, V)}>")
     return _Sink(f"Products<{{}}, {width}>", width, 4 * width, 0, width + 32, pack)
 
 
-def _type_of(spec: Spec, operand: int) -> str:
+def _double_products(spec: Spec, vectors: str) -> _Sink:
+    width = max(8, power_of_two_above(even_share(vector_count(spec), _DOUBLE_VECTORS)))
+    pack = _preparing(f"pair_pack_double_vectors<{vectors}>")
+    return _Sink(f"DoubleProducts<{{}}, {width}>", width, 2 * width, 0, width, pack)
+
+
+def type_of(spec: Spec, operand: int) -> str:
     layout = spec.operands[operand]
     assert layout is not None
     return CTYPE[layout.dtype]
@@ -262,7 +277,7 @@ def _preparing(entry: str) -> Kernel:
 
 
 def _survey(spec: Spec) -> tuple[Kernel, Kernel]:
-    profile, x, y = _profile(spec), _type_of(spec, X), _type_of(spec, Y)
+    profile, x, y = _profile(spec), type_of(spec, X), type_of(spec, Y)
     return _preparing(f"pair_survey<{profile}, {x}, {y}>"), _preparing(f"pair_verdict<{profile}>")
 
 
@@ -313,7 +328,7 @@ def _expansion(spec: Spec, gpu: Gpu, sink: _Sink) -> Method | None:
     if exact and not dot:
         sweeps.append(_differences(spec, sink, 64))
 
-    x, y = _type_of(spec, X), _type_of(spec, Y)
+    x, y = type_of(spec, X), type_of(spec, Y)
     survey = None if dot else _survey(spec)
     packs = [_preparing(f"pair_pack<{dtype}, {str(dot).lower()}>") for dtype in (x, y)]
     levels = is_log(spec) and not exact
@@ -326,11 +341,9 @@ def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Metho
     """The method for float64 tensor cores, if they serve the distances or the vectors."""
     sink, columns = _sink(spec, gpu), 128
     if many_vectors:
-        width = max(8, power_of_two_above(even_share(vector_count(spec), _DOUBLE_VECTORS)))
-        pack = _preparing(f"pair_pack_double_vectors<{_type_of(spec, V)}>")
-        sink = _Sink(f"DoubleProducts<{{}}, {width}>", width, 2 * width, 0, width, pack)
+        sink = _double_products(spec, type_of(spec, V))
         # The tile shares the registers with the sums.
-        columns = 32 if width > 64 else 64
+        columns = 32 if sink.width > 64 else 64
     d, dot = spec.sizes["k"], spec.params["form"] == "dot"
     if d <= _DOUBLE_FEATURES:
         if many_vectors:
@@ -343,7 +356,7 @@ def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Metho
     # many features.
     chunk = 32 if d > 128 or (dot and -d % 32 < 16) else 16
     padded = round_up(d, chunk)
-    x, y = _type_of(spec, X), _type_of(spec, Y)
+    x, y = type_of(spec, X), type_of(spec, Y)
     source = f"DoubleExpansion<{_profile(spec)}, {columns}, {chunk // 8}, {x}, {y}>"
     shared = 16 * (chunk * (TILE_ROWS + columns) + columns)
     shared += _shared_beside_source(spec, sink, columns, 2)
@@ -359,3 +372,24 @@ def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Metho
     yield Method(
         name, tuple(sweeps), _DOUBLE_SEGMENT, sink.width, expansion, sink.vector_pack, cost
     )
+
+
+def double_passes(spec: Spec, gpu: Gpu) -> int:
+    """How often a product on float64 tensor cores evaluates K; 0 where they do not serve."""
+    serve = spec.working == "float64" and _suits_tensor_cores(spec, gpu)
+    return ceil_div(vector_count(spec), _DOUBLE_VECTORS) if serve else 0
+
+
+def on_a_panel(spec: Spec, vectors: str, *, transposed: bool = False) -> Method:
+    """A kept panel of K, times vectors of this C type on float64 tensor cores."""
+    sink, columns = _double_products(spec, vectors), _PANEL_COLUMNS
+    lines = columns if transposed else TILE_ROWS
+    shared = 128 + 16 * (columns * (TILE_ROWS + sink.width) + 2 * lines)
+    source = f"Kept<{columns}, {str(transposed).lower()}>"
+    drain = sink.template.format(f"Identity, {columns}")
+    entry = f"pair_tiles<{source}, {drain}, {2 if sink.width <= 32 else 1}>"
+    kernel = Kernel("pair_tiles.cu", entry, since=80)
+    sweep = Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, columns)
+    # Writing and merging a segment's sums takes as long as several tiles.
+    cost = max(_BLOCK_COST, sink.width / 8)
+    return Method("a panel", (sweep,), _DOUBLE_SEGMENT, sink.width, None, sink.vector_pack, cost)

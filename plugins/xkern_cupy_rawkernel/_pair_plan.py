@@ -26,9 +26,7 @@ def plan(spec: Spec) -> Plan | Decline:
         return Decline("it cannot compile a Python function, as numba-cuda does")
     gpu = gpu_for(spec.device)
     for method in methods(spec, gpu):
-        sweep = method.sweeps[0]
-        slots = gpu.resident_blocks(sweep.kernel, sweep.threads, sweep.shared)
-        found = arrange(spec, method, slots)
+        found = arrange(spec, method, slots(gpu, method))
         fits = spec.max_memory is None or found.scratch_bytes <= spec.max_memory
         pairs = math.prod(found.problem.window)
         if fits and (not method.prepares or repays_preparing(spec, gpu, pairs)):
@@ -37,13 +35,19 @@ def plan(spec: Spec) -> Plan | Decline:
     return Decline(f"the sums of one row need {least} bytes", min_memory=least)
 
 
+def slots(gpu: Gpu, method: Method) -> int:
+    """How many of the method's blocks run at once."""
+    sweep = method.sweeps[0]
+    return gpu.resident_blocks(sweep.kernel, sweep.threads, sweep.shared)
+
+
 def _repair_limit(spec: Spec) -> int:
     """How many of the sampled pairs may need repair before differences are the faster."""
     share = min(1 / 12, spec.sizes["k"] / 700)
     return int(SURVEY_PAIRS * (share if spec.working == "float32" else share / 3))
 
 
-def bind_to(
+def _bind_to(
     gpu: Gpu, problem: Problem, kernel: Kernel, grid: int, block: int, *more: Any, shared: int = 0
 ) -> Launch:
     """A launch of a kernel that takes a `Window`, the problem and `more` constants."""
@@ -58,7 +62,7 @@ def bind_to(
     )
 
 
-def merges(spec: Spec, gpu: Gpu, problem: Problem) -> Iterator[Launch]:
+def _merges(spec: Spec, gpu: Gpu, problem: Problem) -> Iterator[Launch]:
     """The launches that join a window's partial sums, for each result that has any."""
     for result, width in enumerate(widths(spec)):
         if problem.partials[result].parts >= 0:
@@ -67,13 +71,13 @@ def merges(spec: Spec, gpu: Gpu, problem: Problem) -> Iterator[Launch]:
             entry = f"pair_merge<{CTYPE[spec.working]}, {str(is_log(spec)).lower()}, {lanes}>"
             grid = ceil_div(outputs * lanes, _MERGE_THREADS)
             merge = Kernel("pair_merge.cu", entry)
-            yield bind_to(gpu, problem, merge, grid, _MERGE_THREADS, result, width)
+            yield _bind_to(gpu, problem, merge, grid, _MERGE_THREADS, result, width)
 
 
-def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
-    problem, expansion = found.problem, method.expansion
-    window = problem.window
-    bind = functools.partial(bind_to, gpu, problem)
+def launches(spec: Spec, gpu: Gpu, method: Method, problem: Problem) -> tuple[list[Launch], ...]:
+    """What to launch for each window of batches, within it for each of rows, and of columns."""
+    window, expansion = problem.window, method.expansion
+    bind = functools.partial(_bind_to, gpu, problem)
 
     for_batches: list[Launch] = []
     for_rows: list[Launch] = []
@@ -104,8 +108,13 @@ def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
     for sweep in method.sweeps:
         grid = problem.blocks(sweep)
         for_columns.append(bind(sweep.kernel, grid, sweep.threads, shared=sweep.shared))
-    for_columns += merges(spec, gpu, problem)
+    for_columns += _merges(spec, gpu, problem)
+    return for_batches, for_rows, for_columns
 
+
+def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
+    problem, window = found.problem, found.problem.window
+    for_batches, for_rows, for_columns = launches(spec, gpu, method, problem)
     starts = [range(0, size, step) for size, step in zip(problem.sizes, window, strict=False)]
     count = len(spec.operands)
     absent_operands, absent_results = (0,) * (W + 1 - count), (0,) * (2 - len(spec.results))

@@ -9,11 +9,12 @@ pytest.importorskip("hypothesis")
 
 import xkern
 from support.cuda_emulator import AMPERE, HOPPER, TURING, emulating, needs_emulator
+from xkern._ops import kernel_normal
 from xkern._primitives.pairs import Profile
 from xkern.testing import Target
 from xkern.testing._pair_oracle import Pairs
 from xkern.testing._pair_problems import Problem, make_problem
-from xkern_cupy_rawkernel import _pair_methods, _pair_plan, _pair_problem
+from xkern_cupy_rawkernel import _pair_methods, _pair_panels, _pair_plan, _pair_problem
 
 GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
 LINEAR = Profile("polynomial", 1)
@@ -57,6 +58,21 @@ ONLY_ON_A_GPU = [
     ("matrix", LINEAR, (1, 301, 703, 300, 1), ("unscaled", "nan")),
     ("matmul", GAUSSIAN, (1, 300, 5000, 3, 250), ("normal", "tiny sigma")),
     ("moment", GAUSSIAN, (1, 200, 700, 20, 70), ("far", "clusters")),
+]
+# Form, profile, sizes, dtype, and a budget under which K takes several panels.
+KEPT = [
+    ("normal", GAUSSIAN, (3, 141, 301, 3, 3), "float32", 720_000),
+    ("normal", GAUSSIAN, (1, 301, 301, 3, 3), "float32", 400_000),
+    ("normal", GAUSSIAN, (2, 251, 135, 3, 11), "float64", 570_000),
+    ("matmul", GAUSSIAN, (2, 251, 135, 3, 11), "float64", 570_000),
+]
+DEEP = [
+    ("normal", GAUSSIAN, (1, 301, 131, 257, 1), "float64"),
+    ("normal", LINEAR, (2, 35, 8301, 150, 2), "float64"),
+    ("normal", LAPLACIAN, (1, 2101, 67, 150, 30), "float64"),
+    ("normal", GAUSSIAN, (1, 131, 261, 150, 140), "float64"),
+    ("normal", GAUSSIAN, (1, 131, 261, 520, 4), "float16"),
+    ("matmul", GAUSSIAN, (1, 131, 2101, 150, 250), "float64"),
 ]
 
 
@@ -243,3 +259,53 @@ def test_each_problem_of_a_batch_gets_its_own_verdict(target, prepared, monkeypa
     pairs = zip(spread.operands, tight.operands, strict=True)
     operands = [None if x is None else np.concatenate([x, y]) for x, y in pairs]
     dataclasses.replace(spread, operands=operands).verify(target)
+
+
+@pytest.fixture
+def panels(prepared, monkeypatch):
+    """The descriptions of the plans that keep K."""
+    found, plan = [], _pair_panels.plan
+
+    def recording(*arguments):
+        made = plan(*arguments)
+        found.append(made.description)
+        return made
+
+    monkeypatch.setattr(_pair_panels, "plan", recording)
+    return found
+
+
+@pytest.mark.parametrize("case", KEPT, ids=["batches", "rows", "normal", "matmul"])
+def test_products_with_a_kept_panel(target, panels, monkeypatch, case):
+    form, profile, sizes, dtype, budget = case
+    monkeypatch.setattr(_pair_panels, "_pays", lambda *_: True)
+    monkeypatch.setattr(_pair_methods, "_DOUBLE_VECTORS", 8)
+    verify(target, form, profile, sizes, ("nan",), dtype)
+    problem = make_problem(np.random.default_rng(0), form, profile, sizes, dtype=dtype)
+    # With this sigma, no entry underflows to meet the infinity.
+    problem.operands[2][:], problem.operands[7][0, -1, 1] = 2, np.inf
+    dataclasses.replace(problem, max_memory=budget).verify(target)
+    assert [text.endswith("one panel") for text in panels] == [True, False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", DEEP, ids=[f"{x[0]}-t{x[2][4]}" for x in DEEP])
+def test_deep_points_keep_their_kernel(panels, case):
+    form, profile, sizes, dtype = case
+    problem = make_problem(np.random.default_rng(0), form, profile, sizes, dtype=dtype)
+    problem.verify(Target("cupy-rawkernel", "cupy", "cuda"))
+    assert panels
+
+
+@pytest.mark.parametrize(("pays", "t"), [(True, 3), (False, 1)])
+def test_a_normal_product_is_fused_only_if_it_is_taken(target, prepared, monkeypatch, pays, t):
+    for name, value in {"_on_host": lambda _: False, "_DEEP": 3, "_taken": {}}.items():
+        monkeypatch.setattr(kernel_normal, name, value)
+    monkeypatch.setattr(_pair_panels, "_pays", lambda *_: pays)
+    problem = make_problem(np.random.default_rng(0), "normal", GAUSSIAN, (1, 141, 301, 3, t))
+    x, y, sigma, *_, v, w, _ = problem.operands
+    k, arrays = xkern.kernels.Gaussian(sigma.item()), map(target.array, (x, y, v, w))
+    options = {"backend": target.backend, "max_memory": 1 << 20}
+    plan = xkern.explain(xkern.kernel_normal_matmul, k, *arrays, **options)
+    assert plan.primitive == ("pair_normal" if pays else "pair_matmul")
+    problem.check([target.call(xkern.kernel_normal_matmul, k, x, y, v, w, max_memory=1 << 20)])

@@ -304,8 +304,8 @@ __global__ void __launch_bounds__(kPackThreads)
   }
 }
 
-// A thread takes one vector at four columns, as `pair_double_products.cuh` has them. Memory bounds
-// it.
+// A thread takes one vector at four columns, as `pair_double_products.cuh` has them, and adds G if
+// there is one. Memory bounds it.
 template <class E>
 __global__ void __launch_bounds__(kPackThreads)
     pair_pack_double_vectors(const __grid_constant__ Window w, const __grid_constant__ Problem p) {
@@ -315,12 +315,18 @@ __global__ void __launch_bounds__(kPackThreads)
   if (batch >= p.batches) return;
   const i64 vector = i64(group / groups % passes) * width + place / 4 % width;
   const i64 column = w.column + i64(group % groups) * 16 + place % 4 * 4;
-  const Array v = array_of(w, p, kV, batch);
+  const Array v = array_of(w, p, kV, batch), g = array_of(w, p, kG, batch);
   double values[2][2];
 #pragma unroll
   for (int n = 0; n < 4; ++n) {
     const bool exists = vector < p.vectors && column + n < p.columns;
     values[n / 2][n % 2] = exists ? element<double, E>(v, column + n, vector) : 0;
+  }
+  if (g.data && vector < p.vectors) {
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      if (column + n < p.columns) values[n / 2][n % 2] += g.get<double>(column + n, vector);
+    }
   }
   double* to = in_scratch<double>(w, p.packed_vectors) + i64(place / kWarp) * 2 * kPiece;
   store_vector(to + place % kWarp * 2, values[0]);

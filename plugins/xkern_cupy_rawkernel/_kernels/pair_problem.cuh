@@ -115,6 +115,13 @@ struct Task {
     return w.arrays[slot] ? (*this)[slot].get<T>(index) : T(0);
   }
 
+  // An entry of a panel of K, which is given in the place of W and covers only the window.
+  template <class T>
+  DEVICE const T* kept(i64 i, i64 j) const {
+    const Array panel = array_of(w, p, kW, local_batch);
+    return static_cast<const T*>(panel.data) + panel.index(i - w.row, j - w.column);
+  }
+
   // Where this block's sums go: the result itself, or a part that `pair_merge` will add to it.
   template <class T>
   DEVICE Array destination(Slot slot) const {

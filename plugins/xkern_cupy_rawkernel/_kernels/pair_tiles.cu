@@ -11,6 +11,7 @@
 #include "pair_double_expansion.cuh"
 #include "pair_double_products.cuh"
 #include "pair_expansion.cuh"
+#include "pair_kept.cuh"
 #include "pair_products.cuh"
 #include "pair_sinks.cuh"
 

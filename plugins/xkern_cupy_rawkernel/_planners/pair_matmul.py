@@ -1,9 +1,13 @@
-"""`pair_matmul`. All three pair primitives share one planner."""
+"""`pair_matmul`: the plan of all pair primitives, unless many vectors repay keeping K."""
 
-from xkern_cupy_rawkernel._pair_plan import plan
-from xkern_cupy_rawkernel._runtime import Kernel
+from __future__ import annotations
 
-__all__ = ["KERNELS", "plan"]
+from collections.abc import Sequence
+
+from xkern.plugin import Decline, Plan, Spec
+from xkern_cupy_rawkernel import _pair_panels, _pair_plan
+from xkern_cupy_rawkernel._pair_methods import V, double_passes, on_a_panel, type_of
+from xkern_cupy_rawkernel._runtime import Kernel, gpu_for
 
 _GAUSSIAN = "Profile<float, kGaussian>"
 _CLOUD = "Profile<float, kLaplacian, true>"
@@ -27,6 +31,9 @@ KERNELS = [
         f"DoubleProducts<{_DOUBLE}, 32, 8>, 1>",
         since=80,
     ),
+    Kernel(
+        "pair_tiles.cu", "pair_tiles<Kept<32, true>, DoubleProducts<Identity, 32, 8>, 2>", since=80
+    ),
     Kernel("pair_prepare.cu", "pair_pack_doubles<double, false>", since=80),
     Kernel("pair_prepare.cu", "pair_pack_double_vectors<double>", since=80),
     Kernel("pair_prepare.cu", f"pair_survey<{_GAUSSIAN}, float, Half>", since=80),
@@ -35,3 +42,26 @@ KERNELS = [
     Kernel("pair_prepare.cu", "pair_pack_vectors<float>", since=80),
     Kernel("pair_merge.cu", "pair_merge<float, true, 32>"),
 ]
+
+
+def plan(spec: Spec) -> Plan | Decline:
+    kept = _by_panels(spec)
+    return kept if isinstance(kept, Plan) else _pair_plan.plan(spec)
+
+
+def _by_panels(spec: Spec) -> Plan | Decline:
+    gpu = gpu_for(spec.device)
+    if (passes := double_passes(spec, gpu)) < 2:
+        return Decline("one evaluation serves all the vectors")
+    panel = _pair_panels.cut(spec, gpu, passes - 1)
+    if isinstance(panel, Decline):
+        return panel
+    method, layouts = on_a_panel(spec, type_of(spec, V)), (spec.operands[V], None, *spec.results)
+    start = _pair_panels.panel_bytes(spec, panel)
+    product = _pair_panels.product(spec, gpu, panel, method, layouts, start)
+
+    def multiply(addresses: Sequence[int], scratch: int, stream: int, batch: int, row: int) -> None:
+        v, result = addresses[V:]
+        product.run((v, 0, result), scratch, stream, batch, row)
+
+    return _pair_panels.plan(spec, panel, product._replace(run=multiply))

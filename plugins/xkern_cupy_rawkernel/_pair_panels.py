@@ -1,0 +1,168 @@
+"""Keeps K in scratch, where storing and reading it costs less than evaluating it again.
+
+The plan of `pair_matrix` writes a panel of whole rows to the start of the scratch. A product reads
+it in the place of W, as one window of its problem.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
+from xkern_cupy_rawkernel import _pair_plan
+from xkern_cupy_rawkernel._pair_methods import TILE_ROWS, Method, V
+from xkern_cupy_rawkernel._pair_problem import Window, lay_out
+from xkern_cupy_rawkernel._rounding import ceil_div, even_share, round_up
+from xkern_cupy_rawkernel._runtime import Gpu
+
+_PANEL_BYTES = 256 << 20
+_MOST_BYTES = 1 << 30
+# Storing and reading a pair costs as much as evaluating it with so many features.
+_KEEPING_FEATURES = {"float32": 512, "float64": 144}
+# Each panel packs Y again, which costs as much as so many rows of K.
+_PACKING_ROWS = {"float32": 400, "float64": 150}
+_AXES = ("g", "j", "t"), ("g", "i", "t"), ("g", "i", "j")
+
+
+class Product(NamedTuple):
+    run: Callable[[Sequence[int], int, int, int, int], None]
+    """Takes the addresses of V, G and the result, the scratch, the stream, a batch and a row."""
+    end: int
+    """The offset at which its scratch ends."""
+
+
+def cut(spec: Spec, gpu: Gpu, spared: int) -> Window | Decline:
+    """The size of a panel, if sparing so many evaluations of each pair repays it."""
+    g, n, m = (spec.sizes[axis] for axis in "gij")
+    # The other half of a budget is for the packed points and the sums.
+    room = _PANEL_BYTES if spec.max_memory is None else min(spec.max_memory // 2, _PANEL_BYTES)
+    lines = room // (_pitch(spec) * ITEMSIZE[spec.working])
+    if lines >= n:
+        panel = Window(even_share(g, lines // n), n, m)
+    elif lines >= TILE_ROWS:
+        panel = Window(1, even_share(ceil_div(n, TILE_ROWS), lines // TILE_ROWS) * TILE_ROWS, m)
+    else:
+        return Decline(f"{min(n, TILE_ROWS)} rows of the kernel matrix exceed {room} bytes")
+    if not _pays(spec, gpu, panel, spared):
+        return Decline("evaluating the kernel again is faster than keeping it")
+    return panel
+
+
+def _pays(spec: Spec, gpu: Gpu, panel: Window, spared: int) -> bool:
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    tiles = panel.batches * ceil_div(panel.rows, TILE_ROWS) * ceil_div(m, TILE_ROWS)
+    if panel != (g, n, m) and tiles < 4 * gpu.multiprocessors:
+        return False
+    repacking = (ceil_div(n, panel.rows) - 1) * _PACKING_ROWS[spec.working] / n
+    return d * (spared - repacking) >= _KEEPING_FEATURES[spec.working]
+
+
+def _pitch(spec: Spec) -> int:
+    return round_up(spec.sizes["j"], 128 // ITEMSIZE[spec.working])
+
+
+def _layout(spec: Spec, panel: Window) -> Layout:
+    return Layout(tuple(panel), (panel.rows * _pitch(spec), _pitch(spec), 1), spec.working, 16)
+
+
+def panel_bytes(spec: Spec, panel: Window) -> int:
+    return round_up(math.prod(panel[:2]) * _pitch(spec) * ITEMSIZE[spec.working], 256)
+
+
+def product(
+    spec: Spec,
+    gpu: Gpu,
+    panel: Window,
+    method: Method,
+    layouts: Sequence[Layout | None],
+    start: int,
+    *,
+    transposed: bool = False,
+) -> Product:
+    """A panel's part of the product with K or Kᵀ. `layouts` are those of V, G and the result."""
+    kept, sizes, window = _layout(spec, panel), spec.sizes, panel
+    if transposed:
+        window = Window(panel.batches, panel.columns, panel.rows)
+        kept = kept._replace(shape=tuple(window), strides=(kept.strides[0], 1, kept.strides[1]))
+        sizes = FrozenMap(sizes, i=sizes["j"], j=sizes["i"])
+    vectors, addend, result = layouts
+    assert result is not None
+    spec = dataclasses.replace(
+        spec,
+        primitive="pair_matmul",
+        sizes=sizes,
+        operands=(*[None] * V, vectors, addend, kept),
+        operand_axes=(*spec.operand_axes[:V], *_AXES),
+        results=(result,),
+    )
+    problem, used = lay_out(spec, method, window, _pair_plan.slots(gpu, method))
+    for_batches, _, for_panels = _pair_plan.launches(spec, gpu, method, problem)
+    for_first_panels, absent = for_batches + for_panels, (0,) * V
+
+    def run(addresses: Sequence[int], scratch: int, stream: int, batch: int, row: int) -> None:
+        v, g, out = addresses
+        corner = (0, row) if transposed else (row, 0)
+        for launch in for_panels if row else for_first_panels:
+            launch(stream, *absent, v, g, scratch, out, 0, scratch + start, batch, *corner)
+
+    return Product(run, round_up(start + used, 256))
+
+
+def _matrix_spec(spec: Spec, panel: Window, budget: int | None) -> Spec:
+    sizes = FrozenMap(g=panel.batches, i=panel.rows, j=panel.columns, k=spec.sizes["k"])
+    operands = tuple(
+        layout and layout._replace(shape=tuple(sizes[axis] for axis in axes))
+        for layout, axes in zip(spec.operands[:V], spec.operand_axes, strict=False)
+    )
+    return dataclasses.replace(
+        spec,
+        primitive="pair_matrix",
+        sizes=sizes,
+        operands=operands,
+        operand_axes=spec.operand_axes[:V],
+        results=(_layout(spec, panel),),
+        result_axes=_AXES[2:],
+        params=FrozenMap(spec.params, symmetric=False),
+        max_memory=budget,
+    )
+
+
+def plan(spec: Spec, panel: Window, products: Product) -> Plan | Decline:
+    """Writes each panel and runs `products`, which are given all of the call's addresses."""
+    g, n, m = (spec.sizes[axis] for axis in "gij")
+    multiply, used = products
+    budget = None if spec.max_memory is None else spec.max_memory - used
+    if used > _MOST_BYTES or (budget or 0) < 0:
+        return Decline("its vectors and sums do not fit beside a panel")
+    batches, rows, _ = panel
+    # Only one axis can be cut, so there is one other size at most.
+    matrices: dict[tuple[int, ...], Plan] = {}
+    for size in {panel, Window(g % batches or batches, n % rows or rows, m)}:
+        matrix = _pair_plan.plan(_matrix_spec(spec, size, budget))
+        if isinstance(matrix, Decline):
+            return Decline(matrix.reason)
+        matrices[size] = matrix
+
+    def steps(axis: str) -> list[int]:
+        return [
+            z.strides[axes.index(axis)] * ITEMSIZE[z.dtype] if z and axis in axes else 0
+            for z, axes in zip(spec.operands[:V], spec.operand_axes, strict=False)
+        ]
+
+    moves = list(enumerate(zip(steps("g"), steps("i"), strict=True)))
+
+    def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        for batch in range(0, g, batches):
+            for row in range(0, n, rows):
+                moved = [addresses[at] + batch * far + row * near for at, (far, near) in moves]
+                matrix = matrices[min(batches, g - batch), min(rows, n - row), m]
+                matrix.run((*moved, scratch), scratch + used, stream)
+                multiply(addresses, scratch, stream, batch, row)
+
+    count = ceil_div(g, batches) * ceil_div(n, rows)
+    kept = f"{count} panels" if count > 1 else "one panel"
+    scratch_bytes = used + max(matrix.scratch_bytes for matrix in matrices.values())
+    return Plan(run, scratch_bytes, f"{matrices[panel].description}, kept in {kept}")
