@@ -41,7 +41,8 @@ _FAR_LANES, _NEAR_LANES, _FAR_BYTES = 8, 128, 256
 # How many elements a lane takes in turn, which bounds the growth of rounding errors.
 _CHAIN = 512
 _TASK_ELEMENTS = 1 << 15
-_FIRST_CALLS = 64
+# The first row is only copied, and so says nothing of the function's speed.
+_FIRST_ROWS = 2
 # A bookmark has the unit, the steps taken in it and how many lanes are filled, and then the lanes.
 _PLACE_WORDS = 3
 
@@ -125,6 +126,7 @@ def _fold_task(
     convert = intrinsic(EMIT.converter(function, (dtype, dtype), dtype))
     unpack = intrinsic(EMIT.unpacker(dtype))
     row_steps = _TREE_LANES if along else 1
+    first_piece = _FIRST_ROWS * row_steps
 
     @task(_parameters(*ranks))
     def fold(p: Any, index: int, worker: int) -> bool:
@@ -133,9 +135,7 @@ def _fold_task(
         kept_nest, folded_nest = as_tuple(p.kept_nest), as_tuple(p.folded_nest)
         initial = unpack(as_tuple(p.initial))
         first_unit, done, filled, end_unit = _open(p, index, worker, start)
-        # The first piece has a few calls, or else one row.
-        left = piece = row_steps if along else max(_FIRST_CALLS // min(p.lanes, p.width), 1)
-        began = clock()
+        left, piece, began = first_piece, first_piece, clock()
         for unit in range(first_unit, end_unit):
             rest, block = divmod(unit, p.blocks)
             segment, row = divmod(rest, p.rows)
