@@ -282,13 +282,34 @@ def test_distances_that_cancel_are_repaired(metric, eps, clusters):
     close([t.f, t.g], np.concatenate(wanted), rtol=0, atol=64 * 2.0**-23 * eps)
 
 
+@pytest.mark.usefixtures("only_in_bands")
+@pytest.mark.parametrize(("n", "m", "d"), [(190, 170, 24), (410, 70, 24), (330, 290, 1)])
+def test_a_solve_in_bands_outgrows_the_range_of_its_scalings(n, m, d):
+    """Both sides' potentials span hundreds of eps. On a line the kernel is a band."""
+    rng = np.random.default_rng(0)
+    x, y = (np.float32(rng.normal(size=(k, d))) for k in (n, m))
+    x, y = (z[np.argsort(z[:, 0])] for z in (x, 1.5 * y))
+    problems = make_transports(rng, (2, n, m), 0.5 if d > 1 else 2.0**-4, weights=("zeros", "tiny"))
+    problems = dataclasses.replace(problems, cost=cdist(x, y, "sqeuclidean")[None])
+    t = xkern.sinkhorn(xkern.PointCloud(x, y), problems.a, problems.b, eps=problems.eps)
+    problems.verify_solved((t.f, t.g, t.value, t.error, t.converged), 1e-3)
+
+
+@pytest.mark.usefixtures("only_in_bands")
+@pytest.mark.parametrize("rho", [(None, None), (0.5, 2.0)])
+def test_groups_in_bands(rho):
+    """Their problems finish at different times, and so change their slots."""
+    x, y = (np.random.default_rng(n).random((n, 2)) for n in (139, 127))
+    assert "10 at a time" in verify_cloud(x, y, "sqeuclidean", 2.0**-5, 19, rho=rho)
+
+
 @pytest.mark.usefixtures("in_bands")
 @pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cosine"])
 @pytest.mark.parametrize(("n", "last"), [(53, "one tile"), (223, "GridAnnealing")])
 def test_clouds_that_underflow_pass_from_bands_to_annealing(n, last, metric):
     rng = np.random.default_rng(0)
     x, y = rng.random((n, 2)), rng.random((97, 2)) ** 3
-    assert last in verify_cloud(x, y, metric, 2.0**-10, 2, weights=("zeros", "zeros"))
+    assert last in verify_cloud(x, y, metric, 2.0**-12, 2, weights=("zeros", "zeros"))
 
 
 @pytest.mark.usefixtures("in_bands")
@@ -309,13 +330,14 @@ def test_threads_change_no_bit_in_bands():
 
 @pytest.mark.parametrize("points", [5_000, 50_000])
 @pytest.mark.parametrize("budget", [None, 32 << 20])
-def test_bands_keep_one_tile(points, budget):
-    x = np.zeros((points, 2), np.float32)
+@pytest.mark.parametrize(("features", "tiles"), [(2, 1), (17, 3)])
+def test_bands_keep_one_tile_or_three(points, budget, features, tiles):
+    x, budget = np.zeros((points, features), np.float32), budget and tiles * budget
     found = xkern.explain(
         xkern.sinkhorn, xkern.PointCloud(x, x), eps=1.0, max_memory=budget, threads=2
     )
     scratch = int(re.search(r"scratch: (\d+)", str(found))[1])
-    assert "bands" in str(found) and scratch <= (budget or (72 << 20) + 1000 * points)
+    assert "bands" in str(found) and scratch <= (budget or tiles * (72 << 20) + 1000 * points)
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e25])

@@ -4,8 +4,10 @@ The rows are cut into bands, which threads claim, and those into strips that sta
 strip is a lifted kernel of `blocks`. It gives its rows' sums, hence their next scalings, and hence
 its share of the columns' sums. Each band adds those up apart, so the threads change no bit, and
 the columns' product only adds the bands. `scalings` makes the same update again, and checks it.
+A strip serves each problem of a group in turn.
 
-A band keeps its first rows, and forms the others anew in each pass. The first pass finds the lifts.
+A band keeps its first rows, and forms the others anew in each pass. The rows' lifts are found
+in the first pass, and again whenever `scalings` has given the columns new ones.
 """
 
 from __future__ import annotations
@@ -14,6 +16,8 @@ import functools
 import math
 from typing import Any, ClassVar, NamedTuple
 
+from xkern_numba_cpu._math import exp, format_of, log
+from xkern_numba_cpu._pair_blocks import fill
 from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._simd import (
     BUNDLE,
@@ -23,6 +27,7 @@ from xkern_numba_cpu._simd import (
     maximum,
     minimum,
     pointer,
+    reduce_max,
     reduce_min,
     select,
     splat,
@@ -45,8 +50,8 @@ HEADER_BYTES = 128
 
 
 class Bands(NamedTuple):
-    """A band has a header, the columns' sums in float64, and its kept rows. A thread has a strip,
-    and then the ranges of its blocks."""
+    """A band has a header, each problem's sums of the columns in float64, its kept strips, and
+    their ranges. A thread has a strip, a row for its sums, and its ranges."""
 
     start: Any
     """In bytes from the start of the workspace, as are `size` and `kept_at` from a band's."""
@@ -60,7 +65,7 @@ class Bands(NamedTuple):
 
 
 class _Band(Header):
-    numbers: ClassVar = dict.fromkeys(("is_new", "done"), INT)
+    numbers: ClassVar = dict.fromkeys(("version", "done", "strips"), INT)
 
 
 class _Pass(Scalings):
@@ -75,8 +80,10 @@ class _Pass(Scalings):
     def band(self, index: Any) -> _Band:
         return _Band(self.workspace + self.bands.start + index * self.bands.size, self.dtype)
 
-    def sums(self, index: Any) -> Any:
-        return pointer(self.band(index).address + HEADER_BYTES, FLOAT)
+    def sums(self, index: Any, slot: Any) -> Any:
+        """They go by the problem, which may change its slot between the two products."""
+        start = pointer(self.band(index).address + HEADER_BYTES, FLOAT)
+        return start + (self.slot(slot).problem - self.group.first) * self.pitch
 
     def take_turn(self, index: Any) -> Any:
         """Do some of a band's part of the job, and return whether any is left."""
@@ -84,52 +91,59 @@ class _Pass(Scalings):
         unfinished = Variable(index < 0)
         with either(operator.is_building) as (building, applying):
             with building:
-                band.is_new, band.done = 1, 0
+                band.version, band.done, band.strips = -1, 0, 0
                 with when(index == 0):
-                    store(operator.lift_array, self.rows, splat(0, self.dtype))
+                    operator.job.version = 0
+                    store(operator.lift_array(self.at), self.rows, splat(0, self.dtype))
+                    fill(operator.lift_array(1 - self.at), self.columns, 0)
             with applying, either(operator.job.side == self.at) as (rows, columns):
                 with rows:
                     unfinished.value = self._sweep(index)
                 with columns:
-                    self._add_bands(index)
+                    for slot in span(0, self.group.live):
+                        self._add_bands(index, slot)
         return unfinished.value
 
-    def _add_bands(self, index: Any) -> None:
-        size, target = lanes(self.dtype), self.operator.job.target
+    def _add_bands(self, index: Any, slot: Any) -> None:
+        size, target = lanes(self.dtype), self.operator.job.target + slot * self.stride
         first, stop = share(self.pitch // size, index, self.p.parts)
         start, count = first * size, minimum(stop * size, self.columns) - first * size
-        total = self.sums(0) + start
+        total = self.sums(0, slot) + start
         for band in span(1, self.p.parts):
+            part = self.sums(band, slot) + start
             for k in span(0, count, lanes(total)):
-                store(total, k, load(total, k) + load(self.sums(band) + start, k))
+                store(total, k, load(total, k) + load(part, k))
         for k, rest in vectors(maximum(count, 0), target):
             store(target + start, k, load_like(self.wide, total, k), rest)
 
     def _sweep(self, index: Any) -> Any:
-        bands, band, sums = self.bands, self.band(index), self.sums(index)
+        bands, band = self.bands, self.band(index)
         first, stop = share(self.rows, index, self.p.parts)
         count, strips = stop - first, Variable(bands.strips_per_turn)
+        version = self.operator.job.version
         kept = pointer(band.address + bands.kept_at, self.dtype)
-        ranges = pointer(self.spare + (bands.height + 1) * self.pitch, INT)
+        kept_ranges = pointer(kept + bands.kept * self.pitch, INT)
+        own_ranges = pointer(self.spare + (bands.height + 1) * self.pitch, INT)
+        words = 2 * self.pitch // (BUNDLE * lanes(kept))
         for _ in span(0, strips):
             done, is_kept = band.done, band.done < bands.kept
             height = self._height(select(is_kept, minimum(bands.kept, count), count) - done)
             entries = select(is_kept, kept + done * self.pitch, self.spare)
-            lifts = self.operator.lift_array + (first + done)
+            lifts = self.operator.lift_array(self.at) + (first + done)
+            ranges = select(is_kept, kept_ranges + band.strips * words, own_ranges)
             strip = Blocks(self.columns, height, entries, lifts, ranges, True)
-            for block in span(0, strip.blocks()):
-                ranges[2 * block], ranges[2 * block + 1] = 0, height
-            with when(~is_kept | (band.is_new != 0)):
-                self._form(strip, first + done, band.is_new != 0)
-            part = self._multiply(strip, first + done)
-            for k in span(0, self.columns, lanes(part)):
-                before = select(done > 0, load_like(self.wide, sums, k), 0)
-                store(sums, k, before + load(part, k))
-            band.done = done + height
+            with when(~is_kept | (band.version != version)):
+                self._form(strip, first + done, band.version)
+            for slot in span(0, self.group.live):
+                part, sums = self._multiply(strip, first + done, slot), self.sums(index, slot)
+                for k in span(0, self.columns, lanes(part)):
+                    before = select(done > 0, load_like(self.wide, sums, k), 0)
+                    store(sums, k, before + load(part, k))
+            band.done, band.strips = done + height, band.strips + 1
             strips.value = select(band.done < count, strips.value, 0)
         unfinished = band.done < count
         with when(~unfinished):
-            band.is_new = band.done = 0
+            band.version, band.done, band.strips = version, 0, 0
         return unfinished
 
     def _height(self, left: Any) -> Any:
@@ -138,43 +152,62 @@ class _Pass(Scalings):
         strips = (left + most - 1) // most
         return minimum((left + strips * lines - 1) // (strips * lines) * lines, left)
 
-    def _form(self, strip: Blocks, first: Any, is_new: Any) -> None:
+    def _form(self, strip: Blocks, first: Any, version: Any) -> None:
         """Once the lifts are known, each block is finished while it is in the first-level cache."""
         size, slope = lanes(self.dtype), cast(1 / self.group.eps, self.dtype)
         form = self.cloud.former(first, strip.short, self.group.eps)
+        is_new = version != self.operator.job.version
         together = select(is_new, strip.blocks(), 1)
         for start in span(0, strip.blocks(), together):
             for at in span(start * strip.width, (start + together) * strip.width, 2 * size):
                 form(at, strip.row(at // strip.width, 0) + (at & (strip.width - 1)))
             with when(is_new):
-                self._find_lifts(strip)
+                self._find_lifts(strip, first, version >= 0)
             for block in span(start, start + together):
+                lifts = self._column_lifts(strip, block)
                 for row in span(0, strip.short):
                     entries = strip.row(block, row)
-                    exponent = (-load_like(strip.zeros, entries) + strip.lifts[row]) * slope
+                    exponent = (lifts - load_like(lifts, entries) + strip.lifts[row]) * slope
                     store(entries, 0, raised_exp(exponent, 0))
+                blocks.trim(strip, block)
 
-    def _find_lifts(self, strip: Blocks) -> None:
-        """One that would take too many digits from the potentials is NaN, and so fails."""
-        size = lanes(self.dtype)
-        lows = stack(TALLEST * size, self.dtype)
+    def _column_lifts(self, strip: Blocks, block: Any) -> Any:
+        """Beyond the last column they make entries of 0."""
+        lifts, found = self.operator.lift_array(1 - self.at), Variable(strip.zeros)
+        for count in strip.counts(block):
+            found.value = load_like(strip.zeros, lifts, block * strip.width, count, -math.inf)
+        return found.value
+
+    def _find_lifts(self, strip: Blocks, first: Any, has_lifts: Any) -> None:
+        """The scalings make up for a change. A lift that would take too many digits from the
+        potentials is NaN, and so fails."""
+        lows, eps = stack(TALLEST * strip.width, self.dtype), self.group.eps
+        largest = Variable(strip.zeros)
         for row in span(0, strip.short):
-            store(lows, row * size, splat(math.inf, lows))
+            store(lows, row * strip.width, strip.zeros + math.inf)
         for block in span(0, strip.blocks()):
+            lifts = self._column_lifts(strip, block)
+            largest.value = maximum(select(lifts == -math.inf, 0, abs(lifts)), largest.value)
             for row in span(0, strip.short):
-                costs = (load(strip.row(block, row), at * size) for at in range(BUNDLE))
-                low = functools.reduce(minimum, costs)
-                store(lows, row * size, minimum(low, load(lows, row * size)))
+                low = load_like(lifts, lows, row * strip.width)
+                low = minimum(load_like(lifts, strip.row(block, row)) - lifts, low)
+                store(lows, row * strip.width, low)
+        (scaling,) = self.arrays(self.slot(0), self.at, "scaling")
+        most = -format_of(lows).lowest / 2
         for row in span(0, strip.short):
-            lift = reduce_min(load(lows, row * size))
-            reach = lift / self.group.eps + 16
+            lift = reduce_min(load_like(strip.zeros, lows, row * strip.width))
+            with when(has_lifts):
+                change = log(scaling[first + row]) + (strip.lifts[row] - lift) / eps
+                scaling[first + row] = exp(cast(minimum(maximum(change, -most), most), self.dtype))
+            reach = 16 + maximum(abs(lift), reduce_max(largest.value)) / eps
             strip.lifts[row] = select(self.resolves(reach), lift, math.nan)
 
-    def _multiply(self, strip: Blocks, first: Any) -> Any:
+    def _multiply(self, strip: Blocks, first: Any, at: Any) -> Any:
         """Write the rows' sums, and return their share of the columns'."""
-        job, slot, whole = self.operator.job, self.slot(0), (cast(0, INT), cast(1, INT))
+        job, slot, whole = self.operator.job, self.slot(at), (cast(0, INT), cast(1, INT))
         inputs, part = stack(TALLEST, self.dtype), self.spare + self.bands.height * self.pitch
-        blocks.sum_into_short(strip, job.source, job.target + first, *whole)
+        source, target = (x + at * self.stride for x in (job.source, job.target))
+        blocks.sum_into_short(strip, source, target + first, *whole)
         step = self.rule(slot, self.at)
         with either(self.side(slot, self.at).rho < math.inf) as cases:
             for case, penalised in zip(cases, (True, False), strict=True):

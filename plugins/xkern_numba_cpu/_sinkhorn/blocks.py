@@ -89,7 +89,8 @@ def _find_lifts(kernel: Blocks, least: Any, start: Any, count: Any, costs: Any) 
         store(kernel.lifts, start + at, select(lift < math.inf, lift, 0))
 
 
-def _trim(kernel: Blocks, block: Any) -> None:
+def trim(kernel: Blocks, block: Any) -> None:
+    """Set its range."""
     zeros: list[Any] = []
     for backwards in (False, True):
         stop = Variable(kernel.short - (zeros[0] if backwards else 0))
@@ -134,7 +135,7 @@ def build(kernel: Blocks, cost: Any, shift: Any, part: Any, parts: Any, spare: A
                     exponent.value += load_like(kernel.zeros, kernel.lifts, start + at)
                 store(kernel.row(block, line), 0, raised_exp(exponent.value * slope, 0))
     for block in span(first, stop):
-        _trim(kernel, block)
+        trim(kernel, block)
 
 
 @outlined

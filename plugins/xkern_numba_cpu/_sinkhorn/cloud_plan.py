@@ -29,6 +29,9 @@ _BANDS, _ROWS_PER_BAND = (64, 48, 32, 16), 48
 _SUMS_BYTES, _STRIP_BYTES = 32 << 20, 16 << 20
 _HEIGHTS = 16, 40
 """The rows of a strip by differences, and by the expansion, which has more features to reuse."""
+_TILES = 1, 3
+"""What is kept of the kernel, likewise. Three are what a cloud of one tile takes in all."""
+_LARGEST_GROUP = 16
 _FEATURES_PER_EXP, _WORK_PER_TURN = 15, 1 << 27
 _BLOCK_BYTES = BUNDLE * VECTOR_BYTES
 
@@ -54,6 +57,9 @@ class _CloudPlanner:
         rows, columns = fields["lengths"]
         self.shape = clouds.lay_out(rows, columns, width, fields["metric"], self.itemsize)
         self.budget = (spec.max_memory or 2 * DEFAULT_BUDGET) - self.shape.size
+        self.row_bytes = round_up(columns * self.itemsize, _BLOCK_BYTES)
+        self.sums_bytes = self.row_bytes // self.itemsize * 8
+        self.sums_room = min(_SUMS_BYTES, self.budget // 8)
 
     def preparer(self) -> Callable[[Sequence[int], int], None]:
         shape, threads, (rows, columns) = self.shape, self.spec.threads, self.order
@@ -73,32 +79,47 @@ class _CloudPlanner:
 
         return prepare
 
-    def in_bands(self) -> Plan | None:
-        """The first attempt, if it fits. It returns whether problems are left over."""
-        spec, shape, itemsize = self.spec, self.shape, self.itemsize
-        row_bytes = round_up(shape.columns * itemsize, _BLOCK_BYTES)
-        sums_bytes = round_up(row_bytes // itemsize * 8, 128)
-        most = min(shape.rows // _ROWS_PER_BAND, min(_SUMS_BYTES, self.budget // 8) // sums_bytes)
+    def first_attempts(self) -> list[Plan]:
+        """Those that fit. Only a problem that is alone can move the columns' lifts."""
+        most = min(_LARGEST_GROUP, self.sums_room // (_BANDS[-1] * self.sums_bytes))
+        batch = self.spec.sizes["g"]
+        group = ceil_div(batch, ceil_div(batch, max(1, most)))
+        together = self.in_bands(group, is_first=True) if group > 1 else None
+        is_balanced_solve = not (
+            self.inner.stepping or any(self.inner.spec.operands[RHO : RHO + 2])
+        )
+        if together and not is_balanced_solve:
+            return [together]
+        return list(filter(None, [together, self.in_bands(1, is_first=not together)]))
+
+    def in_bands(self, group: int, is_first: bool) -> Plan | None:
+        """For so many problems at a time, if it fits. It returns whether any are left over."""
+        spec, shape, itemsize, row_bytes = self.spec, self.shape, self.itemsize, self.row_bytes
+        most = min(shape.rows // _ROWS_PER_BAND, self.sums_room // (group * self.sums_bytes))
         count = next((x for x in _BANDS if x <= most), _BANDS[-1])
         rows = ceil_div(shape.rows, count)
-        kept = min(rows, tile_bytes(spec) // (count * row_bytes))
         height = min(_HEIGHTS[shape.expands], _STRIP_BYTES // row_bytes)
         if height < _HEIGHTS[0]:
             return None
         height = round_up(height, shape.lines)
-        work = height * shape.columns * (shape.width + _FEATURES_PER_EXP)
+        work = height * shape.columns * (shape.width + _FEATURES_PER_EXP + 4 * group)
 
         def lay_out(words: Sequence[int]) -> operator.Layout:
-            return operator.lay_out_cloud(self.bounds, self.side, shape.rows * itemsize, words)
+            lifts = row_bytes, shape.rows * itemsize
+            return operator.lay_out_cloud(self.bounds, self.side, lifts, words)
 
-        own, kept_at = lay_out(()).size, bands.HEADER_BYTES + sums_bytes
-        start = own + group_bytes(self.lengths, 1, itemsize, False)
-        size = round_up(kept_at + kept * row_bytes, 128)
+        own, kept_at = lay_out(()).size, bands.HEADER_BYTES + group * self.sums_bytes
+        start = own + group_bytes(self.lengths, group, itemsize, False)
+        range_bytes = 16 * row_bytes // _BLOCK_BYTES
+        spare = round_up((height + 1) * row_bytes + range_bytes, 128)
+        # The kept rows decide the strips, so they must not depend on the threads.
+        room = max(0, self.budget - start - count * kept_at - spare) * 3 // 4
+        kept = min(rows, min(room, _TILES[shape.expands] * tile_bytes(spec)) // (count * row_bytes))
+        size = round_up(kept_at + kept * row_bytes + ceil_div(kept, height) * range_bytes, 128)
         turn = ceil_div(_WORK_PER_TURN, work)
         words = bands.Bands(start, size, kept_at, kept, height, shape.lines, turn)
-        spare = round_up((height + 1) * row_bytes + 16 * row_bytes // _BLOCK_BYTES, 128)
         threads, workspace = min(spec.threads, count), start + count * size
-        sharing = Sharing(spec.sizes["g"], 1, threads, count, workspace, spare, work)
+        sharing = Sharing(spec.sizes["g"], group, threads, count, workspace, spare, work)
         sharing = sharing.within(self.budget)
         if sharing.scratch_bytes > self.budget:
             return None
@@ -111,13 +132,13 @@ class _CloudPlanner:
 
         method = "repaired expansion" if shape.expands else "differences"
         description = f"{count} bands by {method}, which keep {kept} of {rows} rows: {attempt}"
-        runner = self.inner.runner(attempt, True, share_out)
+        runner = self.inner.runner(attempt, is_first, share_out)
         return self._after_points(runner, sharing.scratch_bytes, description)
 
     def by_pairs(self) -> Plan | None:
         """The solver for any eps, on the log form of `pair_matmul`, if it fits."""
         spec, shape, itemsize = self.spec, self.shape, self.itemsize
-        layout = operator.lay_out_cloud(self.bounds, 0, 0, ())
+        layout = operator.lay_out_cloud(self.bounds, 0, (), ())
         state = grid_workspace(self.lengths, itemsize)
         sharing = Sharing(spec.sizes["g"], 1, 1, 1, layout.size + state.size, 256, 1)
         sigma_at = round_up(sharing.scratch_bytes, 256)
@@ -193,22 +214,24 @@ def _in_bands(spec: Spec, tile: Plan | Decline) -> Plan | None:
     size = batch if is_shared else 1
     each = dataclasses.replace(spec, sizes=FrozenMap(spec.sizes, g=size))
     planner = _CloudPlanner(each)
-    first, rest = planner.in_bands(), on_cloud(functools.partial(plan_arrays, left_over=True), each)
+    first = planner.first_attempts()
+    rest = on_cloud(functools.partial(plan_arrays, left_over=True), each)
     last = rest if isinstance(rest, Plan) else planner.by_pairs()
-    if first is None or last is None:
+    if not first or last is None:
         return None
-    prepare = planner.preparer()
+    prepare, attempts = planner.preparer(), [*first, last]
     strides = strides_of([*spec.operands, *spec.results])["batch_strides"]
 
     def run_all(addresses: Sequence[int], scratch: int, stream: int) -> None:
         for problem in range(0, batch, size):
             moved = [at + problem * step for at, step in zip(addresses, strides, strict=True)]
             prepare(moved, scratch)
-            if first.run(moved, scratch, stream):
-                last.run(moved, scratch, stream)
+            for attempt in attempts:
+                if not attempt.run(moved, scratch, stream):
+                    break
 
-    scratch_bytes = max(first.scratch_bytes, last.scratch_bytes)
-    return Plan(run_all, scratch_bytes, f"{first.description}; or else {last.description}")
+    description = "; or else ".join(x.description for x in attempts)
+    return Plan(run_all, max(x.scratch_bytes for x in attempts), description)
 
 
 def plan(spec: Spec) -> Plan | Decline:

@@ -14,6 +14,7 @@ from xkern_numba_cpu._simd import (
     load,
     load_like,
     maximum,
+    minimum,
     padded,
     reduce_sum,
     select,
@@ -22,6 +23,7 @@ from xkern_numba_cpu._simd import (
 )
 from xkern_numba_cpu._sinkhorn.headers import FLOAT
 from xkern_numba_cpu._sinkhorn.operator import Operator
+from xkern_numba_cpu._sinkhorn.schedule import LOOSEST
 from xkern_numba_cpu._sinkhorn.solver import Annealing
 from xkern_numba_cpu._sinkhorn.state import STRIP_BYTES, Layout, Side, result_of, workspace
 from xkern_numba_cpu._sinkhorn.strips import strip_width
@@ -115,6 +117,9 @@ class GridAnnealing(Annealing):
             result_of(side)[at * side.result_stride] = factor * (side.centre + side.panels[at])
 
     def noise(self) -> Any:
-        """Sums are found as logarithms in the working type."""
-        size = self.solver.largest_cost / self.solver.eps
-        return maximum(size / 4, 64) * format_of(self.dtype).eps
+        """Sums are found as logarithms in the working type. A cloud's costs round too, so it
+        moves on at 8 times the floor."""
+        precision = format_of(self.dtype).eps
+        floor = self.solver.largest_cost / self.solver.eps * precision
+        noise = select(self.operator.is_cloud, 8 * minimum(floor, LOOSEST), floor / 4)
+        return maximum(noise, 64 * precision)

@@ -9,6 +9,7 @@ build until none are left, and then wait for the pieces in progress.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -113,19 +114,21 @@ def lay_out_blocks(matrix: Matrix, itemsize: int, side: int, lifted: bool) -> La
     return Layout(table + [0] * (TABLE_WORDS - len(table)), size, spare)
 
 
-def lay_out_cloud(bounds: Matrix, side: int, lift_bytes: int, words: Sequence[int]) -> Layout:
+def lay_out_cloud(bounds: Matrix, side: int, lifts: Sequence[int], words: Sequence[int]) -> Layout:
     """For a cloud, whose jobs the planner has others do. Its least and greatest cost stand in for
-    the matrix. That side's points have lifts, and `words` are those of `Operator.words(1)`."""
-    table = [1, 0, 0, side, side, 1, *bounds[:4], *bounds.strides, *bounds.lengths, 0, HEAD_BYTES]
+    the matrix, and that side's points are its rows. `lifts` are the bytes of the columns' and the
+    rows', and `words` are those of `Operator.words(1)`."""
+    sizes = (round_up(x + VECTOR_BYTES, 128) for x in lifts)
+    *places, size = itertools.accumulate(sizes, initial=HEAD_BYTES)
+    table = [1, 0, 0, side, side, 1, *bounds[:4], *bounds.strides, *bounds.lengths, *places]
     table += [0] * (_TABLE_HEAD + _COST_WORDS - len(table)) + [*words]
-    size = HEAD_BYTES + round_up(lift_bytes + VECTOR_BYTES, 128)
     return Layout(table + [0] * (TABLE_WORDS - len(table)), size, 0)
 
 
 class _Job(Header):
     numbers: ClassVar = {
         **dict.fromkeys(("kind", "step", "cost", "side", "rows", "stride", "lone"), INT),
-        **dict.fromkeys(("kernels_at", "symmetric"), INT),
+        **dict.fromkeys(("kernels_at", "symmetric", "version"), INT),
         "eps": FLOAT,
     }
     arrays: ClassVar = dict.fromkeys(("source", "target", "between"))
@@ -180,15 +183,15 @@ class Operator:
 
     def has_lifts(self, side: Any) -> Any:
         """Whether the points of that side have lifts."""
-        return self.table[4] == side
+        return (self.table[4] == side) | self.is_cloud
 
-    @property
-    def lift_array(self) -> Any:
-        return pointer(self.address + self.words(0)[9], self.dtype)
+    def lift_array(self, side: Any) -> Any:
+        place = self.words(0)[8 + cast(self.table[4] == side, INT)]
+        return pointer(self.address + place, self.dtype)
 
     def lifts(self, side: Any) -> Callable[[Any], Any]:
         """What loads a vector of that side's lifts, or else of zeros."""
-        has, start = self.has_lifts(side), self.lift_array
+        has, start = self.has_lifts(side), self.lift_array(side)
 
         def lift(at: Any) -> Any:
             found = Variable(splat(0, self.dtype))
@@ -245,6 +248,10 @@ class Operator:
         """Asks for nothing if the kernels are at hand."""
         with when(self.job.eps != eps):
             self.job.kind, self.job.eps = _BUILDING, eps
+
+    def outdate(self) -> None:
+        """A cloud's columns have new lifts, which serve only the present problem."""
+        self.job.version, self.job.eps = self.job.version + 1, math.nan
 
     def ask_to_apply(self, side: Any, arrays: Any, rows: Any, stride: Any, lone: Any) -> None:
         """Sum `rows` arrays into that side: 0 or 1 of the first cost, or 2 for the second cost's

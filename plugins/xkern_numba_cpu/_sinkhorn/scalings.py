@@ -345,7 +345,7 @@ class Scalings(Machine):
     def _take_sums(self) -> None:
         group = self.group
         at, live = group.side, group.live
-        for back in span(0, live):
+        for back in span(0, select(self._has_absorbed(at), 0, live)):
             slot = self.slot(live - 1 - back)
             done = Variable(cast(False, types.boolean))
             moved = self._update(slot, at)
@@ -369,6 +369,38 @@ class Scalings(Machine):
                     store(target, k, load(source, k))
         group.side, group.count = 1 - at, group.count + at
 
+    def _has_absorbed(self, at: Any) -> Any:
+        """Move the lifts of a cloud's columns in place of an update, if their sums are far from 1.
+
+        A sum that may have lost terms moves its lift less than it should. Only a solve can allow
+        that, since it vouches for its last iteration alone. The kernel then serves no other
+        problem.
+        """
+        p, group, slot, length = self.p, self.group, self.slot(0), self.p.lengths[at]
+        weight, scaling, inputs, sums = self.arrays(slot, at, "weight", "scaling", "input", "sums")
+        may = self.operator.is_cloud & (at != self.operator.long_side) & (p.group == 1)
+        may &= self.solving & self.balanced
+        may &= group.count + 2 < minimum(p.max_iter, FIRST_PATIENCE)
+        far, limit = Variable(splat(0, sums) != 0), 2.0 ** (format_of(sums).bias // 3)
+        for k in span(0, select(may, length, 0), lanes(sums)):
+            far.value |= (load(sums, k) < 1 / limit) | (load(sums, k) > limit)
+        with when(any_lane(far.value), likely=False):
+            lifts, least = self.operator.lift_array(at), self._least_sum(slot, at)
+            for k in self.vectors(at):
+                lift = fma(log(maximum(least, load(sums, k))), -group.eps, load(lifts, k))
+                store(lifts, k, lift)
+                store(scaling, k, splat(1, sums))
+                store_input(inputs, k, load(weight, k))
+            side = self.side(slot, at)
+            side.mean_input = side.mass / cast(length, FLOAT)
+            slot.plain, slot.due, slot.marked = 0, group.count + 1, math.inf
+            self.operator.outdate()
+        return any_lane(far.value)
+
+    def _least_sum(self, slot: _Slot, at: Any) -> Any:
+        mean = cast(self.side(slot, 1 - at).mean_input, self.dtype)
+        return least_sum(mean, self.p.lengths[1 - at], self.spare)
+
     def _gain(self, slot: _Slot, at: Any) -> Any:
         return select((at == 1) & (slot.plain != 0), 0, slot.omega - 1)
 
@@ -376,8 +408,7 @@ class Scalings(Machine):
         """What gives the update of a vector of points, if it is penalised or relaxed or neither."""
         side, form, zero = self.side(slot, at), format_of(self.dtype), splat(0, self.dtype)
         weight, scaling, sums = self.arrays(slot, at, "weight", "scaling", "sums")
-        mean = cast(self.side(slot, 1 - at).mean_input, self.dtype)
-        least, tau = least_sum(mean, self.p.lengths[1 - at], zero), side.tau
+        least, tau = self._least_sum(slot, at), side.tau
         gain, bias, slope = self._gain(slot, at), (tau - 1) * side.offset, -tau / side.rho
         lift = self.operator.lifts(at)
 
