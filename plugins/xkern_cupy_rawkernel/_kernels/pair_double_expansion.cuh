@@ -44,6 +44,7 @@ struct DoubleExpansion {
   DEVICE int chunks() const { return int(task.p.padded_features) / kChunk; }
 
   DEVICE void fetch(const Tile<double>& tile, int chunk, int slot, bool) const {
+    if (!makes_bulk_copies()) return;
     Stage& stage = stages[slot];
     copy_bulk(stage.y, points(kY, tile.first, chunk), sizeof(stage.y));
     // With a single chunk, both stages keep their rows.
@@ -96,7 +97,7 @@ struct DoubleExpansion {
            ((at - within) * chunks() + i64(chunk) * kTileRows + within) * kChunk;
   }
 
-  // Adds a chunk's products, 32 columns at a time.
+  // Adds a chunk's products, 16 columns at a time.
   DEVICE void multiply(Values& s, const Stage& stage) const {
     const int lane = threadIdx.x % kWarp;
     const double *x = stage.x + warp_row() * kChunk + 2 * lane, *y = stage.y + 2 * lane;
@@ -108,21 +109,20 @@ struct DoubleExpansion {
       a[n / 2][n % 2 * 2] = two[0], a[n / 2][n % 2 * 2 + 1] = two[1];
     }
 #pragma unroll
-    for (int first = 0; first < Columns / 8; first += 4) {
+    for (int first = 0; first < Columns / 8; first += 2) {
       // This also keeps the compiler from putting off the additions, which would spill registers.
-      if (first > 0 && 8 * first >= columns) break;
-      double sums[4][4];
+      if (!P::kDot && first > 0 && 8 * first >= columns) break;
+      double sums[2][4];
 #pragma unroll
-      for (int e = 0; e < 16; ++e) sums[e / 4][e % 4] = P::kDot ? s.at[4 * first + e] : 0;
+      for (int e = 0; e < 8; ++e) sums[e / 4][e % 4] = P::kDot ? s.at[4 * first + e] : 0;
 #pragma unroll
-      for (int n = 0; n < 4 * Steps; ++n) {
-        const int step = n / 4, own = n % 4;
+      for (int n = 0; n < 2 * Steps; ++n) {
         double b[2];
-        load_vector(b, y + (first + own) / 2 * kGroup + (2 * step + own % 2) * kPiece);
-        mma_f64(sums[own], a[step], b[0], b[1]);
+        load_vector(b, y + first / 2 * kGroup + n * kPiece);
+        mma_f64(sums[n % 2], a[n / 2], b[0], b[1]);
       }
 #pragma unroll
-      for (int e = 0; e < 16; ++e) {
+      for (int e = 0; e < 8; ++e) {
         double& total = s.at[4 * first + e];
         total = P::kDot ? sums[e / 4][e % 4] : total + sums[e / 4][e % 4];
       }

@@ -96,7 +96,10 @@ DEVICE void prepare_bulk_copies() {
   __syncthreads();  // Nobody waits at the barrier before it exists.
 }
 
-// Starts to copy a multiple of 16 bytes. The whole block must call it.
+// Whether this warp has a part in bulk copies. The others need not work out their addresses.
+DEVICE bool makes_bulk_copies() { return threadIdx.x / kWarp == kCopyingThread / kWarp; }
+
+// Starts to copy a multiple of 16 bytes. Every thread that `makes_bulk_copies` must call it.
 DEVICE void copy_bulk(void* shared, const void* global, int bytes) {
   if (threadIdx.x != kCopyingThread) return;
   asm volatile(
@@ -232,6 +235,7 @@ DEVICE void multiply_vectors(float (&d)[Width / 2], const float (&high)[N][4],
 DEVICE void prepare_bulk_copies() {}
 DEVICE void commit_bulk() {}
 DEVICE void await_bulk(int) {}
+DEVICE bool makes_bulk_copies() { return true; }
 
 DEVICE void copy_bulk(void* shared, const void* global, int bytes) {
   for (int n = 16 * threadIdx.x; n < bytes; n += 16 * kTileThreads) {
