@@ -113,7 +113,7 @@ class _Shape:
 
     def best_slices(self) -> int:
         """The fewest that leave the last wave of blocks nearly as full as it can be."""
-        slots, runs = self.gpu.multiprocessors * (4 if self.width == 8 else 3), self._runs(1)
+        slots, runs = self.gpu.multiprocessors * (4 if self.width == 8 else 2), self._runs(1)
         most = max(min(4 * slots // self.tiles, runs // 2, _MOST_SLICES), 1)
         times = {
             count: ceil_div(self.tiles * count, slots) * (self._runs(count) + 2)

@@ -73,6 +73,7 @@ def clouds(metric, batch, n, m, features, eps, rho=BALANCED, dtype="float32"):
             "transposed",
         ),
         (((35, 20, 70), 0.3, "float32", "offset"), "sliced"),
+        (((18, 44, 100), 0.3), "contiguous"),
         (((1, 2, 2100), 0.1), "reversed"),
         (((2, 20, 30), 2e-3, "float32", "points", ("zeros",) * 2), "contiguous"),
         (((2, 20, 30), 0.01, "float32", "points", ("zeros",) * 2, (1.0, None)), "contiguous"),

@@ -58,12 +58,18 @@ struct Quad {
     }
   }
 
+  // The same where every run of four is whole and aligned. `corner` is the first one.
+  DEVICE void load_whole(const T* corner, i64 pitch) {
+    const i64 step = From == kAlongRows ? 8 * pitch : pitch;
+    for_each<4, 1>([&](int r, int) { load_vector(at[r], corner + r * step); });
+  }
+
   DEVICE T operator()(int r, int n) const { return From == kAlongColumns ? at[n][r] : at[r][n]; }
 };
 
 // Along columns, `is.cost` has the depth as its rows.
 template <class W, class T, Source From, int Columns>
-__global__ void __launch_bounds__(kProductThreads, Columns == 8 ? 4 : 3)
+__global__ void __launch_bounds__(kProductThreads, Columns == 8 ? 4 : 2)
     scaling_product(const T* cost, const W* eps, const double* factors, double* sums,
                     const __grid_constant__ ScalingProduct is) {
   constexpr int kDepth = kStaged / Columns, kQuads = sizeof(W) + sizeof(T) <= 8 ? 2 : 1,
@@ -86,18 +92,34 @@ __global__ void __launch_bounds__(kProductThreads, Columns == 8 ? 4 : 3)
 
   // What is left in the other columns reaches only sums that are not stored.
   auto fetch = [&](int buffer, i64 start) {
-#pragma unroll 4
-    for (int place = threadIdx.x; place < width * kDepth; place += kProductThreads) {
-      const int column = u32(place) / kDepth, k = u32(place) % kDepth;
-      const double* from = factors + column * is.depth + min(start + k, stop - 1);
-      copy_async<8>(&pairs[buffer][column][k / 2].at[k % 2], from, start + k < stop);
-    }
+    constexpr int kAbreast = kDepth < kProductThreads ? kDepth : kProductThreads;
+    constexpr int kDown = kProductThreads / kAbreast;
+    const int own = threadIdx.x / kAbreast, left_over = min(stop - start, i64(kDepth));
+    for_each<kDepth / kAbreast, 1>([&](int part, int) {
+      const int k = threadIdx.x % kAbreast + part * kAbreast;
+      const double* from = factors + own * is.depth + start + min(k, left_over - 1);
+      double* const to = &pairs[buffer][own][k / 2].at[k % 2];
+#pragma unroll
+      for (int n = 0; n < Columns; n += kDown, from += kDown * is.depth) {
+        if (own + n < width) copy_async<8>(to + n * (kDepth + 2), from, k < left_over);
+      }
+    });
     copy_commit();
   };
   // Each quad of costs is loaded again as soon as it has been used.
   Quad<T, From> costs[kQuads];
+  const i64 own_row = top + Quad<T, From>::row(0), pitch = is.cost.row;
+  const T* const origin =
+      cost + group * is.cost.group + (From == kAlongRows ? own_row * pitch : own_row);
+  // With few columns memory bounds it, and registers are scarce.
+  constexpr bool kSavesSteps = From != kAxis && Columns > 8;
+  const bool plain = is.cost.packed && top + Quad<T, From>::row(3) < is.rows;
+  const i64 plain_depth = __all_sync(kAllLanes, plain) ? is.depth - 16 * kQuads : -1;
   auto load = [&](int q, i64 k) {
-    if (k < stop) costs[q].load(cost, is, group, top, k + 16 * q + 4 * quarter);
+    const i64 own = k + 16 * q + 4 * quarter;
+    if (k >= stop) return;
+    if (!kSavesSteps || k > plain_depth) return costs[q].load(cost, is, group, top, own);
+    costs[q].load_whole(origin + (From == kAlongRows ? own : own * pitch), pitch);
   };
   fetch(0, first);
   if (busy) for_each<kQuads, 1>([&](int q, int) { load(q, first); });
