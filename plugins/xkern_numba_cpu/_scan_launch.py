@@ -13,7 +13,7 @@ from xkern.plugin import ITEMSIZE
 from xkern_numba_cpu import _scan_call as call
 from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._jit import kernel
-from xkern_numba_cpu._pool import data_address, invoke, run
+from xkern_numba_cpu._pool import Task, data_address, invoke, run
 from xkern_numba_cpu._scan_pass import CONSTANTS_ADDRESS, Pass, constant
 from xkern_numba_cpu._scan_steps import Kind, stepper
 from xkern_numba_cpu._scan_sweep import STACK_BYTES, sweeper
@@ -24,14 +24,21 @@ _BRIEF_VALUES = 2**16
 
 
 @kernel
-def _run_in_turn(function: int, record: bytes, tasks: int) -> None:
+def _run_in_turn(function: int, tasks: int, record: bytes) -> None:
     for index in range(tasks):
         invoke(function, data_address(record), index, 0)
 
 
 @functools.cache
-def _in_turn() -> Callable[[int, bytes, int], None]:
-    return _run_in_turn.compile((numba.int64, numba.typeof(b""), numba.int64))
+def _in_turn() -> Callable[[int, int, bytes], None]:
+    return _run_in_turn.compile((numba.int64, numba.int64, numba.typeof(b"")))
+
+
+def launcher(work: Task, tasks: int, threads: int, values: int) -> Callable[[bytes], object]:
+    """What runs the tasks on a record. Between them, they pass through that many `values`."""
+    if min(threads, tasks) == 1 and values <= _BRIEF_VALUES:
+        return functools.partial(_in_turn(), work.address, tasks)
+    return lambda record: run(work, record, tasks, threads)
 
 
 class Sweep:
@@ -40,12 +47,12 @@ class Sweep:
     def __init__(
         self, work: Pass, working: str, threads: int, budget: int | None, addresses: int
     ) -> None:
-        tiling, self._threads = tile(work, working, threads, budget)
-        work, self._tasks, worker_bytes = tiling.work, tiling.tasks, tiling.worker_bytes(working)
+        tiling, threads = tile(work, working, threads, budget)
+        work, worker_bytes = tiling.work, tiling.worker_bytes(working)
         depth = tiling.buffered or work.steps
         if budget is None and worker_bytes <= STACK_BYTES:
             worker_bytes = 0
-        self.scratch_bytes = self._threads * worker_bytes
+        self.scratch_bytes = threads * worker_bytes
         channels = f"{tiling.rows} × {tiling.group}" if tiling.rows > 1 else tiling.group
         self.description = f"{tiling.lanes} tiles of {depth} steps and {channels} channels"
 
@@ -55,9 +62,7 @@ class Sweep:
             for name, x in arrays.items()
         ]
         flags = work.order > 1, work.backward, work.summarised >= 0
-        self._task = sweeper(working)
-        brief = self._threads == 1 and work.values <= _BRIEF_VALUES
-        self._in_turn = functools.partial(_in_turn(), self._task.address) if brief else None
+        self._launch = launcher(sweeper(working), tiling.tasks, threads, work.values)
         pack = call.Sweep.bind(
             arrays=np.ravel(fields),
             batch=work.batch,
@@ -83,8 +88,4 @@ class Sweep:
         self._head, self._tail = head.pack, pack(*[0] * call.MOST_ADDRESSES)[head.size :]
 
     def __call__(self, addresses: Sequence[int], scratch: int, records: int) -> None:
-        record = self._head(scratch, records, CONSTANTS_ADDRESS, *addresses) + self._tail
-        if self._in_turn:
-            self._in_turn(record, self._tasks)
-        else:
-            run(self._task, record, self._tasks, self._threads)
+        self._launch(self._head(scratch, records, CONSTANTS_ADDRESS, *addresses) + self._tail)

@@ -34,7 +34,9 @@ def _from_libm(name: str, x: Any) -> Any:
     return _trace.call(name + "f" * (x.type == types.float32), x.type, x)
 
 
-class _Semiring:
+class Semiring:
+    """The operations of a semiring, for traced code."""
+
     def __init__(self, name: str, real: Any) -> None:
         self.name, self.real = name, real
         self.multiplies = name in MULTIPLYING
@@ -101,7 +103,7 @@ class _Tile:
     def __init__(self, p: Any, table: Any, kind: Kind) -> None:
         self.real = real = getattr(types, kind.working)
         self.kind, self.run, self.width = kind, p.run, p.width
-        self.ring, self.carried = _Semiring(kind.semiring, real), _Semiring("real", real)
+        self.ring, self.carried = Semiring(kind.semiring, real), Semiring("real", real)
         self.order = p.order if kind.levels else cast(1, types.int64)
         self.summarised = p.summarised if kind.levels else cast(0, types.int64)
         self.steps, self.lanes = table[call.STEPS], table[call.LANES]
@@ -239,7 +241,7 @@ class _Tile:
             link.value = self.ring.plus(below, self.at.read(self.epsilon))
         return link.value
 
-    def _summarise(self, ring: _Semiring, gate: Any, advance: Callable[[Any], Any]) -> None:
+    def _summarise(self, ring: Semiring, gate: Any, advance: Callable[[Any], Any]) -> None:
         gain, value = self.held
         product = ring.times(convert(gate, gain.value), gain.value)
         # A product that sank into the subnormal numbers could stay there, and they are slow.

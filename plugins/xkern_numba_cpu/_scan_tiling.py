@@ -12,19 +12,19 @@ from xkern_numba_cpu._scan_lanes import STRIDED_LANES
 from xkern_numba_cpu._scan_pass import Pass
 from xkern_numba_cpu._simd import VECTOR_BYTES
 
-_LINE_BYTES = 64
+LINE_BYTES = 64
 _TILE_BYTES = 16384
 _ROW_BYTES = 4096
 _VALUES_PER_THREAD = 2**15
 _MAX_GROUP = 1024
-_HALF_A_PAGE = 2048
+HALF_A_PAGE = 2048
 # Fewer channels than this do not fill a vector.
 _NARROW = 8
 _SHORT_STEPS = 6
 _LONG_STEPS = 32
 # For transpositions: the size of a tile's buffers, and of an array that stays in the caches.
 _BLOCK_BYTES = 2**18
-_CACHED_BYTES = 2**21
+CACHED_BYTES = 2**21
 _DEEPEST = 256
 _FEW = 32
 # The runs of memory that the processor follows at once.
@@ -92,13 +92,13 @@ class Tiling(NamedTuple):
 
     def _spread(self, length: int, working: str) -> int:
         """A column of a buffer must not fall into a few of a cache's sets."""
-        line = _LINE_BYTES // ITEMSIZE[working]
+        line = LINE_BYTES // ITEMSIZE[working]
         return length + line if self.buffered and length % (4 * line) == 0 else length
 
 
 def tile(work: Pass, working: str, threads: int, budget: int | None) -> tuple[Tiling, int]:
     """The tiling, and its threads. Neither threads nor budget change a bit of the results."""
-    threads = max(1, min(threads, work.values // _VALUES_PER_THREAD))
+    threads = useful_threads(threads, work.values)
     work = _closest_inside(work)
     tiling = (
         _crossed(work, working, threads)
@@ -116,6 +116,11 @@ def tile(work: Pass, working: str, threads: int, budget: int | None) -> tuple[Ti
             tiling = tiling._replace(group=ceil_div(tiling.group, 2 * least) * least)
         threads = max(1, min(threads, budget // tiling.worker_bytes(working)))
     return tiling, min(threads, tiling.tasks)
+
+
+def useful_threads(threads: int, values: int) -> int:
+    """How many of them repay their start, in a pass through that many `values`."""
+    return max(1, min(threads, values // _VALUES_PER_THREAD))
 
 
 def _carried(work: Pass) -> dict[str, int]:
@@ -165,7 +170,7 @@ def _transposed(work: Pass, working: str, threads: int) -> Tiling | None:
         if work.order == 1:
             if inner < _FEW and (found := _few_transposed(work, size)):
                 return found
-            cached = size * work.values <= _CACHED_BYTES * (1 if across else 4)
+            cached = size * work.values <= CACHED_BYTES * (1 if across else 4)
             # Steps wait for the lines that they read, but not for those that they write.
             read = not all(work.having(states=None).along_time()) or work.backward
             hidden = not read and not across and inner > _DEEPEST
@@ -202,7 +207,7 @@ def _block_values(work: Pass, working: str, threads: int, most: int, carried: in
 
 
 def _rows_for(work: Pass, working: str) -> str:
-    return "prefetching" if work.values * ITEMSIZE[working] > _CACHED_BYTES else "row"
+    return "prefetching" if work.values * ITEMSIZE[working] > CACHED_BYTES else "row"
 
 
 def _in_place(work: Pass, working: str, threads: int) -> Tiling | None:
@@ -214,7 +219,8 @@ def _in_place(work: Pass, working: str, threads: int) -> Tiling | None:
     if not cheap and math.prod(work.batch) <= 2:
         return Tiling(work, "scalar", inner, 1 if inner > 1 else work.steps)
     idle = not cheap or inner * work.steps < _MAX_GROUP or all(work.along_time())
-    if inner < _NARROW and idle:
+    # A summary writes nothing, and its arithmetic is worth gathering the segments into vectors.
+    if inner < _NARROW and (idle or work.summarised >= 0):
         work = work.longest_inside()
     found = (_along_time if any(work.along_time()) else _across)(work, working, threads, cheap)
     return found._replace(lanes="wide") if found and not cheap else found
@@ -259,7 +265,7 @@ def _share(work: Pass, threads: int, most: int) -> int:
 def _crowds_the_cache(work: Pass, size: int) -> bool:
     """Whether the channels of several arrays all fall into one or two of a cache's sets."""
     strides = (size * x.batch[-1] for x in work.moving() if x.batch[-1])
-    return work.steps >= _LONG_STEPS and sum(stride % _HALF_A_PAGE == 0 for stride in strides) > 1
+    return work.steps >= _LONG_STEPS and sum(stride % HALF_A_PAGE == 0 for stride in strides) > 1
 
 
 def _in_rows(work: Pass, working: str, threads: int) -> Tiling:
@@ -279,7 +285,7 @@ def _in_rows(work: Pass, working: str, threads: int) -> Tiling:
     run = work.steps if group == lanes else _NARROW if group <= 2 * _NARROW else wide
     # Short rows with gaps between them, in most arrays, defeat the processor's own prefetching.
     gaps = [abs(x.step) > 2 * group for x in work.moving()]
-    apart = 2 * sum(gaps) > len(gaps) and 2 * _NARROW < group < _HALF_A_PAGE // size
+    apart = 2 * sum(gaps) > len(gaps) and 2 * _NARROW < group < HALF_A_PAGE // size
     if apart and not staged and _rows_for(work, working) != "row":
         return Tiling(work, "prefetching", group, 2)
     return Tiling(work, "row", group, run, depth if staged else 0, by_lane)

@@ -28,7 +28,13 @@ def cut_early(monkeypatch):
     monkeypatch.setattr(planner, "_WORTH_CUTTING", sizes)
 
 
-@pytest.mark.usefixtures("cut_early")
+@pytest.fixture
+def only_sweeps(monkeypatch):
+    monkeypatch.setattr(_dispatch, "_runners", {})
+    monkeypatch.setattr(planner, "plan_direct", lambda *_: None)
+
+
+@pytest.mark.usefixtures("cut_early", "only_sweeps")
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize(
     "case",
@@ -70,6 +76,7 @@ def test_every_pair_of_layouts_gives_the_bits_of_the_loop(dtype, channels):
                 assert_array_equal(xkern.linear_scan(f, values, axis=0, out=out), expected)
 
 
+@pytest.mark.usefixtures("only_sweeps")
 def test_a_large_transposed_input_gives_the_bits_of_the_loop():
     gate, x = (a.astype(np.float32) for a in draw("real", *[(1027, 1043)] * 2))
     expected = scan_loop(np, gate, x, np.zeros(1043, np.float32))
@@ -87,11 +94,10 @@ def test_short_rows_with_gaps_give_the_bits_of_the_loop():
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
+def small_blocks(monkeypatch, only_sweeps):
     """Transpose small arrays as if they were large, with the steps that are already compiled."""
-    monkeypatch.setattr(_dispatch, "_runners", {})
     monkeypatch.setattr(_scan_tiling, "_rows_for", lambda *_: "row")
-    for name, value in {"_CACHED_BYTES": 0, "_BLOCK_BYTES": 2048, "_DEEPEST": 32}.items():
+    for name, value in {"CACHED_BYTES": 0, "_BLOCK_BYTES": 2048, "_DEEPEST": 32}.items():
         monkeypatch.setattr(_scan_tiling, name, value)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from xkern.plugin import Decline, Plan, ScanArray, ScanProblem, Spec
 from xkern_numba_cpu._scan_call import RECORDS
+from xkern_numba_cpu._scan_direct_choice import plan_direct
 from xkern_numba_cpu._scan_launch import Sweep
 from xkern_numba_cpu._scan_pass import Pass, constant, identity
 from xkern_numba_cpu._scan_steps import MULTIPLYING
@@ -156,6 +157,8 @@ def plan(spec: Spec) -> Plan | Decline:
         if budget is None or segmented.scratch_bytes <= budget:
             return Plan(segmented, segmented.scratch_bytes, segmented.description)
 
+    if direct := plan_direct(problem, spec.working, spec.threads):
+        return direct
     single = sweep(whole, spec.working, budget)
     needed = single.scratch_bytes
     if budget is not None and needed > budget:
