@@ -36,6 +36,8 @@ class Product(NamedTuple):
 
 def cut(spec: Spec, gpu: Gpu, spared: int) -> Window | Decline:
     """The size of a panel, if sparing so many evaluations of each pair repays it."""
+    if spec.params["function"]:
+        return Decline("it compiles no Python function")
     g, n, m = (spec.sizes[axis] for axis in "gij")
     # The other half of a budget is for the packed points and the sums.
     room = _PANEL_BYTES if spec.max_memory is None else min(spec.max_memory // 2, _PANEL_BYTES)
@@ -111,7 +113,7 @@ def product(
     return Product(run, round_up(start + used, 256))
 
 
-def _matrix_spec(spec: Spec, panel: Window, budget: int | None) -> Spec:
+def _matrix_spec(spec: Spec, panel: Window, budget: int) -> Spec:
     sizes = FrozenMap(g=panel.batches, i=panel.rows, j=panel.columns, k=spec.sizes["k"])
     operands = tuple(
         layout and layout._replace(shape=tuple(sizes[axis] for axis in axes))
@@ -134,8 +136,9 @@ def plan(spec: Spec, panel: Window, products: Product) -> Plan | Decline:
     """Writes each panel and runs `products`, which are given all of the call's addresses."""
     g, n, m = (spec.sizes[axis] for axis in "gij")
     multiply, used = products
-    budget = None if spec.max_memory is None else spec.max_memory - used
-    if used > _MOST_BYTES or (budget or 0) < 0:
+    whole = min(spec.max_memory or _MOST_BYTES, _MOST_BYTES)
+    # With less, the packed points would be cut into many windows, or lose their tensor cores.
+    if (budget := whole - used) < whole // 4:
         return Decline("its vectors and sums do not fit beside a panel")
     batches, rows, _ = panel
     # Only one axis can be cut, so there is one other size at most.

@@ -297,6 +297,13 @@ def test_deep_points_keep_their_kernel(panels, case):
     assert panels
 
 
+@pytest.mark.gpu
+def test_panels_and_all_beside_them_take_a_gibibyte_at_most():
+    x = pytest.importorskip("cupy").empty((32_768, 2048))
+    plan = xkern.explain(xkern.kernel_matmul, xkern.kernels.Gaussian(1), x, x, x)
+    assert 0 < plan.scratch_bytes <= (1 << 30) + 256
+
+
 @pytest.mark.parametrize(("pays", "t"), [(True, 3), (False, 1)])
 def test_a_normal_product_is_fused_only_if_it_is_taken(target, prepared, monkeypatch, pays, t):
     for name, value in {"_on_host": lambda _: False, "_DEEP": 3, "_taken": {}}.items():

@@ -49,7 +49,7 @@ def kernel_matmul(
     out: Array | None = None,
     **options: Unpack[OptionKeywords],
 ) -> Array:
-    """`kernel_matrix(k, x, y) @ v`, without forming the matrix. `v` is (m,) or (..., m, t).
+    """`kernel_matrix(k, x, y) @ v`, in bounded scratch. `v` is (m,) or (..., m, t).
 
     The built-in distance kernels are as accurate as if distances were formed by differences,
     wherever the points lie: with ε and tiny of the working type, each output's error is at most
@@ -68,7 +68,7 @@ def kernel_normal_matmul(
     out: Array | None = None,
     **options: Unpack[OptionKeywords],
 ) -> Array:
-    """`Kᵀ(K v + w)`, with `K = kernel_matrix(k, x, y)`, without forming the matrix.
+    """`Kᵀ(K v + w)`, with `K = kernel_matrix(k, x, y)`, in bounded scratch.
 
     `v` is (m,) or (..., m, t), and `w` is (n,) or (..., n, t) to match. Either may be omitted.
     `K v + w` is kept in the working type.
@@ -79,7 +79,7 @@ def kernel_normal_matmul(
 def kernel_operator(
     k: Kernel, x: Array, y: Array | None = None, **options: Unpack[OptionKeywords]
 ) -> LinearOperator:
-    """`kernel_matrix(k, x, y)` as a `scipy.sparse.linalg.LinearOperator` that never forms it.
+    """`kernel_matrix(k, x, y)` as a `scipy.sparse.linalg.LinearOperator`, in bounded scratch.
 
     `x` is (n, d) and `y` is (m, d), in any library and on any device, where they stay. Like every
     SciPy operator it takes and returns NumPy arrays, so it records no gradients. It keeps the
