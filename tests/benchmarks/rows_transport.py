@@ -439,6 +439,20 @@ def BESIDE(device):
         ("cloud-huge", "6,000 points each, d = 64", ("cloud", 1, 6000, 64, 1e-2, "float32")),
         ("large", "1 problem of 4,000 × 4,000", ("shared", 1, 4000, 4000, 1e-2, "float32")),
     ]
+    if device == "cpu":
+        cases += [
+            ("few-points", "64 problems of 2,000 × 3", ("shared", 64, 2000, 3, 1e-1, "float32")),
+            (
+                "few-points-short",
+                "1,000 problems of 200 × 2",
+                ("shared", 1000, 200, 2, 1e-1, "float32"),
+            ),
+            (
+                "cloud-batch",
+                "32 problems on 5,000 points each, d = 64",
+                ("cloud", 32, 5000, 64, 1e-2, "float32"),
+            ),
+        ]
     if device == "cuda":
         cases += [
             (

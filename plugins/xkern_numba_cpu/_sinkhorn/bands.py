@@ -4,7 +4,7 @@ The rows are cut into bands, which threads claim, and those into strips that sta
 strip is a lifted kernel of `blocks`. It gives its rows' sums, hence their next scalings, and hence
 its share of the columns' sums. Each band adds those up apart, so the threads change no bit, and
 the columns' product only adds the bands. `scalings` makes the same update again, and checks it.
-A strip serves each problem of a group in turn.
+A strip serves the problems of a group two at a time.
 
 A band keeps its first rows, and forms the others anew in each pass. The rows' lifts are found
 in the first pass, and again whenever `scalings` has given the columns new ones.
@@ -51,7 +51,7 @@ HEADER_BYTES = 128
 
 class Bands(NamedTuple):
     """A band has a header, each problem's sums of the columns in float64, its kept strips, and
-    their ranges. A thread has a strip, a row for its sums, and its ranges."""
+    their ranges. A thread has a strip, two rows for its sums, and its ranges."""
 
     start: Any
     """In bytes from the start of the workspace, as are `size` and `kept_at` from a band's."""
@@ -123,7 +123,7 @@ class _Pass(Scalings):
         version = self.operator.job.version
         kept = pointer(band.address + bands.kept_at, self.dtype)
         kept_ranges = pointer(kept + bands.kept * self.pitch, INT)
-        own_ranges = pointer(self.spare + (bands.height + 1) * self.pitch, INT)
+        own_ranges = pointer(self.spare + (bands.height + 2) * self.pitch, INT)
         words = 2 * self.pitch // (BUNDLE * lanes(kept))
         for _ in span(0, strips):
             done, is_kept = band.done, band.done < bands.kept
@@ -134,11 +134,11 @@ class _Pass(Scalings):
             strip = Blocks(self.columns, height, entries, lifts, ranges, True)
             with when(~is_kept | (band.version != version)):
                 self._form(strip, first + done, band.version)
-            for slot in span(0, self.group.live):
-                part, sums = self._multiply(strip, first + done, slot), self.sums(index, slot)
-                for k in span(0, self.columns, lanes(part)):
-                    before = select(done > 0, load_like(self.wide, sums, k), 0)
-                    store(sums, k, before + load(part, k))
+            for slot in span(0, self.group.live, 2):
+                with either(slot + 1 < self.group.live) as cases:
+                    for case, many in zip(cases, (2, 1), strict=True):
+                        with case:
+                            self._multiply(index, strip, first + done, slot, many)
             band.done, band.strips = done + height, band.strips + 1
             strips.value = select(band.done < count, strips.value, 0)
         unfinished = band.done < count
@@ -202,21 +202,34 @@ class _Pass(Scalings):
             reach = 16 + maximum(abs(lift), reduce_max(largest.value)) / eps
             strip.lifts[row] = select(self.resolves(reach), lift, math.nan)
 
-    def _multiply(self, strip: Blocks, first: Any, at: Any) -> Any:
-        """Write the rows' sums, and return their share of the columns'."""
-        job, slot, whole = self.operator.job, self.slot(at), (cast(0, INT), cast(1, INT))
-        inputs, part = stack(TALLEST, self.dtype), self.spare + self.bands.height * self.pitch
-        source, target = (x + at * self.stride for x in (job.source, job.target))
-        blocks.sum_into_short(strip, source, target + first, *whole)
-        step = self.rule(slot, self.at)
-        with either(self.side(slot, self.at).rho < math.inf) as cases:
-            for case, penalised in zip(cases, (True, False), strict=True):
-                with case:
-                    for k in span(0, strip.short, lanes(inputs)):
-                        found = step(first + k, penalised, True)
-                        store_input(inputs, k, found.weight * found.new)
-        blocks.sum_into_long(strip, inputs, part, *whole)
-        return part
+    def _multiply(self, index: Any, strip: Blocks, first: Any, start: Any, many: int) -> None:
+        """For so many slots, write the rows' sums and add their share to the band's."""
+        job, whole = self.operator.job, (cast(0, INT), cast(1, INT))
+        inputs, parts = (
+            stack(many * TALLEST, self.dtype),
+            self.spare + self.bands.height * self.pitch,
+        )
+
+        def each(array: Any, stride: Any, origin: Any = 0) -> tuple[Any, ...]:
+            return tuple(array + (origin + at) * stride for at in range(many))
+
+        ends = (each(x, self.stride, start) for x in (job.source, job.target + first))
+        blocks.sum_into_short(strip, *ends, *whole)
+        for at in span(0, many):
+            slot = self.slot(start + at)
+            step = self.rule(slot, self.at)
+            with either(self.side(slot, self.at).rho < math.inf) as cases:
+                for case, penalised in zip(cases, (True, False), strict=True):
+                    with case:
+                        for k in span(0, strip.short, lanes(inputs)):
+                            found = step(first + k, penalised, True)
+                            store_input(inputs, at * TALLEST + k, found.weight * found.new)
+        blocks.sum_into_long(strip, each(inputs, TALLEST), each(parts, self.pitch), *whole)
+        is_first = self.band(index).done == 0
+        for at in span(0, many):
+            sums, part = self.sums(index, start + at), parts + at * self.pitch
+            for k in span(0, self.columns, lanes(part)):
+                store(sums, k, select(is_first, 0, load_like(self.wide, sums, k)) + load(part, k))
 
 
 @traced

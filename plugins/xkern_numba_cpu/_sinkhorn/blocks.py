@@ -139,61 +139,82 @@ def build(kernel: Blocks, cost: Any, shift: Any, part: Any, parts: Any, spare: A
 
 
 @outlined
-def sum_into_long(kernel: Blocks, source: Any, target: Any, part: Any, parts: Any) -> None:
-    """That part of the long side's sums. Runs of inputs are added in float64."""
-    seed = splat(format_of(source).tiny, kernel.zeros)
+def sum_into_long(kernel: Blocks, sources: Any, targets: Any, part: Any, parts: Any) -> None:
+    """That part of the long side's sums, for each of a tuple of arrays. Runs of inputs are added in
+    float64."""
+    seed = splat(format_of(kernel.entries).tiny, kernel.zeros)
     for block in span(*share(kernel.blocks(), part, parts)):
-        low, high, sums = kernel.ranges[2 * block], kernel.ranges[2 * block + 1], Variable(seed)
+        low, high = kernel.ranges[2 * block], kernel.ranges[2 * block + 1]
+        sums = [Variable(seed) for _ in sources]
 
-        def run(start: Any, stop: Any, block: Any = block) -> Any:
-            total = Variable(seed)
+        def run(start: Any, stop: Any, block: Any = block) -> list[Any]:
+            totals = [Variable(seed) for _ in sources]
             for k in span(start, stop):
                 prefetch_bundle(kernel.row(block, k + _AHEAD), 0, seed)
-                total.value = fma(load_like(seed, kernel.row(block, k)), source[k], total.value)
-            return total.value
+                entries = load_like(seed, kernel.row(block, k))
+                for source, total in zip(sources, totals, strict=True):
+                    total.value = fma(entries, source[k], total.value)
+            return [total.value for total in totals]
 
         with either(high - low <= RUN) as (one, several):
             with one:
-                sums.value = run(low, high)
+                for found, x in zip(sums, run(low, high), strict=True):
+                    found.value = x
             with several:
-                total = Variable(convert(kernel.zeros, FLOAT))
+                totals = [Variable(convert(kernel.zeros, FLOAT)) for _ in sources]
                 for start in span(low, high, RUN):
-                    total.value += run(start, minimum(start + RUN, high))
-                sums.value = total.value
+                    for total, x in zip(
+                        totals, run(start, minimum(start + RUN, high)), strict=True
+                    ):
+                        total.value += x
+                for found, total in zip(sums, totals, strict=True):
+                    found.value = total.value
         for count in kernel.counts(block):
-            store(target, block * kernel.width, sums.value, count)
+            for target, found in zip(targets, sums, strict=True):
+                store(target, block * kernel.width, found.value, count)
+
+
+def _vectors_of(kernel: Blocks, source: Any, block: Any) -> list[Any]:
+    loaded = Variable(kernel.zeros)
+    for count in kernel.counts(block):
+        loaded.value = load_like(kernel.zeros, source, block * kernel.width, count)
+    found = [loaded.value]
+    while len(found) < BUNDLE:
+        found = [half for x in found for half in halves(x)]
+    return found
 
 
 @outlined
-def sum_into_short(kernel: Blocks, source: Any, target: Any, part: Any, parts: Any) -> None:
-    """That part of the short side's sums. Each lane takes a run, and runs are added in float64."""
-    size, seed, blocks = lanes(source), splat(format_of(source).tiny, source), kernel.blocks()
-    runs, totals = stack(_ROWS * size, source), stack(_ROWS, FLOAT)
+def sum_into_short(kernel: Blocks, sources: Any, targets: Any, part: Any, parts: Any) -> None:
+    """That part of the short side's sums, likewise. Each lane takes a run."""
+    like, many, blocks = kernel.entries, len(sources), kernel.blocks()
+    size, seed = lanes(like), splat(format_of(like).tiny, like)
+    runs, totals = stack(_ROWS * many * size, like), stack(_ROWS * many, FLOAT)
     shares = share((kernel.short + (_ROWS_PER_SHARE - 1)) // _ROWS_PER_SHARE, part, parts)
     first, stop = (minimum(x * _ROWS_PER_SHARE, kernel.short) for x in shares)
     for top in span(first, stop, _ROWS):
         rows = minimum(stop - top, cast(_ROWS, INT))
         ahead = maximum(kernel.short, _AHEAD) * kernel.width
-        for k in span(0, rows):
+        for k in span(0, rows * many):
             totals[k] = 0
             store(runs, k * size, seed)
         for start in span(0, blocks, RUN // BUNDLE):
             for block in span(start, minimum(start + RUN // BUNDLE, blocks)):
-                loaded = Variable(kernel.zeros)
-                for count in kernel.counts(block):
-                    loaded.value = load_like(kernel.zeros, source, block * kernel.width, count)
-                inputs = [loaded.value]
-                while len(inputs) < BUNDLE:
-                    inputs = [half for x in inputs for half in halves(x)]
+                inputs = [_vectors_of(kernel, source, block) for source in sources]
                 low, high = (kernel.ranges[2 * block + at] - top for at in range(2))
                 for k in span(maximum(low, 0), minimum(high, rows)):
-                    total, entries = load(runs, k * size), kernel.row(block, top + k)
-                    prefetch_bundle(entries, ahead, kernel.zeros)
-                    for at, x in enumerate(inputs):
-                        total = fma(load(entries, at * size), x, total)
-                    store(runs, k * size, total)
-            for k in span(0, rows):
+                    line = kernel.row(block, top + k)
+                    prefetch_bundle(line, ahead, kernel.zeros)
+                    entries = [load(line, at * size) for at in range(BUNDLE)]
+                    for at, own in enumerate(inputs):
+                        # The run comes last, or a few rows would wait for each other's products.
+                        total, place = seed, (k * many + at) * size
+                        for entry, x in zip(entries, own, strict=True):
+                            total = fma(entry, x, total)
+                        store(runs, place, load(runs, place) + total)
+            for k in span(0, rows * many):
                 totals[k] += reduce_sum(convert(load(runs, k * size), FLOAT))
                 store(runs, k * size, seed)
         for k in span(0, rows):
-            target[top + k] = totals[k]
+            for at, target in enumerate(targets):
+                target[top + k] = totals[k * many + at]

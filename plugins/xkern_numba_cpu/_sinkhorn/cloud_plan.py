@@ -111,7 +111,7 @@ class _CloudPlanner:
         own, kept_at = lay_out(()).size, bands.HEADER_BYTES + group * self.sums_bytes
         start = own + group_bytes(self.lengths, group, itemsize, False)
         range_bytes = 16 * row_bytes // _BLOCK_BYTES
-        spare = round_up((height + 1) * row_bytes + range_bytes, 128)
+        spare = round_up((height + 2) * row_bytes + range_bytes, 128)
         # The kept rows decide the strips, so they must not depend on the threads.
         room = max(0, self.budget - start - count * kept_at - spare) * 3 // 4
         kept = min(rows, min(room, _TILES[shape.expands] * tile_bytes(spec)) // (count * row_bytes))
@@ -214,6 +214,9 @@ def _in_bands(spec: Spec, tile: Plan | Decline) -> Plan | None:
     size = batch if is_shared else 1
     each = dataclasses.replace(spec, sizes=FrozenMap(spec.sizes, g=size))
     planner = _CloudPlanner(each)
+    # With few features, one step is over before kept rows repay their memory.
+    if spec.params.get("steps") == 1 and not planner.shape.expands:
+        return None
     first = planner.first_attempts()
     rest = on_cloud(functools.partial(plan_arrays, left_over=True), each)
     last = rest if isinstance(rest, Plan) else planner.by_pairs()

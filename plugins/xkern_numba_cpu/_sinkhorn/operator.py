@@ -290,9 +290,9 @@ class Operator:
                 blocks.build(kernel, source, shift, part, parts, spare)
             with applying, either(job.side == side) as (long, short):
                 with long:
-                    blocks.sum_into_long(kernel, job.source, job.target, part, parts)
+                    blocks.sum_into_long(kernel, (job.source,), (job.target,), part, parts)
                 with short:
-                    blocks.sum_into_short(kernel, job.source, job.target, part, parts)
+                    blocks.sum_into_short(kernel, (job.source,), (job.target,), part, parts)
 
     def resume(self, advance: Callable[[], None]) -> Any:
         """Take the job's step to be done, and call `advance` if it was the last one. Returns
