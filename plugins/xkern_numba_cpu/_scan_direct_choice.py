@@ -8,7 +8,13 @@ from xkern.plugin import ITEMSIZE, Plan, ScanArray, ScanProblem
 from xkern_numba_cpu._rounding import ceil_div, round_up
 from xkern_numba_cpu._scan_blocks import Form
 from xkern_numba_cpu._scan_direct import MAX_GROUP, STREAMS, Walk, bind, width_for
-from xkern_numba_cpu._scan_tiling import CACHED_BYTES, HALF_A_PAGE, LINE_BYTES, useful_threads
+from xkern_numba_cpu._scan_tiling import (
+    CACHED_BYTES,
+    HALF_A_PAGE,
+    LINE_BYTES,
+    PAGE_BYTES,
+    useful_threads,
+)
 
 # A smaller scan is not worth a compilation for its layout.
 _LEAST_VALUES = 2**12
@@ -34,12 +40,14 @@ def plan_direct(problem: ScanProblem, working: str, threads: int) -> Plan | None
     forms = tuple(form for name in STREAMS if (form := _form(problem.arrays[name], steps)))
     if len(forms) < len(STREAMS) or any(x.dtype != working for x in problem.arrays.values()):
         return None
-    if not (blocks := _blocks(problem, working)):
+    threads = useful_threads(threads, values)
+    if not (blocks := _blocks(problem, working, threads)):
         return None
-    depth, threads = min(blocks.depth, steps), useful_threads(threads, values)
+    depth = min(blocks.depth, steps)
     pieces = max(ceil_div(inner, blocks.group), ceil_div(threads * inner, problem.channels))
-    # Channels that share a cache line stay with one thread.
+    # Threads with parts of a short row would share most of their cache lines.
     share = round_up(ceil_div(inner, pieces), LINE_BYTES // ITEMSIZE[working])
+    share = inner if inner < _FEW_CHANNELS else share
     walk = Walk(problem.semiring, working, forms, depth, depth == steps, blocks.prefetched)
     return bind(problem, walk, min(blocks.group, share), threads)
 
@@ -59,7 +67,7 @@ def _form(x: ScanArray, steps: int) -> Form | None:
     return Form(lane if lane == steps < 4 else None, x.step)
 
 
-def _blocks(problem: ScanProblem, working: str) -> _Blocks | None:
+def _blocks(problem: ScanProblem, working: str, threads: int) -> _Blocks | None:
     steps, inner, size = problem.steps, problem.batch[-1], ITEMSIZE[working]
     cached = size * problem.channels * steps <= CACHED_BYTES
     depth, moderate = _DEEPEST if cached else _DEEPEST // 2, steps <= _MODERATE_STEPS
@@ -68,10 +76,15 @@ def _blocks(problem: ScanProblem, working: str) -> _Blocks | None:
     if not along:
         if inner < _FEW_CHANNELS:
             return _Blocks(depth, inner)
-        # More rows at once could all fall into one of a cache's sets. From main memory, even two
-        # defeat the processor's prefetching if they share a page.
-        fast = cached or (moderate and size * inner >= 2 * HALF_A_PAGE)
-        return _Blocks(3 if steps == 3 else 2, MAX_GROUP) if fast else None
+        # More rows at once could all fall into one of a cache's sets.
+        rows = _Blocks(3 if steps == 3 else 2, MAX_GROUP)
+        if cached:
+            return rows
+        # From main memory, a sweep is as fast if it reads many whole rows, one after the other.
+        parted = threads * inner > problem.channels or size * inner > 4 * PAGE_BYTES
+        if size * inner <= PAGE_BYTES or not (moderate or parted):
+            return None
+        return rows._replace(prefetched="steps" if steps > 2 * _DEEPEST else "")
     if steps <= _DEEPEST:
         return _Blocks(steps, _GROUP)
     adjoining = moderate and not cached and all(x.batch[-1] == steps for x in along)

@@ -17,7 +17,8 @@ _TILE_BYTES = 16384
 _ROW_BYTES = 4096
 _VALUES_PER_THREAD = 2**15
 _MAX_GROUP = 1024
-HALF_A_PAGE = 2048
+PAGE_BYTES = 4096
+HALF_A_PAGE = PAGE_BYTES // 2
 # Fewer channels than this do not fill a vector.
 _NARROW = 8
 _SHORT_STEPS = 6
@@ -268,6 +269,13 @@ def _crowds_the_cache(work: Pass, size: int) -> bool:
     return work.steps >= _LONG_STEPS and sum(stride % HALF_A_PAGE == 0 for stride in strides) > 1
 
 
+def _worth_parting(work: Pass, size: int, threads: int) -> bool:
+    """From main memory, parts of a row within a page are read at a third of the whole's speed."""
+    inner, light = work.batch[-1], work.semiring != "log" and work.order == 1 and not work.backward
+    slowed = light and size * work.values > CACHED_BYTES and size * inner <= PAGE_BYTES
+    return not slowed or threads * inner > 3 * math.prod(work.batch)
+
+
 def _in_rows(work: Pass, working: str, threads: int) -> Tiling:
     size, channels, inner = ITEMSIZE[working], math.prod(work.batch), work.batch[-1]
     lanes, along = VECTOR_BYTES // size, work.along_time()
@@ -277,7 +285,8 @@ def _in_rows(work: Pass, working: str, threads: int) -> Tiling:
     by_lane = (short and channels > inner) or (along_time and work.steps >= lanes)
     staged = by_lane or any(x.dtype != working or x.batch[-1] != 1 for x in work.moving())
     most = max(1, (_ROW_BYTES if staged else _TILE_BYTES) // (size * work.order))
-    group = lanes if by_lane else round_up(_share(work, threads, most), lanes)
+    sharing = threads if staged or _worth_parting(work, size, threads) else 1
+    group = lanes if by_lane else round_up(_share(work, sharing, most), lanes)
     depth = min(work.steps, max(1, _TILE_BYTES // (size * group * work.order)))
     # Wide rows hide the latency by themselves, and one at a time they are read in order.
     # From the caches, order matters less than carrying the state in registers.
