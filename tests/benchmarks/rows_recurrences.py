@@ -281,9 +281,9 @@ def beside_contest(shape, axis, device, semiring="real", dtype="float32", gate=N
     )
 
 
-def transposed_contest(shape, axis):
+def transposed_contest(shape, axis, dtype):
     """Inputs in Fortran order. The peers return C order, as xkern does; the floor does not."""
-    gate, x = (a.numpy().T for a in inputs(shape[::-1], "cpu"))
+    gate, x = (a.numpy().astype(dtype).T for a in inputs(shape[::-1], "cpu"))
     loop = functools.partial(functools.partial, scan_peers.numba_transposed, gate, x, axis)
     return Contest(
         lambda: xkern.linear_scan(gate, x, axis=axis),
@@ -378,16 +378,21 @@ def BESIDE(device):
         functools.partial(training_contest, trained, device),
     )
     if device == "cpu":
-        for name, axis in ("transposed-first", 0), ("transposed-last", 1):
+        for name, (shape, axis, dtype) in {
+            "transposed-first": (wide, 0, "float32"),
+            "transposed-last": (wide, 1, "float32"),
+            "transposed-skinny": ((17, 20_000), 1, "float64"),
+        }.items():
             builds[name] = (
-                f"linear_scan {wide}, axis {axis}, Fortran order",
-                functools.partial(transposed_contest, wide, axis),
+                f"linear_scan {shape}, axis {axis}, Fortran order"
+                + f", dtype {dtype}" * (dtype != "float32"),
+                functools.partial(transposed_contest, shape, axis, dtype),
             )
-        small = (64, 128)
-        builds["small"] = (
-            f"linear_scan {small}, axis 1, {SMALL_CALLS} calls",
-            functools.partial(small_contest, small, 1),
-        )
+        for name, shape in ("small", (64, 128)), ("tiny", (8, 128)), ("three-steps", (20_000, 3)):
+            builds[name] = (
+                f"linear_scan {shape}, axis 1, {SMALL_CALLS} calls",
+                functools.partial(small_contest, shape, 1),
+            )
     return [
         Row(f"scan-{name}", case, device, 0.9, build, SLOW)
         for name, (case, build) in builds.items()
