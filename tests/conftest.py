@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,22 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, rather than skip, a GPU test that cannot run",
     )
+
+
+def pytest_collection(session):
+    # Compilers and frameworks make millions of objects, which each full collection would walk.
+    if _without_gpu(session.config):
+        gc.set_threshold(20_000, 10, 100)
+
+
+def pytest_collection_finish(session):
+    if _without_gpu(session.config):
+        gc.freeze()
+
+
+def _without_gpu(config):
+    """The GPU's memory is held until its garbage is collected, so its tests keep the defaults."""
+    return "not gpu" in config.option.markexpr
 
 
 def pytest_runtest_setup(item):

@@ -54,9 +54,26 @@ def _own_text() -> str:
     return platform.node() + "".join(path.read_text() for path in files)
 
 
+def _cached(*key: object) -> Path:
+    digest = hashlib.sha256(repr((*key, _own_text())).encode()).hexdigest()
+    return _compiler.cache_folder().with_name("cuda-emulator") / digest[:32]
+
+
+def _precompiled(flags: Sequence[str]) -> Path:
+    """A folder in which g++ finds `ptx.h` already parsed."""
+    path = _cached(flags) / "ptx.h.gch"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            command = ["g++", *flags, "-x", "c++-header", str(_HERE / "ptx.h"), "-o", str(draft)]
+            subprocess.run(command, check=True)
+            draft.replace(path)
+    return path.parent
+
+
 def _build(text: str, flags: Sequence[str], key: object = None) -> Path:
-    digest = hashlib.sha256(repr((text, flags, key, _own_text())).encode()).hexdigest()
-    path = _compiler.cache_folder().with_name("cuda-emulator") / f"{digest[:32]}.so"
+    path = _cached(text, flags, key).with_suffix(".so")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -90,6 +107,7 @@ def _load(kernel: Kernel, capability: int) -> Any:
         extern "C" int emulated_size(int n) {{ return parameter_size(&{kernel.entry}, n); }}
     """
     flags = [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={capability}0"]
+    flags += ["-iquote", str(_precompiled(flags))]
     return ctypes.CDLL(str(_build(text, flags, _compiler.sources(kernel.source))))
 
 
