@@ -454,32 +454,17 @@ def BESIDE(device):
             ),
         ]
     if device == "cuda":
+        for name, batch, n, eps, dtype in [
+            ("batch-8-large", 8, 4000, 1e-2, "float32"),
+            ("batch-64-large", 64, 2000, 1e-2, "float32"),
+            ("batch-64-smooth", 64, 2000, 1e-1, "float32"),
+            ("batch-64-smooth-large", 64, 4000, 1e-1, "float32"),
+            ("large-smooth", 1, 4000, 1e-1, "float32"),
+            ("large-float64", 1, 4000, 1e-2, "float64"),
+        ]:
+            what = f"{batch} problem{'s' * (batch > 1)} of {n:,} × {n:,}"
+            cases.append((name, what, ("shared", batch, n, n, eps, dtype)))
         cases += [
-            (
-                "batch-8-large",
-                "8 problems of 4,000 × 4,000",
-                ("shared", 8, 4000, 4000, 1e-2, "float32"),
-            ),
-            (
-                "batch-64-large",
-                "64 problems of 2,000 × 2,000",
-                ("shared", 64, 2000, 2000, 1e-2, "float32"),
-            ),
-            (
-                "batch-64-smooth",
-                "64 problems of 2,000 × 2,000",
-                ("shared", 64, 2000, 2000, 1e-1, "float32"),
-            ),
-            (
-                "large-smooth",
-                "1 problem of 4,000 × 4,000",
-                ("shared", 1, 4000, 4000, 1e-1, "float32"),
-            ),
-            (
-                "large-float64",
-                "1 problem of 4,000 × 4,000",
-                ("shared", 1, 4000, 4000, 1e-2, "float64"),
-            ),
             ("grid-large", "1 pair on a grid of 512 × 512", ("grid", 1, 512, 512, 1e-2, "float32")),
         ]
     rows = [
