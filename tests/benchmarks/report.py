@@ -31,8 +31,10 @@ python tests/benchmarks/run.py 'G*' 'gpu-*' --record
 `--record` updates this machine's file in `tests/benchmarks/results`, which has quartiles too, and
 generates this page. `--quick` leaves out the slowest peers, which are then listed as not timed. The
 two-core CPU is a virtual Zen 3 with AVX2, on which a row's ratio can halve or double between runs.
-The H100's rows were timed with `--seconds 0.06`, which still gives each contender several runs.
-In `G1-training` the whole `torch.compile` needs 64 GiB, which was not free, and may be faster.
+It was timed with `--seconds 0.7`, and the H100 with 0.1, which still gives each contender five runs
+or more. Most of the H100's rows were compiled side by side, and then timed with the GPU to
+themselves. The 16-core CPU is its host. The "scaling loop" and the "Numba loop" are plain loops
+written for this benchmark, and POT's log-domain batches were not timed on the H100.
 
 ![Each row's ratio to the fastest peer, with its target](performance.png)
 """
