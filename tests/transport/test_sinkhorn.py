@@ -126,6 +126,18 @@ def test_digits_as_in_pot(on, cost):
         close(value, ot.solve(problem[2], *problem[:2], reg=0.02, tol=1e-12).value, rtol=1e-7)
 
 
+@each_backend
+@pytest.mark.parametrize(("weight", "exponent"), [(2.0**-100, 96), (32, 85)])
+def test_measures_are_finite_though_their_terms_are_near_overflow(on, weight, exponent):
+    a, b, f = np.float32([[weight, 32], [32, 32], [-exponent / 4, 0]])
+    start = {"init": (on.array(f), on.array(0 * f)), "n_iter": 0}
+    t = solve(on, SWAP, a, b, eps=8, rho=(0.25, None), **start)
+    value, error, _ = Transports(SWAP[None], a[None], b[None], 8, (0.25, None)).measure(
+        f[None], 0 * f[None]
+    )
+    close([on.numpy(t.value), on.numpy(t.error)], [value[0], error[0]], 1e-4)
+
+
 @each_solver
 @pytest.mark.parametrize("rho", [0.1, 100, (0.5, 3), (np.inf, 0.5), (0.5, np.inf)])
 def test_unbalanced_as_in_pot(on, rho):

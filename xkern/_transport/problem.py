@@ -80,6 +80,17 @@ class Side:
         """φ, by which a potential enters the dual objective."""
         return potential if self.rho is None else -self.rho * self.xp.expm1(-potential / self.rho)
 
+    def gain(self, potential: Array) -> Array:
+        """`Σ weights · φ`, which may be finite though φ overflows."""
+        context = self.context
+        if self.rho is None:
+            return context.dot(self.weights, potential)
+        # There the 1 of `expm1` is far below the last place.
+        steep = potential < -64 * self.rho
+        heavy = self.xp.sum(context.where(steep, self.target(potential), 0.0), axis=-1)
+        mild = self.utility(context.where(steep, 0.0, potential))
+        return context.dot(self.weights, mild) - self.rho * heavy
+
     def target(self, potential: Array) -> Array:
         """The marginal of the optimal plan, if `potential` is optimal."""
         if self.rho is None:
@@ -257,11 +268,10 @@ class Problem:
         return side.cost.log_apply(other.exponents(x), self.eps)
 
     def _value(self, f: Array, g: Array, r: Array) -> Array:
-        dot, first, second = self.context.dot, self.first, self.second
-        gain = dot(first.weights, first.utility(f)) + dot(second.weights, second.utility(g))
+        gain = self.first.gain(f) + self.second.gain(g)
         return gain - self.eps * (self.xp.sum(r, axis=-1) - self.masses[0] * self.masses[1])
 
     def _error(self, f: Array, g: Array, r: Array, c: Array) -> Array:
         gaps = (r - self.first.target(f), c - self.second.target(g))
         rows, columns = (self.xp.sum(self.xp.abs(gap), axis=-1) for gap in gaps)
-        return 2 * (rows + columns) / (self.masses[0] + self.masses[1])
+        return (rows + columns) / ((self.masses[0] + self.masses[1]) / 2)

@@ -88,6 +88,10 @@ class Transports:
         true_value, true_error, mass = self.measure(f, g)
         masses = [w.sum(-1) for w in self.weights()]
         mean, slip = (masses[0] + masses[1]) / 2, self.rounding(f, g)
+        # A marginal whose mass is beyond the type's range may make both infinite.
+        beyond = true_error * mean >= 0.999 * np.finfo(error.dtype).max
+        true_value = np.where(beyond & (value == -np.inf), value, true_value)
+        true_error = np.where(beyond & (error == np.inf), error, true_error)
         _close("error", error, true_error, 2 * slip / self.eps * (mass / mean + true_error + 1))
         size = np.abs(np.nan_to_num(true_value, posinf=0)) + self.eps * masses[0] * masses[1]
         _close("value", value, true_value, slip * (mass + 2 * mean) + 64 * self.precision * size)
