@@ -126,6 +126,18 @@ def test_digits_as_in_pot(on, cost):
         close(value, ot.solve(problem[2], *problem[:2], reg=0.02, tol=1e-12).value, rtol=1e-7)
 
 
+@pytest.mark.parametrize("target", params(MAIN[:3]))
+@pytest.mark.parametrize(
+    ("seed", "shape", "rho", "shared"),
+    [(461815, (5, 513, 1), (1.0, 1.0), False), (8423068, (64, 5, 8), (0.25, None), True)],
+)
+def test_a_constant_in_the_costs_leaves_the_floor_within_reach(on, seed, shape, rho, shared):
+    rng = np.random.default_rng(seed)
+    p = make_transports(rng, shape, 1e-3, "float32", "offset", ("tiny",) * 2, rho, shared)
+    t = solve(on, p.cost, p.a, p.b, eps=p.eps, rho=rho, max_iter=600)
+    p.verify_solved([on.numpy(x) for x in (t.f, t.g, t.value, t.error, t.converged)], 1e-3)
+
+
 @each_backend
 @pytest.mark.parametrize(("weight", "exponent"), [(2.0**-100, 96), (32, 85)])
 def test_measures_are_finite_though_their_terms_are_near_overflow(on, weight, exponent):

@@ -87,7 +87,7 @@ class _Optimum:
         )
         # In a balanced problem, b is scaled to the mass of a.
         self.needs_weights = a, b or (a and problem.balanced)
-        self.costs, self.lowered, _ = problem.kernel(f, g)
+        self.costs, self.lowered, *_ = problem.kernel(f, g)
         self.scaled = [self.context.divide(x, self.eps) for x in self.lowered]
         self.exponents = [
             side.exponents(x) for side, x in zip(self.sides, self.scaled, strict=True)
@@ -198,7 +198,7 @@ def _solve_adjoint(
     cost = kind(context, operands[:count], spec.params["settings"])
     problem = Problem(cost, (batch, spec.sizes["n"], spec.sizes["m"]), operands[count:])
     first, second, eps = problem.first, problem.second, problem.eps
-    costs, potentials, _ = problem.kernel(*problem.start())
+    costs, potentials, *_ = problem.kernel(*problem.start())
     x, y = (potential / eps for potential in potentials)
     rows = Conditional(costs[0], costs[1], second.exponents(y), eps)
     columns = Conditional(costs[1], costs[0], first.exponents(x), eps)

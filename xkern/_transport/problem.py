@@ -57,6 +57,8 @@ class Kernel(NamedTuple):
     potentials: tuple[Array, Array]
     offset: Array | None
     """What was taken from the cost."""
+    shares: tuple[Array, Array] | None = None
+    """What was taken from each potential."""
 
 
 class Side:
@@ -73,8 +75,12 @@ class Side:
         return self.context.where(self.empty, -math.inf, x + self.log_weights)
 
     def damped(self, x: Array, eps: Array) -> Array:
-        """`τ·x`."""
-        return x if self.rho is None else x / (1 + eps / self.rho)
+        """`τ·x`. Rounding a τ near 1 would move every potential the same way."""
+        if self.rho is None:
+            return x
+        rest = self.context.finite(x)
+        near = x - rest * (eps / (eps + self.rho))
+        return self.context.where(eps < self.rho, near, x / (1 + eps / self.rho))
 
     def utility(self, potential: Array) -> Array:
         """φ, by which a potential enters the dual objective."""
@@ -170,23 +176,34 @@ class Problem:
             for side in (first, second)
         ]
 
-        def update(side: Side, old: Array, log_sums: Array, gain: Array | None) -> Array:
-            new = side.damped(-log_sums, eps)
+        f, g = self.start()
+        # A start shows what constant the costs carry, whose rounding would keep the error high.
+        plain = Kernel((first.cost, second.cost), (f, g), None)
+        costs, start, _, shares = plain if self.g is None else self.kernel(f, g)
+        sides = first, second
+
+        def log_sums(at: int, other: Array) -> Array:
+            return costs[at].log_apply(sides[1 - at].exponents(other), eps)
+
+        def update(at: int, old: Array, sums: Array) -> Array:
+            side, gain = sides[at], gains[at]
+            new = side.damped(-sums, eps)
+            if shares and side.rho is not None:
+                new = new - shares[at] / (eps + side.rho)
             return new if gain is None else relaxed(context, old, new, gain)
 
         def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            x = update(first, state[0], self._log_sums(first, second, state[1]), gains[0])
-            columns = self._log_sums(second, first, x)
-            return x, update(second, state[1], columns, gains[1]), columns
+            x = update(0, state[0], log_sums(0, state[1]))
+            columns = log_sums(1, x)
+            return x, update(1, state[1], columns), columns
 
-        f, g = self.start()
-        x, y = f / eps, g / eps
+        x, y = start[0] / eps, start[1] / eps
         if steps:
             x, y, columns = context.repeat(steps, step, (x, y, y))
-            f, g = x * eps, y * eps
+            f, g = (x * eps + shares[0], y * eps + shares[1]) if shares else (x * eps, y * eps)
         else:
-            columns = self._log_sums(second, first, x)
-        r, c = first.marginal(x, self._log_sums(first, second, y)), second.marginal(y, columns)
+            columns = log_sums(1, x)
+        r, c = first.marginal(x, log_sums(0, y)), second.marginal(y, columns)
         return Solution(f, g, self._value(f, g, r), self._error(f, g, r, c))
 
     def symmetric_guess(self, steps: int, tol: float) -> Array:
@@ -198,7 +215,7 @@ class Problem:
 
         def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
             x, left = state
-            new = (x - side.damped(self._log_sums(side, side, x), eps)) / 2
+            new = (x - side.damped(side.cost.log_apply(side.exponents(x), eps), eps)) / 2
             moving = xp.any(context.dot(side.weights, xp.abs(new - x)) > tol / 2 * self.masses[0])
             return new, context.where(moving, left - 1, 0.0)
 
@@ -233,8 +250,9 @@ class Problem:
         # Subtracting twice makes the two parts add up to the offset exactly.
         first = offset - share * offset
         second = offset - first
-        potentials = f - first[..., None], g - second[..., None]
-        return Kernel((cost, cost.transposed()), potentials, xp.broadcast_to(offset, first.shape))
+        shares = first[..., None], second[..., None]
+        potentials, offset = (f - shares[0], g - shares[1]), xp.broadcast_to(offset, first.shape)
+        return Kernel((cost, cost.transposed()), potentials, offset, shares)
 
     def floor(self, f: Array, g: Array, eps: Array, bounds: Sequence[Array]) -> Array:
         """The error that rounding alone may leave."""
@@ -263,9 +281,6 @@ class Problem:
         if not (math.prod(f.shape) and all(map(context.is_cheap_to_read, arrays))):
             return False
         return rounding_bound(context.library, (f, g), float(eps)) <= 64
-
-    def _log_sums(self, side: Side, other: Side, x: Array) -> Array:
-        return side.cost.log_apply(other.exponents(x), self.eps)
 
     def _value(self, f: Array, g: Array, r: Array) -> Array:
         gain = self.first.gain(f) + self.second.gain(g)

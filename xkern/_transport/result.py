@@ -199,7 +199,7 @@ def _converged(options: Options, t: Transport) -> Array:
 
 def _cost(options: Options, t: Transport) -> Array:
     with _opened(options, t) as p:
-        xp, where, ((cost, transposed), _, offset) = p.xp, p.context.where, p.kernel
+        xp, where, ((cost, transposed), _, offset, _) = p.xp, p.context.where, p.kernel
         first, *corrections = p.terms()
         total = xp.sum(p.times(first.left, cost.row_costs(first.d, first.c, p.eps)), axis=-1)
         for term in corrections:
