@@ -31,10 +31,12 @@ python tests/benchmarks/run.py 'G*' 'gpu-*' --record
 `--record` updates this machine's file in `tests/benchmarks/results`, which has quartiles too, and
 generates this page. `--quick` leaves out the slowest peers, which are then listed as not timed. The
 two-core CPU is a virtual Zen 3 with AVX2, on which a row's ratio can halve or double between runs.
-It was timed with `--seconds 0.7`, and the H100 with 0.1, which still gives each contender five runs
-or more. Most of the H100's rows were compiled side by side, and then timed with the GPU to
-themselves. The 16-core CPU is its host. The "scaling loop" and the "Numba loop" are plain loops
-written for this benchmark, and POT's log-domain batches were not timed on the H100.
+It was timed with `--seconds 0.7`, and the H100 and its 16-core host with 0.1. A contender runs at
+least five times, unless five seconds pass first. Most of the H100's rows were compiled side by
+side, and then timed with the GPU to themselves. The "scaling loop" and the "Numba loop" are plain
+loops written for this benchmark.
+
+The plot has the main rows, and of the other shapes, types and layouts those that are short.
 
 ![Each row's ratio to the fastest peer, with its target](performance.png)
 """
@@ -53,6 +55,10 @@ def is_beside(name):
     return name.startswith(tuple(BESIDE_PREFIXES.values()))
 
 
+def is_short(record):
+    return record.get("ratio", record["target"]) < record["target"]
+
+
 def times(contenders):
     ordered = sorted(contenders.items(), key=lambda pair: pair[1].get("median", float("inf")))
     return "; ".join(
@@ -62,7 +68,7 @@ def times(contenders):
 
 def cells(name, record):
     ratio = f"{record['ratio']:g}×" if "ratio" in record else "no peer"
-    if record.get("ratio", record["target"]) < record["target"]:
+    if is_short(record):
         ratio = f"**{ratio}**"
     ours = f"{record['xkern']['median']:,g}"
     if "gb_per_s" in record:
@@ -120,24 +126,25 @@ def page():
 def plot(path):
     from matplotlib.figure import Figure
 
-    panels = {
-        machine["hardware"]: [pair for pair in rows_of(machine) if "ratio" in pair[1]]
-        for machine in machines()
-    }
+    def shown(machine):
+        short = (pair for pair in rows_of(machine, beside=True) if is_short(pair[1]))
+        return [pair for pair in (*rows_of(machine), *short) if "ratio" in pair[1]]
+
+    panels = {machine["hardware"]: shown(machine) for machine in machines()}
     panels = {title: rows for title, rows in panels.items() if rows}
     height = 1.2 + 0.22 * max(map(len, panels.values()))
-    figure = Figure(figsize=(5 * len(panels), height), layout="constrained")
+    figure = Figure(figsize=(6 * len(panels), height), layout="constrained")
     for axes, (title, rows) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
     ):
         names = [name for name, _ in rows]
-        colours = ["tab:blue" if r["ratio"] >= r["target"] else "tab:orange" for _, r in rows]
+        colours = ["tab:orange" if is_short(r) else "tab:blue" for _, r in rows]
         axes.barh(names, [r["ratio"] - 1 for _, r in rows], left=1, color=colours)
         axes.scatter([r["target"] for _, r in rows], names, marker="|", c="black", label="target")
         axes.set(xscale="log", xlabel="times as fast as the fastest peer", ylim=(len(rows), -1))
         axes.set_title(title, fontsize=10)
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.legend(loc="lower right")
+        axes.legend(loc="upper right")
     figure.savefig(path, dpi=90)
 
 
