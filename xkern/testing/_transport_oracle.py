@@ -94,7 +94,9 @@ class Transports:
         true_error = np.where(beyond & (error == np.inf), error, true_error)
         _close("error", error, true_error, 2 * slip / self.eps * (mass / mean + true_error + 1))
         size = np.abs(np.nan_to_num(true_value, posinf=0)) + self.eps * masses[0] * masses[1]
-        _close("value", value, true_value, slip * (mass + 2 * mean) + 64 * self.precision * size)
+        # The value's slope in a potential is its marginal's error, which is large far from the end.
+        slope = mass + mean * (2 + np.where(np.isfinite(true_error), true_error, 0))
+        _close("value", value, true_value, slip * slope + 64 * self.precision * size)
 
     def verify_steps(
         self,
