@@ -59,25 +59,30 @@ def _cached(*key: object) -> Path:
     return _compiler.cache_folder().with_name("cuda-emulator") / digest[:32]
 
 
+@contextlib.contextmanager
+def _drafting(path: Path) -> Iterator[Path]:
+    """Where to write a file that other processes see at `path` only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        yield draft
+        draft.replace(path)
+
+
 def _precompiled(flags: Sequence[str]) -> Path:
     """A folder in which g++ finds `ptx.h` already parsed."""
     path = _cached(flags) / "ptx.h.gch"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
+        with _drafting(path) as draft:
             command = ["g++", *flags, "-x", "c++-header", str(_HERE / "ptx.h"), "-o", str(draft)]
             subprocess.run(command, check=True)
-            draft.replace(path)
     return path.parent
 
 
 def _build(text: str, flags: Sequence[str], key: object = None) -> Path:
     path = _cached(text, flags, key).with_suffix(".so")
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
+        with _drafting(path) as draft:
             includes = ["-iquote", str(_HERE), "-iquote", str(_compiler.KERNEL_FOLDER)]
             command = ["g++", "-c", *flags, *includes, "-x", "c++", "-", "-o", f"{draft}.o"]
             done = subprocess.run(command, input=text, text=True, capture_output=True, check=False)
@@ -85,7 +90,6 @@ def _build(text: str, flags: Sequence[str], key: object = None) -> Path:
                 raise EmulationError(done.stderr[:6000])
             # Linking apart leaves out the sanitizer's library: the scheduler has its handler.
             subprocess.run(["g++", "-shared", f"{draft}.o", "-o", str(draft)], check=True)
-            draft.replace(path)
     return path
 
 
