@@ -4,7 +4,7 @@ import functools
 
 import xkern
 from benchmarks.harness import Contest, Row
-from benchmarks.rows_kernel_products import Case, backward_contest, by_differences, inputs, verifier
+from benchmarks.rows_kernel_products import backward_contest, by_differences, inputs, verifier
 from xkern.kernels import Gaussian
 
 _TILE_PAIRS = 2**28
@@ -161,18 +161,3 @@ ROWS = [
     sinkhorn_row("G10-tf32", 64, 1, tf32=True),
     sinkhorn_row("G11", 3, 4),
 ]
-
-
-def BESIDE(device):
-    normal = functools.partial(Case, operation="normal", dtype="float64")
-    cases = {
-        "float64-normal": normal(16_384, 4096, 256),
-        "float64-normal-vectors": normal(16_384, 4096, 512, 16),
-        "float64-deep-vectors": Case(8192, 8192, 256, 256, dtype="float64"),
-        "matrix-linear-small": Case(1000, 1000, 64, operation="matrix", kernel="Linear"),
-    }
-    return [
-        Row(f"kernel-{name}", str(case), device, 0.9, functools.partial(case.contest, device))
-        for name, case in cases.items()
-        if device == "cuda"
-    ]
