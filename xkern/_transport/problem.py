@@ -86,7 +86,7 @@ class Side:
         """φ, by which a potential enters the dual objective."""
         return potential if self.rho is None else -self.rho * self.xp.expm1(-potential / self.rho)
 
-    def gain(self, potential: Array) -> Array:
+    def total_utility(self, potential: Array) -> Array:
         """`Σ weights · φ`, which may be finite though φ overflows."""
         context = self.context
         if self.rho is None:
@@ -178,8 +178,7 @@ class Problem:
 
         f, g = self.start()
         # A start shows what constant the costs carry, whose rounding would keep the error high.
-        plain = Kernel((first.cost, second.cost), (f, g), None)
-        costs, start, _, shares = plain if self.g is None else self.kernel(f, g)
+        costs, start, _, shares = self._as_given(f, g) if self.g is None else self.kernel(f, g)
         sides = first, second
 
         def log_sums(at: int, other: Array) -> Array:
@@ -239,11 +238,11 @@ class Problem:
         """A constant in the costs would add its rounding, over eps, to every exponent."""
         context, xp, detach = self.context, self.xp, self.context.library.detach
         if self._are_small(f, g):
-            return Kernel((self.cost, self.second.cost), (f, g), None)
+            return self._as_given(f, g)
         sides = zip((self.first, self.second), (f, g), self.masses, strict=True)
         means = [detach(context.dot(s.weights, context.finite(x)) / mass) for s, x, mass in sides]
         if (lowered := self.cost.lowered(means[0] + means[1])) is None:
-            return Kernel((self.cost, self.second.cost), (f, g), None)
+            return self._as_given(f, g)
         cost, offset = lowered
         share = means[1] / context.where(offset == 0, math.inf, offset)
         share = context.at_most(context.where(share > 0, share, 0.0), 1.0)
@@ -274,6 +273,9 @@ class Problem:
         mass = (self.masses[0] + self.masses[1]) / 2
         return context.precision * (first + second) / mass / self.eps
 
+    def _as_given(self, f: Array, g: Array) -> Kernel:
+        return Kernel((self.cost, self.second.cost), (f, g), None)
+
     def _are_small(self, f: Array, g: Array) -> bool:
         """Whether the potentials are known to hold no constant that is worth taking out."""
         context = self.context
@@ -283,7 +285,7 @@ class Problem:
         return rounding_bound(context.library, (f, g), float(eps)) <= 64
 
     def _value(self, f: Array, g: Array, r: Array) -> Array:
-        gain = self.first.gain(f) + self.second.gain(g)
+        gain = self.first.total_utility(f) + self.second.total_utility(g)
         return gain - self.eps * (self.xp.sum(r, axis=-1) - self.masses[0] * self.masses[1])
 
     def _error(self, f: Array, g: Array, r: Array, c: Array) -> Array:
