@@ -51,3 +51,8 @@ def test_every_kernel_is_listed():
         for name in pattern.findall(path.read_text(encoding="utf-8"))
     }
     assert defined <= {kernel.entry.partition("<")[0] for kernel in KERNELS}
+
+
+def test_every_source_is_listed():
+    sources = {path.name for path in _compiler.KERNEL_FOLDER.glob("*.cu")}
+    assert sources <= {kernel.source for kernel in KERNELS}

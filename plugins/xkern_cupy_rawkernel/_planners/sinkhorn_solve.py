@@ -16,6 +16,7 @@ from xkern_cupy_rawkernel._sinkhorn_times import best_crew, block_cycles, steps_
 
 KERNELS = [
     blocks.block_kernel("solve", "float32", "kCost"),
+    blocks.block_kernel("solve", "float32", "kCost", blocks.WARP),
     RESET,
     product_kernel("float32", "float16", "kAlongRows", 8),
     product_kernel("float64", "float64", "kAlongColumns", 8),
