@@ -53,7 +53,7 @@ class Shortcut(NamedTuple):
         working = library.dtype(like)
         tol, floor = stopping.tolerance(working)
         converged, count = None, stopping.n_iter or 0
-        if solving and (reported := take_report()) is not None and not any(self.rhos):
+        if solving and (reported := take_report(*self.rhos)) is not None:
             converged, count = results[4], reported
         elif solving:
             converged, counts = results[4:]

@@ -152,8 +152,8 @@ def run_problems(
     params |= stopping.params(context.working) | {"symmetric": symmetric}
     flags, may_wait = ("bool", "int32"), attempt and inputs.may_wait(stopping)
     results = run_solver(inputs, found.solve, operands, batch, flags, params, learn, may_wait)
-    outcome, reported = Outcome(*results), take_report()
-    if reported is not None and all(given[name] is None for name in _RHOS):
+    outcome, reported = Outcome(*results), take_report(*(given[name] for name in _RHOS))
+    if reported is not None:
         return outcome._replace(reported=reported)
     return _vouched(inputs, stopping, outcome)
 

@@ -1,7 +1,6 @@
 """`Spec.may_wait` of an eager solve, through which a plan can report its success.
 
-Reading the results back to learn the same takes as long as several iterations on a GPU. An
-unbalanced problem is read all the same, as small potentials do not bound its rounding.
+Reading the results back to learn the same takes as long as several iterations on a GPU.
 """
 
 from __future__ import annotations
@@ -16,7 +15,10 @@ def may_wait(n_iter: int) -> None:
     _reports.count = max(n_iter, getattr(_reports, "count", 0))
 
 
-def take_report() -> int | None:
-    """The most iterations reported in this thread since the last time, if any were."""
+def take_report(rho_a: object = None, rho_b: object = None) -> int | None:
+    """The most iterations reported in this thread since the last time, if any were.
+
+    A report on a problem with a `rho` is dropped, as small potentials do not bound its rounding.
+    """
     count: int | None = vars(_reports).pop("count", None)
-    return count
+    return count if rho_a is None and rho_b is None else None
