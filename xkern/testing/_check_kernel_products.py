@@ -25,7 +25,7 @@ from xkern.testing._pair_problems import (
     make_problem,
     problems,
 )
-from xkern.testing._target import Check, Target, every_library, needs
+from xkern.testing._target import Target, every_library, needs, with_arithmetic
 
 PRIMITIVES = ("pair_matrix", "pair_matmul", "pair_moment")
 
@@ -36,17 +36,6 @@ def _verify_drawn(target: Target, *forms: str) -> None:
     target = dataclasses.replace(target, examples=-(-target.examples // len(forms)))
     for form in forms:
         for_all(target, problems(form, target.floats), lambda problem: problem.verify(target))
-
-
-def _may_be_composed(check: Check) -> Check:
-    """Operations use such a primitive only on arrays with a namespace, which Numba's lack."""
-
-    @functools.wraps(check)
-    def guarded(target: Target) -> None:
-        if target.library != "numba":
-            check(target)
-
-    return guarded
 
 
 @needs("pair_matrix")
@@ -71,7 +60,7 @@ def check_moment(target: Target) -> None:
 
 
 @needs("pair_normal")
-@_may_be_composed
+@with_arithmetic(through_cupy=False)
 def check_normal(target: Target) -> None:
     _verify_drawn(target, "normal")
     rng = np.random.default_rng(0)
@@ -80,13 +69,13 @@ def check_normal(target: Target) -> None:
 
 
 @needs("pair_gradient")
-@_may_be_composed
+@with_arithmetic(through_cupy=False)
 def check_gradient(target: Target) -> None:
     _verify_drawn(target, "gradient", "gradient of W", "gradient 2")
 
 
 @needs("pair_gradient")
-@_may_be_composed
+@with_arithmetic(through_cupy=False)
 def check_gradient_of_hard_problems(target: Target) -> None:
     """Each cloud where the distance is expanded, far points, and sums of a million equal terms."""
     rng = np.random.default_rng(0)

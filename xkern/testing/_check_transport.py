@@ -9,7 +9,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from xkern.testing._drawing import for_all, generators, layouts, lengths, rounded
-from xkern.testing._target import Target, every_library
+from xkern.testing._target import Target, every_library, with_arithmetic
 from xkern.testing._transport_oracle import Transports
 from xkern.testing._transport_problems import (
     COSTS,
@@ -17,7 +17,6 @@ from xkern.testing._transport_problems import (
     WEIGHTS,
     make_transports,
     run_primitive,
-    with_arithmetic,
     with_effort,
 )
 
@@ -39,7 +38,7 @@ def _problems(limit: int, costs: tuple[str, ...], eps: tuple[float, ...]) -> Any
 
 
 @every_library
-@with_arithmetic
+@with_arithmetic(through_cupy=True)
 def check_steps(target: Target) -> None:
     """Any shape, layout, start and relaxation follows the definition, however small eps is."""
 
@@ -63,7 +62,7 @@ def check_steps(target: Target) -> None:
     for_all(with_effort(target, 1), drawn, verify)
 
 
-@with_arithmetic
+@with_arithmetic(through_cupy=True)
 def check_large_steps(target: Target) -> None:
     """Sizes at which a backend turns to other kernels, with costs of other types too."""
     rng = np.random.default_rng(0)
@@ -86,7 +85,7 @@ def check_large_steps(target: Target) -> None:
 
 
 @every_library
-@with_arithmetic
+@with_arithmetic(through_cupy=True)
 def check_solve(target: Target) -> None:
     """Ordinary problems converge at the default tolerance, and say truly how far they are."""
 
@@ -100,7 +99,7 @@ def check_solve(target: Target) -> None:
     for_all(with_effort(target, 3), st.tuples(problems, layouts), verify)
 
 
-@with_arithmetic
+@with_arithmetic(through_cupy=True)
 def check_hard_problems(target: Target) -> None:
     """A tiny eps, ruled-out pairs, and a little mass that must cross a wide gap."""
     rng = np.random.default_rng(0)
@@ -118,7 +117,7 @@ def check_hard_problems(target: Target) -> None:
     gap.verify_solved(run_primitive(target, gap, start=[0 * a, 0 * b]), 1e-3)
 
 
-@with_arithmetic
+@with_arithmetic(through_cupy=True)
 def check_failures(target: Target) -> None:
     """Invalid, infeasible and unfinished problems are told apart, and leave the others alone."""
     problems = make_transports(np.random.default_rng(0), (9, 5, 5), 0.05, shared=False)

@@ -13,9 +13,9 @@ from scipy.spatial.distance import cdist
 
 import xkern
 from xkern.testing._drawing import for_all, generators
-from xkern.testing._target import Target, needs
+from xkern.testing._target import Target, needs, with_arithmetic
 from xkern.testing._transport_oracle import Transports, barycenter_steps
-from xkern.testing._transport_problems import RHOS, make_weights, with_arithmetic, with_effort
+from xkern.testing._transport_problems import RHOS, make_weights, with_effort
 
 PRIMITIVES = ("exp_dot",)
 
@@ -110,20 +110,20 @@ def _check_barycenters(target: Target, draws: Sequence[Callable[..., _Cost]]) ->
     for_all(with_effort(target, 4), drawn, verify)
 
 
-@with_arithmetic
+@with_arithmetic(through_cupy=True)
 def check_grids(target: Target) -> None:
     """Steps and solves on a `Grid` are those on its matrix."""
     _check_sinkhorn(target, _grid, (0.5, 2.0**-4, 2.0**-7))
 
 
-@with_arithmetic
+@with_arithmetic(through_cupy=True)
 def check_barycenters(target: Target) -> None:
     """On arrays and grids, the steps follow the definition, and a solve finds their limit."""
     _check_barycenters(target, (_array, _grid))
 
 
 @needs("exp_dot", "pair_matmul")
-@with_arithmetic
+@with_arithmetic(through_cupy=True)
 def check_clouds(target: Target) -> None:
     """The same for each metric of a `PointCloud`, at an eps far above its costs' rounding."""
     _check_sinkhorn(target, _cloud, (1.0, 0.25))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
@@ -148,6 +149,23 @@ def needs(*primitives: str) -> Callable[[Check], Check]:
         return check
 
     return mark
+
+
+def with_arithmetic(*, through_cupy: bool) -> Callable[[Check], Check]:
+    """Skip a check of what may be composed on Numba's device arrays, which have no namespace.
+
+    A check that converts its arguments as operations do can take them `through_cupy`.
+    """
+
+    def guard(check: Check) -> Check:
+        @functools.wraps(check)
+        def guarded(target: Target) -> None:
+            if target.library != "numba" or (through_cupy and importlib.util.find_spec("cupy")):
+                check(target)
+
+        return guarded
+
+    return guard
 
 
 def _span(x: np.ndarray) -> tuple[np.ndarray, int]:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,23 +16,12 @@ from xkern._options import Options
 from xkern._transport.dense import ArrayCost
 from xkern._transport.primitives import primitives
 from xkern.testing._drawing import laid_out, rounded
-from xkern.testing._target import Check, Target
+from xkern.testing._target import Target
 from xkern.testing._transport_oracle import Transports
 
 COSTS = ("points", "line", "random", "offset", "forbidden", "huge")
 WEIGHTS = ("omitted", "smooth", "zeros", "tiny", "shared")
 RHOS = ((None, None), (None, None), (1.0, 1.0), (0.25, None), (None, 32.0))
-
-
-def with_arithmetic(check: Check) -> Check:
-    """The solvers take Numba's device arrays only through CuPy."""
-
-    @functools.wraps(check)
-    def guarded(target: Target) -> None:
-        if target.library != "numba" or importlib.util.find_spec("cupy"):
-            check(target)
-
-    return guarded
 
 
 def with_effort(target: Target, share: int) -> Target:
