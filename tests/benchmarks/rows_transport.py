@@ -441,6 +441,8 @@ def BESIDE(device):
     ]
     if device == "cpu":
         cases += [
+            ("least", "1 problem of 5 × 5", ("shared", 1, 5, 5, 1e-1, "float32")),
+            ("least-costs", "4 costs of 10 × 10", ("own", 4, 10, 10, 1e-1, "float32")),
             ("few-points", "64 problems of 2,000 × 3", ("shared", 64, 2000, 3, 1e-1, "float32")),
             (
                 "few-points-short",

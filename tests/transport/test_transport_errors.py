@@ -196,3 +196,18 @@ def test_a_repeated_call_is_checked_like_the_first(library, n_iter):
             xkern.sinkhorn(cost, -a, b, **keywords)
         with pytest.warns(xkern.ConvergenceWarning):
             xkern.sinkhorn(cost, a, b, **keywords | {"eps": 1e-18})
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_repeated_batch_answers_for_its_worst_problem(library):
+    array = pytest.importorskip(library).asarray
+
+    def solve(middle):
+        costs = array(np.float32([0 * COST, middle, 0 * COST]))
+        return xkern.sinkhorn(costs, *(array(np.float32(x)) for x in (A, B)), eps=0.05, max_iter=78)
+
+    first, again = solve(COST), solve(COST)
+    assert again.n_iter == first.n_iter > solve(0 * COST).n_iter
+    for unsolved in (1e4 * COST, COST + 1e6, COST - 1e6):
+        with pytest.warns(xkern.ConvergenceWarning):
+            assert solve(unsolved).converged.tolist() == [True, False, True]

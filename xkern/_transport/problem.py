@@ -6,11 +6,10 @@ Arrays have one batch axis, of length 1 if shared. docs/transport-primitives.md 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from xkern._contract import Array
-from xkern._interop.library import Library
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost
 
@@ -28,18 +27,16 @@ def most_rounding(kind: type[Cost], tol: float, floor: bool) -> float:
 
 
 def rounding_bound(
-    library: Library,
-    potentials: Sequence[Array],
-    eps: float,
-    rhos: Sequence[float | None] = (None, None),
+    ranges: Iterable[tuple[float, float]], eps: float, rhos: Sequence[float | None] = (None, None)
 ) -> float:
-    """A quick bound on `Problem.rounding`, in units of ε. It waits for the device."""
-    total = 0.0
-    for x, rho in zip(potentials, rhos, strict=True):
-        least, greatest = library.extremes(x)
-        total += max(-least, greatest) * (1 if rho is None else math.exp(min(-least / rho, 700.0)))
-    # Unless the problem is balanced, one side may have twice the mean mass.
-    share = 1 if all(rho is None for rho in rhos) else 2
+    """A quick bound on `Problem.rounding`, in units of ε, from the extremes of f and of g."""
+    total, share = 0.0, 1
+    for (least, greatest), rho in zip(ranges, rhos, strict=True):
+        size = max(-least, greatest)
+        if rho is not None:
+            # One side may have twice the mean mass.
+            size, share = size * math.exp(min(-least / rho, 700.0)), 2
+        total += size
     return share * total / eps if eps > 0 else math.inf
 
 
@@ -282,7 +279,7 @@ class Problem:
         f, g, eps = arrays = [context.library.detach(x) for x in (f, g, self.eps)]
         if not (math.prod(f.shape) and all(map(context.is_cheap_to_read, arrays))):
             return False
-        return rounding_bound(context.library, (f, g), float(eps)) <= 64
+        return rounding_bound(map(context.library.extremes, (f, g)), float(eps)) <= 64
 
     def _value(self, f: Array, g: Array, r: Array) -> Array:
         gain = self.first.total_utility(f) + self.second.total_utility(g)

@@ -15,6 +15,7 @@ from xkern._contract import Array
 from xkern._dispatch import remember, repeat
 from xkern._interop import BY_TYPE
 from xkern._interop.library import Library
+from xkern._interop.numpy_arrays import LIBRARY as NUMPY
 from xkern._options import Options
 from xkern._transport.arguments import PRECISION, Inputs, Stopping
 from xkern._transport.cost import Cost, Geometry
@@ -52,18 +53,14 @@ class Shortcut(NamedTuple):
         f, g, value, error = results[:4]
         working = library.dtype(like)
         tol, floor = stopping.tolerance(working)
-        converged, count = None, stopping.n_iter or 0
-        if solving and (reported := take_report(*self.rhos)) is not None:
-            converged, count = results[4], reported
-        elif solving:
-            converged, counts = results[4:]
-            # CuPy computes on its current device, wherever its arrays are.
-            with library.computing(like) if library.name == "cupy" else _ANYWHERE:
-                if 0 in counts.shape or not self._is_sound(f, g, working):
-                    return results, None
-                if not (converged.all() if counts.ndim else converged):
-                    return results, None
-                count = int(counts.max() if counts.ndim else counts)
+        converged, count = None, stopping.n_iter
+        if solving:
+            converged, count = results[4], take_report(*self.rhos)
+            if count is None:
+                limit = most_rounding(self.kind, tol, floor) / PRECISION[working]
+                count = self._review(f, g, converged, results[5], limit)
+        if count is None:
+            return results, None
         given = self.arrays[:-2]
         if not library.records([f]):
             given = [x if x is None else library.detach(x) for x in given]
@@ -72,9 +69,28 @@ class Shortcut(NamedTuple):
         error = library.detach(error)
         return results, Transport(value, f, g, error, count, converged, held, setting)
 
-    def _is_sound(self, f: Array, g: Array, working: str) -> bool:
-        rounding = PRECISION[working] * rounding_bound(self.library, (f, g), self.eps, self.rhos)
-        return rounding <= most_rounding(self.kind, *self.stopping.tolerance(working))
+    def _review(
+        self, f: Array, g: Array, converged: Array, counts: Array, limit: float
+    ) -> int | None:
+        """The most iterations, if all have converged and `rounding_bound` is within `limit`."""
+        library, eps, rhos = self.library, self.eps, self.rhos
+        if 0 in counts.shape:
+            return None
+        if library is NUMPY:
+            # On small arrays `argmin` and `argmax` take a third of the time of any reduction.
+            ranges = (
+                (f.item(f.argmin()), f.item(f.argmax())),
+                (g.item(g.argmin()), g.item(g.argmax())),
+            )
+            good = converged.item(converged.argmin()) and rounding_bound(ranges, eps, rhos) <= limit
+            return counts.item(counts.argmax()) if good else None
+        # CuPy computes on its current device, wherever its arrays are.
+        with library.computing(f) if library.name == "cupy" else _ANYWHERE:
+            if not rounding_bound(map(library.extremes, (f, g)), eps, rhos) <= limit:
+                return None
+            if not (converged.all() if counts.ndim else converged):
+                return None
+            return int(counts.max() if counts.ndim else counts)
 
     def learn(self, inputs: Inputs, call: Call, operands: Sequence[Array | None]) -> None:
         """Remember a call that has run, if it took the user's arrays as they were."""

@@ -169,7 +169,8 @@ def _vouched(inputs: Inputs, stopping: Stopping, outcome: Outcome) -> Outcome:
     f, g, a, b, eps, *rhos = constants
     if context.is_cheap_to_read(f):
         numbers = [None if x is None else float(x) or math.nan for x in rhos]
-        if context.precision * rounding_bound(library, (f, g), float(eps), numbers) <= limit:
+        ranges = map(library.extremes, (f, g))
+        if context.precision * rounding_bound(ranges, float(eps), numbers) <= limit:
             return outcome
     with context.computing():
         if all(rho is None for rho in rhos) and library.concrete(f):
