@@ -6,7 +6,8 @@ Planning
     `distances`: the costs of such a cloud.
     `cloud_plan`: chooses between that and `bands` for Sinkhorn's primitives on a cloud.
 The first attempt, with one plain kernel
-    `scalings`: Sinkhorn's iteration for groups of problems.
+    `scalings`: Sinkhorn's iteration for groups of problems. `slots` is its memory, which
+    `filling` fills and `finishing` turns into results.
     `operator`: the kernel, and products with it. It lies in `panels`, or for a single problem
     that is skinny or large in `blocks`.
     `bands`: both products with a large cloud's kernel in one pass. `clouds` forms its costs.
@@ -20,5 +21,5 @@ Barycenters
 Shared by all
     `turns`: how threads share a batch, and pause for signals.
     `headers`: the words in which a paused solver keeps its state.
-    `schedule`: the formulas of annealing and over-relaxation.
+    `schedule`: the formulas of annealing and over-relaxation, and when a first attempt stops.
 """

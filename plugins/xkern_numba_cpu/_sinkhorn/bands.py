@@ -7,7 +7,7 @@ the columns' product only adds the bands. `scalings` makes the same update again
 A strip serves the problems of a group two at a time.
 
 A band keeps its first rows, and forms the others anew in each pass. The rows' lifts are found
-in the first pass, and again whenever `scalings` has given the columns new ones.
+in the first pass, and again whenever `has_absorbed` has given the columns new ones.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ from xkern_numba_cpu._pair_blocks import fill
 from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._simd import (
     BUNDLE,
+    any_lane,
+    fma,
     lanes,
     load,
     load_like,
@@ -39,7 +41,8 @@ from xkern_numba_cpu._sinkhorn import blocks, clouds
 from xkern_numba_cpu._sinkhorn.blocks import Blocks
 from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT, Header
 from xkern_numba_cpu._sinkhorn.panels import raised_exp, store_input
-from xkern_numba_cpu._sinkhorn.scalings import Scalings
+from xkern_numba_cpu._sinkhorn.schedule import FIRST_PATIENCE
+from xkern_numba_cpu._sinkhorn.slots import Slots
 from xkern_numba_cpu._sinkhorn.state import Call
 from xkern_numba_cpu._sinkhorn.turns import machine_at, share
 from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
@@ -68,7 +71,7 @@ class _Band(Header):
     numbers: ClassVar = dict.fromkeys(("version", "done", "strips"), INT)
 
 
-class _Pass(Scalings):
+class _Pass(Slots):
     def __init__(self, p: Any, workspace: Any, spare: Any) -> None:
         super().__init__(p, workspace, spare)
         words, count = self.operator.words(1), len(Bands._fields)
@@ -230,6 +233,35 @@ class _Pass(Scalings):
             sums, part = self.sums(index, start + at), parts + at * self.pitch
             for k in span(0, self.columns, lanes(part)):
                 store(sums, k, select(is_first, 0, load_like(self.wide, sums, k)) + load(part, k))
+
+
+def has_absorbed(slots: Slots, at: Any) -> Any:
+    """Move the lifts of a cloud's columns in place of an update, if their sums are far from 1.
+
+    A sum that may have lost terms moves its lift less than it should. Only a solve can allow
+    that, since it vouches for its last iteration alone. The kernel then serves no other
+    problem.
+    """
+    p, group, slot, length = slots.p, slots.group, slots.slot(0), slots.p.lengths[at]
+    weight, scaling, inputs, sums = slots.arrays(slot, at, "weight", "scaling", "input", "sums")
+    may = slots.operator.is_cloud & (at != slots.operator.long_side) & (p.group == 1)
+    may &= slots.solving & slots.balanced
+    may &= group.count + 2 < minimum(p.max_iter, FIRST_PATIENCE)
+    far, limit = Variable(splat(0, sums) != 0), 2.0 ** (format_of(sums).bias // 3)
+    for k in span(0, select(may, length, 0), lanes(sums)):
+        far.value |= (load(sums, k) < 1 / limit) | (load(sums, k) > limit)
+    with when(any_lane(far.value), likely=False):
+        lifts, least = slots.operator.lift_array(at), slots.least_sum(slot, at)
+        for k in slots.vectors(at):
+            lift = fma(log(maximum(least, load(sums, k))), -group.eps, load(lifts, k))
+            store(lifts, k, lift)
+            store(scaling, k, splat(1, sums))
+            store_input(inputs, k, load(weight, k))
+        side = slots.side(slot, at)
+        side.mean_input = side.mass / cast(length, FLOAT)
+        slot.plain, slot.due, slot.marked = 0, group.count + 1, math.inf
+        slots.operator.outdate()
+    return any_lane(far.value)
 
 
 @traced

@@ -20,7 +20,8 @@ from xkern_numba_cpu._sinkhorn.geometries import fields_of, on_cloud, tile_bytes
 from xkern_numba_cpu._sinkhorn.grid import GridAnnealing, grid_workspace
 from xkern_numba_cpu._sinkhorn.plan import DEFAULT_BUDGET, Attempt, Planner, in_slots, strides_of
 from xkern_numba_cpu._sinkhorn.plan import plan as plan_arrays
-from xkern_numba_cpu._sinkhorn.scalings import Scalings, group_bytes
+from xkern_numba_cpu._sinkhorn.scalings import Scalings
+from xkern_numba_cpu._sinkhorn.slots import group_bytes
 from xkern_numba_cpu._sinkhorn.state import COST, EPS, OMEGA, RHO, START
 from xkern_numba_cpu._sinkhorn.turns import Sharing
 

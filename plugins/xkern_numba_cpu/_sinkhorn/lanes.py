@@ -36,7 +36,13 @@ from xkern_numba_cpu._simd import (
 )
 from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT, Header
 from xkern_numba_cpu._sinkhorn.panels import RUN, least_sum, log_of_scaling, raised_exp, store_input
-from xkern_numba_cpu._sinkhorn.schedule import FIRST_PATIENCE, WIDEST, is_met, is_near, next_block
+from xkern_numba_cpu._sinkhorn.schedule import (
+    FIRST_PATIENCE,
+    is_mild,
+    is_ready,
+    look_ahead,
+    next_block,
+)
 from xkern_numba_cpu._sinkhorn.state import (
     CONVERGED,
     COST,
@@ -192,9 +198,8 @@ class Lanes(Machine):
         spread = (high.value - least) * slope
         reach = 16 + abs(least) * slope + minimum(spread, -2 * form.lowest)
         resolves = reach * (4 * form.eps) <= select(self.solving, p.tol, math.inf)
-        widest = select(p.symmetric != 0, math.inf, WIDEST)
-        mild = valid.value & (least < math.inf) & (spread <= widest) & resolves
-        self.each.least, self.each.mild = least, mild & (eps > 0) & (eps < math.inf)
+        mild = valid.value & (least < math.inf) & resolves & is_mild(p, eps, spread)
+        self.each.least, self.each.mild = least, mild
 
     def _load(self) -> None:
         p, each, masses = self.p, self.each, []
@@ -296,8 +301,7 @@ class Lanes(Machine):
         p, each, count = self.p, self.each, self.group.count
         error, ready = moved / each.mass, Variable((self.zero == 0) & (count == p.steps))
         with when(self.solving):
-            met = is_met(error, p.tol, count, p.addresses[START] != 0)
-            ready.value = (each.plain != 0) & (met | (count >= p.max_iter))
+            ready.value = is_ready(p, each, error, count)
             self._require(ready.value | (count < FIRST_PATIENCE))
             due = each.due == count
             with when(any_lane(due & (each.status == _RUNNING) & ~ready.value)):
@@ -305,9 +309,7 @@ class Lanes(Machine):
                 found = {"omega": omega, "block": block, "marked": error, "due": block + count}
                 for name, value in found.items():
                     setattr(each, name, select(due, value, getattr(each, name)))
-            near = is_near(error, each.error, each.omega, p.tol) & (count > 0)
-            each.plain = near | (each.omega == 1) | (count + 1 >= p.max_iter)
-            each.error = select(count > 0, error, math.inf)
+            look_ahead(p, each, error, count, each.omega == 1)
         now = ready.value & (each.status == _RUNNING)
         with when(any_lane(now)):
             each.status = select(now, _READY, each.status)

@@ -16,7 +16,8 @@ from xkern_numba_cpu._sinkhorn import operator
 from xkern_numba_cpu._sinkhorn.grid import GridAnnealing, grid_workspace
 from xkern_numba_cpu._sinkhorn.lanes import LONGEST, Lanes, lanes_bytes
 from xkern_numba_cpu._sinkhorn.operator import Matrix
-from xkern_numba_cpu._sinkhorn.scalings import Scalings, group_bytes
+from xkern_numba_cpu._sinkhorn.scalings import Scalings
+from xkern_numba_cpu._sinkhorn.slots import group_bytes
 from xkern_numba_cpu._sinkhorn.solver import Annealing
 from xkern_numba_cpu._sinkhorn.state import (
     COST,

@@ -7,11 +7,12 @@ from typing import Any
 
 from xkern_numba_cpu._math import exp, format_of, log, polynomial
 from xkern_numba_cpu._simd import convert, floor, maximum, minimum, select, sqrt
+from xkern_numba_cpu._sinkhorn.state import START
 
 BLOCK_LENGTH, PATIENCE, LOOSEST = 10, 30, 0.1
 FIRST_PATIENCE = 500
 """The iterations after which a first attempt gives up."""
-WIDEST = 4096.0
+_WIDEST = 4096.0
 """The range of the costs, over eps, beyond which annealing pays."""
 _EXPM1 = [0.0] + [1 / math.factorial(k) for k in range(1, 9)]
 
@@ -40,17 +41,28 @@ def next_block(omega: Any, error: Any, before: Any, length: Any) -> tuple[Any, A
     return omega, floor(minimum(1 / (2 - omega), 10))
 
 
-def is_met(error: Any, tol: Any, count: Any, is_warm: Any) -> Any:
-    """Whether a first attempt may stop after `count` iterations.
+def is_ready(p: Any, problem: Any, error: Any, count: Any) -> Any:
+    """Whether a first attempt may stop after `count` iterations. `problem` has scalars or lanes.
 
-    After one iteration from nothing, the potentials of tiny weights may still be far off.
+    Only a plain update of the second side leaves all of the error on the first. After one
+    iteration from nothing, the potentials of tiny weights may still be far off.
     """
-    return (error <= 0.95 * tol) & ((count > 1) | is_warm)
+    met = (error <= 0.95 * p.tol) & ((count > 1) | (p.addresses[START] != 0))
+    return (problem.plain != 0) & (met | (count >= p.max_iter))
 
 
-def is_near(error: Any, before: Any, omega: Any, tol: Any) -> Any:
-    """Whether a first attempt's next iteration may well be its last."""
-    return error * minimum(error / before, 1) <= omega * tol
+def look_ahead(p: Any, problem: Any, error: Any, count: Any, is_unrelaxed: Any) -> None:
+    """Note the error, and make the next update `plain` if it may well be the last."""
+    near = (error * minimum(error / problem.error, 1) <= problem.omega * p.tol) & (count > 0)
+    problem.plain = near | is_unrelaxed | (count + 1 >= p.max_iter)
+    problem.error = select(count > 0, error, math.inf)
+
+
+def is_mild(p: Any, eps: Any, spread: Any) -> Any:
+    """Whether costs that span `spread` times eps are worth a first attempt."""
+    # Between equal sides, little mass moves however small eps is.
+    widest = select(p.symmetric != 0, math.inf, _WIDEST)
+    return (spread <= widest) & (eps > 0) & (eps < math.inf)
 
 
 def utility_of(potential: Any, rho: Any) -> Any:

@@ -57,23 +57,11 @@ class _Seat(Header):
     numbers: ClassVar = dict.fromkeys(("busy", "next", "end"), INT)
 
 
-class Machine(abc.ABC):
-    """A solver, as traced code. Only the workspace lasts from one call to the next."""
+class Workspace:
+    """Traced code's view of a call's record, of one workspace, and of its thread's own room."""
 
     def __init__(self, p: Any, workspace: Any, spare: Any) -> None:
         self.p, self.workspace, self.spare, self.dtype = p, workspace, spare, spare.type.dtype
-
-    @abc.abstractmethod
-    def begin(self, problem: Any, is_first: Any) -> None:
-        """Turn to the group from `problem` on. Before the first, the workspace holds nothing."""
-
-    @abc.abstractmethod
-    def advance(self) -> Any:
-        """Run until there is work to share, and return true; or false if the group is done."""
-
-    @abc.abstractmethod
-    def work(self, part: Any, parts: Any) -> None:
-        """That part of what `advance` waits for."""
 
     def operand(self, slot: Any, problem: Any, dtype: Any = None) -> Any:
         return operand(self.p, slot, problem, dtype or self.dtype)
@@ -87,7 +75,23 @@ class Machine(abc.ABC):
         pointer(self.p.scratch, INT)[_LEFT_OVER] = 1
 
 
-_Kind = TypeVar("_Kind", bound=Machine)
+class Machine(Workspace, abc.ABC):
+    """A solver, as traced code. Only the workspace lasts from one call to the next."""
+
+    @abc.abstractmethod
+    def begin(self, problem: Any, is_first: Any) -> None:
+        """Turn to the group from `problem` on. Before the first, the workspace holds nothing."""
+
+    @abc.abstractmethod
+    def advance(self) -> Any:
+        """Run until there is work to share, and return true; or false if the group is done."""
+
+    @abc.abstractmethod
+    def work(self, part: Any, parts: Any) -> None:
+        """That part of what `advance` waits for."""
+
+
+_Kind = TypeVar("_Kind", bound=Workspace)
 _kinds: dict[str, type[Machine]] = {}
 
 
