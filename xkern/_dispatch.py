@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy import ndarray  # Python cannot cache the lookup of `np.ndarray`.
 
 from xkern._call import Call
 from xkern._contract import Array
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from xkern._derivatives import FusedRule
 
 CACHE_LIMIT = 1024
+_NATIVE_CALLS = 4
+"""How many are kept for one operation and shape. `repeat` tries them in turn, the newest first."""
 
 _runners: dict[Hashable, Any] = {}
 """A runner for each call, and the ways to those runners that `repeat` and `pull_directly` know."""
@@ -102,6 +105,9 @@ def remember(name: Hashable, call: Call, operands: Operands, like: Array, option
             # Python calls a bound method in half the time that it takes to call an instance.
             entry = call, runner.__call__, type(runner) is PointerRunner
             _keep((name, options, library, seen[0]), entry)
+            if library is NUMPY and (native := runner.for_numpy(operands)):
+                key = name, options, like.shape
+                _keep(key, (native, *_runners.get(key, ()))[:_NATIVE_CALLS])
 
 
 def repeat(
@@ -111,6 +117,10 @@ def repeat(
 
     Checking takes longer than a small kernel does. `like` is one of the operands.
     """
+    if type(like) is ndarray:
+        for native in _runners.get((name, options, like.shape), ()):
+            if results := native(operands):
+                return results
     library = BY_TYPE.get(type(like))
     if library is None or (seen := library.glance(operands)) is None:
         return None

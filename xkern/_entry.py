@@ -20,7 +20,7 @@ def enter(body: Callable[..., _T], keywords: Mapping[str, Any], *args: Any) -> _
     `cls(**fields)`.
     """
     if _dynamo.is_loaded():
-        if _dynamo.is_tracing():
+        if _dynamo.is_reading():
             from xkern._interop.torch_compile import enter_compiled
 
             return enter_compiled(body, keywords, args)

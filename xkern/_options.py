@@ -53,17 +53,28 @@ class Options(NamedTuple):
     """The library to route by, where the arrays are views of another library's."""
 
 
+class _Scope(NamedTuple):
+    """What the open blocks have set, and the options that this gives where no variable is set."""
+
+    settings: Mapping[str, Any]
+    options: Options
+
+    def updated(self, settings: Mapping[str, Any]) -> _Scope:
+        return _Scope({**self.settings, **settings}, self.options._replace(**settings))
+
+
 _DEFAULTS = Options()
-_scoped: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar(
-    "xkern_options", default=None
-)
+_OUTERMOST = _Scope({}, _DEFAULTS)
+_scoped = contextvars.ContextVar("xkern_options", default=_OUTERMOST)
 _VARIABLES = {
     "backend": "XKERN_BACKEND",
     "max_memory": "XKERN_MAX_MEMORY",
     "threads": "XKERN_THREADS",
 }
 _LITERALS = frozenset({type(None), bool, int, float, str})
-_ENCODED_VARIABLES = tuple(x if os.name == "nt" else x.encode() for x in _VARIABLES.values())
+_BACKEND, _MAX_MEMORY, _THREADS = (
+    x if os.name == "nt" else x.encode() for x in _VARIABLES.values()
+)
 
 
 @contextlib.contextmanager
@@ -98,9 +109,9 @@ def options(**keywords: Unpack[OptionKeywords]) -> Iterator[None]:
         finally:
             open_blocks.pop()
         return
-    scoped = {**(_scoped.get() or {}), **_parse(keywords)}
-    description = repr(scoped) if _dynamo.is_loaded() and _dynamo.is_watching() else None
-    token = _scoped.set(scoped)
+    scope = _scoped.get().updated(_parse(keywords))
+    description = repr(scope.settings) if _dynamo.is_loaded() and _dynamo.is_watching() else None
+    token = _scoped.set(scope)
     if description:
         _dynamo.untraced_blocks.append(description)
     try:
@@ -116,12 +127,13 @@ def resolve(keywords: Mapping[str, Any]) -> Options:
     # `os.environ.get` raises and catches an error for each variable that is not set, which takes
     # a quarter of a small call. `_data` is the dict behind it, unless it has been replaced.
     data = getattr(os.environ, "_data", None)
-    if data is not None and data.keys().isdisjoint(_ENCODED_VARIABLES):
-        found = _DEFAULTS
+    scope = _scoped.get()
+    if data is None:
+        found = _over_environment(scope, *map(os.environ.get, _VARIABLES.values()))
+    elif _BACKEND in data or _MAX_MEMORY in data or _THREADS in data:
+        found = _over_environment(scope, *map(data.get, (_BACKEND, _MAX_MEMORY, _THREADS)))
     else:
-        found = _from_environment(*map(os.environ.get, _VARIABLES.values()))
-    if scoped := _scoped.get():
-        found = found._replace(**scoped)
+        found = scope.options
     if not keywords:
         return found
     # Equal streams may have different owners, and the cache must keep none of them alive.
@@ -140,7 +152,7 @@ _overridden_by_literals = functools.lru_cache(maxsize=64, typed=True)(_overridde
 
 def explaining() -> None:
     """Make every later call in the current context stop with its explanation."""
-    _scoped.set({**(_scoped.get() or {}), "explain": True})
+    _scoped.set(_scoped.get().updated({"explain": True}))
 
 
 def usable_cores() -> int:
@@ -150,11 +162,16 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def _over_environment(scope: _Scope, *texts: str | bytes | None) -> Options:
+    found = _from_environment(*texts)
+    return found._replace(**scope.settings) if scope.settings else found
+
+
 @functools.lru_cache(maxsize=8)
-def _from_environment(*texts: str | None) -> Options:
+def _from_environment(*texts: str | bytes | None) -> Options:
     values = {}
-    for (name, variable), text in zip(_VARIABLES.items(), texts, strict=True):
-        if text and (text := text.strip()):
+    for (name, variable), given in zip(_VARIABLES.items(), texts, strict=True):
+        if given and (text := os.fsdecode(given).strip()):
             value = int(text) if text.isdecimal() and name != "backend" else text
             try:
                 values[name] = _PARSERS[name](value)

@@ -13,7 +13,7 @@ import numpy as np
 from xkern._contract import Array, ArrayPlan, Plan, Spec
 from xkern._dtypes import ITEMSIZE
 from xkern._interop import streams
-from xkern._interop.library import Library
+from xkern._interop.library import Library, numpy_dtype
 from xkern._interop.numpy_arrays import address_of
 from xkern._options import Stream
 from xkern._progress import with_progress
@@ -22,6 +22,8 @@ from xkern._wiring import View, Wired, Wiring
 SCRATCH_ALIGNMENT = 256
 
 Operands = Sequence[Array | None]
+NativeCall = Callable[[Operands], Sequence[Array] | None]
+"""Gives new results if the operands have the layouts that it was made for, and otherwise None."""
 
 
 class Runner(abc.ABC):
@@ -32,6 +34,10 @@ class Runner(abc.ABC):
         self, operands: Operands, addresses: list[int], like: Array, out: Sequence[Array] | None
     ) -> Sequence[Array]:
         """The results, in `out` if given. `like` is an operand, and tells the device."""
+
+    def for_numpy(self, operands: Operands) -> NativeCall | None:
+        """The whole call as one function, if its backend has one for NumPy arrays like these."""
+        return None
 
 
 class PointerRunner(Runner):
@@ -83,6 +89,13 @@ class PointerRunner(Runner):
         finally:
             streams.wait(self._spec.device, current, self._stream.handle)
         return out
+
+    def for_numpy(self, operands: Operands) -> NativeCall | None:
+        make = getattr(self.launch, "for_numpy", None)
+        if make is None or self.scratch_bytes:
+            return None
+        views = (array.view for array in self._wiring.results)
+        return make(operands, tuple((view.shape, numpy_dtype(view.dtype)) for view in views))
 
     def _allocator(self, result: View) -> tuple[Callable[[Array], Array], int | None]:
         """What makes `result`, and the operand to give it, where `like` will not do."""

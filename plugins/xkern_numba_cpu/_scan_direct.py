@@ -7,7 +7,6 @@ stack. The arithmetic is that of `_scan_steps`, bit for bit.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numba.core import types
@@ -16,6 +15,7 @@ from xkern.plugin import ITEMSIZE, Plan, ScanProblem
 from xkern_numba_cpu._pool import Parameters, Task, task
 from xkern_numba_cpu._rounding import ceil_div
 from xkern_numba_cpu._scan_blocks import Block, Form
+from xkern_numba_cpu._scan_call import SCRATCH, address_at
 from xkern_numba_cpu._scan_launch import launcher
 from xkern_numba_cpu._scan_pass import identity
 from xkern_numba_cpu._scan_steps import Semiring
@@ -40,9 +40,10 @@ STREAMS = ("gate", "x", "states")
 _VALUES_PER_TASK = 2**15
 # In the order of a call's addresses.
 _ARRAYS = ("gate", "x", "initial", "states")
+_ADDRESSES = len(_ARRAYS) - SCRATCH
 
 _Call = Parameters(
-    addresses=(int, len(_ARRAYS)),
+    addresses=(int, _ADDRESSES),
     offsets=(int, len(_ARRAYS)),
     strides=(int, 4 * len(_ARRAYS)),  # For each array: between planes, rows, lanes and steps.
     has_initial=int,
@@ -122,7 +123,7 @@ class _Strip:
         plane, row, *strides = (p.strides[4 * n + axis] for axis in range(4))
         offset = p.offsets[n] + self.row // p.batch[1] * plane + self.row % p.batch[1] * row
         lane, step = (x if known is None else known for x, known in zip(strides, form, strict=True))
-        return Block(pointer(p.addresses[n], self.real) + offset, lane, step, form)
+        return Block(pointer(address_at(p, n), self.real) + offset, lane, step, form)
 
     def _across(self, group: list[Block], count: Any, t: Any, depth: int) -> None:
         """`depth` steps of every channel, in whole vectors and then in narrower ones."""
@@ -192,9 +193,6 @@ def bind(problem: ScanProblem, walk: Walk, group: int, threads: int) -> Plan:
         strips=strips,
         strips_per_task=each,
     )
-    launch = launcher(_walker(walk), ceil_div(strips, each), threads, values)
-
-    def scan(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        launch(pack(*addresses))
-
-    return Plan(scan, 0, f"direct blocks of {walk.depth} steps, in groups of {group} channels")
+    record = pack(*[0] * _ADDRESSES)
+    run = launcher(_walker(walk), record, len(_ARRAYS), ceil_div(strips, each), threads, values)
+    return Plan(run, 0, f"direct blocks of {walk.depth} steps, in groups of {group} channels")

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import struct
 from collections.abc import Callable, Sequence
 
-import numba
 import numpy as np
 
 from xkern.plugin import ITEMSIZE
 from xkern_numba_cpu import _scan_call as call
 from xkern_numba_cpu._access import CODES
-from xkern_numba_cpu._jit import kernel
-from xkern_numba_cpu._pool import Task, data_address, invoke, run
+from xkern_numba_cpu._brief import Brief
+from xkern_numba_cpu._pool import Task, run
 from xkern_numba_cpu._scan_pass import CONSTANTS_ADDRESS, Pass, constant
 from xkern_numba_cpu._scan_steps import Kind, stepper
 from xkern_numba_cpu._scan_sweep import STACK_BYTES, sweeper
@@ -23,26 +21,28 @@ from xkern_numba_cpu._scan_tiling import tile
 _BRIEF_VALUES = 2**16
 
 
-@kernel
-def _run_in_turn(function: int, tasks: int, record: bytes) -> None:
-    for index in range(tasks):
-        invoke(function, data_address(record), index, 0)
+def launcher(
+    work: Task, record: bytes, addresses: int, tasks: int, threads: int, values: int
+) -> Callable[[Sequence[int], int, int], object]:
+    """The `Plan.run` of the tasks, which between them pass through that many `values`.
 
-
-@functools.cache
-def _in_turn() -> Callable[[int, int, bytes], None]:
-    return _run_in_turn.compile((numba.int64, numba.int64, numba.typeof(b"")))
-
-
-def launcher(work: Task, tasks: int, threads: int, values: int) -> Callable[[bytes], object]:
-    """What runs the tasks on a record. Between them, they pass through that many `values`."""
+    Their record starts with the addresses of `_scan_call`: three, and then the call's own.
+    """
     if min(threads, tasks) == 1 and values <= _BRIEF_VALUES:
-        return functools.partial(_in_turn(), work.address, tasks)
-    return lambda record: run(work, record, tasks, threads)
+        head = struct.pack("3q", 0, 0, CONSTANTS_ADDRESS)
+        return Brief.of(work, tasks, head + record[len(head) :], -call.SCRATCH)
+    # Only the addresses that are in use are packed anew in each call.
+    layout = struct.Struct(f"{addresses - call.SCRATCH}q")
+    pack, tail = layout.pack, record[layout.size :]
+
+    def launch(addresses: Sequence[int], scratch: int, records: int) -> None:
+        run(work, pack(scratch, records, CONSTANTS_ADDRESS, *addresses) + tail, tasks, threads)
+
+    return launch
 
 
 class Sweep:
-    """A pass that is ready to run, on as many `addresses` as its call has."""
+    """A pass that is ready to `run(addresses, scratch, records)`, with that many `addresses`."""
 
     def __init__(
         self, work: Pass, working: str, threads: int, budget: int | None, addresses: int
@@ -62,7 +62,6 @@ class Sweep:
             for name, x in arrays.items()
         ]
         flags = work.order > 1, work.backward, work.summarised >= 0
-        self._launch = launcher(sweeper(working), tiling.tasks, threads, work.values)
         pack = call.Sweep.bind(
             arrays=np.ravel(fields),
             batch=work.batch,
@@ -83,9 +82,5 @@ class Sweep:
             worker_elements=worker_bytes // ITEMSIZE[working],
             stepper=stepper(Kind(work.semiring, working, *flags, tiling.lanes)).address,
         )
-        # Only the addresses that are in use are packed anew in each call.
-        head = struct.Struct(f"{addresses - call.SCRATCH}q")
-        self._head, self._tail = head.pack, pack(*[0] * call.MOST_ADDRESSES)[head.size :]
-
-    def __call__(self, addresses: Sequence[int], scratch: int, records: int) -> None:
-        self._launch(self._head(scratch, records, CONSTANTS_ADDRESS, *addresses) + self._tail)
+        record = pack(*[0] * call.MOST_ADDRESSES)
+        self.run = launcher(sweeper(working), record, addresses, tiling.tasks, threads, work.values)

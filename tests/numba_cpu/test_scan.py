@@ -14,7 +14,7 @@ from support.scans import SEMIRINGS, draw, rrnn_loop, scan_loop
 from xkern import _dispatch
 from xkern.testing import Target, _check_recurrences
 from xkern.testing._scan_problems import Case
-from xkern_numba_cpu import _scan_tiling
+from xkern_numba_cpu import _scan_launch, _scan_tiling
 from xkern_numba_cpu._planners import scan as planner
 
 TARGET = Target("numba-cpu")
@@ -169,7 +169,12 @@ def test_a_state_outlives_a_gain_that_underflows_in_either_level_and_direction()
 @pytest.mark.usefixtures("cut_early")
 def test_gains_that_fade_away_need_no_second_run(monkeypatch):
     gate, x = draw("real", (9000,), (9000,))
-    sweeps, run = [], planner.Sweep.__call__
-    monkeypatch.setattr(planner.Sweep, "__call__", lambda *args: sweeps.append(run(*args)))
+    sweeps, launcher = [], _scan_launch.launcher
+
+    def counting(*settings):
+        run = launcher(*settings)
+        return lambda *args: sweeps.append(run(*args))
+
+    monkeypatch.setattr(_scan_launch, "launcher", counting)
     xkern.linear_scan(gate / 100, x)
     assert len(sweeps) == 4

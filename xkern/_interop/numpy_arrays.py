@@ -81,11 +81,11 @@ class NumPy(Library):
         return tuple(key), addresses
 
     def glance(self, arrays: Sequence[Array | None]) -> tuple[Hashable, list[int], bool] | None:
-        key: tuple[Hashable, ...] = ()
+        key: list[Hashable] = []
         addresses = []
         for x in arrays:
             if x is None:
-                key += (None,)
+                key.append(None)
                 addresses.append(0)
             elif type(x) is ndarray:
                 address = address_of(x)
@@ -93,7 +93,7 @@ class NumPy(Library):
                 addresses.append(address)
             else:
                 return None
-        return key, addresses, False
+        return tuple(key), addresses, False
 
     def is_plain_on_host(self, x: Array) -> bool:
         return True

@@ -26,7 +26,7 @@ _SCAN_NAMES = ("gate", "x", "initial")
 _RRNN_NAMES = ("u", "initial", "epsilon")
 # Higher orders may be composed of scans, which takes arrays that have arithmetic.
 _FUSED_ORDERS = 32
-_NUMBERS = (float, int)
+_NUMBERS = frozenset({float, int})
 _EXACT_INTEGERS = 2**53
 
 _Given = tuple[Any, ...]

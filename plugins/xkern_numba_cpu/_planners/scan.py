@@ -84,16 +84,16 @@ class _Segmented:
         gains[0], values[0] = identity(self._ring)
         forgetful = np.zeros((order, self._count - 1, *self._shape[2:]), bool)
         for level, (summarise, fold) in enumerate(self._levels):
-            summarise(*arguments)
+            summarise.run(*arguments)
             forgetful[-1 - level if self._whole.backward else level] = gains[1:-1] == 0
             if self._ring == "real":
                 values[abs(gains) > _MAX_GAIN] = math.nan
-            fold(*arguments)
-        self._write(*arguments)
+            fold.run(*arguments)
+        self._write.run(*arguments)
         with np.errstate(all="ignore"):
             records[-2, -1] = records[-2, :-1].sum(0)
         for tail in self._tails:
-            tail(*arguments)
+            tail.run(*arguments)
         # NaN and overflow last until the end of a segment.
         ends = records[order : 2 * order]
         sound = (abs(ends) if self._ring in MULTIPLYING else ends) < math.inf
@@ -101,7 +101,7 @@ class _Segmented:
             sound[:, :-2] &= ~forgetful | _agree(ends[:, :-2], records[:order, 1:-1])
         if not sound.all():
             for place in np.argwhere(~sound.all((0, 1))):
-                self._again[tuple(place)](*arguments)
+                self._again[tuple(place)].run(*arguments)
 
     def _rows(self, row: int, segment: int = 0) -> ScanArray:
         level, *batch = (math.prod(self._shape[axis + 1 :]) for axis in range(len(self._shape)))
@@ -164,4 +164,4 @@ def plan(spec: Spec) -> Plan | Decline:
     if budget is not None and needed > budget:
         return Decline(f"its smallest tile needs {needed} bytes", needed)
     # It has no records, and so ignores the stream that it gets in their place.
-    return Plan(single.__call__, needed, single.description)
+    return Plan(single.run, needed, single.description)
