@@ -16,8 +16,9 @@ from xkern_numba_cpu._scan_tiling import (
     useful_threads,
 )
 
-# A smaller scan is not worth a compilation for its layout.
-_LEAST_VALUES = 2**12
+# A smaller scan is not worth a compilation for its layout. With many channels and few steps it is,
+# as a sweep then spends most of its time on their first states.
+_LEAST_VALUES, _MANY_CHANNELS = 2**12, 2**9
 _FEW_CHANNELS = 32
 _GROUP = 256
 _DEEPEST = 8
@@ -35,7 +36,7 @@ def plan_direct(problem: ScanProblem, working: str, threads: int) -> Plan | None
     steps, inner, values = problem.steps, problem.batch[-1], problem.channels * problem.steps
     if problem.backward or problem.packed or problem.semiring == "log":
         return None
-    if values < _LEAST_VALUES or _too_narrow(inner, steps):
+    if (values < _LEAST_VALUES and problem.channels < _MANY_CHANNELS) or _too_narrow(inner, steps):
         return None
     forms = tuple(form for name in STREAMS if (form := _form(problem.arrays[name], steps)))
     if len(forms) < len(STREAMS) or any(x.dtype != working for x in problem.arrays.values()):

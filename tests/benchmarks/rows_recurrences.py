@@ -393,6 +393,10 @@ def BESIDE(device):
                 f"linear_scan {shape}, axis 1, {SMALL_CALLS} calls",
                 functools.partial(small_contest, shape, 1),
             )
+        builds["two-steps"] = (
+            f"linear_scan (1000, 2), axis 1, {SMALL_CALLS} calls",
+            functools.partial(small_contest, (1000, 2), 1),
+        )
     return [
         Row(f"scan-{name}", case, device, 0.9, build, SLOW)
         for name, (case, build) in builds.items()

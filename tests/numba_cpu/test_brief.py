@@ -44,7 +44,7 @@ def natives():
     return [call for key, calls in _dispatch._runners.items() if len(key) == 3 for call in calls]
 
 
-@pytest.mark.parametrize("shape", [(9, 16), (70, 99)], ids=["sweep", "direct"])
+@pytest.mark.parametrize("shape", [(9, 16), (70, 99), (2, 600)], ids=["sweep", "direct", "short"])
 def test_a_known_call_runs_no_python_below_repeat(monkeypatch, shape):
     gate, x, initial = arrays(shape, shape, shape[1:])
     for start in None, initial, initial[0, ...]:
@@ -111,6 +111,7 @@ def test_only_arrays_and_nones_in_their_own_places_are_taken():
         assert native((gate, x, initial)) is None
 
 
+@pytest.mark.filterwarnings("ignore:Setting the dtype:DeprecationWarning")
 def test_an_array_that_changes_in_place():
     gate, x = arrays((9, 16), (9, 16))
     check(gate, x)
