@@ -20,6 +20,7 @@ from xkern._interop import BY_TYPE, library_of
 from xkern._interop.library import Library
 from xkern._interop.numpy_arrays import LIBRARY as NUMPY
 from xkern._options import Options
+from xkern._registry import REFERENCE
 from xkern._routing import prepare
 from xkern._runners import Operands, PointerRunner, Runner
 
@@ -31,7 +32,7 @@ _NATIVE_CALLS = 4
 """How many are kept for one operation and shape. `repeat` tries them in turn, the newest first."""
 
 _runners: dict[Hashable, Any] = {}
-"""A runner for each call, and the ways to those runners that `repeat` and `pull_directly` know."""
+"""A runner for each call, and what else this module has learnt about calls."""
 _insertion = threading.Lock()
 
 
@@ -137,6 +138,32 @@ def repeat(
     return library.record(call, operands, runner(operands, addresses, like, None), options)
 
 
+def remember_on_numbers(
+    name: Hashable, call: Call, operands: Operands, arrays: Operands, options: Options
+) -> None:
+    """As `remember`, for `repeat_on_numbers`. `arrays` are the operands that are the user's."""
+    library = library_of(arrays[0])
+    runner = _runners.get((call, options, library, library.scan(operands)[0], None))
+    seen = library.glance(arrays)
+    if seen and isinstance(runner, PointerRunner) and (found := runner.on_numbers()):
+        _keep((name, options, library, seen[0]), found.__call__)
+
+
+def repeat_on_numbers(
+    name: Hashable, library: Library, arrays: Operands, numbers: Sequence[float], options: Options
+) -> Sequence[Array] | None:
+    """As `repeat`, if the plan has `run_on_numbers`. The numbers follow the first two arrays."""
+    seen = library.glance(arrays)
+    if seen is None or seen[2]:
+        return None
+    runner = _runners.get((name, options, library, seen[0]))
+    if runner is None:
+        return None
+    addresses: list[Any] = seen[1]
+    addresses[2:2] = numbers
+    return runner(arrays, addresses, arrays[0], None)
+
+
 def pull_directly(
     rule: FusedRule,
     library: Library,
@@ -189,6 +216,21 @@ def _direct_pull(
     key = (fused, options, library, library.scan(operands)[0], None)
     runner = _runners.get(key) or _new_runner(key, library, arrays[0], fused, operands, options)
     return pick, runner.__call__, [at for at, need in enumerate(needed) if not need]
+
+
+def is_taken(call: Call, operands: Operands, options: Options) -> bool:
+    """Whether a backend would run `call`, on concrete arrays. Nothing is run."""
+    library = library_of(operands[0])
+    key = ("taken", call, options, library, library.scan(operands)[0])
+    taken: bool | None = _runners.get(key)
+    if taken is None:
+        taken = False
+        try:
+            run(call, operands, options._replace(explain=True))
+        except Explained as explained:
+            taken = explained.explanation.backend != REFERENCE
+        _keep(key, taken)
+    return taken
 
 
 def least_budget(call: Call, operands: Operands, options: Options) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -96,6 +97,13 @@ class PointerRunner(Runner):
             return None
         views = (array.view for array in self._wiring.results)
         return make(operands, tuple((view.shape, numpy_dtype(view.dtype)) for view in views))
+
+    def on_numbers(self) -> PointerRunner | None:
+        """The same with the plan's `run_on_numbers`, if that can run the whole call."""
+        if self._plan.run_on_numbers is None or self._wiring.loops or self._bar:
+            return None
+        plan = dataclasses.replace(self._plan, run=self._plan.run_on_numbers)
+        return PointerRunner(plan, self._spec, self._wiring, self._library, self._stream)
 
     def _allocator(self, result: View) -> tuple[Callable[[Array], Array], int | None]:
         """What makes `result`, and the operand to give it, where `like` will not do."""

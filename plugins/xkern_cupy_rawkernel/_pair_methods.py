@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Spec
+from xkern_cupy_rawkernel._double_tiles import DTYPES, Reading, Tiling
 from xkern_cupy_rawkernel._rounding import ceil_div, even_share, power_of_two_above, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
@@ -31,6 +32,11 @@ _BLOCK_COST = 2
 _ROWS_SEGMENT = 8192
 _TILE_SEGMENT = 4096
 _DOUBLE_SEGMENT = 2048
+_BAND = 4
+_DOTS_BAND = 16
+_DOTS = {"float32": Tiling(64, 64, 32, 32, 3, 3), "float64": Tiling(128, 64, 64, 32, 4, 2)}
+# Beyond so many terms to a multiprocessor, float32 repays being split for the float16 tensor cores.
+_SMALL_PRODUCT = 1 << 21
 
 _KINDS = {
     "gaussian": "kGaussian",
@@ -79,6 +85,8 @@ class Method(NamedTuple):
     expansion: Expansion | None = None
     vector_pack: Kernel | None = None
     block_cost: float = _BLOCK_COST
+    band: int = 1
+    """How many segments neighbouring blocks take, so that both clouds stay in the L2 cache."""
 
     @property
     def prepares(self) -> bool:
@@ -146,6 +154,9 @@ def methods(spec: Spec, gpu: Gpu) -> Iterator[Method]:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     if spec.primitive == "pair_matrix" and d <= _ROWS_FEATURES and _has_long_rows(spec):
         yield _columns(spec)
+        return
+    if _suits_one_product(spec, gpu):
+        yield _one_product(spec, gpu)
         return
     tensor_cores = _suits_tensor_cores(spec, gpu)
     many_vectors = spec.primitive == "pair_matmul" and vector_count(spec) > FEW_VECTORS
@@ -334,7 +345,14 @@ def _expansion(spec: Spec, gpu: Gpu, sink: _Sink) -> Method | None:
     levels = is_log(spec) and not exact
     expansion = Expansion(chunk, chunks * chunk, resident, levels, survey, (packs[0], packs[1]))
     name = "split float16 products on tensor cores"
-    return Method(name, tuple(sweeps), _TILE_SEGMENT, sink.width, expansion, sink.vector_pack)
+    return _expanding(name, sweeps, _TILE_SEGMENT, sink, expansion, _BLOCK_COST)
+
+
+def _expanding(
+    name: str, sweeps: list[Sweep], segment: int, sink: _Sink, expansion: Expansion, cost: float
+) -> Method:
+    band = 1 if expansion.resident else _BAND
+    return Method(name, tuple(sweeps), segment, sink.width, expansion, sink.vector_pack, cost, band)
 
 
 def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Method]:
@@ -369,9 +387,29 @@ def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Metho
     expansion = Expansion(chunk, padded, padded == chunk, False, survey, (packs[0], packs[1]))
     cost = _BLOCK_COST if many_vectors else min(_BLOCK_COST, 64 / padded)
     name = "float64 products on tensor cores"
-    yield Method(
-        name, tuple(sweeps), _DOUBLE_SEGMENT, sink.width, expansion, sink.vector_pack, cost
-    )
+    yield _expanding(name, sweeps, _DOUBLE_SEGMENT, sink, expansion, cost)
+
+
+def _suits_one_product(spec: Spec, gpu: Gpu) -> bool:
+    """Whether the float64 tensor cores should write a matrix of dot products."""
+    if spec.primitive != "pair_matrix" or spec.params["form"] != "dot":
+        return False
+    if not (gpu.fast_float64 and gpu.capability >= 80 and _is_roomy(gpu)):
+        return False
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    if min(n, m) <= 32 or any(z and z.dtype not in DTYPES for z in spec.operands[:SIGMA]):
+        return False
+    return spec.working == "float64" or g * n * m * d < gpu.multiprocessors * _SMALL_PRODUCT
+
+
+def _one_product(spec: Spec, gpu: Gpu) -> Method:
+    tiling = _DOTS[spec.working]
+    tile, shared = tiling.tile(*(Reading.of(z) for z in spec.operands[:SIGMA] if z))
+    entry = f"pair_dots<{_profile(spec)}, {tile}, {CTYPE[spec.results[0].dtype]}, {tiling.blocks}>"
+    shared = max(shared, 8 * tiling.rows * (tiling.columns + 1))
+    sweep = Sweep(Kernel("pair_dots.cu", entry, since=80), tiling.threads, shared, *tiling[:2])
+    name = "one product on float64 tensor cores"
+    return Method(name, (sweep,), tiling.columns, 1, band=_DOTS_BAND)
 
 
 def double_passes(spec: Spec, gpu: Gpu) -> int:

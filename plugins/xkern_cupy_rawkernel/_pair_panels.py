@@ -36,8 +36,8 @@ class Product(NamedTuple):
 
 def cut(spec: Spec, gpu: Gpu, spared: int) -> Window | Decline:
     """The size of a panel, if sparing so many evaluations of each pair repays it."""
-    if spec.params["function"]:
-        return Decline("it compiles no Python function")
+    if refused := _pair_plan.refusal(spec):
+        return refused
     g, n, m = (spec.sizes[axis] for axis in "gij")
     # The other half of a budget is for the packed points and the sums.
     room = _PANEL_BYTES if spec.max_memory is None else min(spec.max_memory // 2, _PANEL_BYTES)
@@ -108,7 +108,7 @@ def product(
         v, g, out = addresses
         corner = (0, row) if transposed else (row, 0)
         for launch in for_panels if row else for_first_panels:
-            launch(stream, *absent, v, g, scratch, out, 0, scratch + start, batch, *corner)
+            launch(stream, *absent, v, g, scratch, out, 0, scratch + start, 0, batch, *corner)
 
     return Product(run, round_up(start + used, 256))
 

@@ -4,26 +4,43 @@ from __future__ import annotations
 
 import functools
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from xkern.plugin import Decline, Plan, Spec
-from xkern_cupy_rawkernel._pair_methods import Method, W, is_log, methods, repays_preparing
+from xkern_cupy_rawkernel._pair_methods import (
+    SIGMA,
+    C,
+    Method,
+    W,
+    is_log,
+    methods,
+    repays_preparing,
+)
 from xkern_cupy_rawkernel._pair_problem import SURVEY_PAIRS, Arrangement, Problem, arrange, widths
 from xkern_cupy_rawkernel._rounding import ceil_div
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, gpu_for
 
-# `Window` in `pair_problem.cuh`: twelve arrays, the scratch and three indices.
-_WINDOW_FIELDS = 16
+# `Window` in `pair_problem.cuh`: twelve arrays, the scratch, a flag and three indices.
+_WINDOW_FIELDS = 17
+_AS_FLOATS, _AS_BITS = struct.Struct("3d").pack, struct.Struct("3Q").unpack
 _SURVEY_THREADS = 1024
 _PACK_THREADS = 256
 _PACK_POINTS = {"float32": 64, "float64": 16}
 _MERGE_THREADS = 256
 
 
-def plan(spec: Spec) -> Plan | Decline:
+def refusal(spec: Spec) -> Decline | None:
+    """Why no pair kernel can run the spec, whatever its budget."""
     if spec.params["profile"] == "user":
         return Decline("it cannot compile a Python function, as numba-cuda does")
+    return None
+
+
+def plan(spec: Spec) -> Plan | Decline:
+    if refused := refusal(spec):
+        return refused
     gpu = gpu_for(spec.device)
     for method in methods(spec, gpu):
         found = arrange(spec, method, slots(gpu, method))
@@ -119,8 +136,9 @@ def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
     count = len(spec.operands)
     absent_operands, absent_results = (0,) * (W + 1 - count), (0,) * (2 - len(spec.results))
 
-    def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        head = (*addresses[:count], *absent_operands, *addresses[count:], *absent_results, scratch)
+    def run(addresses: Sequence[int], scratch: int, stream: int, by_value: int = 0) -> None:
+        operands, results = addresses[:count], addresses[count:]
+        head = (*operands, *absent_operands, *results, *absent_results, scratch, by_value)
         for batch in starts[0]:
             for launch in for_batches:
                 launch(stream, *head, batch, 0, 0)
@@ -131,6 +149,10 @@ def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
                     for launch in for_columns:
                         launch(stream, *head, batch, row, column)
 
+    def run_on_numbers(given: Sequence[Any], scratch: int, stream: int) -> None:
+        bits = _AS_BITS(_AS_FLOATS(*given[SIGMA:C]))
+        run((*given[:SIGMA], *bits, *given[C:]), scratch, stream, 1)
+
     windows = math.prod(map(len, starts))
     description = method.name + (f", in {windows} windows" if windows > 1 else "")
-    return Plan(run, found.scratch_bytes, description)
+    return Plan(run, found.scratch_bytes, description, run_on_numbers)

@@ -18,7 +18,6 @@ _DEFAULT_BUDGET = 512 << 20
 # Kernels number a window's blocks, rows, columns and outputs in 32 bits.
 _MOST = 2**30
 _WAVES = 8
-_BAND = 4
 SURVEY_PAIRS = 256
 _SURVEY_FEATURES = 32
 _SURVEY_SLICES = 32
@@ -201,7 +200,7 @@ def lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> Ar
         window=window,
         segment_length=length,
         segments=segments,
-        band=min(_BAND, segments) if expansion and not expansion.resident else 1,
+        band=min(method.band, segments),
         passes=passes,
         pass_width=method.pass_width,
         passes_add=int(moment),

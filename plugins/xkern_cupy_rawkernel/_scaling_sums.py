@@ -9,12 +9,15 @@ from typing import NamedTuple, TypeAlias
 
 from xkern.plugin import ITEMSIZE, Decline, Layout, Spec
 from xkern_cupy_rawkernel import _tensor_product as tensor
+from xkern_cupy_rawkernel._double_tiles import DTYPES, Reading, Tiling
 from xkern_cupy_rawkernel._lattice import axes_of
 from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 
 _ROWS = 128  # `kProductThreads`.
+_TILINGS = {32: Tiling(128, 32, 16, 32, 3, 2), 64: Tiling(128, 64, 16, 64, 3, 2)}
+_FEW_COLUMNS = 16
 _RUN = 32
 """A slice of the depth is a multiple of this."""
 _MOST_SLICES = 512
@@ -108,12 +111,21 @@ class _Shape:
         return 8 if self.columns <= 16 else 32
 
     @property
+    def height(self) -> int:
+        return _ROWS
+
+    @property
+    def blocks(self) -> int:
+        """How many share a multiprocessor."""
+        return 4 if self.width == 8 else 2
+
+    @property
     def tiles(self) -> int:
-        return self.groups * ceil_div(self.columns, self.width) * ceil_div(self.rows, _ROWS)
+        return self.groups * ceil_div(self.columns, self.width) * ceil_div(self.rows, self.height)
 
     def best_slices(self) -> int:
         """The fewest that leave the last wave of blocks nearly as full as it can be."""
-        slots, runs = self.gpu.multiprocessors * (4 if self.width == 8 else 2), self._runs(1)
+        slots, runs = self.gpu.multiprocessors * self.blocks, self._runs(1)
         most = max(min(4 * slots // self.tiles, runs // 2, _MOST_SLICES), 1)
         times = {
             count: ceil_div(self.tiles * count, slots) * (self._runs(count) + 2)
@@ -127,19 +139,55 @@ class _Shape:
         each = max(itemsize / _BYTES, round_up(self.columns, self.width) / _PRODUCTS)
         return LAUNCH + terms * each / self.gpu.multiprocessors
 
-    def bind(self, working: str, source: str, slices: int, cost: Operand, step: float) -> Launch:
+    def bind(self, working: str, slices: int, cost: Operand, step: float = 0.0) -> Launch:
+        """Without a cost, the product is along an axis whose squared spacing is `step`."""
+        source = "kAlongRows" if cost.layout else "kAxis"
+        if cost.rows_are_adjacent:
+            source, cost = "kAlongColumns", cost.transposed()
         stored = cost.layout.dtype if cost.layout else working
+        kernel = product_kernel(working, stored, source, self.width)
+        return self._bind(kernel, _ROWS, 0, slices, cost, step)
+
+    def _bind(
+        self, kernel: Kernel, threads: int, shared: int, slices: int, cost: Operand, step: float
+    ) -> Launch:
         sizes = self.groups, self.columns, self.rows, self.depth
         return self.gpu.bind(
-            product_kernel(working, stored, source, self.width),
+            kernel,
             grid=self.tiles * slices,
-            block=_ROWS,
+            block=threads,
             pointers=4,
             constants=((*sizes, slices, self._runs(slices) * _RUN, cost.struct(), step),),
+            shared=shared,
         )
 
     def _runs(self, slices: int) -> int:
         return ceil_div(self.depth, _RUN * slices)
+
+
+class _WideShape(_Shape):
+    """One launch of `scaling_tiles`."""
+
+    @property
+    def width(self) -> int:
+        return 64 if -self.columns % 64 < 32 else 32
+
+    @property
+    def height(self) -> int:
+        return _TILINGS[self.width].rows
+
+    @property
+    def blocks(self) -> int:
+        return _TILINGS[self.width].blocks
+
+    def bind(self, working: str, slices: int, cost: Operand, step: float = 0.0) -> Launch:
+        assert cost.layout
+        tiling = _TILINGS[self.width]
+        left = Reading.of(cost.layout._replace(shape=(self.groups, self.rows, self.depth)))
+        tile, shared = tiling.tile(left, Reading("float64", True, self.depth % 2 == 0))
+        entry = f"scaling_tiles<{CTYPE[working]}, {tile}, {tiling.blocks}>"
+        kernel = Kernel("scaling_tiles.cu", entry, since=tensor.SINCE)
+        return self._bind(kernel, tiling.threads, shared, slices, cost, step)
 
 
 class ArraySums(Sums):
@@ -152,7 +200,9 @@ class ArraySums(Sums):
         self._cost = cost = Operand(layout or spec.operands[0])
         costs = self.groups if cost.strides[0] else 1
         columns = self.groups * self.images // costs
-        self._shapes = [_Shape(gpu, costs, columns, *x) for x in (self.sizes, self.sizes[::-1])]
+        wide = columns > _FEW_COLUMNS and cost.layout and cost.layout.dtype in DTYPES
+        kind = _WideShape if wide else _Shape
+        self._shapes = [kind(gpu, costs, columns, *x) for x in (self.sizes, self.sizes[::-1])]
         self.slices = [shape.best_slices() for shape in self._shapes]
         self.cycles = sum(shape.cycles(ITEMSIZE[spec.working]) for shape in self._shapes) / 2
 
@@ -163,11 +213,8 @@ class ArraySums(Sums):
         return [self._bind(0, self._cost), self._bind(1, self._cost.transposed())]
 
     def _bind(self, side: int, cost: Operand) -> Product:
-        source, read = (
-            ("kAlongColumns", cost.transposed()) if cost.rows_are_adjacent else ("kAlongRows", cost)
-        )
-        shape, address = self._shapes[side], self.address
-        launch = shape.bind(self.spec.working, source, self.slices[side], read, 0.0)
+        launch = self._shapes[side].bind(self.spec.working, self.slices[side], cost)
+        address = self.address
         return lambda at, factors, sums: launch(at.stream, address(at), at.eps, factors, sums)
 
     def bind_survey(self, limit: float) -> Callable[[Places, int], object]:
@@ -190,7 +237,7 @@ class GridSums(Sums):
 
     def bind(self, budget: int | None) -> Sequence[Product]:
         launches = [
-            shape.bind(self.spec.working, "kAxis", 1, Operand(None), spacing * spacing)
+            shape.bind(self.spec.working, 1, Operand(None), spacing * spacing)
             for shape, (_, spacing) in zip(self._shapes, self._axes, strict=True)
         ]
 

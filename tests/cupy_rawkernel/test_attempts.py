@@ -74,6 +74,8 @@ def clouds(metric, batch, n, m, features, eps, rho=BALANCED, dtype="float32"):
         ),
         (((35, 20, 70), 0.3, "float32", "offset"), "sliced"),
         (((18, 44, 100), 0.3), "contiguous"),
+        (((100, 132, 260), 0.1, "float32", "forbidden", ("zeros", "tiny")), "contiguous"),
+        (((17, 131, 37), 0.05, "float64"), "transposed"),
         (((1, 2, 2100), 0.1), "reversed"),
         (((2, 20, 30), 2e-3, "float32", "points", ("zeros",) * 2), "contiguous"),
         (((2, 20, 30), 0.01, "float32", "points", ("zeros",) * 2, (1.0, None)), "contiguous"),
@@ -107,9 +109,10 @@ def spoil(problems, fault):
     return dataclasses.replace(problems, eps=2.0**-14 if fault == "sharp" else problems.eps)
 
 
+@pytest.mark.parametrize("sizes", [(1, 9, 12), (18, 8, 12)])
 @pytest.mark.parametrize("fault", ["nan", "-inf", "-100", "far", "negative", "mass", "sharp"])
-def test_what_is_out_of_range_is_given_up(machine, fault):
-    problems = spoil(make_transports(np.random.default_rng(0), (1, 9, 12), 0.125), fault)
+def test_what_is_out_of_range_is_given_up(machine, fault, sizes):
+    problems = spoil(make_transports(np.random.default_rng(0), sizes, 0.125), fault)
     with attempting(machine, "sinkhorn_solve", ArraySums) as target, pytest.raises(Abandoned):
         run_primitive(target, problems, may_wait=waiting.may_wait)
 

@@ -1,6 +1,7 @@
 """Each source and sink of the pair kernels against higher precision, emulated and on a GPU."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ pytest.importorskip("hypothesis")
 
 import xkern
 from support.cuda_emulator import AMPERE, HOPPER, TURING, emulating, needs_emulator
-from xkern._ops import kernel_normal
+from xkern._ops import kernel_normal, kernel_products, kernel_shortcut
 from xkern._primitives.pairs import Profile
+from xkern.kernels import Gaussian, Linear
 from xkern.testing import Target
+from xkern.testing._drawing import laid_out
 from xkern.testing._pair_oracle import Pairs
 from xkern.testing._pair_problems import Problem, make_problem
 from xkern_cupy_rawkernel import _pair_methods, _pair_panels, _pair_plan, _pair_problem
@@ -95,6 +98,7 @@ def prepared(monkeypatch):
     for module in (_pair_methods, _pair_plan):
         monkeypatch.setattr(module, "repays_preparing", lambda *_: True)
     monkeypatch.setattr(_pair_plan, "_repair_limit", lambda _: 256)
+    monkeypatch.setattr(_pair_methods, "_SMALL_PRODUCT", 0)
 
 
 def cases(table):
@@ -156,6 +160,55 @@ def test_float64_sums_whose_roundings_all_go_one_way(prepared, d):
     problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), slice(None, None, 9))
 
 
+@pytest.mark.parametrize(
+    ("form", "sizes", "dtype", "layouts"),
+    [
+        ("matrix", (2, 141, 71, 70, 1), "float64", ("contiguous", "contiguous")),
+        ("symmetric", (1, 262, 262, 70, 1), "float64", ("contiguous", "contiguous")),
+        ("matrix", (1, 132, 76, 101, 1), "float32", ("transposed", "reversed")),
+        ("matrix", (1, 33, 131, 9, 1), "float64", ("sliced", "transposed")),
+    ],
+)
+def test_a_matrix_of_dot_products_is_one_product(target, form, sizes, dtype, layouts):
+    for cloud in ("unscaled", "nan"):
+        problem = make_problem(np.random.default_rng(0), form, LINEAR, sizes, cloud, dtype)
+        problem.operands[:2] = map(laid_out, problem.operands, layouts)
+        problem.verify(target)
+    arrays = map(target.array, problem.operands[:2])
+    plan = xkern.explain(xkern.kernel_matrix, Linear(), *arrays, backend=target.backend)
+    assert "one product" in str(plan)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_one_product_fills_just_its_result(target, symmetric):
+    x = np.random.default_rng(0).integers(-9, 9, (200, 70)).astype(float)
+    points, whole = target.array(x), target.array(np.zeros((201, 403)))
+    other = None if symmetric else points.copy()
+    xkern.kernel_matrix(Linear(), points, other, out=whole[:-1, 1:-2:2].T, backend=target.backend)
+    wanted = np.zeros((201, 403))
+    wanted[:-1, 1:-2:2] = x @ x.T
+    np.testing.assert_array_equal(target.numpy(whole), wanted)
+
+
+@pytest.mark.parametrize("d", [3, 64], ids=["rows", "tiles"])
+def test_repeated_calls_pass_their_numbers_by_value(target, prepared, monkeypatch, d):
+    rng, call = np.random.default_rng(0), functools.partial(target.call, xkern.kernel_matmul)
+    x, y, v = (np.float32(rng.random(s)) / d**0.5 for s in ((130, d), (300, d), (300, 1)))
+    numbers = (0.3, 2, 1e-20)
+    kernels = [*map(Gaussian, numbers), *(Linear(z, -z / 3) for z in (*numbers, 0, -1.1))]
+
+    def results():
+        products = [call(k, x, y, v) for k in kernels[: len(numbers)]]
+        return products + [target.call(xkern.kernel_matrix, k, x[:, :3], y[:, :3]) for k in kernels]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(kernel_products, "known_result", lambda *_: None)
+        wanted = results()
+    monkeypatch.setattr(kernel_products, "gather_points", None)
+    monkeypatch.setattr(kernel_shortcut, "repeat", None)
+    assert all(map(np.array_equal, results(), wanted))
+
+
 def test_the_expansion_at_the_edge_of_its_rule(target, prepared):
     """Duplicates whose products are all positive, so that tensor cores truncate all one way."""
     for d in (64, 1024) if target.device == "cuda" else (64,):
@@ -178,7 +231,7 @@ def test_terms_that_tensor_cores_drop_leave_a_margin(target, prepared, first, se
     x[rows, -1], y[1, -1] = second, -second
     pairs = Pairs(GAUSSIAN, (x[rows], y, 1, None, None, None, None), "float32")
     value, bound = pairs.matmul(v)
-    got = target.call(xkern.kernel_matmul, xkern.kernels.Gaussian(1), x, y, v)
+    got = target.call(xkern.kernel_matmul, Gaussian(1), x, y, v)
     assert (abs(got[rows] - value) / bound).max() <= 0.6
 
 
@@ -231,7 +284,7 @@ def test_many_vectors_keep_tiny_entries_and_infinities(target, prepared):
     v = np.tile(np.eye(150, 20, -130, np.float32), (2, 1, 1))
     v[1, 0, :2] = np.inf, -np.inf
     wanted = np.exp(-0.5 * y[:, None, :, 0].astype(float) ** 2).repeat(70, 1) @ v
-    got = target.call(xkern.kernel_matmul, xkern.kernels.Gaussian(1), x, y, v)
+    got = target.call(xkern.kernel_matmul, Gaussian(1), x, y, v)
     np.testing.assert_allclose(got, wanted, rtol=1e-4)
 
 
@@ -244,7 +297,7 @@ def test_the_method_suits_the_card(monkeypatch, gpu, words):
     monkeypatch.setattr(type(gpu), "bind", lambda *_, **__: None)
     x, v = np.zeros((2000, 300), np.float32), np.zeros((2000, 100), np.float32)
     with emulating(gpu) as name:
-        plan = xkern.explain(xkern.kernel_matmul, xkern.kernels.Gaussian(1), x, x, v, backend=name)
+        plan = xkern.explain(xkern.kernel_matmul, Gaussian(1), x, x, v, backend=name)
     assert words in str(plan)
 
 
@@ -300,18 +353,18 @@ def test_deep_points_keep_their_kernel(panels, case):
 @pytest.mark.gpu
 def test_panels_and_all_beside_them_take_a_gibibyte_at_most():
     x = pytest.importorskip("cupy").empty((32_768, 2048))
-    plan = xkern.explain(xkern.kernel_matmul, xkern.kernels.Gaussian(1), x, x, x)
+    plan = xkern.explain(xkern.kernel_matmul, Gaussian(1), x, x, x)
     assert 0 < plan.scratch_bytes <= (1 << 30) + 256
 
 
 @pytest.mark.parametrize(("pays", "t"), [(True, 3), (False, 1)])
 def test_a_normal_product_is_fused_only_if_it_is_taken(target, prepared, monkeypatch, pays, t):
-    for name, value in {"_on_host": lambda _: False, "_DEEP": 3, "_taken": {}}.items():
+    for name, value in {"_on_host": lambda _: False, "_DEEP": 3}.items():
         monkeypatch.setattr(kernel_normal, name, value)
     monkeypatch.setattr(_pair_panels, "_pays", lambda *_: pays)
     problem = make_problem(np.random.default_rng(0), "normal", GAUSSIAN, (1, 141, 301, 3, t))
     x, y, sigma, *_, v, w, _ = problem.operands
-    k, arrays = xkern.kernels.Gaussian(sigma.item()), map(target.array, (x, y, v, w))
+    k, arrays = Gaussian(sigma.item()), map(target.array, (x, y, v, w))
     options = {"backend": target.backend, "max_memory": 1 << 20}
     plan = xkern.explain(xkern.kernel_normal_matmul, k, *arrays, **options)
     assert plan.primitive == ("pair_normal" if pays else "pair_matmul")

@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from typing import Any
 
 from xkern._arguments import Arguments
 from xkern._call import Call
 from xkern._contract import Array
-from xkern._dispatch import CACHE_LIMIT, least_budget, run
+from xkern._dispatch import is_taken, least_budget, run
 from xkern._dtypes import ITEMSIZE
 from xkern._errors import BudgetError
-from xkern._explain import Explained
 from xkern._ops.kernel_arguments import NO_OFFSETS, Shapes, gather_points, label_arrays
 from xkern._ops.shapes import broadcast_batches, cached_by_shape
 from xkern._options import Options
 from xkern._output import Output, deliver
 from xkern._primitives.pairs import PAIR_NORMAL, Profile, matmul_call
 from xkern._primitives.pairs_derivative import EXCHANGE
-from xkern._registry import REFERENCE, registry
+from xkern._registry import registry
 from xkern._routing import local_budget
-from xkern._runners import Operands
 
 _SURELY_FITS = 1 << 28
 # With fewer features, a GPU evaluates a kernel faster than it stores and reads it.
 _DEEP = 128
-
-_taken: dict[Hashable, bool] = {}
 
 
 def normal_matmul(options: Options, k: Any, x: Any, y: Any, v: Any, w: Any, out: Any) -> Array:
@@ -42,7 +37,8 @@ def normal_matmul(options: Options, k: Any, x: Any, y: Any, v: Any, w: Any, out:
     if _may_fuse(args, out):
         call = _fused_call(profile, args.shapes, args.dtype, args.working)
         operands = (x, y, *parameters, *NO_OFFSETS, v, w)
-        if _on_host(args) or _is_taken(args, call, operands):
+        # On a GPU, composing it would add to the time of a launch.
+        if _on_host(args) or is_taken(call, operands, args.options):
             return deliver(args, call, operands, out)
     return _NormalProduct(args, *calls).deliver(out)
 
@@ -64,26 +60,10 @@ def _may_fuse(args: Arguments, out: Any) -> bool:
     elif args.arrays[0].shape[-1] < _DEEP or not library.addressable:
         return False
     elif options.max_memory is not None and out is not None:
-        # `_is_taken` speaks only for a contiguous result.
+        # `is_taken` speaks only for a contiguous result.
         return False
     named = registry().backends.get(options.backend or "")
     return options.backend is None or (named is not None and PAIR_NORMAL.name in named.planners)
-
-
-def _is_taken(args: Arguments, call: Call, operands: Operands) -> bool:
-    """Whether a backend runs `call`. On a GPU, composing it would add to the time of a launch."""
-    key = (call, args.options, args.library, args.library.scan(operands)[0])
-    taken = _taken.get(key)
-    if taken is None:
-        taken = False
-        try:
-            run(call, operands, args.options._replace(explain=True))
-        except Explained as explained:
-            taken = explained.explanation.backend != REFERENCE
-        if len(_taken) >= CACHE_LIMIT:
-            _taken.clear()
-        _taken[key] = taken
-    return taken
 
 
 @cached_by_shape

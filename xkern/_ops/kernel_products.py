@@ -9,7 +9,7 @@ from xkern._contract import Array
 from xkern._entry import enter
 from xkern._ops.kernel_arguments import NO_OFFSETS, Shapes, gather_points, label_arrays
 from xkern._ops.kernel_normal import normal_matmul
-from xkern._ops.kernel_shortcut import shortcut
+from xkern._ops.kernel_shortcut import known_result, learn
 from xkern._ops.shapes import cached_by_shape
 from xkern._options import OptionKeywords, Options
 from xkern._output import deliver
@@ -91,15 +91,14 @@ def kernel_operator(
 
 
 def _matrix(options: Options, k: Any, x: Any, y: Any, out: Any) -> Array:
-    known = shortcut(options, k, x, y) if out is None else None
-    if known and (results := known.run(options)):
-        return results[0]
+    if out is None and (result := known_result(options, k, x, y)) is not None:
+        return result
     profile, args = gather_points(options, k, x, y)
     call = _matrix_call(profile, args.shapes, args.dtype, args.working, y is None or y is x)
     operands = (*args.arrays[:5], *NO_OFFSETS)
     result = deliver(args, call, operands, out)
-    if known:
-        known.learn(args, call, operands)
+    if out is None:
+        learn(args, call, operands, k, x, y)
     return result
 
 
@@ -115,15 +114,14 @@ def _matrix_call(
 def _matmul(options: Options, k: Any, x: Any, y: Any, v: Any, out: Any) -> Array:
     if v is None:
         raise TypeError("v is None; expected an array of shape (m,) or (..., m, t)")
-    known = shortcut(options, k, x, y, v) if out is None else None
-    if known and (results := known.run(options)):
-        return results[0]
+    if out is None and (result := known_result(options, k, x, y, v)) is not None:
+        return result
     profile, args = gather_points(options, k, x, y, v)
     call = _matmul_call(profile, args.shapes, args.dtype, args.working)
     operands = (*args.arrays[:5], *NO_OFFSETS, args.arrays[5])
     result = deliver(args, call, operands, out)
-    if known:
-        known.learn(args, call, operands)
+    if out is None:
+        learn(args, call, operands, k, x, y, v)
     return result
 
 

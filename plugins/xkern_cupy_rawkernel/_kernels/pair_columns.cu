@@ -42,7 +42,8 @@ __global__ void __launch_bounds__(kColumnsThreads)
   const P profile(task, false);
   T weight[Features];
 #pragma unroll
-  for (int k = 0; k < Features; ++k) weight[k] = P::kDot ? 1 : weight_of(task[kSigma].get<T>(0, k));
+  for (int k = 0; k < Features; ++k)
+    weight[k] = P::kDot ? 1 : weight_of(task.parameter<T>(kSigma, k));
   __syncthreads();  // The records are whole.
 
 #pragma unroll 1

@@ -43,7 +43,7 @@ struct Differences {
     const int end = (task.rows + 15) & ~15;
     stage_panel<kTileRows>(stage.x, task[kX], task.row, task.rows, first, count, count, end);
     if (scales() && threadIdx.x < count) {
-      stage.sigma[threadIdx.x] = weight_of(task[kSigma].get<T>(0, first + threadIdx.x));
+      stage.sigma[threadIdx.x] = weight_of(task.parameter<T>(kSigma, first + threadIdx.x));
     }
   }
 

@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kSurveyThreads)
     sum = warp_sum<4>(sum), count = warp_sum<4>(count);
     if (lane == 0 && k < end) {
       centre[k] = sum / max(count, 1);
-      weight[k] = k < last ? weight_of(array_of(w, p, kSigma, batch).get<T>(0, k)) : 0;
+      weight[k] = k < last ? weight_of(parameter_of<T>(w, p, kSigma, batch, k)) : 0;
     }
   }
   if (limit < 0) return;

@@ -9,6 +9,7 @@ enum Slot { kX, kY, kSigma, kGamma, kBeta, kC, kD, kV, kG, kW, kResult, kRowResu
 struct Window {
   void* arrays[kSlots];
   u8* scratch;
+  i64 by_value;  // Whether sigma, gamma and beta are the bits of a float64, and no addresses.
   i64 batch, row, column;
 };
 
@@ -70,6 +71,13 @@ DEVICE Array array_of(const Window& w, const Problem& p, Slot slot, i64 batch) {
   return {w.arrays[slot], s.dtype, batch * s.batch, s.row, s.inner};
 }
 
+// Gamma, beta, or the sigma of feature k.
+template <class T>
+DEVICE T parameter_of(const Window& w, const Problem& p, Slot slot, i64 batch, i64 k) {
+  if (w.by_value) return T(__longlong_as_double(i64(w.arrays[slot])));
+  return array_of(w, p, slot, batch).get<T>(0, k);
+}
+
 template <class T>
 DEVICE T* in_scratch(const Window& w, i64 offset) {
   return reinterpret_cast<T*>(w.scratch + offset);
@@ -108,6 +116,11 @@ struct Task {
   DEVICE Array operator[](Slot slot) const { return array_of(w, p, slot, batch); }
   DEVICE i64 first_vector() const { return pass * p.pass_width; }
   DEVICE int vectors() const { return min(p.vectors - first_vector(), p.pass_width); }
+
+  template <class T>
+  DEVICE T parameter(Slot slot, i64 k = 0) const {
+    return parameter_of<T>(w, p, slot, batch, k);
+  }
 
   // C or D, which is 0 if it is omitted.
   template <class T>

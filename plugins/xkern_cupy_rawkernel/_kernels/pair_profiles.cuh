@@ -80,9 +80,9 @@ struct Profile {
   // `may_defer` lets one sigma be applied to whole sums, if their squares then keep their range.
   DEVICE Profile(const Task& task, bool may_defer) {
     if constexpr (kDot) {
-      unit = task[kGamma].get<T>(0), beta = task[kBeta].get<T>(0);
+      unit = task.parameter<T>(kGamma), beta = task.parameter<T>(kBeta);
     } else if (may_defer && task[kSigma].inner == 0) {
-      const T weight = weight_of(task[kSigma].get<T>(0));
+      const T weight = weight_of(task.parameter<T>(kSigma));
       if (weight >= T(0x1p-16) && weight <= T(0x1p16)) {
         shared_weight = weight, unit = weight * weight;
       }

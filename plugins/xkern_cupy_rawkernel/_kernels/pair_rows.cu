@@ -57,7 +57,7 @@ struct RowSums {
         records(records) {
 #pragma unroll
     for (int k = 0; k < Features; ++k) {
-      weight[k] = P::kDot ? T(1) : weight_of(task[kSigma].get<T>(0, k));
+      weight[k] = P::kDot ? T(1) : weight_of(task.parameter<T>(kSigma, k));
       // Every warp takes the mean of the same 32 rows.
       const i64 sample = task.row + threadIdx.x % kWarp * task.rows / kWarp;
       if (kMayExpand) centre[k] = warp_sum(task[kX].get<T>(sample, k)) / kWarp;

@@ -1,38 +1,14 @@
-// Products of exp(-C / eps) with columns of float64 factors, on the float64 tensor cores.
+// The product of `scaling_product.cuh` for few columns, which reading the cost bounds, or on a
+// grid.
 //
-// The kernel matrix is never stored. Each entry has the working type's digits and float64's range,
-// and none is much less than 2^-1000. An entry that is NaN or too large makes NaN of its row's
-// sums. Reading the cost bounds up to some 32 columns, and the tensor cores bound more.
-#include "scalings.cuh"
+// The costs go straight to registers, whatever their dtype.
+#include "scaling_product.cuh"
 
 constexpr int kProductThreads = 128;  // A block has as many rows, and a warp 32.
 constexpr int kStaged = 2048;         // The factors in each of two buffers in shared memory.
 
 // What lies in neighbouring addresses; or that the cost is `step * (row - k)^2`.
 enum Source { kAlongRows, kAlongColumns, kAxis };
-
-// The factors are a dense array of (groups, columns, depth). The depth is cut into slices, each
-// with sums of its own: (slices, groups, columns, rows), or on an axis (groups, rows, columns).
-struct ScalingProduct {
-  i64 groups, columns, rows, depth, slices, slice_length;
-  Strided cost;
-  double step;
-};
-
-constexpr double kLeastExponent = -1000 * kLn2;
-
-DEVICE double wide_exp(double x) {
-  const auto [mantissa, power] = split_moderate_exp(max(x, kLeastExponent));
-  const u32 high = __double2hiint(mantissa) + power * kUnit<double>;
-  return __hiloint2double(high, __double2loint(mantissa));
-}
-
-// The mantissa's bits are moved, since a conversion would share the exponential's slow unit.
-DEVICE double wide_exp(float x) {
-  const auto [mantissa, power] = split_moderate_exp(max(x, float(kLeastExponent)));
-  const u32 bits = __float_as_uint(mantissa), rebiased = power + kBias<double> - kBias<float>;
-  return __hiloint2double((bits >> 3) + rebiased * kUnit<double>, bits << 29);
-}
 
 // A thread's costs: four rows, and four neighbouring places of the depth.
 template <class T, Source From>
@@ -77,17 +53,12 @@ __global__ void __launch_bounds__(kProductThreads, Columns == 8 ? 4 : 2)
   // The padding spreads neighbouring columns over the banks.
   __shared__ Vector<double, 2> pairs[2][Columns][kDepth / 2 + 1];
 
-  const u32 across = (is.columns + Columns - 1) / Columns;
-  const u32 down = (is.rows + kProductThreads - 1) / kProductThreads;
-  const i64 left = blockIdx.x % across * Columns;
-  const i64 top = i64(blockIdx.x / across % down) * kProductThreads;
-  const i64 slice = blockIdx.x / (across * down) % u32(is.slices);
-  const i64 group = blockIdx.x / (across * down * u32(is.slices));
-  const i64 first = slice * is.slice_length, stop = min(first + is.slice_length, is.depth);
+  const Share<kProductThreads, Columns> share(is);
+  const i64 left = share.left, top = share.top, group = share.group, stop = share.stop;
   const int width = min(is.columns - left, i64(Columns));
   const int eighth = threadIdx.x % kWarp / 4, quarter = threadIdx.x % 4;
   const bool busy = top + threadIdx.x / kWarp * kWarp < is.rows;
-  const W scale = -1 / *eps;
+  Entries<W> entry(*eps);
   factors += (group * is.columns + left) * is.depth;
 
   // What is left in the other columns reaches only sums that are not stored.
@@ -121,13 +92,12 @@ __global__ void __launch_bounds__(kProductThreads, Columns == 8 ? 4 : 2)
     if (!kSavesSteps || k > plain_depth) return costs[q].load(cost, is, group, top, own);
     costs[q].load_whole(origin + (From == kAlongRows ? own : own * pitch), pitch);
   };
-  fetch(0, first);
-  if (busy) for_each<kQuads, 1>([&](int q, int) { load(q, first); });
+  fetch(0, share.first);
+  if (busy) for_each<kQuads, 1>([&](int q, int) { load(q, share.first); });
 
   double total[2][kTiles][4] = {};
-  bool sound = true;
   int buffer = 0;
-  for (i64 start = first; start < stop; start += kDepth, buffer ^= 1) {
+  for (i64 start = share.first; start < stop; start += kDepth, buffer ^= 1) {
     copy_wait<0>();
     __syncthreads();  // These factors are whole, and the last have been read.
     if (start + kDepth < stop) fetch(buffer ^ 1, start + kDepth);
@@ -137,9 +107,7 @@ __global__ void __launch_bounds__(kProductThreads, Columns == 8 ? 4 : 2)
       for_each<kQuads, 2>([&](int q, int half) {
         double entries[2][4];
         for_each<2, 4>([&](int tile, int n) {
-          const W exponent = convert<W>(costs[q](2 * tile + n % 2, 2 * half + n / 2)) * scale;
-          sound &= exponent <= W(kWidestExponent);
-          entries[tile][n] = wide_exp(exponent);
+          entries[tile][n] = entry(costs[q](2 * tile + n % 2, 2 * half + n / 2));
         });
         if (half) load(q, start + k + 16 * kQuads);
         for_each<kTiles, 1>([&](int c, int) {
@@ -151,8 +119,8 @@ __global__ void __launch_bounds__(kProductThreads, Columns == 8 ? 4 : 2)
       });
     }
   }
-  sound = __all_sync(kAllLanes, sound);
-  sums += (slice * is.groups + group) * is.columns * is.rows;
+  const bool sound = __all_sync(kAllLanes, entry.sound);
+  sums += (share.slice * is.groups + group) * is.columns * is.rows;
   for_each<2, kTiles>([&](int tile, int c) {
     for_each<1, 4>([&](int, int n) {
       const i64 row = top + Quad<T, From>::row(2 * tile + n / 2);
