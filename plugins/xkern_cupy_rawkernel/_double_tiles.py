@@ -28,7 +28,8 @@ class Reading(NamedTuple):
         return cls(layout.dtype, along_depth, whole and packed)
 
     def slab_bytes(self, lines: int, depth: int) -> int:
-        return (lines * ITEMSIZE[self.dtype] + 32 * (not self.along_depth)) * depth
+        size = ITEMSIZE[self.dtype]
+        return lines * (depth + 4) * size if self.along_depth else depth * (lines * size + 32)
 
     def __str__(self) -> str:
         flags = f"{self.along_depth}, {self.packed}".lower()
@@ -36,17 +37,16 @@ class Reading(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The sums of a block and of a warp, its stages, and the blocks to a multiprocessor."""
+    """The sizes of a `DoubleTile`, and how many blocks share a multiprocessor."""
 
     rows: int
     columns: int
     warp_rows: int
     warp_columns: int
+    chunk_bytes: int
+    """Those of a line of A in one stage."""
     stages: int
     blocks: int
-    late: int = 0
-    depth: int = 16
-    scalar: int = 1
 
     @property
     def threads(self) -> int:
@@ -54,9 +54,7 @@ class Tiling(NamedTuple):
 
     def tile(self, a: Reading, b: Reading) -> tuple[str, int]:
         """The `DoubleTile`, and its bytes of shared memory."""
-        depth = max(self.depth, 128 // min(ITEMSIZE[a.dtype], ITEMSIZE[b.dtype]))
+        depth = self.chunk_bytes // ITEMSIZE[a.dtype]
         stage = a.slab_bytes(self.rows, depth) + b.slab_bytes(self.columns, depth)
-        sizes = ", ".join(
-            map(str, (*self[:4], depth, self.stages, self.late, "true" if self.scalar else "false"))
-        )
+        sizes = ", ".join(map(str, (*self[:4], depth, self.stages)))
         return f"DoubleTile<{a}, {b}, {sizes}>", self.stages * stage

@@ -34,7 +34,8 @@ _TILE_SEGMENT = 4096
 _DOUBLE_SEGMENT = 2048
 _BAND = 4
 _DOTS_BAND = 16
-_DOTS = {"float32": Tiling(64, 64, 32, 32, 3, 3), "float64": Tiling(128, 64, 64, 32, 4, 2)}
+_LARGE_DOTS = Tiling(128, 64, 64, 32, 128, 3, 2)
+_SMALL_DOTS = Tiling(64, 64, 16, 32, 128, 3, 2)
 # Beyond so many terms to a multiprocessor, float32 repays being split for the float16 tensor cores.
 _SMALL_PRODUCT = 1 << 21
 
@@ -403,7 +404,10 @@ def _suits_one_product(spec: Spec, gpu: Gpu) -> bool:
 
 
 def _one_product(spec: Spec, gpu: Gpu) -> Method:
-    tiling = _DOTS[spec.working]
+    g, n, m = (spec.sizes[axis] for axis in "gij")
+    tiles = g * (n // _LARGE_DOTS.rows) * ceil_div(m, _LARGE_DOTS.columns)
+    large = tiles >= 4 * gpu.multiprocessors and type_of(spec, X) == "double"
+    tiling = _LARGE_DOTS if large else _SMALL_DOTS
     tile, shared = tiling.tile(*(Reading.of(z) for z in spec.operands[:SIGMA] if z))
     entry = f"pair_dots<{_profile(spec)}, {tile}, {CTYPE[spec.results[0].dtype]}, {tiling.blocks}>"
     shared = max(shared, 8 * tiling.rows * (tiling.columns + 1))

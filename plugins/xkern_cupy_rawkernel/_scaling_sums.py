@@ -16,7 +16,8 @@ from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 
 _ROWS = 128  # `kProductThreads`.
-_TILINGS = {32: Tiling(128, 32, 16, 32, 3, 2), 64: Tiling(128, 64, 16, 64, 3, 2)}
+_NARROW = Tiling(128, 32, 16, 32, 128, 3, 2)
+_WIDE = Tiling(128, 64, 32, 64, 128, 3, 2)
 _FEW_COLUMNS = 16
 _RUN = 32
 """A slice of the depth is a multiple of this."""
@@ -46,6 +47,11 @@ Product: TypeAlias = Callable[[Places, int, int], object]
 def product_kernel(working: str, stored: str, source: str, columns: int) -> Kernel:
     entry = f"scaling_product<{CTYPE[working]}, {CTYPE[stored]}, {source}, {columns}>"
     return Kernel("scaling_product.cu", entry, since=tensor.SINCE)
+
+
+def tiles_kernel(working: str, tile: str, blocks: int) -> Kernel:
+    entry = f"scaling_tiles<{CTYPE[working]}, {tile}, {blocks}>"
+    return Kernel("scaling_tiles.cu", entry, since=tensor.SINCE)
 
 
 def has_products(gpu: Gpu) -> bool:
@@ -169,24 +175,27 @@ class _WideShape(_Shape):
     """One launch of `scaling_tiles`."""
 
     @property
+    def tiling(self) -> Tiling:
+        return _WIDE if -self.columns % _WIDE.columns < _NARROW.columns else _NARROW
+
+    @property
     def width(self) -> int:
-        return 64 if -self.columns % 64 < 32 else 32
+        return self.tiling.columns
 
     @property
     def height(self) -> int:
-        return _TILINGS[self.width].rows
+        return self.tiling.rows
 
     @property
     def blocks(self) -> int:
-        return _TILINGS[self.width].blocks
+        return self.tiling.blocks
 
     def bind(self, working: str, slices: int, cost: Operand, step: float = 0.0) -> Launch:
         assert cost.layout
-        tiling = _TILINGS[self.width]
+        tiling = self.tiling
         left = Reading.of(cost.layout._replace(shape=(self.groups, self.rows, self.depth)))
         tile, shared = tiling.tile(left, Reading("float64", True, self.depth % 2 == 0))
-        entry = f"scaling_tiles<{CTYPE[working]}, {tile}, {tiling.blocks}>"
-        kernel = Kernel("scaling_tiles.cu", entry, since=tensor.SINCE)
+        kernel = tiles_kernel(working, tile, tiling.blocks)
         return self._bind(kernel, tiling.threads, shared, slices, cost, step)
 
 

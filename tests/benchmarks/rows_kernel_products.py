@@ -338,6 +338,12 @@ def BESIDE(device):
             "float64-deep": double(4096, 4096, 2048),
             "float64-vectors": double(8192, 8192, 32, 256),
             "float64-matrix-linear": double(8192, 8192, 256, operation="matrix", kernel="Linear"),
+            "float64-matrix-linear-deep": double(
+                4096, 4096, 2048, operation="matrix", kernel="Linear"
+            ),
+            "float64-matrix-linear-shallow": double(
+                8192, 8192, 32, operation="matrix", kernel="Linear"
+            ),
             "float64-normal": double(16_384, 4096, 256, operation="normal"),
             "float64-normal-vectors": double(16_384, 4096, 512, 16, operation="normal"),
             "float64-deep-vectors": double(8192, 8192, 256, 256),

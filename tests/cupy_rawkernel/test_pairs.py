@@ -179,6 +179,18 @@ def test_a_matrix_of_dot_products_is_one_product(target, form, sizes, dtype, lay
     assert "one product" in str(plan)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC"])
+@pytest.mark.parametrize("dtypes", ["dd", "df", "fd"])
+@pytest.mark.parametrize("sizes", [(2500, 2404, 68), (2501, 2403, 67)], ids=["even", "odd"])
+def test_large_matrices_of_whole_numbers_are_exact(sizes, dtypes, orders):
+    cupy, rng, (n, m, d) = pytest.importorskip("cupy"), np.random.default_rng(0), sizes
+    x, y = (rng.integers(-99, 99, (count, d)).astype(float) for count in (n, m))
+    arrays = [cupy.array(z, t, order=o) for z, t, o in zip((x, y), dtypes, orders, strict=True)]
+    np.testing.assert_array_equal(xkern.kernel_matrix(Linear(2, 3), *arrays).get(), 2 * x @ y.T + 3)
+    np.testing.assert_array_equal(xkern.kernel_matrix(Linear(), arrays[0]).get(), x @ x.T)
+
+
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_one_product_fills_just_its_result(target, symmetric):
     x = np.random.default_rng(0).integers(-9, 9, (200, 70)).astype(float)

@@ -21,24 +21,15 @@ struct Reading {
   static constexpr int kRun = Packed ? 16 / sizeof(T) : 1;
 };
 
-// One chunk of an operand in shared memory. Its layout avoids bank conflicts in `read`.
-template <class How, int Count, int Depth, bool Scalar>
+// One chunk of an operand in shared memory. Its padding avoids bank conflicts in `read`.
+template <class How, int Count, int Depth>
 struct Slab {
   using T = typename How::T;
   static constexpr int kInner = How::kAlongDepth ? Depth : Count;
   static constexpr int kOuter = How::kAlongDepth ? Count : Depth;
-  static constexpr int kPitch =
-      How::kAlongDepth ? Depth : Count + 32 / sizeof(T) / (Scalar ? 1 : 2);
-  static_assert(Depth * sizeof(T) >= 128 || !How::kAlongDepth);
+  static constexpr int kPitch = How::kAlongDepth ? Depth + 4 : Count + 32 / sizeof(T);
 
   alignas(16) T at[kOuter * kPitch];
-
-  static DEVICE int place(int outer, int inner) {
-    if (Scalar)
-      return outer * kPitch +
-             (How::kAlongDepth ? inner ^ outer % (32 / int(sizeof(T))) * 4 : inner);
-    return outer * kPitch + (How::kAlongDepth ? inner ^ outer % (16 / int(sizeof(T))) * 8 : inner);
-  }
 
   // Starts to copy the chunk from `start` on, with zeros beyond `depth` and the last line.
   template <int Threads>
@@ -50,6 +41,7 @@ struct Slab {
     const i64 near = How::kRun > 1 ? 1 : How::kAlongDepth ? from.along : from.across;
     const i64 far = How::kAlongDepth ? from.across : from.along;
     const int outer = threadIdx.x / kAbreast;
+    if (kDown > kOuter && outer >= kOuter) return;
 #pragma unroll
     for (int part = 0; part < kRuns; part += kAbreast) {
       const int inner = (part + threadIdx.x % kAbreast) * How::kRun;
@@ -58,33 +50,21 @@ struct Slab {
                         start * (How::kAlongDepth ? near : far);
 #pragma unroll
       for (int n = 0; n < kOuter; n += kDown, source += kDown * far) {
-        const int to =
-            kDown % (32 / sizeof(T)) ? place(outer + n, inner) : place(outer, inner) + n * kPitch;
-        copy_async<How::kRun * sizeof(T)>(at + to, source, n < valid);
+        copy_async<How::kRun * sizeof(T)>(at + (outer + n) * kPitch + inner, source, n < valid);
       }
     }
   }
 
-  // This lane's two values in a step of `mma_f64`, for the eight lines from `first + more` on.
-  DEVICE void read(T (&two)[2], int first, int more, int step) const {
-    const int lane = threadIdx.x % kWarp, line = first + lane / 4, k = 8 * step + lane % 4 * 2;
-    if constexpr (Scalar) {
-#pragma unroll
-      for (int n = 0; n < 2; ++n) {
-        const int k = 8 * step + 4 * n + lane % 4;
-        two[n] = at[How::kAlongDepth ? place(line, k) + more * kPitch : place(k, line) + more];
-      }
-    } else if constexpr (How::kAlongDepth) {
-      load_vector(two, at + place(line, k) + more * kPitch);
-    } else {
-      two[0] = at[place(k, line) + more], two[1] = at[place(k + 1, line) + more];
-    }
+  // This lane's value, in the eight lines from `line` on and the four places from `k` on.
+  DEVICE T read(int line, int k) const {
+    line += threadIdx.x % kWarp / 4, k += threadIdx.x % 4;
+    return at[How::kAlongDepth ? line * kPitch + k : k * kPitch + line];
   }
 };
 
 // A block has Rows by Columns sums, and each warp WarpRows by WarpColumns of them.
 template <class A, class B, int Rows, int Columns, int WarpRows, int WarpColumns, int Depth,
-          int Stages, int Late = 0, bool Scalar = true>
+          int Stages>
 struct DoubleTile {
   using Left = typename A::T;
   using Right = typename B::T;
@@ -93,8 +73,8 @@ struct DoubleTile {
   static constexpr int kDown = WarpRows / 16, kAcross = WarpColumns / 8;
 
   struct Stage {
-    Slab<A, Rows, Depth, Scalar> left;
-    Slab<B, Columns, Depth, Scalar> right;
+    Slab<A, Rows, Depth> left;
+    Slab<B, Columns, Depth> right;
   };
 
   double sums[kDown][kAcross][4];
@@ -103,11 +83,10 @@ struct DoubleTile {
   template <class Entry>
   DEVICE void multiply(const Lines& a, const Lines& b, i64 depth, Entry entry) {
     Stage* const stages = dynamic_shared<Stage>();
+    // It has no branch, so that its instructions fill the gaps between products.
     auto fetch = [&](int slot, i64 start) {
-      if (start < depth) {
-        stages[slot].left.template fetch<kThreads>(a, start, depth);
-        stages[slot].right.template fetch<kThreads>(b, start, depth);
-      }
+      stages[slot].left.template fetch<kThreads>(a, start, depth);
+      stages[slot].right.template fetch<kThreads>(b, start, depth);
       copy_commit();
     };
 #pragma unroll 1
@@ -121,13 +100,11 @@ struct DoubleTile {
       copy_wait<Stages - 2>();
       __syncthreads();  // This stage is whole, and everyone has left the last.
 #pragma unroll
-      for (int step = 0; step < Depth / 8; ++step) {
-        if (step == Late) fetch((slot ? slot : Stages) - 1, start + (Stages - 1) * Depth);
-        add(stages[slot], step, entry);
-      }
-      if (Late == Depth / 8) fetch((slot ? slot : Stages) - 1, start + (Stages - 1) * Depth);
+      for (int k = 0; k < Depth; k += 8) add(stages[slot], k, entry);
+      fetch((slot ? slot : Stages) - 1, start + (Stages - 1) * Depth);
       slot = slot + 1 < Stages ? slot + 1 : 0;
     }
+    copy_wait<0>();
   }
 
   // Calls f(row, column, sum) for this thread's sums.
@@ -147,22 +124,21 @@ struct DoubleTile {
   static DEVICE int first_column() { return threadIdx.x / kWarp / (Rows / WarpRows) * WarpColumns; }
 
   template <class Entry>
-  DEVICE void add(const Stage& stage, int step, Entry entry) {
-    double right[kAcross][2];
+  DEVICE void add(const Stage& stage, int k, Entry entry) {
+    double right[2][kAcross];
 #pragma unroll
-    for (int n = 0; n < kAcross; ++n) {
-      Right two[2];
-      stage.right.read(two, first_column(), 8 * n, step);
-      right[n][0] = two[0], right[n][1] = two[1];
+    for (int n = 0; n < 2 * kAcross; ++n) {
+      right[n % 2][n / 2] = stage.right.read(first_column() + n / 2 * 8, k + n % 2 * 4);
     }
 #pragma unroll
     for (int m = 0; m < kDown; ++m) {
-      Left upper[2], lower[2];
-      stage.left.read(upper, first_row(), 16 * m, step);
-      stage.left.read(lower, first_row(), 16 * m + 8, step);
-      const double left[4] = {entry(upper[0]), entry(lower[0]), entry(upper[1]), entry(lower[1])};
+      double left[4];
 #pragma unroll
-      for (int n = 0; n < kAcross; ++n) mma_f64(sums[m][n], left, right[n][0], right[n][1]);
+      for (int n = 0; n < 4; ++n) {
+        left[n] = entry(stage.left.read(first_row() + 16 * m + n % 2 * 8, k + n / 2 * 4));
+      }
+#pragma unroll
+      for (int n = 0; n < kAcross; ++n) mma_f64(sums[m][n], left, right[0][n], right[1][n]);
     }
   }
 };

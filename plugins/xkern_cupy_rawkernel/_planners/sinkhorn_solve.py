@@ -9,7 +9,7 @@ from xkern_cupy_rawkernel import _sinkhorn_blocks as blocks
 from xkern_cupy_rawkernel._crews import RESET
 from xkern_cupy_rawkernel._runtime import gpu_for
 from xkern_cupy_rawkernel._scaling_plans import attempt
-from xkern_cupy_rawkernel._scaling_sums import product_kernel, survey_kernel
+from xkern_cupy_rawkernel._scaling_sums import product_kernel, survey_kernel, tiles_kernel
 from xkern_cupy_rawkernel._scalings import scalings_kernel
 from xkern_cupy_rawkernel._sinkhorn_problem import Transport
 from xkern_cupy_rawkernel._sinkhorn_times import best_crew, block_cycles, steps_ways
@@ -20,6 +20,12 @@ KERNELS = [
     RESET,
     product_kernel("float32", "float16", "kAlongRows", 8),
     product_kernel("float64", "float64", "kAlongColumns", 8),
+    tiles_kernel(
+        "float32",
+        "DoubleTile<Reading<float, false, true>, Reading<double, true, false>, "
+        "64, 32, 16, 32, 32, 3>",
+        2,
+    ),
     survey_kernel("float32"),
     *(
         scalings_kernel(f"scalings_{name}", "float32")
