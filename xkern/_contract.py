@@ -123,16 +123,11 @@ class Plan:
     and from many threads at once. On a GPU it only enqueues work on `stream`: it does not
     allocate, waits only if the spec has `may_wait`, and leaves the thread's current device as
     it found it. `xkern.explain` shows `description`.
-
-    A plan of `pair_matrix` or `pair_matmul` may also have `run_on_numbers`, which spares a GPU the
-    launches that make arrays of Python numbers. It is like `run`, but gets floats in place of the
-    addresses of sigma, gamma and beta, and rounds them to the working type.
     """
 
     run: Callable[[Sequence[int], int, int], object]
     scratch_bytes: int = 0
     description: str = ""
-    run_on_numbers: Callable[[Sequence[Any], int, int], object] | None = None
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,7 @@ def remember_on_numbers(
 def repeat_on_numbers(
     name: Hashable, library: Library, arrays: Operands, numbers: Sequence[float], options: Options
 ) -> Sequence[Array] | None:
-    """As `repeat`, if the plan has `run_on_numbers`. The numbers follow the first two arrays."""
+    """As `repeat`, if the runner has `on_numbers`. The numbers follow the first two arrays."""
     seen = library.glance(arrays)
     if seen is None or seen[2]:
         return None

@@ -99,10 +99,11 @@ class PointerRunner(Runner):
         return make(operands, tuple((view.shape, numpy_dtype(view.dtype)) for view in views))
 
     def on_numbers(self) -> PointerRunner | None:
-        """The same with the plan's `run_on_numbers`, if that can run the whole call."""
-        if self._plan.run_on_numbers is None or self._wiring.loops or self._bar:
+        """The same with `run.on_numbers`, if there is one. It needs only the first operand."""
+        run = getattr(self.launch, "on_numbers", None)
+        if run is None or any(at for _, at in self._allocators):
             return None
-        plan = dataclasses.replace(self._plan, run=self._plan.run_on_numbers)
+        plan = dataclasses.replace(self._plan, run=run)
         return PointerRunner(plan, self._spec, self._wiring, self._library, self._stream)
 
     def _allocator(self, result: View) -> tuple[Callable[[Array], Array], int | None]:

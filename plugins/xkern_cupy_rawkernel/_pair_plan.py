@@ -149,10 +149,11 @@ def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
                     for launch in for_columns:
                         launch(stream, *head, batch, row, column)
 
-    def run_on_numbers(given: Sequence[Any], scratch: int, stream: int) -> None:
+    def on_numbers(given: Sequence[Any], scratch: int, stream: int) -> None:
         bits = _AS_BITS(_AS_FLOATS(*given[SIGMA:C]))
         run((*given[:SIGMA], *bits, *given[C:]), scratch, stream, 1)
 
+    vars(run)["on_numbers"] = on_numbers
     windows = math.prod(map(len, starts))
     description = method.name + (f", in {windows} windows" if windows > 1 else "")
-    return Plan(run, found.scratch_bytes, description, run_on_numbers)
+    return Plan(run, found.scratch_bytes, description)

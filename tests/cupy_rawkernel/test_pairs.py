@@ -221,6 +221,13 @@ def test_repeated_calls_pass_their_numbers_by_value(target, prepared, monkeypatc
     assert all(map(np.array_equal, results(), wanted))
 
 
+def test_a_repeated_product_may_take_its_type_from_the_vectors(target):
+    x, v = np.zeros((5, 3), np.float32), np.ones(5)
+    for _ in ("new", "repeated"):
+        got = target.call(xkern.kernel_matmul, Gaussian(0.7), x, x, v, compute_dtype="float32")
+        np.testing.assert_array_equal(got, 5 * v, strict=True)
+
+
 def test_the_expansion_at_the_edge_of_its_rule(target, prepared):
     """Duplicates whose products are all positive, so that tensor cores truncate all one way."""
     for d in (64, 1024) if target.device == "cuda" else (64,):

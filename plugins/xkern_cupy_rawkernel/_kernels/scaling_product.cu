@@ -1,7 +1,5 @@
-// The product of `scaling_product.cuh` for few columns, which reading the cost bounds, or on a
-// grid.
-//
-// The costs go straight to registers, whatever their dtype.
+// The product of `scaling_product.cuh` for few columns, a cost that is not float32 or float64, or a
+// grid. The costs go straight to registers, and with few columns reading them bounds it.
 #include "scaling_product.cuh"
 
 constexpr int kProductThreads = 128;  // A block has as many rows, and a warp 32.
