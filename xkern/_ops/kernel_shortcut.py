@@ -1,7 +1,7 @@
 """Repeats a kernel matrix or product without its checks, which take longer than a small kernel.
 
-A call is known by its profile, its options and the layouts of its arrays, of which x has the working
-type. Its sigma, gamma and beta are Python's own numbers.
+A call is known by its profile, its options and the layouts of its arrays, of which x has the
+working type. Its sigma, gamma and beta are Python's own numbers.
 """
 
 from __future__ import annotations
