@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from xkern_numba_cpu._simd import join, load_like, shuffle, splat, store, transposed_squares
+from xkern_numba_cpu._simd import join, load_like, pinned, shuffle, splat, store, transposed_squares
 from xkern_numba_cpu._trace import Vector, cast, element
 
 
@@ -17,6 +17,7 @@ class Form(NamedTuple):
     """The strides that code is compiled for, in elements. None stands for any.
 
     Either `lane` is 0 or 1, or `step` is ±1. If both are given, a block is one run of memory.
+    If neither is, its values are moved one by one.
     """
 
     lane: int | None
@@ -34,6 +35,9 @@ class Block(NamedTuple):
     def moved(self, lanes: Any = 0, steps: Any = 0) -> Block:
         return self._replace(at=self.at + (self.lane * lanes + self.step * steps))
 
+    def pinned(self) -> Block:
+        return self._replace(at=pinned(self.at))
+
     def read(self, width: int, depth: int) -> list[Any]:
         """`depth` vectors of `width` channels."""
         if self.form.lane == 0:
@@ -48,7 +52,8 @@ class Block(NamedTuple):
         for t, side in self._squares(width, depth):
             zeros = self._zeros(side)
             parts = [load_like(zeros, self.moved(n, t)._lowest(side)) for n in range(width)]
-            rows += transposed_squares([_joined(parts[n::side]) for n in range(side)])[:: self.step]
+            square = transposed_squares([_joined(parts[n::side]) for n in range(side)])
+            rows += square[:: self.form.step]
         return rows
 
     def write(self, rows: Sequence[Any]) -> None:
@@ -62,7 +67,7 @@ class Block(NamedTuple):
             store(self._lowest(depth), 0, shuffle(run, run, order))
         else:
             squares = {
-                (t, side): transposed_squares(list(rows[t : t + side][:: self.step]))
+                (t, side): transposed_squares(list(rows[t : t + side][:: self.form.step]))
                 for t, side in self._squares(width, depth)
             }
             for n in range(width):
@@ -75,11 +80,11 @@ class Block(NamedTuple):
         return cast(0, Vector(element(self.at), count))
 
     def _lowest(self, depth: int) -> Any:
-        return self.at + min(0, self.step * (depth - 1))
+        return self.at + (1 - depth if self.form.step == -1 else 0)
 
     def _squares(self, width: int, depth: int) -> list[tuple[int, int]]:
         """The first step and the side of each. Shuffles across 16 bytes would be slow."""
-        side = min(width, 128 // element(self.at).bitwidth)
+        side = min(width, 128 // element(self.at).bitwidth) if self.form.step else 1
         whole = depth - depth % side
         return [(t, side) for t in range(0, whole, side)] + [(t, 1) for t in range(whole, depth)]
 

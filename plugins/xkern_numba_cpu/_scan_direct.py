@@ -25,7 +25,6 @@ from xkern_numba_cpu._simd import (
     lanes,
     load,
     minimum,
-    pinned,
     pointer,
     prefetch,
     select,
@@ -39,13 +38,13 @@ MAX_GROUP = 1024
 STREAMS = ("gate", "x", "states")
 _VALUES_PER_TASK = 2**15
 # In the order of a call's addresses.
-_ARRAYS = ("gate", "x", "initial", "states")
-_ADDRESSES = len(_ARRAYS) - SCRATCH
+ARRAYS = ("gate", "x", "initial", "states")
+ADDRESSES = len(ARRAYS) - SCRATCH
 
 _Call = Parameters(
-    addresses=(int, _ADDRESSES),
-    offsets=(int, len(_ARRAYS)),
-    strides=(int, 4 * len(_ARRAYS)),  # For each array: between planes, rows, lanes and steps.
+    addresses=(int, ADDRESSES),
+    offsets=(int, len(ARRAYS)),
+    strides=(int, 4 * len(ARRAYS)),  # For each array: between planes, rows, lanes and steps.
     has_initial=int,
     batch=(int, 3),
     steps=int,
@@ -119,7 +118,7 @@ class _Strip:
             held[lane] = initial.moved(lane).at[0]
 
     def _corner(self, name: str, form: Form) -> Block:
-        p, n = self.p, _ARRAYS.index(name)
+        p, n = self.p, ARRAYS.index(name)
         plane, row, *strides = (p.strides[4 * n + axis] for axis in range(4))
         offset = p.offsets[n] + self.row // p.batch[1] * plane + self.row % p.batch[1] * row
         lane, step = (x if known is None else known for x, known in zip(strides, form, strict=True))
@@ -131,8 +130,7 @@ class _Strip:
         narrower = {widest // 2, 1} if depth == self.walk.depth and not self.walk.whole else {1}
         for width in (widest, *sorted(narrower, reverse=True)):
             for lane in span(done, done := count & -width, width):
-                moved = (x.moved(lane, t) for x in group)
-                gate, x, states = blocks = [x._replace(at=pinned(x.at)) for x in moved]
+                gate, x, states = blocks = [x.moved(lane, t).pinned() for x in group]
                 if self.walk.prefetched:
                     for start, block in zip(group, blocks, strict=True):
                         self._prefetch(block, start.at + (t * count + lane * depth), width, depth)
@@ -181,7 +179,7 @@ def bind(problem: ScanProblem, walk: Walk, group: int, threads: int) -> Plan:
     length = max(1, _VALUES_PER_TASK // (group * problem.steps)) * group
     strips, values = planes * outer * ceil_div(inner, length), problem.channels * problem.steps
     each = max(1, _VALUES_PER_TASK * strips // values)
-    arrays = [problem.arrays.get(name) for name in _ARRAYS]
+    arrays = [problem.arrays.get(name) for name in ARRAYS]
     pack = _Call.bind(
         offsets=[x.offset if x else 0 for x in arrays],
         strides=[n for x in arrays for n in ((*x.batch, x.step) if x else (0,) * 4)],
@@ -193,6 +191,6 @@ def bind(problem: ScanProblem, walk: Walk, group: int, threads: int) -> Plan:
         strips=strips,
         strips_per_task=each,
     )
-    record = pack(*[0] * _ADDRESSES)
-    run = launcher(_walker(walk), record, len(_ARRAYS), ceil_div(strips, each), threads, values)
+    record = pack(*[0] * ADDRESSES)
+    run = launcher(_walker(walk), record, len(ARRAYS), ceil_div(strips, each), threads, values)
     return Plan(run, 0, f"direct blocks of {walk.depth} steps, in groups of {group} channels")

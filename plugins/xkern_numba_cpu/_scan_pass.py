@@ -22,6 +22,11 @@ def identity(semiring: str) -> tuple[float, float]:
     return (1, 0) if semiring in MULTIPLYING else (0, -math.inf)
 
 
+def staggered(steps: int) -> int:
+    """Nearly as many: segments an odd multiple of 32 steps apart use different cache sets."""
+    return steps // 64 * 64 + 32
+
+
 def constant(value: float) -> ScanArray:
     """An array that is 1, 0 or -inf everywhere."""
     offset = list(_CONSTANTS).index(value)

@@ -44,6 +44,12 @@ class Semiring:
     def times(self, a: Any, b: Any) -> Any:
         return a * b if self.multiplies else a + b
 
+    def gain(self, gate: Any, before: Any) -> Any:
+        """A summary's float64 gain after one more step."""
+        product = self.times(convert(gate, before), before)
+        # A product that sank into the subnormal numbers could stay there, and they are slow.
+        return select(abs(product) < sys.float_info.min, 0, product)
+
     def through(self, gradient: Any, other: Any) -> Any:
         """A gradient taken back through ⊗ with `other`."""
         return gradient * other if self.multiplies else gradient
@@ -243,9 +249,7 @@ class _Tile:
 
     def _summarise(self, ring: Semiring, gate: Any, advance: Callable[[Any], Any]) -> None:
         gain, value = self.held
-        product = ring.times(convert(gate, gain.value), gain.value)
-        # A product that sank into the subnormal numbers could stay there, and they are slow.
-        gain.value = select(abs(product) < sys.float_info.min, 0, product)
+        gain.value = ring.gain(gate, gain.value)
         value.value = advance(value.value)
 
     def _add_to_total(self, x: Any) -> None:

@@ -295,6 +295,17 @@ def transposed_contest(shape, axis, dtype):
     )
 
 
+def one_thread_contest(shape, axis, dtype):
+    gate, x = (a.numpy().astype(dtype) for a in inputs(shape, "cpu"))
+    return Contest(
+        lambda: xkern.linear_scan(gate, x, axis=axis, threads=1),
+        verifier(gate, x, axis),
+        {"Numba loop": functools.partial(scan_peers.numba_scan, gate, x, axis, "real")},
+        verifier(gate, x, axis, slack=10),
+        bytes_moved=3 * x.nbytes,
+    )
+
+
 def small_contest(shape, axis):
     """Many calls in a row, as one is too brief to time."""
     gate, x = (a.numpy() for a in inputs(shape, "cpu"))
@@ -396,6 +407,10 @@ def BESIDE(device):
         builds["two-steps"] = (
             f"linear_scan (1000, 2), axis 1, {SMALL_CALLS} calls",
             functools.partial(small_contest, (1000, 2), 1),
+        )
+        builds["one-thread"] = (
+            "linear_scan (1, 1000000), axis 1, dtype float64, threads 1",
+            functools.partial(one_thread_contest, (1, 1_000_000), 1, "float64"),
         )
     return [
         Row(f"scan-{name}", case, device, 0.9, build, SLOW)

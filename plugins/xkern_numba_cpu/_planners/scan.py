@@ -3,7 +3,8 @@
 Few long sequences are cut into segments, which then count as channels. For each level, a sweep
 summarises the segments, and a float64 scan of the summaries gives the states in which they begin.
 A last sweep writes the results, and a sequence whose summaries went out of range is run again.
-The cut depends on the shape and the budget, never on the threads.
+The cut depends on the shape and the budget, never on the threads. `_scan_stretches` does the same
+for the simplest such problems, without sweeps.
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from xkern.plugin import Decline, Plan, ScanArray, ScanProblem, Spec
+from xkern_numba_cpu import _scan_trust as trust
 from xkern_numba_cpu._scan_call import RECORDS
 from xkern_numba_cpu._scan_direct_choice import plan_direct
 from xkern_numba_cpu._scan_launch import Sweep
-from xkern_numba_cpu._scan_pass import Pass, constant, identity
-from xkern_numba_cpu._scan_steps import MULTIPLYING
+from xkern_numba_cpu._scan_pass import Pass, constant, identity, staggered
+from xkern_numba_cpu._scan_stretches import plan_stretches
 from xkern_numba_cpu._simd import VECTOR_BYTES
 
 # The most values in a step, and the fewest steps, for segments. Without a logarithm a step is so
@@ -27,9 +29,6 @@ from xkern_numba_cpu._simd import VECTOR_BYTES
 _WORTH_CUTTING = {"log": (16, 0)} | dict.fromkeys(("real", "max-plus", "max-times"), (2, 2**16))
 _LEAST_SEGMENT = 512
 _MAX_LANES = 512
-# Beyond this gain, a real summary may be the difference of two huge numbers where the loop's state
-# stays small. Its sequence is then run step by step.
-_MAX_GAIN = 2.0**20
 
 
 class _Segmented:
@@ -46,7 +45,7 @@ class _Segmented:
         order, (_, *batch), count = whole.order, whole.batch, (whole.steps - 1) // length
         self._whole, self._count, self._shape = whole, count, (2 * order + 2, count + 1, *batch)
         self._ring = "real" if whole.backward else whole.semiring
-        self._may_underflow = working == "float64" and self._ring in MULTIPLYING
+        self._may_underflow = trust.may_underflow(self._ring, working)
         self.description = f"time in {count} segments"
         parts, sums = self._parts(length), 2 * order
 
@@ -87,18 +86,18 @@ class _Segmented:
             summarise.run(*arguments)
             forgetful[-1 - level if self._whole.backward else level] = gains[1:-1] == 0
             if self._ring == "real":
-                values[abs(gains) > _MAX_GAIN] = math.nan
+                values[trust.amplifies(gains)] = math.nan
             fold.run(*arguments)
         self._write.run(*arguments)
         with np.errstate(all="ignore"):
             records[-2, -1] = records[-2, :-1].sum(0)
         for tail in self._tails:
             tail.run(*arguments)
-        # NaN and overflow last until the end of a segment.
         ends = records[order : 2 * order]
-        sound = (abs(ends) if self._ring in MULTIPLYING else ends) < math.inf
+        sound = trust.in_range(self._ring, ends)
         if self._may_underflow:
-            sound[:, :-2] &= ~forgetful | _agree(ends[:, :-2], records[:order, 1:-1])
+            with np.errstate(all="ignore"):
+                sound[:, :-2] &= ~forgetful | trust.agree(ends[:, :-2], records[:order, 1:-1])
         if not sound.all():
             for place in np.argwhere(~sound.all((0, 1))):
                 self._again[tuple(place)].run(*arguments)
@@ -133,15 +132,10 @@ class _Segmented:
         return Pass(self._ring, 1, False, False, self._count, whole.batch, arrays)
 
 
-def _agree(ends: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Whether segments ended where the next began. A gain can underflow where no state does."""
-    limits = np.finfo(np.float64)
-    with np.errstate(all="ignore"):
-        return np.asarray(abs(ends - starts) <= 2 * limits.eps * abs(ends) + limits.tiny)
-
-
 def plan(spec: Spec) -> Plan | Decline:
     problem, budget = ScanProblem.of(spec), spec.max_memory
+    if stretches := plan_stretches(problem, spec.working, spec.threads, budget):
+        return stretches
     whole = Pass.of(problem)
 
     def sweep(work: Pass, working: str, budget: int | None = budget and budget // 2) -> Sweep:
@@ -151,9 +145,7 @@ def plan(spec: Spec) -> Plan | Decline:
     values, steps = _WORTH_CUTTING[problem.semiring]
     few = problem.channels * problem.order <= values and problem.steps >= steps
     if few and count > 4 * (problem.order + 1):
-        # Segments an odd multiple of 32 steps apart fall into different sets of a cache.
-        length = problem.steps // count // 64 * 64 + 32
-        segmented = _Segmented(whole, length, spec.working, sweep)
+        segmented = _Segmented(whole, staggered(problem.steps // count), spec.working, sweep)
         if budget is None or segmented.scratch_bytes <= budget:
             return Plan(segmented, segmented.scratch_bytes, segmented.description)
 
