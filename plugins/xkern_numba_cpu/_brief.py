@@ -1,6 +1,6 @@
 """Runs work of a few microseconds, for which Python's share of a call matters.
 
-The plan's `run` is a native function, which fills in a record and runs the tasks without the GIL.
+The plan's `run` is a native function, which fills in a record and runs the tasks.
 For NumPy, a second one is the whole of a known call: it also compares the operands' headers with
 those that were planned for, and allocates the results.
 """
@@ -41,7 +41,7 @@ _LOW_BITS = 15
 """The bits of an address that decide its alignment in a `Layout`."""
 
 # A table has these words, and then the record.
-_FUNCTION, _TASKS, _WORDS, _FIRST_ADDRESS, _RECORD = range(5)
+_FUNCTION, _TASKS, _WORDS, _FIRST_ADDRESS, _KEEPS_GIL, _RECORD = range(6)
 # For NumPy there follow the address of `PyArray_Empty`, the `_expected` words of each operand, and
 # the rank and shape of each result. These objects come in a tuple.
 _TUPLE, _NDARRAY, _OPERAND_DTYPES, _RESULT_DTYPES = range(4)
@@ -71,14 +71,15 @@ class Brief(functools.partial[None]):
     """A `Plan.run` that takes its tasks in turn, on the calling thread."""
 
     @classmethod
-    def of(cls, work: Task, tasks: int, record: bytes, first: int) -> Brief:
+    def of(cls, work: Task, tasks: int, record: bytes, first: int, keeps_gil: bool) -> Brief:
         """Each call fills in a copy of `record`.
 
         Its first two words get the scratch and the stream, and those from `first` the addresses.
         """
         words = len(record) // _WORD
         assert words <= _MOST_WORDS
-        return cls(_compiled(_run, 4), _packed([work.address, tasks, words, first]) + record)
+        head = _packed([work.address, tasks, words, first, keeps_gil])
+        return cls(_compiled(_run, 4), head + record)
 
     def for_numpy(
         self, operands: Sequence[np.ndarray | None], results: tuple[tuple[Any, np.dtype], ...]
@@ -202,10 +203,13 @@ def _open(table: Any) -> tuple[Any, Any]:
 
 
 def _take_tasks(table: Any, record: Any) -> None:
-    thread = _python("PyEval_SaveThread")
+    thread = Variable(cast(0, types.int64))
+    with when(table[_KEEPS_GIL] == 0):
+        thread.value = _python("PyEval_SaveThread")
     for index in span(0, table[_TASKS]):
         invoke(table[_FUNCTION], address_of(record), index, 0)
-    _python("PyEval_RestoreThread", thread, result=None)
+    with when(thread.value != 0):
+        _python("PyEval_RestoreThread", thread.value, result=None)
 
 
 def _give_none(result: Variable) -> None:

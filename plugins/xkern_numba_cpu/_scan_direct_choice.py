@@ -10,6 +10,7 @@ from xkern_numba_cpu._scan_blocks import Form
 from xkern_numba_cpu._scan_direct import MAX_GROUP, STREAMS, Walk, bind, width_for
 from xkern_numba_cpu._scan_tiling import (
     CACHED_BYTES,
+    FOLLOWED_STREAMS,
     HALF_A_PAGE,
     LINE_BYTES,
     PAGE_BYTES,
@@ -19,6 +20,11 @@ from xkern_numba_cpu._scan_tiling import (
 # A smaller scan is not worth a compilation for its layout. With many channels and few steps it is,
 # as a sweep then spends most of its time on their first states.
 _LEAST_VALUES, _MANY_CHANNELS = 2**12, 2**9
+# Arrays that are laid out alike share a few compilations, unless one block has all their steps.
+_LEAST_VALUES_ALIKE = 2**9
+# Up to this size of an array, one native call beats several threads. Without transpositions it does
+# so for four times as much.
+_SERIAL_BYTES = 2**19
 _FEW_CHANNELS = 32
 _GROUP = 256
 _DEEPEST = 8
@@ -36,12 +42,14 @@ def plan_direct(problem: ScanProblem, working: str, threads: int) -> Plan | None
     steps, inner, values = problem.steps, problem.batch[-1], problem.channels * problem.steps
     if problem.backward or problem.packed or problem.semiring == "log":
         return None
-    if (values < _LEAST_VALUES and problem.channels < _MANY_CHANNELS) or _too_narrow(inner, steps):
-        return None
     forms = tuple(form for name in STREAMS if (form := _form(problem.arrays[name], steps)))
     if len(forms) < len(STREAMS) or any(x.dtype != working for x in problem.arrays.values()):
         return None
-    threads = useful_threads(threads, values)
+    least = _LEAST_VALUES_ALIKE if len(set(forms)) == 1 and steps > _DEEPEST else _LEAST_VALUES
+    if (values < least and problem.channels < _MANY_CHANNELS) or _too_narrow(inner, steps):
+        return None
+    serial = _SERIAL_BYTES * (1 if any(form.step for form in forms) else 4)
+    threads = useful_threads(threads, values) if ITEMSIZE[working] * values > serial else 1
     if not (blocks := _blocks(problem, working, threads)):
         return None
     depth = min(blocks.depth, steps)
@@ -70,7 +78,8 @@ def _form(x: ScanArray, steps: int) -> Form | None:
 
 def _blocks(problem: ScanProblem, working: str, threads: int) -> _Blocks | None:
     steps, inner, size = problem.steps, problem.batch[-1], ITEMSIZE[working]
-    cached = size * problem.channels * steps <= CACHED_BYTES
+    nbytes = size * problem.channels * steps
+    cached = nbytes <= CACHED_BYTES
     depth, moderate = _DEEPEST if cached else _DEEPEST // 2, steps <= _MODERATE_STEPS
     moving = [x for name in STREAMS if (x := problem.arrays[name]).step and x.batch[-1]]
     along = [x for x in moving if x.batch[-1] != 1]
@@ -96,4 +105,6 @@ def _blocks(problem: ScanProblem, working: str, threads: int) -> _Blocks | None:
         return None
     if adjoining and (problem.written not in along or steps < 2 * _DEEPEST):
         return _Blocks(depth, _FEW_CHANNELS, "groups")
-    return _Blocks(depth, _GROUP, "" if cached else "steps")
+    # Steps do not wait for the lines that they write, so a few such streams need help only later.
+    near = along == [problem.written] and inner <= FOLLOWED_STREAMS and nbytes <= 2 * CACHED_BYTES
+    return _Blocks(depth, _GROUP, "" if cached or near else "steps")

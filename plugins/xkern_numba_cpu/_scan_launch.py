@@ -17,8 +17,10 @@ from xkern_numba_cpu._scan_steps import Kind, stepper
 from xkern_numba_cpu._scan_sweep import STACK_BYTES, sweeper
 from xkern_numba_cpu._scan_tiling import tile
 
-# So little work needs neither workers nor a pause for Ctrl-C, and the pool would add to its time.
-_BRIEF_VALUES = 2**16
+# On one thread, so little work needs no pause for Ctrl-C, and the pool would add to its time.
+_BRIEF_VALUES = 2**20
+# Work of a few microseconds is over before another thread could wake to take the GIL.
+_GIL_VALUES = 2**12
 
 
 def launcher(
@@ -30,7 +32,8 @@ def launcher(
     """
     if min(threads, tasks) == 1 and values <= _BRIEF_VALUES:
         head = struct.pack("3q", 0, 0, CONSTANTS_ADDRESS)
-        return Brief.of(work, tasks, head + record[len(head) :], -call.SCRATCH)
+        keeps_gil = values <= _GIL_VALUES
+        return Brief.of(work, tasks, head + record[len(head) :], -call.SCRATCH, keeps_gil)
     # Only the addresses that are in use are packed anew in each call.
     layout = struct.Struct(f"{addresses - call.SCRATCH}q")
     pack, tail = layout.pack, record[layout.size :]

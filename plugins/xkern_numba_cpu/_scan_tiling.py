@@ -29,7 +29,7 @@ CACHED_BYTES = 2**21
 _DEEPEST = 256
 _FEW = 32
 # The runs of memory that the processor follows at once.
-_STREAMS = 22
+FOLLOWED_STREAMS = 22
 
 
 class Tiling(NamedTuple):
@@ -175,7 +175,7 @@ def _transposed(work: Pass, working: str, threads: int) -> Tiling | None:
             # Steps wait for the lines that they read, but not for those that they write.
             read = not all(work.having(states=None).along_time()) or work.backward
             hidden = not read and not across and inner > _DEEPEST
-            if cached or hidden or along.count(False) * work.steps <= _STREAMS:
+            if cached or hidden or along.count(False) * work.steps <= FOLLOWED_STREAMS:
                 return None
     values, lanes = _block_values(work, working, threads, _BLOCK_BYTES), VECTOR_BYTES // size
     depth = min(work.steps, _LONG_STEPS if across else _DEEPEST)
@@ -190,7 +190,7 @@ def _few_transposed(work: Pass, size: int) -> Tiling | None:
     inner, along = work.batch[-1], sum(work.along_time())
     # A second vector would be mostly idle, and in float64 a vector gains little.
     idle = _NARROW < inner < 3 * _NARROW // 2 or (size == 8 and inner <= 2 * _NARROW)
-    if idle and along * inner <= _STREAMS:
+    if idle and along * inner <= FOLLOWED_STREAMS:
         return Tiling(work, "scalar", inner, _NARROW if inner < 3 * _NARROW // 2 else _NARROW // 2)
     return Tiling(work, "strided", inner, _DEEPEST) if size == 4 or along > 1 else None
 

@@ -182,8 +182,9 @@ def test_errors_reach_the_caller():
         run.for_numpy((gate, x, None), (((1,), x.dtype), ((2**62,), x.dtype)))((gate, x, None))
 
 
-def test_threads_share_one_known_call():
-    gate, x = arrays((70, 99), (70, 99))
+@pytest.mark.parametrize("shape", [(70, 99), (9, 16)], ids=["without the GIL", "with it"])
+def test_threads_share_one_known_call(shape):
+    gate, x = arrays(shape, shape)
     inputs = [x + n for n in range(4)]
     expected = [xkern.linear_scan(gate, x, axis=0) for x in inputs]
 
@@ -192,3 +193,8 @@ def test_threads_share_one_known_call():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(agrees, inputs, expected))
+
+
+def test_a_scan_that_threads_would_slow_is_native():
+    check(*arrays((2, 100_003), (2, 100_003)), threads=4)
+    assert natives()

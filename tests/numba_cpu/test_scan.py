@@ -142,6 +142,7 @@ def test_transposed_blocks_with_and_without_a_tight_budget(case, backward):
     case.verify(TARGET, backward, max_memory=8_000)
 
 
+@pytest.mark.usefixtures("only_sweeps")
 def test_a_small_scan_needs_no_scratch():
     x = np.ones((16, 64), np.float32)
     assert xkern.explain(xkern.linear_scan, x, x, axis=1, backend="numba-cpu").scratch_bytes == 0

@@ -43,6 +43,7 @@ across = np.copy
 def test_the_bits_of_the_loop(monkeypatch, shape, layouts, dtype, semiring, reverse, cached):
     monkeypatch.setattr(_dispatch, "_runners", {})
     monkeypatch.setattr(planner, "Sweep", lambda *_: pytest.fail("planned a sweep"))
+    monkeypatch.setattr(_scan_direct_choice, "_SERIAL_BYTES", 0)
     if not cached:
         monkeypatch.setattr(_scan_direct_choice, "CACHED_BYTES", 0)
     gate, x, initial = (a.astype(dtype) for a in draw(semiring, shape, shape, shape[1:]))
@@ -77,3 +78,12 @@ def test_the_result_may_replace_an_input(name):
     plan = xkern.explain(xkern.linear_scan, gate, x, axis=0, backend="numba-cpu")
     assert "direct" in str(plan)
     assert plan.scratch_bytes == 0
+
+
+@pytest.mark.parametrize("layout", [along, across])
+def test_a_small_scan_is_direct_only_if_its_arrays_are_alike(layout):
+    gate, x = (layout(a.astype(np.float32)) for a in draw("real", *[(45, 13)] * 2))
+    keywords = {"axis": 0, "out": layout(x), "backend": "numba-cpu"}
+    assert "direct" in str(xkern.explain(xkern.linear_scan, gate, x, **keywords))
+    assert "direct" not in str(xkern.explain(xkern.linear_scan, shared(gate), x, **keywords))
+    assert_array_equal(xkern.linear_scan(gate, x, **keywords), scan_loop(np, gate, x, 0 * x[0]))
