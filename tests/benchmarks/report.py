@@ -34,9 +34,7 @@ two-core CPU is a virtual Zen 3 with AVX2, on which a row's ratio can halve or d
 It was timed with `--seconds 0.7`, and the H100 and its 16-core host with 0.1. A contender runs at
 least five times, unless five seconds pass first. Most of the H100's rows were compiled side by
 side, and then timed with the GPU to themselves. The "scaling loop" and the "Numba loop" are plain
-loops written for this benchmark. Two CPU rows move to either side of their target from run to run,
-and show the median of nine runs: cpu-scan-tiny (0.84–1.13) and cpu-scan-transposed-skinny
-(0.72–1.2).
+loops written for this benchmark.
 
 The plot has the main rows, and of the other shapes, types and layouts those that are short.
 
