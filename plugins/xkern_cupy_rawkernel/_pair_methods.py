@@ -35,7 +35,7 @@ _DOUBLE_SEGMENT = 2048
 _BAND = 4
 _DOTS_BAND = 16
 _LARGE_DOTS = Tiling(128, 64, 64, 32, 128, 3, 2)
-_SMALL_DOTS = Tiling(64, 64, 16, 32, 128, 3, 2)
+_SMALL_DOTS = Tiling(64, 64, 32, 32, 128, 2, 4)
 # Beyond so many terms to a multiprocessor, float32 repays being split for the float16 tensor cores.
 _SMALL_PRODUCT = 1 << 21
 

@@ -31,10 +31,10 @@ python tests/benchmarks/run.py 'G*' 'gpu-*' --record
 `--record` updates this machine's file in `tests/benchmarks/results`, which has quartiles too, and
 generates this page. `--quick` leaves out the slowest peers, which are then listed as not timed. The
 two-core CPU is a virtual Zen 3 with AVX2, on which a row's ratio can halve or double between runs.
-It was timed with `--seconds 0.7`, and the H100 and its 16-core host with 0.1. A contender runs at
-least five times, unless five seconds pass first. Most of the H100's rows were compiled side by
-side, and then timed with the GPU to themselves. The "scaling loop" and the "Numba loop" are plain
-loops written for this benchmark.
+It was timed with `--seconds 0.7`, and the H100 and its 16-core host with 0.1 to 0.3. A contender
+runs at least five times, unless five seconds pass first. Most of the H100's rows were compiled side
+by side, and then timed with the GPU to themselves. The "scaling loop" and the "Numba loop" are
+plain loops written for this benchmark.
 
 The plot has the main rows, and of the other shapes, types and layouts those that are short.
 
