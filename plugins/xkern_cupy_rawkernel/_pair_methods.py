@@ -35,9 +35,12 @@ _DOUBLE_SEGMENT = 2048
 _BAND = 4
 _DOTS_BAND = 16
 _LARGE_DOTS = Tiling(128, 64, 64, 32, 128, 3, 2)
-_SMALL_DOTS = Tiling(64, 64, 32, 32, 128, 2, 4)
-# Beyond so many terms to a multiprocessor, float32 repays being split for the float16 tensor cores.
-_SMALL_PRODUCT = 1 << 21
+_SMALL_DOTS = {
+    "float32": Tiling(64, 64, 32, 32, 128, 2, 4),
+    "float64": Tiling(64, 64, 32, 32, 128, 3, 3),
+}
+# Splitting float32 for the float16 tensor cores takes as long as so many terms on a multiprocessor.
+_SPLITTING = 6 << 20
 
 _KINDS = {
     "gaussian": "kGaussian",
@@ -46,6 +49,7 @@ _KINDS = {
     "matern52": "kMatern52",
     "gaussian_cost": "kGaussianCost",
     "laplacian_cost": "kLaplacianCost",
+    "squares": "kSquares",
     "polynomial": "kPolynomial",
     "tanh": "kTanh",
 }
@@ -116,13 +120,13 @@ def _power(spec: Spec) -> int:
     return int(spec.params.get("power", 0))
 
 
-def _has_offsets(spec: Spec) -> bool:
+def has_offsets(spec: Spec) -> bool:
     return is_log(spec) or spec.operands[C] is not None or spec.operands[D] is not None
 
 
 def _is_exact(spec: Spec) -> bool:
     """Whether an expansion must repair the pairs for which it cancels."""
-    return not (spec.params["profile"] == "gaussian" and _has_offsets(spec))
+    return not (spec.params["profile"] == "gaussian" and has_offsets(spec))
 
 
 def _is_dense(spec: Spec) -> bool:
@@ -138,10 +142,10 @@ def vector_count(spec: Spec) -> int:
     return 1 if _is_dense(spec) else spec.sizes.get("t", 1)
 
 
-def _profile(spec: Spec) -> str:
+def profile_of(spec: Spec) -> str:
     name = spec.params["profile"]
     degree = spec.params["degree"] if name == "polynomial" else 0
-    offsets = str(_has_offsets(spec)).lower()
+    offsets = str(has_offsets(spec)).lower()
     return f"Profile<{CTYPE[spec.working]}, {_KINDS[name]}, {offsets}, {degree}>"
 
 
@@ -221,7 +225,7 @@ def _rows(spec: Spec, gpu: Gpu) -> Method:
         rows //= 2
     if n <= 32 and m > 32:
         rows, lanes = 1, 32
-    entry = f"pair_rows<{_profile(spec)}, {form}, {d}, {vectors}, {rows}, {lanes}>"
+    entry = f"pair_rows<{profile_of(spec)}, {form}, {d}, {vectors}, {rows}, {lanes}>"
     block_rows = rows * _ROWS_THREADS // lanes
     sweep = Sweep(Kernel("pair_rows.cu", entry), _ROWS_THREADS, 0, block_rows, _ROWS_TILE)
     return Method("differences in registers", (sweep,), _ROWS_SEGMENT, vectors)
@@ -234,7 +238,7 @@ def _has_long_rows(spec: Spec) -> bool:
 
 
 def _columns(spec: Spec) -> Method:
-    entry = f"pair_columns<{_profile(spec)}, {spec.sizes['k']}, {CTYPE[spec.results[0].dtype]}>"
+    entry = f"pair_columns<{profile_of(spec)}, {spec.sizes['k']}, {CTYPE[spec.results[0].dtype]}>"
     kernel = Kernel("pair_columns.cu", entry)
     sweep = Sweep(kernel, _COLUMNS_THREADS, 0, _COLUMNS_ROWS, _COLUMNS_THREADS)
     return Method("differences in registers", (sweep,), _ROWS_SEGMENT, 1, block_cost=0.5)
@@ -289,7 +293,7 @@ def _preparing(entry: str) -> Kernel:
 
 
 def _survey(spec: Spec) -> tuple[Kernel, Kernel]:
-    profile, x, y = _profile(spec), type_of(spec, X), type_of(spec, Y)
+    profile, x, y = profile_of(spec), type_of(spec, X), type_of(spec, Y)
     return _preparing(f"pair_survey<{profile}, {x}, {y}>"), _preparing(f"pair_verdict<{profile}>")
 
 
@@ -297,13 +301,13 @@ def _shared_beside_source(spec: Spec, sink: _Sink, columns: int, stages: int) ->
     """The header, the offsets and the sink. Only lines that are not packed have padding."""
     values = sink.column_lines * (columns if sink.vector_pack else columns + 4)
     values += (
-        sink.other_values + sink.row_lines * (TILE_ROWS + 4) + _has_offsets(spec) * stages * columns
+        sink.other_values + sink.row_lines * (TILE_ROWS + 4) + has_offsets(spec) * stages * columns
     )
     return 128 + values * ITEMSIZE[spec.working]
 
 
 def _tiles(spec: Spec, source: str, sink: _Sink, columns: int, blocks: int) -> Kernel:
-    drain = sink.template.format(f"{_profile(spec)}, {columns}")
+    drain = sink.template.format(f"{profile_of(spec)}, {columns}")
     tensor_cores = "Expansion" in source or sink.vector_pack
     entry = f"pair_tiles<{source}, {drain}, {blocks}>"
     return Kernel("pair_tiles.cu", entry, since=80 if tensor_cores else 0)
@@ -312,7 +316,7 @@ def _tiles(spec: Spec, source: str, sink: _Sink, columns: int, blocks: int) -> K
 def _differences(spec: Spec, sink: _Sink, columns: int) -> Sweep:
     # Two stages, each with 128 bytes for every row, column and pad, and for sigma.
     shared = 2 * 128 * (TILE_ROWS + columns + 9) + _shared_beside_source(spec, sink, columns, 2)
-    source = f"Differences<{_profile(spec)}, {columns}, {_power(spec)}>"
+    source = f"Differences<{profile_of(spec)}, {columns}, {_power(spec)}>"
     kernel = _tiles(spec, source, sink, columns, _blocks(spec, sink, columns))
     return Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, columns)
 
@@ -334,7 +338,7 @@ def _expansion(spec: Spec, gpu: Gpu, sink: _Sink) -> Method | None:
     shared = fixed + 512 * chunk * (stages + (chunks if resident else stages))
     light = chunks == 1 and not _power(spec) and sink.registers <= 16
     flags = f"{chunks == 1}, {exact}".lower()
-    source = f"Expansion<{_profile(spec)}, {chunk // 16}, {flags}, {stages}>"
+    source = f"Expansion<{profile_of(spec)}, {chunk // 16}, {flags}, {stages}>"
     kernel = _tiles(spec, source, sink, 128, 2 if light else 1)
     sweeps = [Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, 128)]
     if exact and not dot:
@@ -376,7 +380,7 @@ def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Metho
     chunk = 32 if d > 128 or (dot and -d % 32 < 16) else 16
     padded = round_up(d, chunk)
     x, y = type_of(spec, X), type_of(spec, Y)
-    source = f"DoubleExpansion<{_profile(spec)}, {columns}, {chunk // 8}, {x}, {y}>"
+    source = f"DoubleExpansion<{profile_of(spec)}, {columns}, {chunk // 8}, {x}, {y}>"
     shared = 16 * (chunk * (TILE_ROWS + columns) + columns)
     shared += _shared_beside_source(spec, sink, columns, 2)
     kernel = _tiles(spec, source, sink, columns, 1)
@@ -397,19 +401,31 @@ def _suits_one_product(spec: Spec, gpu: Gpu) -> bool:
         return False
     if not (gpu.fast_float64 and gpu.capability >= 80 and _is_roomy(gpu)):
         return False
-    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    n, m, d = (spec.sizes[axis] for axis in "ijk")
     if min(n, m) <= 32 or any(z and z.dtype not in DTYPES for z in spec.operands[:SIGMA]):
         return False
-    return spec.working == "float64" or g * n * m * d < gpu.multiprocessors * _SMALL_PRODUCT
+    # A split term takes half the time, but in larger tiles.
+    whole = 2 * busiest(spec, gpu, *_SMALL_DOTS["float32"][:2])
+    split = busiest(spec, gpu, TILE_ROWS, TILE_ROWS)
+    return spec.working == "float64" or (whole - split) * d < _SPLITTING
+
+
+def busiest(spec: Spec, gpu: Gpu, rows: int, columns: int) -> int:
+    """The most pairs that a multiprocessor gets, in tiles of this size."""
+    g, n, m = (spec.sizes[axis] for axis in "gij")
+    tiles = g * ceil_div(n, rows) * ceil_div(m, columns)
+    return ceil_div(tiles, gpu.multiprocessors) * rows * columns
 
 
 def _one_product(spec: Spec, gpu: Gpu) -> Method:
     g, n, m = (spec.sizes[axis] for axis in "gij")
     tiles = g * (n // _LARGE_DOTS.rows) * ceil_div(m, _LARGE_DOTS.columns)
     large = tiles >= 4 * gpu.multiprocessors and type_of(spec, X) == "double"
-    tiling = _LARGE_DOTS if large else _SMALL_DOTS
+    tiling = _LARGE_DOTS if large else _SMALL_DOTS[spec.working]
     tile, shared = tiling.tile(*(Reading.of(z) for z in spec.operands[:SIGMA] if z))
-    entry = f"pair_dots<{_profile(spec)}, {tile}, {CTYPE[spec.results[0].dtype]}, {tiling.blocks}>"
+    entry = (
+        f"pair_dots<{profile_of(spec)}, {tile}, {CTYPE[spec.results[0].dtype]}, {tiling.blocks}>"
+    )
     shared = max(shared, 8 * tiling.rows * (tiling.columns + 1))
     sweep = Sweep(Kernel("pair_dots.cu", entry, since=80), tiling.threads, shared, *tiling[:2])
     name = "one product on float64 tensor cores"

@@ -1,4 +1,4 @@
-"""Keeps K in scratch, where storing and reading it costs less than evaluating it again.
+"""Keeps K in scratch, where that spares evaluating it again or lets its features be sliced.
 
 The plan of `pair_matrix` writes a panel of whole rows to the start of the scratch. A product reads
 it in the place of W, as one window of its problem.
@@ -12,11 +12,19 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
-from xkern_cupy_rawkernel import _pair_plan
-from xkern_cupy_rawkernel._pair_methods import TILE_ROWS, Method, V
+from xkern_cupy_rawkernel import _pair_plan, _pair_slices
+from xkern_cupy_rawkernel._pair_methods import (
+    FEW_VECTORS,
+    TILE_ROWS,
+    Method,
+    Sweep,
+    V,
+    is_log,
+    type_of,
+)
 from xkern_cupy_rawkernel._pair_problem import Window, lay_out
-from xkern_cupy_rawkernel._rounding import ceil_div, even_share, round_up
-from xkern_cupy_rawkernel._runtime import Gpu
+from xkern_cupy_rawkernel._rounding import ceil_div, even_share, power_of_two_above, round_up
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
 _PANEL_BYTES = 256 << 20
 _MOST_BYTES = 1 << 30
@@ -24,6 +32,15 @@ _MOST_BYTES = 1 << 30
 _KEEPING_FEATURES = {"float32": 512, "float64": 144}
 # Each panel packs Y again, which costs as much as so many rows of K.
 _PACKING_ROWS = {"float32": 400, "float64": 150}
+# Slices repay a plain product with K if there are so many features for each vector.
+_VECTOR_FEATURES = 16
+# Of `pair_panel.cu`.
+_WARPS = 8
+_THREADS = 32 * _WARPS
+_TEAM_ROWS = 4
+_WARP_COLUMNS = 128
+_THREAD_ROWS = 8
+_LONGEST_SEGMENT = 8192
 _AXES = ("g", "j", "t"), ("g", "i", "t"), ("g", "i", "j")
 
 
@@ -60,6 +77,32 @@ def _pays(spec: Spec, gpu: Gpu, panel: Window, spared: int) -> bool:
         return False
     repacking = (ceil_div(n, panel.rows) - 1) * _PACKING_ROWS[spec.working] / n
     return d * (spared - repacking) >= _KEEPING_FEATURES[spec.working]
+
+
+def for_slices(spec: Spec, gpu: Gpu) -> Window | None:
+    """The whole of K as one panel, if it is best written in slices of the features."""
+    panel = Window(*(spec.sizes[axis] for axis in "gij"))
+    if (
+        _pair_plan.refusal(spec)
+        or is_log(spec)
+        or _VECTOR_FEATURES * spec.sizes["t"] > spec.sizes["k"]
+    ):
+        return None
+    return panel if _pair_slices.cut(_matrix_spec(spec, panel, _MOST_BYTES), gpu) else None
+
+
+def plain_methods(spec: Spec) -> list[Method]:
+    """K V + G, and for few vectors Kᵀ U, off tensor cores. Warps share rows, four steps each."""
+    width = power_of_two_above(even_share(spec.sizes["t"], FEW_VECTORS))
+    warps = min(power_of_two_above(ceil_div(spec.sizes["j"], 4 * _WARP_COLUMNS)), _WARPS)
+    types = f"{CTYPE[spec.working]}, {width}"
+    rows = Kernel("pair_panel.cu", f"pair_panel_rows<{types}, {type_of(spec, V)}, {warps}>")
+    columns = Kernel("pair_panel.cu", f"pair_panel_columns<{types}>")
+    sweeps = (
+        Sweep(rows, _THREADS, 0, _WARPS // warps * _TEAM_ROWS, warps * _WARP_COLUMNS),
+        Sweep(columns, _THREADS, 0, _THREADS, _THREAD_ROWS),
+    )
+    return [Method("a panel", (sweep,), _LONGEST_SEGMENT, width) for sweep in sweeps]
 
 
 def _pitch(spec: Spec) -> int:
@@ -136,7 +179,7 @@ def plan(spec: Spec, panel: Window, products: Product) -> Plan | Decline:
     """Writes each panel and runs `products`, which are given all of the call's addresses."""
     g, n, m = (spec.sizes[axis] for axis in "gij")
     multiply, used = products
-    whole = min(spec.max_memory or _MOST_BYTES, _MOST_BYTES)
+    whole = _MOST_BYTES if spec.max_memory is None else min(spec.max_memory, _MOST_BYTES)
     # With less, the packed points would be cut into many windows, or lose their tensor cores.
     if (budget := whole - used) < whole // 4:
         return Decline("its vectors and sums do not fit beside a panel")
@@ -144,7 +187,7 @@ def plan(spec: Spec, panel: Window, products: Product) -> Plan | Decline:
     # Only one axis can be cut, so there is one other size at most.
     matrices: dict[tuple[int, ...], Plan] = {}
     for size in {panel, Window(g % batches or batches, n % rows or rows, m)}:
-        matrix = _pair_plan.plan(_matrix_spec(spec, size, budget))
+        matrix = _pair_slices.plan(_matrix_spec(spec, size, budget))
         if isinstance(matrix, Decline):
             return Decline(matrix.reason)
         matrices[size] = matrix

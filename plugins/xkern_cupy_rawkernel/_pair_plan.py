@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from xkern.plugin import Decline, Plan, Spec
@@ -64,7 +64,7 @@ def _repair_limit(spec: Spec) -> int:
     return int(SURVEY_PAIRS * (share if spec.working == "float32" else share / 3))
 
 
-def _bind_to(
+def bind_to(
     gpu: Gpu, problem: Problem, kernel: Kernel, grid: int, block: int, *more: Any, shared: int = 0
 ) -> Launch:
     """A launch of a kernel that takes a `Window`, the problem and `more` constants."""
@@ -88,13 +88,13 @@ def _merges(spec: Spec, gpu: Gpu, problem: Problem) -> Iterator[Launch]:
             entry = f"pair_merge<{CTYPE[spec.working]}, {str(is_log(spec)).lower()}, {lanes}>"
             grid = ceil_div(outputs * lanes, _MERGE_THREADS)
             merge = Kernel("pair_merge.cu", entry)
-            yield _bind_to(gpu, problem, merge, grid, _MERGE_THREADS, result, width)
+            yield bind_to(gpu, problem, merge, grid, _MERGE_THREADS, result, width)
 
 
 def launches(spec: Spec, gpu: Gpu, method: Method, problem: Problem) -> tuple[list[Launch], ...]:
     """What to launch for each window of batches, within it for each of rows, and of columns."""
     window, expansion = problem.window, method.expansion
-    bind = functools.partial(_bind_to, gpu, problem)
+    bind = functools.partial(bind_to, gpu, problem)
 
     for_batches: list[Launch] = []
     for_rows: list[Launch] = []
@@ -149,11 +149,21 @@ def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
                     for launch in for_columns:
                         launch(stream, *head, batch, row, column)
 
-    def on_numbers(given: Sequence[Any], scratch: int, stream: int) -> None:
-        bits = _AS_BITS(_AS_FLOATS(*given[SIGMA:C]))
-        run((*given[:SIGMA], *bits, *given[C:]), scratch, stream, 1)
-
-    vars(run)["on_numbers"] = on_numbers
     windows = math.prod(map(len, starts))
     description = method.name + (f", in {windows} windows" if windows > 1 else "")
-    return Plan(run, found.scratch_bytes, description)
+    return Plan(taking_numbers(run), found.scratch_bytes, description)
+
+
+def as_bits(sigma: float, gamma: float, beta: float) -> tuple[int, ...]:
+    """What stands for their addresses in a window that has them by value."""
+    return _AS_BITS(_AS_FLOATS(sigma, gamma, beta))
+
+
+def taking_numbers(run: Callable[..., None]) -> Callable[..., None]:
+    """Gives `on_numbers` to a plan's `run`, whose fourth parameter is a window's `by_value`."""
+
+    def on_numbers(given: Sequence[Any], scratch: int, stream: int) -> None:
+        run((*given[:SIGMA], *as_bits(*given[SIGMA:C]), *given[C:]), scratch, stream, 1)
+
+    vars(run)["on_numbers"] = on_numbers
+    return run

@@ -18,7 +18,7 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 _ROWS = 128  # `kProductThreads`.
 _NARROW = Tiling(128, 32, 16, 32, 128, 3, 2)
 _WIDE = Tiling(64, 64, 16, 64, 64, 3, 4)
-_FEW_COLUMNS = 16
+_FEW_COLUMNS = 8
 _RUN = 32
 """A slice of the depth is a multiple of this."""
 _MOST_SLICES = 512

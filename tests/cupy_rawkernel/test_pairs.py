@@ -17,7 +17,13 @@ from xkern.testing import Target
 from xkern.testing._drawing import laid_out
 from xkern.testing._pair_oracle import Pairs
 from xkern.testing._pair_problems import Problem, make_problem
-from xkern_cupy_rawkernel import _pair_methods, _pair_panels, _pair_plan, _pair_problem
+from xkern_cupy_rawkernel import (
+    _pair_methods,
+    _pair_panels,
+    _pair_plan,
+    _pair_problem,
+    _pair_slices,
+)
 
 GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
 LINEAR = Profile("polynomial", 1)
@@ -77,6 +83,19 @@ DEEP = [
     ("normal", GAUSSIAN, (1, 131, 261, 520, 4), "float16"),
     ("matmul", GAUSSIAN, (1, 131, 2101, 150, 250), "float64"),
 ]
+IN_SLICES = [
+    ("matrix", GAUSSIAN, (2, 37, 41, 103, 1), ("normal", "far", "tiny sigma", "outlier", "nan")),
+    ("symmetric", LAPLACIAN, (1, 141, 141, 103, 1), ("duplicates", "clusters")),
+    ("matrix", Profile("polynomial", 3), (2, 5, 7, 99, 1), ("normal", "nan")),
+    ("matmul", Profile("matern52"), (2, 9, 300, 115, 7), ("normal", "nan")),
+]
+FEW_POINTS = [
+    ("matrix", GAUSSIAN, (1, 301, 299, 20_003, 1), ("normal", "far", "clusters", "outlier")),
+    ("symmetric", LAPLACIAN, (2, 100, 100, 30_001, 1), ("duplicates", "tiny sigma", "nan")),
+    ("matrix", LINEAR, (1, 130, 67, 9000, 1), ("unscaled", "nan")),
+    ("matmul", GAUSSIAN, (1, 10, 9, 100_000, 1), ("normal", "duplicates")),
+    ("matmul", Profile("tanh"), (1, 40, 700, 5000, 11), ("normal",)),
+]
 
 
 @pytest.fixture(
@@ -98,7 +117,7 @@ def prepared(monkeypatch):
     for module in (_pair_methods, _pair_plan):
         monkeypatch.setattr(module, "repays_preparing", lambda *_: True)
     monkeypatch.setattr(_pair_plan, "_repair_limit", lambda _: 256)
-    monkeypatch.setattr(_pair_methods, "_SMALL_PRODUCT", 0)
+    monkeypatch.setattr(_pair_methods, "_SPLITTING", -np.inf)
 
 
 def cases(table):
@@ -388,3 +407,72 @@ def test_a_normal_product_is_fused_only_if_it_is_taken(target, prepared, monkeyp
     plan = xkern.explain(xkern.kernel_normal_matmul, k, *arrays, **options)
     assert plan.primitive == ("pair_normal" if pays else "pair_matmul")
     problem.check([target.call(xkern.kernel_normal_matmul, k, x, y, v, w, max_memory=1 << 20)])
+
+
+@pytest.fixture
+def sliced(monkeypatch):
+    """The plans that slice the features, and None for those that did not fit."""
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    found, plan = [], _pair_slices._in_slices
+
+    def recording(*arguments):
+        found.append(plan(*arguments))
+        return found[-1]
+
+    monkeypatch.setattr(_pair_slices, "_in_slices", recording)
+    return found
+
+
+@pytest.fixture
+def in_three(sliced, prepared, monkeypatch):
+    monkeypatch.setattr(_pair_slices, "cut", lambda *_: _pair_slices.Cut(3, 32))
+
+
+@cases(IN_SLICES)
+def test_slices_of_the_features_meet_the_bound(target, sliced, in_three, case):
+    verify(target, *case)
+    assert sliced
+    assert all(sliced)
+
+
+def test_slices_of_strided_points_with_a_sigma_per_feature(target, sliced, in_three):
+    rng, sizes = np.random.default_rng(0), (3, 35, 33, 101, 1)
+    problem = make_problem(rng, "matrix", GAUSSIAN, sizes, "unscaled", "float64", per_feature=True)
+    problem.operands[:3] = map(laid_out, problem.operands, ("transposed", "reversed", "sliced"))
+    problem.verify(target)
+    dataclasses.replace(problem, max_memory=40_000).verify(target)
+    assert list(map(bool, sliced)) == [True, False]
+
+
+def test_a_repeated_call_in_slices_takes_new_numbers(target, sliced, in_three):
+    x, y = np.random.default_rng(0).integers(-3, 4, (2, 5, 99)).astype(np.float32)
+    squares = ((x[:, None] - y) ** 2).sum(2)
+    for number in (16, 24, 32):
+        got = target.call(xkern.kernel_matrix, Gaussian(number), x, y)
+        np.testing.assert_allclose(got, np.exp(-squares / 2 / number**2), rtol=1e-5)
+        got = target.call(xkern.kernel_matrix, Linear(number, 1 - number), x, y)
+        np.testing.assert_array_equal(got, number * x @ y.T + (1 - number))
+    assert list(map(bool, sliced)) == [True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@cases(FEW_POINTS)
+def test_few_points_with_many_features_are_sliced(sliced, case, dtype):
+    form, profile, sizes, clouds = case
+    for cloud in clouds:
+        problem = make_problem(np.random.default_rng(1), form, profile, sizes, cloud, dtype)
+        problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), [0, -1])
+    assert sliced
+    assert all(sliced)
+
+
+@pytest.mark.gpu
+def test_sliced_sums_whose_roundings_all_go_one_way(sliced):
+    """Points on a line through the centre, whose products within a side are all positive."""
+    x = np.ones((64, 20_000)) * np.geomspace(0.3, 3, 64)[:, None] / 20_000**0.5
+    x = np.stack([x, -x], axis=1).reshape(1, 128, -1).astype(np.float32)
+    operands = [x, x.copy(), np.ones((1, 1), np.float32), *[None] * 7]
+    problem = Problem("matrix", GAUSSIAN, operands, "float32", "float32")
+    problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), slice(None, None, 31))
+    assert sliced

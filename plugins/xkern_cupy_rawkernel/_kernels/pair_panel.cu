@@ -1,4 +1,5 @@
-// Products of up to four vectors with a panel of K that is kept in scratch. Memory bounds both.
+// Products of up to four vectors at a time with a panel of K that is kept in scratch. Memory bounds
+// both.
 #include "pair_prepare.cuh"
 
 constexpr int kPanelThreads = 256;
@@ -31,6 +32,7 @@ __global__ void __launch_bounds__(kPanelThreads)
   const T* const values = task.kept<T>(task.row + row, task.column);
   const i64 pitch = task[kW].row;
   const Array v = task[kV];
+  const i64 left = task.first_vector();
 
   Compensated<T> sums[kSums];
 #pragma unroll 1
@@ -43,7 +45,8 @@ __global__ void __launch_bounds__(kPanelThreads)
       for (int r = 0; r < kRows; ++r) k[n][r] = j < columns && r < rows ? values[r * pitch + j] : 0;
 #pragma unroll
       for (int t = 0; t < Vectors; ++t) {
-        factors[n][t] = j < columns && t < vectors ? element<T, E>(v, task.column + j, t) : 0;
+        const bool exists = j < columns && t < vectors;
+        factors[n][t] = exists ? element<T, E>(v, task.column + j, left + t) : 0;
       }
     }
 #pragma unroll
@@ -66,8 +69,8 @@ __global__ void __launch_bounds__(kPanelThreads)
   T sum = 0;
 #pragma unroll
   for (int n = 0; n < Warps; ++n) sum += parts[warp + n][member];
-  if (w.arrays[kG] && task.segment == 0) sum += task[kG].get<T>(i, t);
-  task.destination<T>(kResult).set(i, t, sum);
+  if (w.arrays[kG] && task.segment == 0) sum += task[kG].get<T>(i, left + t);
+  task.destination<T>(kResult).set(i, left + t, sum);
 }
 
 // Kᵀ V, where V has the working type. A thread takes a column of K down one segment of its rows.

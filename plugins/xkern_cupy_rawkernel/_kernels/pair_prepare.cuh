@@ -39,7 +39,7 @@ DEVICE bool expansion_holds(T s, T x_norm, T y_norm, T leeway) {
 // Whether a pair is too far apart to matter, even with the most that the expansion may have lost.
 template <class P, class T>
 DEVICE bool surely_vanishes(T s, T both) {
-  return !P::kDot && !P::kOffsets && fma(both, T(-0x1p-16), s) > P::kVanishes;
+  return P::kMayVanish && fma(both, T(-0x1p-16), s) > P::kVanishes;
 }
 
 // The power of two that `peak` is divided by to lie between 2^14 and 2^15, if there is one.

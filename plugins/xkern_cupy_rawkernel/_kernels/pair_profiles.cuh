@@ -10,6 +10,7 @@ enum Kind {
   kMatern52,
   kGaussianCost,
   kLaplacianCost,
+  kSquares,  // s itself, for `pair_join`.
   kPolynomial,
   kTanh
 };
@@ -61,8 +62,9 @@ struct Profile {
   // s₀: an expanded s is kept where the two squared norms add up to at most 2s + s₀.
   static constexpr T kSlack = K == kGaussian ? 8 : K == kMatern52 ? 2 : K == kMatern32 ? 1 : 0;
   // Whether an error in s stays as large in log φ, however far apart the points are.
-  static constexpr bool kIsSteep = K == kGaussian || K == kGaussianCost;
-  // Beyond this s the profile and its derivative underflow, unless there are offsets.
+  static constexpr bool kIsSteep = K == kGaussian || K == kGaussianCost || K == kSquares;
+  static constexpr bool kMayVanish = !kDot && !Offsets && K != kSquares;
+  // If so, the profile and its derivative underflow beyond this s.
   static constexpr T kVanishes = kSame<T, float> ? (kIsSteep ? 200 : 1e4) : (kIsSteep ? 1500 : 6e5);
   // The derivative is this times `slope`.
   static constexpr T kSlopeFactor = K == kGaussian || K == kLaplacian ? -0.5
@@ -117,6 +119,8 @@ struct Profile {
     } else if constexpr (K == kMatern32 || K == kMatern52) {
       const T r = fast_sqrt(s), line = fma(r, kRoot, T(1));
       return (K == kMatern32 ? line : fma(s, T(5.0 / 3), line)) * matern_decay(r);
+    } else if constexpr (K == kSquares) {
+      return s;
     } else if constexpr (K == kPolynomial) {
       return power<Degree>(s);
     } else {

@@ -1,4 +1,4 @@
-"""`pair_matmul`: the plan of all pair primitives, unless many vectors repay keeping K."""
+"""`pair_matmul`: the plan of all pair primitives, unless keeping K in scratch pays."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from xkern.plugin import Decline, Plan, Spec
 from xkern_cupy_rawkernel import _pair_panels, _pair_plan
-from xkern_cupy_rawkernel._pair_methods import V, double_passes, on_a_panel, type_of
-from xkern_cupy_rawkernel._runtime import Kernel, gpu_for
+from xkern_cupy_rawkernel._pair_methods import Method, V, double_passes, on_a_panel, type_of
+from xkern_cupy_rawkernel._pair_problem import Window
+from xkern_cupy_rawkernel._runtime import Gpu, Kernel, gpu_for
 
 _GAUSSIAN = "Profile<float, kGaussian>"
 _CLOUD = "Profile<float, kLaplacian, true>"
@@ -51,12 +52,17 @@ def plan(spec: Spec) -> Plan | Decline:
 
 def _by_panels(spec: Spec) -> Plan | Decline:
     gpu = gpu_for(spec.device)
+    if panel := _pair_panels.for_slices(spec, gpu):
+        return _multiplying(spec, gpu, panel, _pair_panels.plain_methods(spec)[0])
     if (passes := double_passes(spec, gpu)) < 2:
         return Decline("one evaluation serves all the vectors")
-    panel = _pair_panels.cut(spec, gpu, passes - 1)
-    if isinstance(panel, Decline):
-        return panel
-    method, layouts = on_a_panel(spec, type_of(spec, V)), (spec.operands[V], None, *spec.results)
+    if isinstance(found := _pair_panels.cut(spec, gpu, passes - 1), Decline):
+        return found
+    return _multiplying(spec, gpu, found, on_a_panel(spec, type_of(spec, V)))
+
+
+def _multiplying(spec: Spec, gpu: Gpu, panel: Window, method: Method) -> Plan | Decline:
+    layouts = spec.operands[V], None, *spec.results
     start = _pair_panels.panel_bytes(spec, panel)
     product = _pair_panels.product(spec, gpu, panel, method, layouts, start)
 

@@ -1,6 +1,6 @@
-"""`pair_matrix`. All three pair primitives share one planner."""
+"""`pair_matrix`: the plan of all pair primitives, on slices of the features if points are few."""
 
-from xkern_cupy_rawkernel._pair_plan import plan
+from xkern_cupy_rawkernel._pair_slices import plan
 from xkern_cupy_rawkernel._runtime import Kernel
 
 __all__ = ["KERNELS", "plan"]
@@ -10,6 +10,7 @@ _TILE = "Reading<float, true, true>, Reading<double, false, false>, 64, 64, 32, 
 
 KERNELS = [
     Kernel("pair_dots.cu", f"pair_dots<{_POLYNOMIAL}, DoubleTile<{_TILE}>, Half, 2>", since=80),
+    Kernel("pair_join.cu", "pair_join<Profile<float, kLaplacian>, 8>"),
     Kernel("pair_columns.cu", f"pair_columns<{_POLYNOMIAL}, 2, double>"),
     Kernel(
         "pair_tiles.cu",

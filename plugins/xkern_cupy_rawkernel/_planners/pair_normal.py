@@ -12,23 +12,14 @@ from xkern_cupy_rawkernel import _pair_panels
 from xkern_cupy_rawkernel._pair_methods import (
     FEW_VECTORS,
     G,
-    Method,
-    Sweep,
     V,
     double_passes,
     on_a_panel,
     type_of,
 )
 from xkern_cupy_rawkernel._pair_panels import Product
-from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above, round_up
-from xkern_cupy_rawkernel._runtime import CTYPE, Kernel, gpu_for
-
-_WARPS = 8
-_THREADS = 32 * _WARPS
-_TEAM_ROWS = 4
-_WARP_COLUMNS = 128
-_THREAD_ROWS = 8
-_LONGEST_SEGMENT = 8192
+from xkern_cupy_rawkernel._rounding import round_up
+from xkern_cupy_rawkernel._runtime import Kernel, gpu_for
 
 KERNELS = [
     Kernel("pair_panel.cu", "pair_panel_rows<float, 1, Half, 4>"),
@@ -46,7 +37,7 @@ def plan(spec: Spec) -> Plan | Decline:
     if isinstance(panel, Decline):
         return panel
     if few:
-        first, second = _for_few_vectors(spec)
+        first, second = _pair_panels.plain_methods(spec)
     else:
         first = on_a_panel(spec, type_of(spec, V))
         second = on_a_panel(spec, "double", transposed=True)
@@ -67,17 +58,3 @@ def plan(spec: Spec) -> Plan | Decline:
         outer.run((scratch + start, late, result), scratch, stream, batch, row)
 
     return _pair_panels.plan(spec, panel, Product(multiply, outer.end))
-
-
-def _for_few_vectors(spec: Spec) -> list[Method]:
-    """The methods of K V + G and of Kᵀ U. Warps share rows that give each of them four steps."""
-    width = power_of_two_above(spec.sizes["t"])
-    warps = min(power_of_two_above(ceil_div(spec.sizes["j"], 4 * _WARP_COLUMNS)), _WARPS)
-    types = f"{CTYPE[spec.working]}, {width}"
-    rows = Kernel("pair_panel.cu", f"pair_panel_rows<{types}, {type_of(spec, V)}, {warps}>")
-    columns = Kernel("pair_panel.cu", f"pair_panel_columns<{types}>")
-    sweeps = (
-        Sweep(rows, _THREADS, 0, _WARPS // warps * _TEAM_ROWS, warps * _WARP_COLUMNS),
-        Sweep(columns, _THREADS, 0, _THREADS, _THREAD_ROWS),
-    )
-    return [Method("a panel", (sweep,), _LONGEST_SEGMENT, width) for sweep in sweeps]
