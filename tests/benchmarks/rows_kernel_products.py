@@ -331,6 +331,10 @@ def BESIDE(device):
         "matrix": Case(n, n, 64, operation="matrix"),
         "matrix-symmetric": Case(n, n, 256, operation="symmetric"),
         "matrix-linear": Case(n, n, 256, operation="matrix", kernel="Linear"),
+        "few-points": Case(100, 100, 20_000),
+        "few-points-matrix": Case(500, 500, 20_000, operation="matrix"),
+        "few-points-linear": Case(200, 200, 50_000, operation="matrix", kernel="Linear"),
+        "few-points-float64": Case(300, 300, 20_000, operation="symmetric", dtype="float64"),
     }
     if device == "cuda":
         double, odd = functools.partial(Case, dtype="float64"), 8193
@@ -344,10 +348,14 @@ def BESIDE(device):
             "float64-matrix-linear-shallow": double(
                 8192, 8192, 32, operation="matrix", kernel="Linear"
             ),
+            "float64-matrix-linear-medium": double(
+                1500, 1500, 512, operation="matrix", kernel="Linear"
+            ),
             "float64-normal": double(16_384, 4096, 256, operation="normal"),
             "float64-normal-vectors": double(16_384, 4096, 512, 16, operation="normal"),
             "float64-deep-vectors": double(8192, 8192, 256, 256),
             "matrix-linear-small": Case(1000, 1000, 64, operation="matrix", kernel="Linear"),
+            "matrix-linear-medium": Case(2000, 2000, 128, operation="matrix", kernel="Linear"),
             "matrix-few-features": Case(odd, odd, 3, operation="matrix", kernel="Linear"),
             "linear-deep": Case(4097, 4097, 2048, kernel="Linear"),
         }

@@ -408,6 +408,10 @@ def BESIDE(device):
             f"linear_scan (1000, 2), axis 1, {SMALL_CALLS} calls",
             functools.partial(small_contest, (1000, 2), 1),
         )
+        builds["least"] = (
+            f"linear_scan (8, 8), axis 1, {SMALL_CALLS} calls",
+            functools.partial(small_contest, (8, 8), 1),
+        )
         builds["one-thread"] = (
             "linear_scan (1, 1000000), axis 1, dtype float64, threads 1",
             functools.partial(one_thread_contest, (1, 1_000_000), 1, "float64"),

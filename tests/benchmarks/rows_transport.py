@@ -458,9 +458,11 @@ def BESIDE(device):
     if device == "cuda":
         for name, batch, n, eps, dtype in [
             ("batch-8-large", 8, 4000, 1e-2, "float32"),
+            ("batch-16-smooth", 16, 4000, 1e-1, "float32"),
             ("batch-64-large", 64, 2000, 1e-2, "float32"),
             ("batch-64-smooth", 64, 2000, 1e-1, "float32"),
             ("batch-64-smooth-large", 64, 4000, 1e-1, "float32"),
+            ("batch-256-smooth", 256, 2000, 1e-1, "float32"),
             ("large-smooth", 1, 4000, 1e-1, "float32"),
             ("large-float64", 1, 4000, 1e-2, "float64"),
         ]:
