@@ -81,14 +81,12 @@ def _pays(spec: Spec, gpu: Gpu, panel: Window, spared: int) -> bool:
 
 def for_slices(spec: Spec, gpu: Gpu) -> Window | None:
     """The whole of K as one panel, if it is best written in slices of the features."""
-    panel = Window(*(spec.sizes[axis] for axis in "gij"))
-    if (
-        _pair_plan.refusal(spec)
-        or is_log(spec)
-        or _VECTOR_FEATURES * spec.sizes["t"] > spec.sizes["k"]
-    ):
+    g, n, m, d, t = (spec.sizes[axis] for axis in "gijkt")
+    if _pair_plan.refusal(spec) or is_log(spec) or _VECTOR_FEATURES * t > d:
         return None
-    return panel if _pair_slices.cut(_matrix_spec(spec, panel, _MOST_BYTES), gpu) else None
+    panel = Window(g, n, m)
+    budget = _budget(spec) - panel_bytes(spec, panel)
+    return panel if _pair_slices.cut(_matrix_spec(spec, panel, budget), gpu) else None
 
 
 def plain_methods(spec: Spec) -> list[Method]:
@@ -103,6 +101,10 @@ def plain_methods(spec: Spec) -> list[Method]:
         Sweep(columns, _THREADS, 0, _THREADS, _THREAD_ROWS),
     )
     return [Method("a panel", (sweep,), _LONGEST_SEGMENT, width) for sweep in sweeps]
+
+
+def _budget(spec: Spec) -> int:
+    return _MOST_BYTES if spec.max_memory is None else min(spec.max_memory, _MOST_BYTES)
 
 
 def _pitch(spec: Spec) -> int:
@@ -179,7 +181,7 @@ def plan(spec: Spec, panel: Window, products: Product) -> Plan | Decline:
     """Writes each panel and runs `products`, which are given all of the call's addresses."""
     g, n, m = (spec.sizes[axis] for axis in "gij")
     multiply, used = products
-    whole = _MOST_BYTES if spec.max_memory is None else min(spec.max_memory, _MOST_BYTES)
+    whole = _budget(spec)
     # With less, the packed points would be cut into many windows, or lose their tensor cores.
     if (budget := whole - used) < whole // 4:
         return Decline("its vectors and sums do not fit beside a panel")

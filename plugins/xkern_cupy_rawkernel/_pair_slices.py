@@ -52,14 +52,18 @@ def plan(spec: Spec) -> Plan | Decline:
     if refused := _pair_plan.refusal(spec):
         return refused
     found = cut(spec, gpu_for(spec.device))
-    return (found and _in_slices(spec, found)) or _pair_plan.plan(spec)
+    return _in_slices(spec, found) if found else _pair_plan.plan(spec)
 
 
 def cut(spec: Spec, gpu: Gpu) -> Cut | None:
     """The fastest way to slice the features of a matrix, unless it gains little."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     tiles = ceil_div(n, TILE_ROWS) * ceil_div(m, TILE_ROWS)
-    counts = {min(w * gpu.multiprocessors // tiles, d // _SHORTEST) for w in range(1, _WAVES + 1)}
+    limit = d // _SHORTEST
+    if spec.max_memory is not None:
+        # The other half is for the packed points.
+        limit = min(limit, spec.max_memory // 2 // _part_bytes(spec))
+    counts = {min(w * gpu.multiprocessors // tiles, limit) for w in range(1, _WAVES + 1)}
     cuts = [_even_cut(d, most) for most in sorted(counts) if most > 1]
     if not cuts or has_offsets(spec):
         return None
@@ -67,6 +71,10 @@ def cut(spec: Spec, gpu: Gpu) -> Cut | None:
     launching = (2 * g - 1) * _JOINING
     time, best = min((g * _time(_parts(spec, x), gpu) + launching, x) for x in cuts)
     return best if time < 0.85 * _time(spec, gpu) else None
+
+
+def _part_bytes(spec: Spec) -> int:
+    return round_up(spec.sizes["i"] * spec.sizes["j"] * ITEMSIZE[spec.working], 256)
 
 
 def _even_cut(features: int, most: int) -> Cut:
@@ -115,22 +123,18 @@ def _join(spec: Spec, gpu: Gpu, found: Cut) -> Launch:
     return _pair_plan.bind_to(gpu, problem, kernel, problem.blocks(sweep), _THREADS, *found)
 
 
-def _in_slices(spec: Spec, found: Cut) -> Plan | None:
-    """None if the parts would take more than half of the budget."""
-    g, n, m = (spec.sizes[axis] for axis in "gij")
-    used, budget = round_up(found.slices * n * m * ITEMSIZE[spec.working], 256), spec.max_memory
-    if budget is not None and 2 * used > budget:
-        return None
+def _in_slices(spec: Spec, found: Cut) -> Plan | Decline:
+    used, budget = found.slices * _part_bytes(spec), spec.max_memory
     inner = dataclasses.replace(_parts(spec, found), max_memory=budget and budget - used)
     if isinstance(parts := _pair_plan.plan(inner), Decline):
-        return None
+        return parts
     join, dot = _join(spec, gpu_for(spec.device), found), spec.params["form"] == "dot"
     steps = [z.strides[0] * ITEMSIZE[z.dtype] if z else 0 for z in spec.operands[:GAMMA]]
     write_parts: Any = parts.run
 
     def run(addresses: Sequence[int], scratch: int, stream: int, by_value: int = 0) -> None:
         *operands, result = addresses
-        for batch in range(g):
+        for batch in range(spec.sizes["g"]):
             moved = [at + batch * step for at, step in zip(operands, steps, strict=False)]
             numbers = _PLAIN_DOTS if dot else (moved[SIGMA], 0, 0)
             given = *moved[:SIGMA], *numbers, 0, 0, scratch

@@ -411,7 +411,7 @@ def test_a_normal_product_is_fused_only_if_it_is_taken(target, prepared, monkeyp
 
 @pytest.fixture
 def sliced(monkeypatch):
-    """The plans that slice the features, and None for those that did not fit."""
+    """The plans that slice the features."""
     monkeypatch.setattr("xkern._dispatch._runners", {})
     found, plan = [], _pair_slices._in_slices
 
@@ -432,7 +432,6 @@ def in_three(sliced, prepared, monkeypatch):
 def test_slices_of_the_features_meet_the_bound(target, sliced, in_three, case):
     verify(target, *case)
     assert sliced
-    assert all(sliced)
 
 
 def test_slices_of_strided_points_with_a_sigma_per_feature(target, sliced, in_three):
@@ -440,8 +439,16 @@ def test_slices_of_strided_points_with_a_sigma_per_feature(target, sliced, in_th
     problem = make_problem(rng, "matrix", GAUSSIAN, sizes, "unscaled", "float64", per_feature=True)
     problem.operands[:3] = map(laid_out, problem.operands, ("transposed", "reversed", "sliced"))
     problem.verify(target)
-    dataclasses.replace(problem, max_memory=40_000).verify(target)
-    assert list(map(bool, sliced)) == [True, False]
+    assert sliced
+
+
+@pytest.mark.parametrize("form", ["matrix", "matmul"])
+def test_a_budget_allows_fewer_slices_or_none(target, sliced, form):
+    problem = make_problem(np.random.default_rng(0), form, GAUSSIAN, (1, 20, 30, 9000, 1))
+    for budget in (20_000, 8000):
+        dataclasses.replace(problem, max_memory=budget).verify(target)
+    (plan,) = sliced
+    assert 0 < plan.scratch_bytes <= 10_000
 
 
 def test_a_repeated_call_in_slices_takes_new_numbers(target, sliced, in_three):
@@ -452,7 +459,7 @@ def test_a_repeated_call_in_slices_takes_new_numbers(target, sliced, in_three):
         np.testing.assert_allclose(got, np.exp(-squares / 2 / number**2), rtol=1e-5)
         got = target.call(xkern.kernel_matrix, Linear(number, 1 - number), x, y)
         np.testing.assert_array_equal(got, number * x @ y.T + (1 - number))
-    assert list(map(bool, sliced)) == [True, True]
+    assert len(sliced) == 2
 
 
 @pytest.mark.gpu
@@ -464,7 +471,6 @@ def test_few_points_with_many_features_are_sliced(sliced, case, dtype):
         problem = make_problem(np.random.default_rng(1), form, profile, sizes, cloud, dtype)
         problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), [0, -1])
     assert sliced
-    assert all(sliced)
 
 
 @pytest.mark.gpu
