@@ -112,12 +112,13 @@ def target(request):
 
 @pytest.fixture
 def prepared(monkeypatch):
-    """Small problems go to tensor cores too, however many of their pairs need repair."""
+    """Small problems go to tensor cores too, unsliced, however many of their pairs need repair."""
     monkeypatch.setattr("xkern._dispatch._runners", {})
     for module in (_pair_methods, _pair_plan):
         monkeypatch.setattr(module, "repays_preparing", lambda *_: True)
     monkeypatch.setattr(_pair_plan, "_repair_limit", lambda _: 256)
     monkeypatch.setattr(_pair_methods, "_SPLITTING", -np.inf)
+    monkeypatch.setattr(_pair_slices, "cut", lambda *_: None)
 
 
 def cases(table):
