@@ -23,7 +23,7 @@ from xkern_numba_cpu._pair_consumers import consumer, keeper
 from xkern_numba_cpu._pair_normal import keep_and_multiply
 from xkern_numba_cpu._pair_problem import Problem, describe
 from xkern_numba_cpu._pair_profiles import log_sums, profile, user_profile, weighted_sums
-from xkern_numba_cpu._pair_scores import scores
+from xkern_numba_cpu._pair_scores import given_scores, scores
 from xkern_numba_cpu._pair_tiles import worker
 from xkern_numba_cpu._pool import Task, run
 from xkern_numba_cpu._rounding import ceil_div, round_up
@@ -124,9 +124,11 @@ def _tiling(problem: Problem, threads: int, budget: float) -> Tiling:
 
 def _stages(spec: Spec, problem: Problem, dtype: Any) -> list[Task]:
     params, first = spec.params, scores(problem.method, dtype, problem.paired > 0)
+    if problem.given:
+        first = given_scores(dtype)
     if problem.kind == pair.LOG:
         return [first, log_sums(params["profile"], dtype)]
-    if problem.kind == pair.MATRIX and params["degree"] == 1:
+    if problem.kind == pair.MATRIX and (params["degree"] == 1 or "slack" in params):
         return [first, keeper(dtype, True)]
     moment = problem.kind >= pair.MOMENT
     if params["profile"] == "user":
@@ -151,6 +153,15 @@ def _stages(spec: Spec, problem: Problem, dtype: Any) -> list[Task]:
 
 def _has_offsets(spec: Spec) -> bool:
     return spec.operands[pair.C] is not None or spec.operands[pair.D] is not None
+
+
+def slack(spec: Spec) -> float:
+    """s₀. A slice of the features, whose result is s itself, has its share as a parameter."""
+    params = spec.params
+    if "slack" in params:
+        return float(params["slack"])
+    lenient = params["profile"] == "gaussian" and (params.get("log") or _has_offsets(spec))
+    return math.inf if lenient else _S0.get(params["profile"], 0.0)
 
 
 class Launcher:
@@ -188,7 +199,6 @@ class Launcher:
     def _fields(self) -> dict[str, Any]:
         spec, tiling, problem = self.spec, self.tiling, self.tiling.problem
         name = spec.params["profile"]
-        lenient = name == "gaussian" and (problem.kind == pair.LOG or _has_offsets(spec))
         smooth = name in _S0 or (name == "laplacian" and problem.kind < pair.MOMENT)
         own = "matrices", "kind", "method", "paired", "i", "j", "k", "t", "pitch", "k_pitch"
         shared = "tiles", "rows", "segments", "segment", "worker_bytes"
@@ -200,7 +210,7 @@ class Launcher:
             **{field: getattr(tiling, field) for field in shared},
             "stages": [*(stage.address for stage in self.stages), 0, 0, 0][: pair.STAGES],
             "buffers": problem.buffers(tiling.rows)[:-1],
-            "s0": math.inf if lenient else _S0.get(name, 0.0),
+            "s0": slack(spec),
             "symmetric": spec.params.get("symmetric", False),
             "degree": spec.params["degree"],
             "squared": spec.params.get("power") == 2,

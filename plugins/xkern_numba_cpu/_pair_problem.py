@@ -37,6 +37,11 @@ class Problem:
     """Whether a gradient also multiplies K by V, or Kᵀ by G."""
 
     @property
+    def given(self) -> bool:
+        """Whether W holds the scores, as `_pair_slices` arranges."""
+        return self.kind < pair.MOMENT and self.matrices[pair.W][0] != _ABSENT
+
+    @property
     def lanes(self) -> int:
         return VECTOR_BYTES // self.itemsize
 
@@ -92,7 +97,7 @@ class Problem:
         both, normal = self.kind == pair.GRADIENT, self.kind == pair.NORMAL
         columns = round_up(block, 4 * self.lanes if both else 4)
         expansion = self.method == pair.EXPANSION
-        dense = moment and t == 0
+        dense = (moment and t == 0) or self.given
         lengths = {
             "state": len(pair.STATE),
             "flags": BLOCK,
@@ -148,7 +153,7 @@ def describe(spec: Spec) -> Problem:
         short = min(i, j) < VECTOR_BYTES // itemsize
         if j > i if short else abs(j_stride) < abs(i_stride):
             i, j = j, i
-            _exchange(matrices, pair.RESULT)
+            _exchange(matrices, (pair.RESULT, pair.W))
     elif spec.primitive == "pair_normal":
         kind = pair.NORMAL
     elif spec.primitive == "pair_gradient":
@@ -157,7 +162,7 @@ def describe(spec: Spec) -> Problem:
         if j > i:
             i, j = j, i
             products.reverse()
-            _exchange(matrices, pair.W, (pair.V, pair.G), (pair.RESULT, pair.SECOND_RESULT))
+            _exchange(matrices, (pair.W,), (pair.V, pair.G), (pair.RESULT, pair.SECOND_RESULT))
     else:
         kind = pair.MOMENT if "power" in params else pair.LOG if params["log"] else pair.MATMUL
     t = 0 if matrices[pair.V][0] == _ABSENT else spec.sizes["t"]
@@ -169,11 +174,14 @@ def describe(spec: Spec) -> Problem:
     return Problem(kind, method, g, i, j, k, t, tuple(matrices), itemsize, *products)
 
 
-def _exchange(matrices: list[tuple[int, ...]], transposed: int, *sides: tuple[int, int]) -> None:
+def _exchange(
+    matrices: list[tuple[int, ...]], transposed: tuple[int, ...], *sides: tuple[int, int]
+) -> None:
     for one, other in ((pair.X, pair.Y), (pair.C, pair.D), *sides):
         matrices[one], matrices[other] = matrices[other], matrices[one]
-    *rest, i_stride, j_stride = matrices[transposed]
-    matrices[transposed] = (*rest, j_stride, i_stride)
+    for which in transposed:
+        *rest, i_stride, j_stride = matrices[which]
+        matrices[which] = (*rest, j_stride, i_stride)
 
 
 def _matrix(which: int, slot: int, layout: Layout | None) -> tuple[int, ...]:

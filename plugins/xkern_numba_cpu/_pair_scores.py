@@ -60,12 +60,30 @@ def scores(method: int, dtype: Any, paired: bool = False) -> Task:
     return stage(_dot if method == DOT else _differences, dtype)
 
 
+@functools.cache
+def given_scores(dtype: Any) -> Task:
+    """The stage that takes squared distances or dot products from W."""
+    return stage(_given, dtype)
+
+
+def _given(a: Area, first: Any) -> None:
+    source = a.w_panels + first * a.count
+    for at in span(0, a.count * a.pitch, lanes(source)):
+        store(a.scores, at, load(source, at))
+    with when(a.method == DOT):
+        _scale_products(a)
+
+
 def _dot(a: Area, first: Any) -> None:
     x = a.x_panels + first * a.k
     product(a.y_rows, (a.k_pitch, 1), a.count, a.k, x, a.pitch, a.scores, False)
+    _scale_products(a)
+
+
+def _scale_products(a: Area) -> None:
     gamma, beta = a.numbers[0], a.numbers[1]
     with when((gamma != 1) | (beta != 0)):
-        for at in span(0, a.count * a.pitch, lanes(x)):
+        for at in span(0, a.count * a.pitch, lanes(a.dtype)):
             store(a.scores, at, fma(load(a.scores, at), gamma, beta))
 
 

@@ -1,0 +1,140 @@
+"""Takes very many features in slices, whose packed points stay in the second-level cache.
+
+Each slice is a `pair_matrix` of squared distances or dot products. They are added in float64, and
+the primitive then runs with that sum as its given scores. Each slice has its share of s₀, so the
+sum keeps the bound. The slices do not depend on the threads.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
+from xkern_numba_cpu import _pair_plan
+from xkern_numba_cpu._pair_call import GAMMA, W
+from xkern_numba_cpu._pool import Parameters, Task, run, task
+from xkern_numba_cpu._rounding import ceil_div, round_up
+from xkern_numba_cpu._simd import pointer
+
+# Of one point.
+_SLICE_BYTES, _LEAST_BYTES = 8 << 10, 24 << 10
+_PARTS_BYTES, _MOST_BYTES = 4 << 20, 256 << 20
+# A batch is launched once for each slice, which fewer pairs would not repay.
+_FEWEST_PAIRS = 2**14
+_ADDED = 2**13
+# The scratch starts with a gamma of 1 and a beta of 0.
+_SUMS_AT = 64
+
+_Adding = Parameters(sums=int, parts=int, slices=int, is_first=int, pairs=int)
+
+
+def plan(spec: Spec) -> Plan | Decline:
+    """Plan `pair_matrix` or `pair_matmul`, in slices if they pay and fit."""
+    sliced = _in_slices(spec) if _pays(spec) else None
+    return sliced or _pair_plan.plan(spec)
+
+
+def _pays(spec: Spec) -> bool:
+    """The sums may not take more memory than the points do."""
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    size = ITEMSIZE[spec.working]
+    if size * d < _LEAST_BYTES or (g > 1 and g * n * m < _FEWEST_PAIRS):
+        return False
+    return (8 + size) * g * n * m <= min(size * g * (n + m) * d, _MOST_BYTES)
+
+
+@functools.cache
+def _adder(dtype: Any) -> Task:
+    @task(_Adding)
+    def add_parts(p: Any, index: int, thread: int) -> None:
+        first = index * _ADDED
+        count, sums = min(p.pairs - first, _ADDED), pointer(p.sums + 8 * first, np.float64)
+        if p.is_first:
+            for at in range(count):
+                sums[at] = 0
+        parts = pointer(p.parts, dtype)
+        for n in range(p.slices):
+            for at in range(count):
+                sums[at] += parts[n * p.pairs + first + at]
+
+    return add_parts
+
+
+def _matrices(count: int, spec: Spec, dtype: str) -> Layout:
+    n, m = spec.sizes["i"], spec.sizes["j"]
+    return Layout((count, n, m), (n * m, m, 1), dtype, 16)
+
+
+def _parts(spec: Spec, slices: int, length: int, budget: int | None) -> Spec:
+    """Some slices of a single problem, or one slice of a batch."""
+    count, dot = spec.sizes["g"] * slices, spec.params["form"] == "dot"
+
+    def sliced(layout: Layout) -> Layout:
+        batch, *rest = layout.strides
+        strides = length * rest[-1] if slices > 1 else batch, *rest
+        shape = count, *layout.shape[1:-1], length
+        return Layout(shape, strides, layout.dtype, ITEMSIZE[layout.dtype])
+
+    number = Layout((count,), (0,), "float64", 8) if dot else None
+    share = _pair_plan.slack(spec) * length / spec.sizes["k"]
+    return dataclasses.replace(
+        spec,
+        primitive="pair_matrix",
+        sizes=FrozenMap(spec.sizes, g=count, k=length),
+        operands=(*(z and sliced(z) for z in spec.operands[:GAMMA]), number, number),
+        results=(_matrices(count, spec, spec.working),),
+        params=FrozenMap(spec.params, slack=share),
+        max_memory=budget,
+    )
+
+
+def _given(spec: Spec, budget: int | None) -> Spec:
+    """The call with its scores in the place of W. It still packs the first feature."""
+    absent = (None,) * (W - len(spec.operands))
+    operands = *spec.operands, *absent, _matrices(spec.sizes["g"], spec, "float64")
+    sizes = FrozenMap(spec.sizes, k=1)
+    return dataclasses.replace(spec, sizes=sizes, operands=operands, max_memory=budget)
+
+
+def _in_slices(spec: Spec) -> Plan | None:
+    """None if the sums and parts would take more than half of the budget."""
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    pairs, size = g * n * m, ITEMSIZE[spec.working]
+    length = min(round_up(ceil_div(d, ceil_div(d * size, _SLICE_BYTES)), 16), d)
+    whole, rest = divmod(d, length)
+    together = min(max(_PARTS_BYTES // (pairs * size), 1), whole) if g == 1 else 1
+    # The first feature, the number of slices and their length.
+    groups = [(x * length, min(together, whole - x), length) for x in range(0, whole, together)]
+    groups += [(d - rest, 1, rest)] * bool(rest)
+    parts_at = _SUMS_AT + round_up(8 * pairs, 64)
+    used, budget = round_up(parts_at + size * together * pairs, 256), spec.max_memory
+    if budget is not None and 2 * used > budget:
+        return None
+    budget = budget and budget - used
+    specs = {x[1:]: _parts(spec, *x[1:], budget) for x in groups} | {(): _given(spec, budget)}
+    plans = {key: x for key, z in specs.items() if isinstance(x := _pair_plan.plan(z), Plan)}
+    if len(plans) < len(specs):
+        return None
+    steps = [z.strides[-1] * ITEMSIZE[z.dtype] if z else 0 for z in spec.operands[:GAMMA]]
+    adder, pack = _adder(getattr(np, spec.working)), _Adding.bind(pairs=pairs)
+    dot, absent = spec.params["form"] == "dot", (0,) * (W - len(spec.operands))
+
+    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        (ctypes.c_double * 2).from_address(scratch)[:] = [1.0, 0.0]
+        numbers = (scratch, scratch + 8) if dot else (0, 0)
+        sums, parts = scratch + _SUMS_AT, scratch + parts_at
+        for first, slices, features in groups:
+            moved = (at + first * step for at, step in zip(addresses, steps, strict=False))
+            plans[slices, features].run((*moved, *numbers, parts), scratch + used, stream)
+            record = pack(sums, parts, slices, first == 0)
+            run(adder, record, ceil_div(pairs, _ADDED), spec.threads)
+        plans[()].run((*addresses[:-1], *absent, sums, addresses[-1]), scratch + used, stream)
+
+    description = f"{plans[groups[0][1:]].description}, in slices of {length} features"
+    return Plan(launch, used + max(x.scratch_bytes for x in plans.values()), description)

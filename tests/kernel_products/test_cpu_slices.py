@@ -1,0 +1,68 @@
+"""numba-cpu's slices of very many features."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+pytest.importorskip("hypothesis")
+
+import xkern
+from xkern._primitives.pairs import Profile
+from xkern.kernels import Gaussian, Linear
+from xkern.testing import Target
+from xkern.testing._drawing import laid_out
+from xkern.testing._pair_problems import make_problem
+from xkern_numba_cpu import _pair_slices
+
+GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
+TARGET = Target("numba-cpu", "numpy", "cpu")
+
+
+@pytest.fixture
+def short_slices(monkeypatch):
+    """Any call takes them, two at a time."""
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_slices, "_SLICE_BYTES", 128)
+    monkeypatch.setattr(_pair_slices, "_PARTS_BYTES", 2 * 4 * 70 * 83)
+    monkeypatch.setattr(_pair_slices, "_pays", lambda _: True)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    ("form", "profile", "clouds"),
+    [
+        ("matrix", GAUSSIAN, ("normal", "far", "tiny sigma", "outlier", "nan")),
+        ("symmetric", LAPLACIAN, ("duplicates", "clusters")),
+        ("matrix", Profile("polynomial", 3), ("normal", "nan")),
+        ("matmul", GAUSSIAN, ("unscaled", "duplicates")),
+        ("log", GAUSSIAN, ("normal", "far")),
+    ],
+)
+def test_slices_meet_the_bound(short_slices, form, profile, clouds, batch):
+    rng = np.random.default_rng(0)
+    for cloud in clouds:
+        keywords = {"per_feature": cloud == "unscaled", "offsets": form == "log"}
+        problem = make_problem(rng, form, profile, (batch, 70, 83, 115, 3), cloud, **keywords)
+        problem.verify(TARGET)
+        if form != "symmetric":
+            layouts = "transposed", "reversed"
+            problem.operands[:2] = map(laid_out, problem.operands, layouts)
+            dataclasses.replace(problem, max_memory=1 << 19).verify(TARGET)
+
+
+def test_slices_of_whole_numbers_are_exact():
+    x, y = (np.random.default_rng(n).integers(-9, 10, (n, 20_011)) for n in (37, 50))
+    arguments = Linear(2, 3), x.astype(np.float32), y.astype(np.float32)
+    assert "in slices" in str(xkern.explain(xkern.kernel_matrix, *arguments))
+    np.testing.assert_array_equal(xkern.kernel_matrix(*arguments), 2 * x @ y.T + 3)
+    tight = xkern.explain(xkern.kernel_matrix, *arguments, max_memory=1 << 20)
+    assert tight.scratch_bytes <= 1 << 20
+
+
+def test_threads_change_no_bit_of_a_sliced_product():
+    x, y = np.random.default_rng(0).normal(size=(2, 120, 9000)).astype(np.float32)
+    arguments = Gaussian(90), x, y, y[:, 0]
+    assert "in slices" in str(xkern.explain(xkern.kernel_matmul, *arguments))
+    one, three = (xkern.kernel_matmul(*arguments, threads=n) for n in (1, 3))
+    np.testing.assert_array_equal(one, three)
