@@ -112,26 +112,35 @@ def _differences(a: Area, first: Any) -> None:
 
 
 def _expansion(a: Area, first: Any, paired: bool) -> None:
-    row, point, count, panel = a.first_row + first, a.first_point, a.count, first // a.pitch
-    on_diagonal = (a.symmetric != 0) & (point < row + a.pitch) & (row < point + count)
-    dense = Variable(on_diagonal | (a.skipping[panel] != 0))
+    count, panel = a.count, first // a.pitch
+    dense = Variable(a.skipping[panel] != 0)
     a.set(repaired=0)
     with when(~dense.value):
         passed = Variable(cast(False, types.boolean))
         for across in panel_lanes(a.pitch, a.dtype):
             passed.value = _expand(a, first, across, paired and len(across) == 2)
         with when(~passed.value):
+            # A point's distance from itself needs repair only if the point is out of range.
+            _set_diagonal(a, first, math.inf)
             dense.value = _flag(a, first) * _REPAIR_COST > count * a.pitch
             a.skipping[panel] = dense.value
-            with when(~dense.value & (a.originals == PACKED)):
-                for j in span(0, count):
-                    for lane in set_bits(a.flags[j]):
-                        a.scores[j * a.pitch + lane] = _pair(a, first + lane, j)
+        _set_diagonal(a, first, 0)
+        with when(~passed.value & ~dense.value & (a.originals == PACKED)):
+            for j in span(0, count):
+                for lane in set_bits(a.flags[j]):
+                    a.scores[j * a.pitch + lane] = _pair(a, first + lane, j)
     with when((a.originals != PACKED) & (dense.value | (a.repaired != 0))):
         # The caller packs them, and calls again.
         a.set(originals=WANTED)
     with when(dense.value & (a.originals == PACKED)):
         _differences(a, first)
+
+
+def _set_diagonal(a: Area, first: Any, s: float) -> None:
+    row, point = a.first_row + first, a.first_point
+    with when(a.symmetric != 0):
+        for at in span(maximum(row, point), minimum(row + a.pitch, point + a.count)):
+            a.scores[(at - point) * a.pitch + at - row] = s
 
 
 def _expand(a: Area, first: Any, across: range, paired: bool) -> Any:

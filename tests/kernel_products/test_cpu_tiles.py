@@ -141,3 +141,13 @@ def test_the_expansion_at_the_edge_of_its_rule(replanned, paired):
         x = np.stack([x, -x], axis=1).reshape(1, 128, d).astype(np.float32)
         operands = [x, x, np.ones((1, 1), np.float32), *problem.operands[3:]]
         dataclasses.replace(problem, operands=operands).verify(TARGET)
+
+
+@pytest.mark.parametrize("kernel", [xkern.kernels.Gaussian, xkern.kernels.Laplacian])
+@pytest.mark.parametrize("scale", [0.01, 3])
+def test_an_expanded_diagonal_is_exact(kernel, scale):
+    x = np.random.default_rng(0).normal(size=(203, 40)).astype(np.float32) * scale
+    assert (xkern.kernel_matrix(kernel(1), x).diagonal() == 1).all()
+    x[5, 1], x[77, 2], x[202, 0] = np.nan, 1e30, np.inf
+    wanted = np.where(np.isfinite(x).all(1), 1, np.nan)
+    np.testing.assert_array_equal(xkern.kernel_matrix(kernel(1), x).diagonal(), wanted)
