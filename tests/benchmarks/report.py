@@ -34,7 +34,8 @@ two-core CPU is a virtual Zen 3 with AVX2, on which a row's ratio can halve or d
 It was timed with `--seconds 0.7`, and the H100 and its 16-core host with 0.1 to 0.3. A contender
 runs at least five times, unless five seconds pass first. Most of the H100's rows were compiled side
 by side, and then timed with the GPU to themselves. The "scaling loop" and the "Numba loop" are
-plain loops written for this benchmark.
+plain loops written for this benchmark. On the two cores, C6, C7, their backward rows,
+`cpu-kernel-*` and `cpu-scan-least` show the median of five runs.
 
 The plot has the main rows, and of the other shapes, types and layouts those that are short.
 
