@@ -11,6 +11,7 @@ from numba.core import types
 
 from xkern_numba_cpu._simd import (
     REGISTERS,
+    columns_of,
     fma,
     lanes,
     load,
@@ -19,14 +20,13 @@ from xkern_numba_cpu._simd import (
     select,
     splat,
     store,
-    transpose,
 )
-from xkern_numba_cpu._trace import Variable, call, cast, either, outlined, span
+from xkern_numba_cpu._trace import Variable, call, cast, either, element, outlined, span
 
 VECTORS = 2 if REGISTERS == 16 else 3
 """The vectors across a panel, unless X has so few points that one holds them."""
 RUN = 64
-"""No register takes more terms of a sum than this in a row."""
+"""The most terms of a sum that a register takes in a row, unless a caller sets its own."""
 
 Term = Callable[[Any, Any, int], tuple[Any, Any]]
 
@@ -118,7 +118,16 @@ def _put(target: Any, sums: list[Any], onto: Any) -> None:
 
 @outlined
 def product(
-    a: Any, strides: Any, lines: Any, count: Any, b: Any, pitch: Any, target: Any, adding: Any
+    a: Any,
+    strides: Any,
+    lines: Any,
+    count: Any,
+    b: Any,
+    pitch: Any,
+    target: Any,
+    adding: Any,
+    *,
+    run: int = RUN,
 ) -> None:
     """`target[line] = Σ_k a[line, k] · b[k]`, where rows of `b` and `target` are a panel wide."""
     for across in panel_lanes(pitch, b):
@@ -134,6 +143,7 @@ def product(
             target,
             across,
             adding=adding,
+            run=run,
         )
 
 
@@ -145,11 +155,10 @@ def copy_transposed(
     width = lanes(source)
     whole_lines, whole = lines & -width, count & -width
     for line in span(0, whole_lines, width):
-        for k in span(0, whole, width):
-            square = tuple(load(source, (line + r) * source_pitch + k) for r in range(width))
-            for r, column in enumerate(transpose(square)):
+        for k in span(0, whole, 128 // element(source).bitwidth):
+            for r, column in enumerate(columns_of(source + line * source_pitch + k, source_pitch)):
                 store(target, (k + r) * target_pitch + line, column)
-    for k in span(0, count):
+    for k in span(select(whole_lines == lines, whole, 0), count):
         for line in span(whole_lines * cast(k < whole, types.int64), lines):
             target[k * target_pitch + line] = source[line * source_pitch + k]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from numba.core import types
 
-from xkern_numba_cpu._access import CODES, read_row
+from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._math import format_of
-from xkern_numba_cpu._pair_blocks import copy_transposed, fill
+from xkern_numba_cpu._pair_blocks import fill
 from xkern_numba_cpu._pair_call import (
     BETA,
     BLOCK,
@@ -31,6 +31,7 @@ from xkern_numba_cpu._pair_call import (
     Y,
 )
 from xkern_numba_cpu._pair_profiles import largest_s
+from xkern_numba_cpu._pair_reading import read_panels, read_rows
 from xkern_numba_cpu._pair_winograd import surplus_of_point, surplus_of_rows
 from xkern_numba_cpu._panels import Matrix, matrix_of
 from xkern_numba_cpu._simd import (
@@ -44,75 +45,18 @@ from xkern_numba_cpu._simd import (
     reduce_sum,
     select,
     splat,
-    stack,
     store,
     vectors,
 )
-from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, when
+from xkern_numba_cpu._trace import Variable, cast, either, span, when
 
-STAGED = 272
-"""The columns of a panel that are transposed at once, within the first-level cache."""
 _CENTRE_SAMPLE = 16
 _NORM_RUN = 16
 _MODERATE = 2.0**16
 
 
-@outlined
-def _read_rows(source: Matrix, first: Any, lines: Any, count: Any, target: Any, pitch: Any) -> None:
-    """`target[line, k] = source[first + line, k]` for k below `count`."""
-    address, code, line_stride, stride = source
-    stride = select(count == 1, line_stride, stride)
-    joined = (pitch == count) & (line_stride == count * stride)
-    width = lanes(target)
-    with either((abs(line_stride) < abs(stride)) & (minimum(lines, count) >= width)) as (
-        down,
-        along,
-    ):
-        with down:
-            columns = stack(width * BLOCK, target)
-            for k in span(0, count, width):
-                for line in span(0, lines, BLOCK):
-                    some, length = minimum(count - k, width), minimum(lines - line, BLOCK)
-                    for n in span(0, some):
-                        index = (first + line) * line_stride + (k + n) * stride
-                        read_row(address, code, index, line_stride, length, columns + n * BLOCK)
-                    copy_transposed(columns, BLOCK, some, length, target + line * pitch + k, pitch)
-        with along:
-            for line in span(0, select(joined, 1, lines)):
-                index, length = (first + line) * line_stride, select(joined, lines * count, count)
-                read_row(address, code, index, stride, length, target + line * pitch)
-
-
-@outlined
-def _read_panels(
-    source: Matrix, columns: Any, rows: Any, pitch: Any, staging: Any, target: Any
-) -> None:
-    """Pack ranges (start, count) of rows and columns. The last row repeats to fill its panel."""
-    address, code, line_stride, stride = source
-    (column, count), (first_row, row_count) = columns, rows
-    for first in span(0, row_count, pitch):
-        lines, panel = minimum(row_count - first, pitch), target + first * count
-        index = (first_row + first) * line_stride + column * stride
-        with either((count < lanes(target)) | (abs(line_stride) < abs(stride))) as (down, along):
-            with down:
-                for k in span(0, count):
-                    start = index + k * stride
-                    read_row(address, code, start, line_stride, lines, panel + k * pitch)
-            with along:
-                for k in span(0, count, STAGED):
-                    length = minimum(count - k, STAGED)
-                    for line in span(0, lines):
-                        start = index + line * line_stride + k * stride
-                        read_row(address, code, start, stride, length, staging + line * length)
-                    copy_transposed(staging, length, lines, length, panel + k * pitch, pitch)
-        with when(lines < pitch):
-            for k in span(0, count * pitch, pitch):
-                for line in span(lines, pitch):
-                    panel[k + line] = panel[k + lines - 1]
-
-
 def _pack_rows(a: Area, source: Matrix, column: Any, count: Any, target: Any) -> None:
-    _read_panels(source, (column, count), (a.first_row, a.row_count), a.pitch, a.staging, target)
+    read_panels(source, (column, count), (a.first_row, a.row_count), a.pitch, a.staging, target)
 
 
 def pack_tile(a: Area, g: Any) -> None:
@@ -129,7 +73,7 @@ def pack_tile(a: Area, g: Any) -> None:
     with either(a.method == DOT) as (dot, distance):
         with dot:
             for at, which in enumerate((GAMMA, BETA)):
-                _read_rows(matrix_of(p, which, g), 0, 1, 1, a.numbers + at, 1)
+                read_rows(matrix_of(p, which, g), 0, 1, 1, a.numbers + at, 1)
         with distance:
             _invert_sigma(a, g)
     with when(expansion):
@@ -141,8 +85,8 @@ def pack_originals(a: Area, g: Any) -> None:
     """What repairs need of the tile and the block. From now on, every block brings its own."""
     x, y = matrix_of(a.p, X, g), matrix_of(a.p, Y, g)
     _pack_rows(a, x, 0, a.k, a.x_panels)
-    _read_rows(x, a.first_row, a.row_count, a.k, a.x_rows, a.k_pitch)
-    _read_rows(y, a.first_point, a.count, a.k, a.y_rows, a.k_pitch)
+    read_rows(x, a.first_row, a.row_count, a.k, a.x_rows, a.k_pitch)
+    read_rows(y, a.first_point, a.count, a.k, a.y_rows, a.k_pitch)
     a.set(originals=PACKED)
 
 
@@ -155,12 +99,17 @@ def pack_row_offsets(a: Area, g: Any) -> None:
             fill(a.d_offsets, a.rows, 0)
 
 
+def is_moderate(inverse: Any) -> Any:
+    """Whether 1 / sigma is so near 1 that scaling can wait until after a sum."""
+    return (inverse >= 1 / _MODERATE) & (inverse <= _MODERATE)
+
+
 def _invert_sigma(a: Area, g: Any) -> None:
-    _read_rows(matrix_of(a.p, SIGMA, g), 0, 1, a.k, a.inverse, a.k)
+    read_rows(matrix_of(a.p, SIGMA, g), 0, 1, a.k, a.inverse, a.k)
     moderate, equal = (Variable(cast(True, types.boolean)) for _ in range(2))
     for k in span(0, a.k):
         a.inverse[k] = inverse = 1 / a.inverse[k]
-        moderate.value &= (inverse >= 1 / _MODERATE) & (inverse <= _MODERATE)
+        moderate.value &= is_moderate(inverse)
         equal.value &= inverse == a.inverse[0]
     a.set(moderate=moderate.value, uniform=moderate.value & equal.value)
 
@@ -173,7 +122,7 @@ def _choose_centre(a: Area, g: Any) -> None:
     for which, length in ((X, a.i), (Y, a.j)):
         points, sample = matrix_of(a.p, which, g), minimum(length, _CENTRE_SAMPLE)
         for n in span(0, sample):
-            _read_rows(points, (2 * n + 1) * length // (2 * sample), 1, a.k, a.y_rows, a.k)
+            read_rows(points, (2 * n + 1) * length // (2 * sample), 1, a.k, a.y_rows, a.k)
             for k in span(0, a.k, lanes(counts)):
                 point, mean = load(a.y_rows, k), load(a.centre, k)
                 finite = abs(point) < math.inf
@@ -214,9 +163,9 @@ def pack_block(a: Area, g: Any) -> None:
     first, count = a.first_point, a.count
     y, c, v, w = (matrix_of(a.p, which, g) for which in (Y, C, V, W))
     with when(c.address != 0):
-        _read_rows(c, first, count, 1, a.c_offsets, 1)
+        read_rows(c, first, count, 1, a.c_offsets, 1)
     with when(v.address != 0):
-        _read_rows(v, first, count, a.t, a.v_rows, a.t_pitch)
+        read_rows(v, first, count, a.t, a.v_rows, a.t_pitch)
     with when(w.address != 0):
         _pack_rows(a, w, first, count, a.w_panels)
     # The gradient transposes the originals of every block.
@@ -224,7 +173,7 @@ def pack_block(a: Area, g: Any) -> None:
     in_place = ~kept & (y.code == CODES[a.dtype.name]) & (y.stride == 1)
     copy = select(kept, a.y_rows, a.y_centred)
     with when(~in_place):
-        _read_rows(y, first, count, a.k, copy, a.k_pitch)
+        read_rows(y, first, count, a.k, copy, a.k_pitch)
     with when(a.method == EXPANSION):
         source = select(in_place, pointer(y.address, copy) + first * y.line_stride, copy)
         pitch = select(in_place, y.line_stride, a.k_pitch)

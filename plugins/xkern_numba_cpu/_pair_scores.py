@@ -51,6 +51,8 @@ from xkern_numba_cpu._trace import Variable, cast, either, span, when
 _REPAIR_COST = 6
 _SHORT_RUN = 16
 """Equal small terms after a large one all round the same way: by up to 8ε·s in this many."""
+_DOT_RUN = 256
+"""A product's bound grows as √d, and so has room for the rounding of this many terms."""
 
 
 @functools.cache
@@ -76,7 +78,7 @@ def _given(a: Area, first: Any) -> None:
 
 def _dot(a: Area, first: Any) -> None:
     x = a.x_panels + first * a.k
-    product(a.y_rows, (a.k_pitch, 1), a.count, a.k, x, a.pitch, a.scores, False)
+    product(a.y_rows, (a.k_pitch, 1), a.count, a.k, x, a.pitch, a.scores, False, run=_DOT_RUN)
     _scale_products(a)
 
 
