@@ -128,7 +128,7 @@ def _stages(spec: Spec, problem: Problem, dtype: Any) -> list[Task]:
         first = given_scores(dtype)
     if problem.kind == pair.LOG:
         return [first, log_sums(params["profile"], dtype)]
-    if problem.kind == pair.MATRIX and (params["degree"] == 1 or "slack" in params):
+    if problem.kind == pair.MATRIX and keeps_scores(spec):
         return [first, keeper(dtype, True)]
     moment = problem.kind >= pair.MOMENT
     if params["profile"] == "user":
@@ -155,11 +155,28 @@ def _has_offsets(spec: Spec) -> bool:
     return spec.operands[pair.C] is not None or spec.operands[pair.D] is not None
 
 
-def slack(spec: Spec) -> float:
-    """s₀. A slice of the features, whose result is s itself, has its share as a parameter."""
+def keeps_scores(spec: Spec) -> bool:
+    """Whether φ(s) is s. The profile "squares" is this backend's own, for distances.
+
+    Its parameters `s0` and `sharp` stand for the profile that will be applied to the result.
+    """
+    return bool(spec.params["profile"] == "squares" or spec.params["degree"] == 1)
+
+
+def is_sharp(spec: Spec) -> bool:
+    """Whether the profile can tell a tiny or huge s from 0 or infinity."""
     params = spec.params
-    if "slack" in params:
-        return float(params["slack"])
+    if params["profile"] == "squares":
+        return bool(params["sharp"])
+    slope = "power" in params
+    return not (params["profile"] in _S0 or (params["profile"] == "laplacian" and not slope))
+
+
+def slack(spec: Spec) -> float:
+    """s₀."""
+    params = spec.params
+    if params["profile"] == "squares":
+        return float(params["s0"])
     lenient = params["profile"] == "gaussian" and (params.get("log") or _has_offsets(spec))
     return math.inf if lenient else _S0.get(params["profile"], 0.0)
 
@@ -198,8 +215,6 @@ class Launcher:
 
     def _fields(self) -> dict[str, Any]:
         spec, tiling, problem = self.spec, self.tiling, self.tiling.problem
-        name = spec.params["profile"]
-        smooth = name in _S0 or (name == "laplacian" and problem.kind < pair.MOMENT)
         own = "matrices", "kind", "method", "paired", "i", "j", "k", "t", "pitch", "k_pitch"
         shared = "tiles", "rows", "segments", "segment", "worker_bytes"
         return {
@@ -214,7 +229,7 @@ class Launcher:
             "symmetric": spec.params.get("symmetric", False),
             "degree": spec.params["degree"],
             "squared": spec.params.get("power") == 2,
-            "sharp": not smooth,
+            "sharp": is_sharp(spec),
             "t_pitch": problem.padded(problem.t),
             "stored_at": self.threads * tiling.worker_bytes,
         }

@@ -38,7 +38,7 @@ class Problem:
 
     @property
     def given(self) -> bool:
-        """Whether W holds the scores, as `_pair_slices` arranges."""
+        """Whether W holds the scores, as `_pair_given` arranges."""
         return self.kind < pair.MOMENT and self.matrices[pair.W][0] != _ABSENT
 
     @property
@@ -140,20 +140,14 @@ class Problem:
 def describe(spec: Spec) -> Problem:
     itemsize, params = ITEMSIZE[spec.working], spec.params
     g, i, j, k = (spec.sizes[axis] for axis in "gijk")
-    count = len(spec.operands)
-    layouts: dict[int, tuple[int, Layout | None]] = dict(enumerate(enumerate(spec.operands)))
-    layouts.update({pair.RESULT + n: (count + n, x) for n, x in enumerate(spec.results)})
-    matrices = [
-        _matrix(which, *layouts.get(which, (_ABSENT, None))) for which in range(pair.ARRAYS)
-    ]
-    products = [False, len(spec.results) == 4]
+    matrices, products = matrices_of(spec), [False, len(spec.results) == 4]
     if spec.primitive == "pair_matrix":
         kind, (_, i_stride, j_stride) = pair.MATRIX, spec.results[0].strides
         # Vectors run along i, which should be the result's contiguous axis unless that is short.
         short = min(i, j) < VECTOR_BYTES // itemsize
         if j > i if short else abs(j_stride) < abs(i_stride):
             i, j = j, i
-            _exchange(matrices, (pair.RESULT, pair.W))
+            exchange(matrices, (pair.RESULT, pair.W))
     elif spec.primitive == "pair_normal":
         kind = pair.NORMAL
     elif spec.primitive == "pair_gradient":
@@ -162,7 +156,7 @@ def describe(spec: Spec) -> Problem:
         if j > i:
             i, j = j, i
             products.reverse()
-            _exchange(matrices, (pair.W,), (pair.V, pair.G), (pair.RESULT, pair.SECOND_RESULT))
+            exchange(matrices, (pair.W,), (pair.V, pair.G), (pair.RESULT, pair.SECOND_RESULT))
     else:
         kind = pair.MOMENT if "power" in params else pair.LOG if params["log"] else pair.MATMUL
     t = 0 if matrices[pair.V][0] == _ABSENT else spec.sizes["t"]
@@ -174,9 +168,18 @@ def describe(spec: Spec) -> Problem:
     return Problem(kind, method, g, i, j, k, t, tuple(matrices), itemsize, *products)
 
 
-def _exchange(
+def matrices_of(spec: Spec) -> list[tuple[int, ...]]:
+    """The `matrices` of a record."""
+    count = len(spec.operands)
+    layouts: dict[int, tuple[int, Layout | None]] = dict(enumerate(enumerate(spec.operands)))
+    layouts.update({pair.RESULT + n: (count + n, x) for n, x in enumerate(spec.results)})
+    return [_matrix(which, *layouts.get(which, (_ABSENT, None))) for which in range(pair.ARRAYS)]
+
+
+def exchange(
     matrices: list[tuple[int, ...]], transposed: tuple[int, ...], *sides: tuple[int, int]
 ) -> None:
+    """Let i and j change places."""
     for one, other in ((pair.X, pair.Y), (pair.C, pair.D), *sides):
         matrices[one], matrices[other] = matrices[other], matrices[one]
     for which in transposed:

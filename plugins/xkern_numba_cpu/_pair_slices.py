@@ -15,16 +15,19 @@ from typing import Any
 
 import numpy as np
 
-from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
+from xkern.plugin import ITEMSIZE, FrozenMap, Layout, Plan, Spec
 from xkern_numba_cpu import _pair_plan
 from xkern_numba_cpu._pair_call import GAMMA, W
+from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
 from xkern_numba_cpu._pool import Parameters, Task, run, task
 from xkern_numba_cpu._rounding import ceil_div, round_up
 from xkern_numba_cpu._simd import pointer
 
 # Of one point.
 _SLICE_BYTES, _LEAST_BYTES = 8 << 10, 24 << 10
-_PARTS_BYTES, _MOST_BYTES = 4 << 20, 256 << 20
+# With a side this thin, packing the other is most of the work, so slices are shorter.
+_THIN, _THIN_SLICE_BYTES, _THIN_LEAST_BYTES = 32, 1 << 10, 6 << 10
+_PARTS_BYTES = 4 << 20
 # A batch is launched once for each slice, which fewer pairs would not repay.
 _FEWEST_PAIRS = 2**14
 _ADDED = 2**13
@@ -34,19 +37,18 @@ _SUMS_AT = 64
 _Adding = Parameters(sums=int, parts=int, slices=int, is_first=int, pairs=int)
 
 
-def plan(spec: Spec) -> Plan | Decline:
-    """Plan `pair_matrix` or `pair_matmul`, in slices if they pay and fit."""
-    sliced = _in_slices(spec) if _pays(spec) else None
-    return sliced or _pair_plan.plan(spec)
+def plan(spec: Spec) -> Plan | None:
+    """Plan `pair_matrix` or `pair_matmul` in slices, if they pay and fit."""
+    return _in_slices(spec) if _pays(spec) else None
 
 
 def _pays(spec: Spec) -> bool:
     """The sums may not take more memory than the points do."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    size = ITEMSIZE[spec.working]
-    if size * d < _LEAST_BYTES or (g > 1 and g * n * m < _FEWEST_PAIRS):
+    size, least = ITEMSIZE[spec.working], _LEAST_BYTES if min(n, m) > _THIN else _THIN_LEAST_BYTES
+    if size * d < least or (g > 1 and g * n * m < _FEWEST_PAIRS):
         return False
-    return (8 + size) * g * n * m <= min(size * g * (n + m) * d, _MOST_BYTES)
+    return (8 + size) * g * n * m <= min(size * g * (n + m) * d, MOST_BYTES)
 
 
 @functools.cache
@@ -66,11 +68,6 @@ def _adder(dtype: Any) -> Task:
     return add_parts
 
 
-def _matrices(count: int, spec: Spec, dtype: str) -> Layout:
-    n, m = spec.sizes["i"], spec.sizes["j"]
-    return Layout((count, n, m), (n * m, m, 1), dtype, 16)
-
-
 def _parts(spec: Spec, slices: int, length: int, budget: int | None) -> Spec:
     """Some slices of a single problem, or one slice of a batch."""
     count, dot = spec.sizes["g"] * slices, spec.params["form"] == "dot"
@@ -82,31 +79,23 @@ def _parts(spec: Spec, slices: int, length: int, budget: int | None) -> Spec:
         return Layout(shape, strides, layout.dtype, ITEMSIZE[layout.dtype])
 
     number = Layout((count,), (0,), "float64", 8) if dot else None
-    share = _pair_plan.slack(spec) * length / spec.sizes["k"]
     return dataclasses.replace(
         spec,
         primitive="pair_matrix",
         sizes=FrozenMap(spec.sizes, g=count, k=length),
         operands=(*(z and sliced(z) for z in spec.operands[:GAMMA]), number, number),
-        results=(_matrices(count, spec, spec.working),),
-        params=FrozenMap(spec.params, slack=share),
+        results=(matrices(count, spec, spec.working),),
+        params=raw_params(spec, length / spec.sizes["k"]),
         max_memory=budget,
     )
-
-
-def _given(spec: Spec, budget: int | None) -> Spec:
-    """The call with its scores in the place of W. It still packs the first feature."""
-    absent = (None,) * (W - len(spec.operands))
-    operands = *spec.operands, *absent, _matrices(spec.sizes["g"], spec, "float64")
-    sizes = FrozenMap(spec.sizes, k=1)
-    return dataclasses.replace(spec, sizes=sizes, operands=operands, max_memory=budget)
 
 
 def _in_slices(spec: Spec) -> Plan | None:
     """None if the sums and parts would take more than half of the budget."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     pairs, size = g * n * m, ITEMSIZE[spec.working]
-    length = min(round_up(ceil_div(d, ceil_div(d * size, _SLICE_BYTES)), 16), d)
+    most = _SLICE_BYTES if min(n, m) > _THIN else _THIN_SLICE_BYTES
+    length = min(round_up(ceil_div(d, ceil_div(d * size, most)), 16), d)
     whole, rest = divmod(d, length)
     together = min(max(_PARTS_BYTES // (pairs * size), 1), whole) if g == 1 else 1
     # The first feature, the number of slices and their length.
@@ -117,7 +106,9 @@ def _in_slices(spec: Spec) -> Plan | None:
     if budget is not None and 2 * used > budget:
         return None
     budget = budget and budget - used
-    specs = {x[1:]: _parts(spec, *x[1:], budget) for x in groups} | {(): _given(spec, budget)}
+    specs = {x[1:]: _parts(spec, *x[1:], budget) for x in groups} | {
+        (): given(spec, "float64", budget)
+    }
     plans = {key: x for key, z in specs.items() if isinstance(x := _pair_plan.plan(z), Plan)}
     if len(plans) < len(specs):
         return None

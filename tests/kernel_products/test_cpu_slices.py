@@ -13,7 +13,7 @@ from xkern.kernels import Gaussian, Linear
 from xkern.testing import Target
 from xkern.testing._drawing import laid_out
 from xkern.testing._pair_problems import make_problem
-from xkern_numba_cpu import _pair_slices
+from xkern_numba_cpu import _pair_choice, _pair_slices
 
 GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
 TARGET = Target("numba-cpu", "numpy", "cpu")
@@ -26,6 +26,7 @@ def short_slices(monkeypatch):
     monkeypatch.setattr(_pair_slices, "_SLICE_BYTES", 128)
     monkeypatch.setattr(_pair_slices, "_PARTS_BYTES", 2 * 4 * 70 * 83)
     monkeypatch.setattr(_pair_slices, "_pays", lambda _: True)
+    monkeypatch.setattr(_pair_choice, "_dots_pay", lambda _: False)
 
 
 @pytest.mark.parametrize("batch", [1, 2])
@@ -51,8 +52,9 @@ def test_slices_meet_the_bound(short_slices, form, profile, clouds, batch):
             dataclasses.replace(problem, max_memory=1 << 19).verify(TARGET)
 
 
-def test_slices_of_whole_numbers_are_exact():
-    x, y = (np.random.default_rng(n).integers(-9, 10, (n, 20_011)) for n in (37, 50))
+@pytest.mark.parametrize("points", [5, 37])
+def test_slices_of_whole_numbers_are_exact(points):
+    x, y = (np.random.default_rng(n).integers(-9, 10, (20_011, n)).T for n in (points, 50))
     arguments = Linear(2, 3), x.astype(np.float32), y.astype(np.float32)
     assert "in slices" in str(xkern.explain(xkern.kernel_matrix, *arguments))
     np.testing.assert_array_equal(xkern.kernel_matrix(*arguments), 2 * x @ y.T + 3)

@@ -1,5 +1,5 @@
 """Offers `pair_matrix`."""
 
-from xkern_numba_cpu._pair_slices import plan
+from xkern_numba_cpu._pair_choice import plan
 
 __all__ = ["plan"]

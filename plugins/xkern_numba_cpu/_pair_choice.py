@@ -1,0 +1,75 @@
+"""Picks the way to a `pair_matrix` or `pair_matmul`, by the layouts and the budget alone."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from xkern.plugin import ITEMSIZE, Decline, Plan, Spec
+from xkern_numba_cpu import _pair_dots_plan, _pair_plan, _pair_slices
+from xkern_numba_cpu._pair_call import GAMMA, C, W
+from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
+from xkern_numba_cpu._rounding import round_up
+from xkern_numba_cpu._simd import SEPARATE_ADDERS, VECTOR_BYTES
+
+_MOST_TRANSPOSED = 8
+"""The points of the longer side, if dots must gather their features one by one."""
+
+
+def plan(spec: Spec) -> Plan | Decline:
+    by_dots = _by_dots(spec) if _dots_pay(spec) else None
+    return by_dots or _pair_slices.plan(spec) or _pair_plan.plan(spec)
+
+
+def _dots_pay(spec: Spec) -> bool:
+    """Dots spare the packing of each point, but add up a vector's lanes for each pair.
+
+    The numbers are where both ways take equally long with AVX2.
+    """
+    (x, y, sigma), (n, m, d) = spec.operands[:GAMMA], (spec.sizes[axis] for axis in "ijk")
+    longer = x if n > m else y
+    assert longer
+    if abs(longer.strides[1]) < abs(longer.strides[2]) and max(n, m) > _MOST_TRANSPOSED:
+        return False
+    # The pairs for each point.
+    reuse, vectors = n * m / (n + m), d * ITEMSIZE[spec.working] / VECTOR_BYTES
+    most = 200
+    if sigma:
+        # Differences take two operations where the expansion takes one, and three with scaling.
+        free = SEPARATE_ADDERS and sigma.strides[-1] == 0 and not _pair_plan.is_sharp(spec)
+        most = 50 if free else 16
+    enough = max(8, reuse, reuse**2 / 50) if _is_one_call(spec) else max(32, 4 * reuse)
+    return reuse <= most and vectors >= min(enough, 384)
+
+
+def _is_one_call(spec: Spec) -> bool:
+    return spec.primitive == "pair_matrix" and _pair_plan.keeps_scores(spec)
+
+
+def _by_dots(spec: Spec) -> Plan | None:
+    """None if the scores would take more than half of the budget."""
+    if _is_one_call(spec):
+        return _pair_dots_plan.plan(spec)
+    g, n, m = (spec.sizes[axis] for axis in "gij")
+    used, budget = round_up(ITEMSIZE[spec.working] * g * n * m, 256), spec.max_memory
+    if used > (MOST_BYTES if budget is None else min(MOST_BYTES, budget // 2)):
+        return None
+    budget, omitted = budget and budget - used, C + 2 - GAMMA
+    raw = dataclasses.replace(
+        spec,
+        primitive="pair_matrix",
+        operands=(*spec.operands[:GAMMA], *[None] * omitted),
+        results=(matrices(g, spec, spec.working),),
+        params=raw_params(spec),
+        max_memory=budget,
+    )
+    first, second = _pair_dots_plan.plan(raw), _pair_plan.plan(given(spec, spec.working, budget))
+    if first is None or isinstance(second, Decline):
+        return None
+    absent = (0,) * (W - len(spec.operands))
+
+    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        first.run((*addresses[:GAMMA], *[0] * omitted, scratch), scratch + used, stream)
+        second.run((*addresses[:-1], *absent, scratch, addresses[-1]), scratch + used, stream)
+
+    return Plan(launch, used + max(first.scratch_bytes, second.scratch_bytes), first.description)

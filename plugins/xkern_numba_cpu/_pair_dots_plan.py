@@ -1,0 +1,225 @@
+"""Plans `_pair_dots`. The runs and segments never depend on the number of threads."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xkern.plugin import ITEMSIZE, Plan, Spec
+from xkern_numba_cpu._brief import Brief
+from xkern_numba_cpu._pair_call import ARRAYS, RESULT
+from xkern_numba_cpu._pair_dots import GROUP, STACK_BYTES, Call, height, worker
+from xkern_numba_cpu._pair_plan import STEP_COST, TASK_COST, is_sharp
+from xkern_numba_cpu._pair_problem import exchange, matrices_of
+from xkern_numba_cpu._pool import Task, run
+from xkern_numba_cpu._rounding import ceil_div, round_up
+from xkern_numba_cpu._simd import VECTOR_BYTES
+
+_LINE = 64
+# The terms that a lane takes in a row. The bound of a distance has less room for their rounding.
+_PRODUCTS, _SQUARES = 96, 64
+_CHUNK_BYTES = 224 << 10
+_STORED_BYTES = 4 << 20
+_COLUMNS = 512
+_ITEMS_WANTED = 32
+# A segment has this many for each row of a tile, so that storing its sums costs little.
+_FEATURES_PER_ROW = 64
+# A copy of X is aligned, and falls evenly into the caches. This many points of Y repay it.
+_COLUMNS_FOR_A_COPY = 64
+_BRIEF_COST = 3 * TASK_COST
+
+
+def _share(length: int, parts: int, unit: int) -> int:
+    return round_up(ceil_div(length, parts), unit)
+
+
+def _even(length: int, most: float, unit: int) -> int:
+    """The length of equal pieces, in whole units and within `most` if one unit is."""
+    return _share(length, ceil_div(length, max(int(most // unit), 1) * unit), unit)
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """X is the side with fewer points."""
+
+    g: int
+    i: int
+    j: int
+    k: int
+    itemsize: int
+    dot: bool
+    in_place: tuple[bool, ...]
+    rows: int
+    columns: int
+    run: int
+    chunk: int
+    segment: int
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.i, self.rows)
+
+    @property
+    def ranges(self) -> int:
+        return ceil_div(self.j, self.columns)
+
+    @property
+    def segments(self) -> int:
+        return ceil_div(self.k, self.segment)
+
+    @property
+    def items(self) -> int:
+        return self.g * self.tiles * self.ranges * self.segments
+
+    @property
+    def item_cost(self) -> int:
+        vectors = min(self.segment, self.k) * self.itemsize // VECTOR_BYTES + 4
+        return 500 + (self.rows + 3) * (self.columns + 4) * vectors
+
+    @property
+    def copied(self) -> tuple[bool, bool]:
+        return not self.in_place[0] or self.columns >= _COLUMNS_FOR_A_COPY, not self.in_place[1]
+
+    @property
+    def chunk_pitch(self) -> int:
+        return (ceil_div(self.chunk * self.itemsize, _LINE) | 1) * _LINE // self.itemsize
+
+    @property
+    def buffers(self) -> list[int]:
+        """The offset of each of a worker's buffers, and their end."""
+        lines = self.rows * self.copied[0], GROUP * self.copied[1], not self.dot
+        sums = round_up(8 * self.rows * self.columns, _LINE) * (self.segments == 1)
+        sizes = (n * self.chunk_pitch * self.itemsize for n in lines)
+        return [0, *itertools.accumulate((sums, *sizes))]
+
+    @property
+    def segment_bytes(self) -> int:
+        return 8 * self.g * self.i * round_up(self.j, GROUP)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.segments * self.segment_bytes * (self.segments > 1)
+
+    def cut(self, tiles: int, ranges: int) -> _Tiling:
+        rows = min(_share(self.i, tiles, height(self.dot)), self.rows)
+        return dataclasses.replace(self, rows=rows, columns=_share(self.j, ranges, GROUP))
+
+
+def _largest(spec: Spec, exchanged: bool, budget: float) -> _Tiling:
+    """The largest items that suit the caches and the budget. Few of them are cut into segments."""
+    (g, k), (i, j) = (spec.sizes[x] for x in "gk"), sorted(spec.sizes[x] for x in "ij")
+    size, dot = ITEMSIZE[spec.working], spec.params["form"] == "dot"
+    sides = spec.operands[1::-1] if exchanged else spec.operands[:2]
+    in_place = tuple(bool(z and z.dtype == spec.working and z.strides[-1] == 1) for z in sides)
+    length = _even(k, (_PRODUCTS if dot else _SQUARES) * VECTOR_BYTES // size, _LINE // size)
+    room = min(_CHUNK_BYTES, budget / 4)
+    rows = min(_even(i, room / (length * size), height(dot)), i)
+    chunk = min(max(int(room / ((rows + GROUP) * length * size)), 1) * length, round_up(k, length))
+    columns = _even(j, min(_COLUMNS, room / (8 * rows)), GROUP)
+    whole = _Tiling(g, i, j, k, size, dot, in_place, rows, columns, length, chunk, k)
+    segments = min(
+        _ITEMS_WANTED // whole.items,
+        whole.item_cost // (2 * TASK_COST),
+        k // (_FEATURES_PER_ROW * rows),
+        int(min(_STORED_BYTES, budget / 4)) // whole.segment_bytes,
+    )
+    tiling = dataclasses.replace(whole, segment=_share(k, max(segments, 1), length))
+    # Ctrl-C is heard between items.
+    return tiling.cut(tiling.tiles, tiling.ranges * ceil_div(tiling.item_cost, STEP_COST))
+
+
+def _shared(tiling: _Tiling, threads: int) -> _Tiling:
+    """Cut further where that shortens the longest thread's work."""
+    if threads == 1 or tiling.items >= 16 * threads:
+        return tiling
+
+    def duration(candidate: _Tiling) -> float:
+        # The fraction of an item stands for threads that start late or run slowly.
+        return (ceil_div(candidate.items, threads) + 0.3) * candidate.item_cost
+
+    tiles = tiling.tiles, round_up(tiling.tiles, 2), 2 * tiling.tiles, 4 * tiling.tiles
+    ranges = (tiling.ranges << n for n in range(threads.bit_length() + 2))
+    return min(itertools.starmap(tiling.cut, itertools.product(tiles, ranges)), key=duration)
+
+
+def _for_the_stack(tiling: _Tiling) -> _Tiling:
+    """Narrower items, if they then need no scratch."""
+    most = min(STACK_BYTES / (8 * tiling.rows + _LINE), _COLUMNS_FOR_A_COPY - 1, tiling.columns)
+    narrow = dataclasses.replace(tiling, columns=_even(tiling.j, most, GROUP))
+    return narrow if narrow.buffers[-1] <= STACK_BYTES else tiling
+
+
+class _BriefRun:
+    """A `Brief` that is compiled at need, so that `explain` compiles nothing."""
+
+    def __init__(self, task: Task, tasks: int, record: bytes) -> None:
+        self._brief = functools.cache(lambda: Brief.of(task, tasks, record, 2, False))
+
+    def __call__(self, addresses: Sequence[int], scratch: int, stream: int) -> None:
+        self._brief()(addresses, scratch, stream)
+
+    def for_numpy(self, *arguments: Any) -> Callable[[Any], Any]:
+        return self._brief().for_numpy(*arguments)
+
+
+def _fields(spec: Spec, tiling: _Tiling, exchanged: bool) -> dict[str, Any]:
+    matrices, itemsizes = matrices_of(spec), [z and ITEMSIZE[z.dtype] for z in spec.operands[:2]]
+    if exchanged:
+        exchange(matrices, (RESULT,))
+        itemsizes.reverse()
+    names = "i", "j", "k", "rows", "tiles", "columns", "ranges", "segment", "segments", "run"
+    return {
+        **{name: getattr(tiling, name) for name in (*names, "chunk", "chunk_pitch", "copied")},
+        "matrices": matrices,
+        "itemsizes": itemsizes,
+        "buffers": tiling.buffers[:-1],
+        "symmetric": spec.params.get("symmetric", False),
+        "sharp": is_sharp(spec),
+        "sums_pitch": round_up(tiling.j, GROUP) if tiling.stored_bytes else tiling.columns,
+    }
+
+
+def plan(spec: Spec) -> Plan | None:
+    """Plan a `pair_matrix` that keeps its scores. None if it does not fit the budget."""
+    budget = math.inf if spec.max_memory is None else spec.max_memory
+    exchanged = spec.sizes["i"] > spec.sizes["j"]
+    tiling = _largest(spec, exchanged, budget)
+    if tiling.buffers[-1] + tiling.stored_bytes > budget:
+        return None
+    brief = tiling.items * tiling.item_cost < _BRIEF_COST and tiling.segments == 1
+    tiling = _for_the_stack(tiling) if brief else _shared(tiling, spec.threads)
+    items, per_task, own = tiling.items, ceil_div(TASK_COST, tiling.item_cost), tiling.buffers[-1]
+    affordable = (budget - tiling.stored_bytes) / max(own, 1)
+    threads = 1 if brief else max(1, int(min(spec.threads, items // per_task, affordable)))
+    own *= own > STACK_BYTES or spec.max_memory is not None
+    task, merges = worker(getattr(np, spec.working), tiling.dot), items // tiling.segments
+    fields = _fields(spec, tiling, exchanged) | {"worker_bytes": own, "stored_at": threads * own}
+    compute = Call.bind(**fields, merging=False, items=items, items_per_task=per_task)
+    per_merge = ceil_div(TASK_COST, 100 + tiling.segments * tiling.rows * tiling.columns)
+    merge = Call.bind(**fields, merging=True, items=merges, items_per_task=per_merge)
+    zeros = (0,) * (ARRAYS - len(spec.operands))
+
+    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        run(task, compute(scratch, stream, *addresses, *zeros), ceil_div(items, per_task), threads)
+        if tiling.stored_bytes:
+            record = merge(scratch, stream, *addresses, *zeros)
+            run(task, record, ceil_div(merges, per_merge), threads)
+
+    blank = compute(*[0] * (ARRAYS + 3))
+    description = (
+        f"{'products' if tiling.dot else 'differences'} along the features in {spec.working}, "
+        f"{items} tiles of up to {tiling.rows} × {min(tiling.columns, tiling.j)} × "
+        f"{min(tiling.segment, tiling.k)} on {threads} thread{'s' * (threads > 1)}"
+    )
+    return Plan(
+        _BriefRun(task, ceil_div(items, per_task), blank) if brief else launch,
+        threads * own + tiling.stored_bytes,
+        description,
+    )

@@ -1,0 +1,120 @@
+"""numba-cpu's scores in vectors along the features."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+pytest.importorskip("hypothesis")
+
+import xkern
+from xkern._primitives.pairs import Profile
+from xkern.kernels import Gaussian, Linear, Radial
+from xkern.testing import Target
+from xkern.testing._drawing import laid_out
+from xkern.testing._pair_problems import make_problem
+from xkern_numba_cpu import _pair_choice, _pair_dots_plan
+
+GAUSSIAN, LAPLACIAN, LINEAR = Profile("gaussian"), Profile("laplacian"), Profile("polynomial", 1)
+TARGET = Target("numba-cpu", "numpy", "cpu")
+
+
+@pytest.fixture(params=["whole", "cut"])
+def dots(request, monkeypatch):
+    """Any call takes them. Cut, it has several runs, chunks, segments, tiles and ranges."""
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_choice, "_dots_pay", lambda _: True)
+    small = {"_PRODUCTS": 4, "_SQUARES": 4, "_CHUNK_BYTES": 1024, "_COLUMNS": 12}
+    small |= {"_COLUMNS_FOR_A_COPY": 12, "_FEATURES_PER_ROW": 8, "_ITEMS_WANTED": 200}
+    for name, value in {**small, "TASK_COST": 200, "_BRIEF_COST": 0}.items():
+        if request.param == "cut":
+            monkeypatch.setattr(_pair_dots_plan, name, value)
+
+
+def takes_dots(operation, *arguments, **options):
+    return "along the features" in str(xkern.explain(operation, *arguments, **options))
+
+
+def whole_numbers(n, d, dtype="float32"):
+    return np.random.default_rng(n).integers(-9, 10, (n, d)).astype(dtype)
+
+
+@pytest.mark.parametrize("sizes", [(1, 23, 38, 331, 3), (2, 17, 2, 333, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("form", "profile", "clouds", "dtype"),
+    [
+        ("matrix", LINEAR, ("normal", "nan"), "float32"),
+        ("matrix", LINEAR, ("normal",), "float16"),
+        ("symmetric", LINEAR, ("normal", "nan"), "float64"),
+        ("matmul", Profile("polynomial", 3), ("normal",), "float32"),
+        ("matrix", GAUSSIAN, ("far", "tiny sigma", "outlier", "unscaled", "nan"), "float32"),
+        ("symmetric", LAPLACIAN, ("duplicates", "clusters"), "float32"),
+        ("matmul", GAUSSIAN, ("unscaled", "duplicates"), "float64"),
+        ("log", GAUSSIAN, ("normal", "far"), "float32"),
+    ],
+)
+def test_dots_meet_the_bound(dots, form, profile, clouds, dtype, sizes):
+    rng = np.random.default_rng(0)
+    for cloud in clouds:
+        keywords = {"per_feature": cloud == "unscaled", "offsets": form == "log"}
+        problem = make_problem(rng, form, profile, sizes, cloud, dtype, **keywords)
+        problem.verify(TARGET)
+        if form != "symmetric":
+            for layouts in ("transposed", "offset"), ("sliced", "reversed"):
+                problem.operands[:2] = map(laid_out, problem.operands, layouts)
+                dataclasses.replace(problem, max_memory=1 << 17).verify(TARGET)
+
+
+def test_every_edge_of_a_tile(dots):
+    for n in range(1, 12):
+        x, y = whole_numbers(n, 64 + n), whole_numbers(13 - n // 2, 64 + n)
+        np.testing.assert_array_equal(xkern.kernel_matrix(Linear(), x, y), x @ y.T)
+        np.testing.assert_array_equal(xkern.kernel_matrix(Linear(), x), x @ x.T)
+
+
+@pytest.mark.parametrize(("n", "m", "d"), [(2, 2, 4001), (701, 5, 1030), (130, 141, 9001)])
+def test_whole_numbers_are_exact_within_any_budget(n, m, d):
+    x, y = whole_numbers(n, d), whole_numbers(m, d)[::-1]
+    arguments, wanted = (Linear(2, 3), x, y), 2 * x.astype(float) @ y.T + 3
+    for budget in (None, None, 1 << 20, 1 << 16):
+        assert takes_dots(xkern.kernel_matrix, *arguments, max_memory=budget)
+        found = xkern.explain(xkern.kernel_matrix, *arguments, max_memory=budget)
+        assert found.scratch_bytes <= (budget or np.inf)
+        np.testing.assert_array_equal(xkern.kernel_matrix(*arguments, max_memory=budget), wanted)
+    out = np.full((m, 2 * n), np.nan, np.float32)[:, ::2].T
+    np.testing.assert_array_equal(xkern.kernel_matrix(*arguments, out=out), wanted)
+
+
+def test_a_repeated_brief_call_reads_its_own_numbers():
+    for number in (1, 2, 3):
+        x = whole_numbers(3, 500) + number
+        got = xkern.kernel_matrix(Linear(number, -number), x, x[:2])
+        np.testing.assert_array_equal(got, number * (x @ x[:2].T - 1))
+
+
+@pytest.mark.parametrize("k", [Linear(), Gaussian(90)], ids=str)
+@pytest.mark.parametrize(("n", "m"), [(3, 4), (90, 70), (500, 6)])
+def test_threads_change_no_bit(k, n, m):
+    rng = np.random.default_rng(0)
+    x, y = (rng.standard_normal((count, 12_001), np.float32) for count in (n, m))
+    assert takes_dots(xkern.kernel_matrix, k, x, y)
+    one, *others = (xkern.kernel_matrix(k, x, y, threads=n) for n in (1, 2, 7))
+    for other in others:
+        np.testing.assert_array_equal(one, other)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_small_terms_after_a_large_one(dtype):
+    """They all round the same way, which is the worst for a run."""
+    d = 2048 // np.dtype(dtype).itemsize
+    problem = make_problem(np.random.default_rng(0), "matrix", GAUSSIAN, (1, 8, 1, d, 1))
+    x = np.ones((1, 8, d)) * np.sqrt(np.linspace(0.3, 0.7, 8)[:, None] * 64 * np.finfo(dtype).eps)
+    x[..., 0] = 8
+    operands = [z.astype(dtype) for z in (x, 0 * x[:, :1], np.ones((1, 1)))] + problem.operands[3:]
+    dataclasses.replace(problem, operands=operands, dtype=dtype, working=dtype).verify(TARGET)
+
+
+def test_a_function_sees_a_distance_whose_unscaled_square_underflows():
+    x, k = np.full((1, 512), 1e-23, np.float32), Radial(lambda s: s * 1e30, sigma=1e-4)
+    assert takes_dots(xkern.kernel_matrix, k, x, 0 * x)
+    np.testing.assert_allclose(xkern.kernel_matrix(k, x, 0 * x), 512e-8, rtol=1e-5)
