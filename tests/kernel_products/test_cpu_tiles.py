@@ -11,8 +11,10 @@ import xkern
 from support.processes import run_code
 from xkern._primitives.pairs import Profile
 from xkern.testing import Target
+from xkern.testing._drawing import laid_out
+from xkern.testing._pair_oracle import Pairs
 from xkern.testing._pair_problems import make_problem
-from xkern_numba_cpu import _pair_plan, _pair_problem, _simd
+from xkern_numba_cpu import _pair_choice, _pair_plan, _pair_problem, _simd
 from xkern_numba_cpu._planners import pair_gradient, pair_normal
 
 GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
@@ -70,6 +72,16 @@ def test_short_blocks_of_transposed_points(form, profile):
     dataclasses.replace(problem, operands=operands).verify_sample(TARGET, rng)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("layout", ["offset", "transposed", "sliced", "reversed"])
+def test_packing_in_place_and_through_a_buffer(replanned, layout, dtype):
+    replanned.setattr(_pair_choice, "_dots_pay", lambda _: False)
+    rng, linear = np.random.default_rng(0), Profile("polynomial", 1)
+    problem = make_problem(rng, "matrix", linear, (1, 53, 77, 301, 1), dtype=dtype)
+    problem.operands[:2] = (laid_out(z, layout) for z in problem.operands[:2])
+    problem.verify(TARGET)
+
+
 def test_a_normal_product_in_many_steps_of_deep_bands(replanned):
     replanned.setattr(pair_normal, "_pays", lambda _: True)
     small = {"_FEWEST_ROWS": 16, "_KEPT_BYTES": 0, "_MOST_BANDS": 2, "STEP_COST": 1}
@@ -112,6 +124,18 @@ def test_a_matern_kernel_where_its_exponential_underflows(name, dtype):
     dataclasses.replace(problem, operands=operands).verify(TARGET)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["matern32", "matern52"])
+def test_a_matern_kernel_is_zero_at_an_infinite_distance(name, dtype):
+    problem = make_problem(np.random.default_rng(0), "matrix", Profile(name), (1,) * 5, dtype=dtype)
+    y = np.array([0, np.inf, -np.inf, np.nan], dtype)[None, :, None]
+    problem = dataclasses.replace(problem, operands=[y[:, :1], y, *problem.operands[2:]])
+    expected = Pairs(problem.profile, problem.operands[:7], dtype).matrix()
+    for matrix in (expected.value, *problem.solve(TARGET)):
+        np.testing.assert_array_equal(matrix, [[[1, 0, 0, np.nan]]])
+    problem.verify(TARGET)
+
+
 def test_a_processor_with_two_lanes():
     run_code(
         """
@@ -122,6 +146,9 @@ def test_a_processor_with_two_lanes():
 
         rng, sizes = np.random.default_rng(0), (1, 41, 70, 19, 1)
         problem = make_problem(rng, "gradient 2", Profile("gaussian"), sizes, "far", "float64")
+        problem.verify(Target("numba-cpu", "numpy", "cpu"))
+        linear, sizes = Profile("polynomial", 1), (1, 5, 7, 99, 1)
+        problem = make_problem(rng, "matrix", linear, sizes, dtype="float64")
         problem.verify(Target("numba-cpu", "numpy", "cpu"))
         """,
         env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},

@@ -12,6 +12,8 @@ from xkern._primitives.pairs import Profile
 from xkern.testing._drawing import limits, rounded
 
 _S0 = {"gaussian": 8, "matern32": 2, "matern52": 2}
+_VANISHED = 1e12
+"""An s at which a Matern kernel's exponential is 0 in any type, and its polynomial finite."""
 
 
 class Expected(NamedTuple):
@@ -178,9 +180,10 @@ def _formula(profile: Profile, s: np.ndarray, offset: Any) -> tuple[np.ndarray, 
         e = np.exp(offset - r)
         value, slope, size = r * e, (1 - r) * e / (2 * r), (1 + r) * e / (2 * r)
     elif name == "matern32":
-        u = np.sqrt(3 * s)
+        u = np.sqrt(3 * np.minimum(s, _VANISHED))
         value, slope = (1 + u) * np.exp(-u), -3 * np.exp(-u) / 2
     else:
+        s = np.minimum(s, _VANISHED)
         u = np.sqrt(5 * s)
         value, slope = (1 + u + 5 * s / 3) * np.exp(-u), -5 * (1 + u) * np.exp(-u) / 6
     return value, np.abs(value), slope, np.abs(slope) if size is None else size
