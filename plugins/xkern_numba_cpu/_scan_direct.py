@@ -41,13 +41,35 @@ _VALUES_PER_TASK = 2**15
 ARRAYS = ("gate", "x", "initial", "states")
 ADDRESSES = len(ARRAYS) - SCRATCH
 
-_Call = Parameters(
-    addresses=(int, ADDRESSES),
-    offsets=(int, len(ARRAYS)),
-    strides=(int, 4 * len(ARRAYS)),  # For each array: between planes, rows, lanes and steps.
-    has_initial=int,
-    batch=(int, 3),
-    steps=int,
+
+def record_with(**fields: Any) -> Parameters:
+    """A record that describes `ARRAYS`, and then has these fields."""
+    return Parameters(
+        addresses=(int, ADDRESSES),
+        offsets=(int, len(ARRAYS)),
+        strides=(int, 4 * len(ARRAYS)),  # For each array: between planes, rows, lanes and steps.
+        has_initial=int,
+        batch=(int, 3),
+        steps=int,
+        **fields,
+    )
+
+
+def filled(record: Parameters, problem: ScanProblem, **fields: int) -> bytes:
+    """The contents of a `record_with` these fields, with zeros for the addresses."""
+    arrays = [problem.arrays.get(name) for name in ARRAYS]
+    pack = record.bind(
+        offsets=[x.offset if x else 0 for x in arrays],
+        strides=[n for x in arrays for n in ((*x.batch, x.step) if x else (0,) * 4)],
+        has_initial="initial" in problem.arrays,
+        batch=problem.batch,
+        steps=problem.steps,
+        **fields,
+    )
+    return pack(*[0] * ADDRESSES)
+
+
+_Call = record_with(
     group=int,
     length=int,  # The channels of a strip, which is some groups of one row.
     strips=int,
@@ -179,18 +201,6 @@ def bind(problem: ScanProblem, walk: Walk, group: int, threads: int) -> Plan:
     length = max(1, _VALUES_PER_TASK // (group * problem.steps)) * group
     strips, values = planes * outer * ceil_div(inner, length), problem.channels * problem.steps
     each = max(1, _VALUES_PER_TASK * strips // values)
-    arrays = [problem.arrays.get(name) for name in ARRAYS]
-    pack = _Call.bind(
-        offsets=[x.offset if x else 0 for x in arrays],
-        strides=[n for x in arrays for n in ((*x.batch, x.step) if x else (0,) * 4)],
-        has_initial="initial" in problem.arrays,
-        batch=problem.batch,
-        steps=problem.steps,
-        group=group,
-        length=length,
-        strips=strips,
-        strips_per_task=each,
-    )
-    record = pack(*[0] * ADDRESSES)
+    record = filled(_Call, problem, group=group, length=length, strips=strips, strips_per_task=each)
     run = launcher(_walker(walk), record, len(ARRAYS), ceil_div(strips, each), threads, values)
     return Plan(run, 0, f"direct blocks of {walk.depth} steps, in groups of {group} channels")

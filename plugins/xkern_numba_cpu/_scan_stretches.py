@@ -17,11 +17,11 @@ from numba.core import types
 
 from xkern.plugin import Plan, ScanProblem
 from xkern_numba_cpu import _scan_trust as trust
-from xkern_numba_cpu._pool import Parameters, Task, task
+from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._rounding import ceil_div
 from xkern_numba_cpu._scan_blocks import Block, Form
 from xkern_numba_cpu._scan_call import SCRATCH, address_at
-from xkern_numba_cpu._scan_direct import ADDRESSES, ARRAYS, STREAMS, width_for
+from xkern_numba_cpu._scan_direct import ARRAYS, STREAMS, filled, record_with, width_for
 from xkern_numba_cpu._scan_launch import launcher
 from xkern_numba_cpu._scan_pass import identity, staggered
 from xkern_numba_cpu._scan_steps import Semiring
@@ -35,13 +35,9 @@ _SHARED_SEGMENTS = 16
 _DEPTH = 4
 _SUMMARISE, _FOLD, _WRITE, _FINISH = 1, 2, 4, 8
 
-_Call = Parameters(
-    addresses=(int, ADDRESSES),
-    offsets=(int, len(ARRAYS)),
-    strides=(int, 2 * len(ARRAYS)),  # For each array: between channels and steps.
-    has_initial=int,
+_Call = record_with(
     channels=int,
-    steps=int,
+    axis=int,  # That of the batch along which they lie.
     segments=int,
     length=int,
     per_task=int,
@@ -73,8 +69,9 @@ class _Sequence:
 
         def block(name: str, known: int | None) -> Block:
             n = ARRAYS.index(name)
-            at = pointer(address_at(p, n), self.real) + (p.offsets[n] + channel * p.strides[2 * n])
-            step = p.strides[2 * n + 1] if known is None else known
+            offset = p.offsets[n] + channel * p.strides[4 * n + p.axis]
+            at = pointer(address_at(p, n), self.real) + offset
+            step = p.strides[4 * n + 3] if known is None else known
             return Block(at, step * self.p.length, step, Form(0 if known == 0 else None, known))
 
         self.streams = list(map(block, STREAMS, kind.steps))
@@ -192,23 +189,12 @@ def plan_stretches(
         return None
     steps = tuple(n if abs(n := problem.arrays[name].step) < 2 else None for name in STREAMS)
     work = _stager(_Kind(problem.semiring, working, steps))
-    arrays = [problem.arrays.get(name) for name in ARRAYS]
     axis, values = problem.batch.index(problem.channels), problem.channels * problem.steps
+    sizes = {"channels": problem.channels, "axis": axis, "segments": segments, "length": length}
 
     def launch(stages: int, per_task: int) -> Any:
-        pack = _Call.bind(
-            offsets=[x.offset if x else 0 for x in arrays],
-            strides=[n for x in arrays for n in ((x.batch[axis], x.step) if x else (0, 0))],
-            has_initial="initial" in problem.arrays,
-            channels=problem.channels,
-            steps=problem.steps,
-            segments=segments,
-            length=length,
-            per_task=per_task,
-            stages=stages,
-        )
-        tasks = ceil_div(segments, per_task)
-        return launcher(work, pack(*[0] * ADDRESSES), len(ARRAYS), tasks, threads, values)
+        record = filled(_Call, problem, **sizes, per_task=per_task, stages=stages)
+        return launcher(work, record, len(ARRAYS), ceil_div(segments, per_task), threads, values)
 
     description = f"time in {segments} segments of {length} steps"
     if threads == 1:
