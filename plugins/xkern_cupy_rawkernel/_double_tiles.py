@@ -8,8 +8,6 @@ from xkern.plugin import ITEMSIZE, Layout
 from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._runtime import CTYPE
 
-DTYPES = ("float32", "float64")
-
 
 class Reading(NamedTuple):
     """`Reading`."""
@@ -29,7 +27,9 @@ class Reading(NamedTuple):
 
     def slab_bytes(self, lines: int, depth: int) -> int:
         size = ITEMSIZE[self.dtype]
-        return lines * (depth + 4) * size if self.along_depth else depth * (lines * size + 32)
+        if self.along_depth:
+            return lines * (depth * size + max(4 * size, 16))
+        return depth * (lines * size + 32)
 
     def __str__(self) -> str:
         flags = f"{self.along_depth}, {self.packed}".lower()

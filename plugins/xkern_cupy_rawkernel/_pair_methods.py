@@ -1,4 +1,4 @@
-"""Chooses and instantiates the kernels for a pair primitive."""
+"""Chooses the kernels for a pair primitive, and the sources of their tiles."""
 
 from __future__ import annotations
 
@@ -6,53 +6,52 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Spec
-from xkern_cupy_rawkernel._double_tiles import DTYPES, Reading, Tiling
-from xkern_cupy_rawkernel._rounding import ceil_div, even_share, power_of_two_above, round_up
+from xkern_cupy_rawkernel._pair_sinks import (
+    DOUBLE_VECTORS,
+    TILE_THREADS,
+    Sink,
+    double_products,
+    is_roomy,
+    plain_sink,
+    preparing,
+    products,
+)
+from xkern_cupy_rawkernel._pair_specs import (
+    V,
+    X,
+    Y,
+    has_offsets,
+    has_product,
+    is_dense,
+    is_exact,
+    is_log,
+    power_of,
+    profile_of,
+    type_of,
+    vector_count,
+)
+from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
-
-X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W = range(10)
 
 TILE_ROWS = 128
 # More vectors than these are multiplied on tensor cores.
 FEW_VECTORS = 4
-_TILE_THREADS = 256
+# So many features of a point stay in registers.
+FEW_FEATURES = 8
 _ROWS_THREADS = 128
 _ROWS_TILE = 256
-_ROWS_FEATURES = 8
 _COLUMNS_THREADS = 256
 _COLUMNS_ROWS = 32
 _EXPANSION_VECTORS = 64
 # Up to so many features, float64 differences cost no more than the profile does.
 _DOUBLE_FEATURES = 8
-_DOUBLE_VECTORS = 128
-_PANEL_COLUMNS = 32
 # What starting and ending a block costs, in tiles.
-_BLOCK_COST = 2
+BLOCK_COST = 2
 # Float32 sums run over no more columns than these; `pair_merge` continues them in float64.
 _ROWS_SEGMENT = 8192
 _TILE_SEGMENT = 4096
-_DOUBLE_SEGMENT = 2048
+DOUBLE_SEGMENT = 2048
 _BAND = 4
-_DOTS_BAND = 16
-_LARGE_DOTS = Tiling(128, 64, 64, 32, 128, 3, 2)
-_SMALL_DOTS = {
-    "float32": Tiling(64, 64, 32, 32, 128, 2, 4),
-    "float64": Tiling(64, 64, 32, 32, 128, 3, 3),
-}
-# Splitting float32 for the float16 tensor cores takes as long as so many terms on a multiprocessor.
-_SPLITTING = 6 << 20
-
-_KINDS = {
-    "gaussian": "kGaussian",
-    "laplacian": "kLaplacian",
-    "matern32": "kMatern32",
-    "matern52": "kMatern52",
-    "gaussian_cost": "kGaussianCost",
-    "laplacian_cost": "kLaplacianCost",
-    "squares": "kSquares",
-    "polynomial": "kPolynomial",
-    "tanh": "kTanh",
-}
 
 
 class Sweep(NamedTuple):
@@ -89,7 +88,7 @@ class Method(NamedTuple):
     """How many vectors a block takes."""
     expansion: Expansion | None = None
     vector_pack: Kernel | None = None
-    block_cost: float = _BLOCK_COST
+    block_cost: float = BLOCK_COST
     band: int = 1
     """How many segments neighbouring blocks take, so that both clouds stay in the L2 cache."""
 
@@ -98,105 +97,55 @@ class Method(NamedTuple):
         return bool(self.expansion or self.vector_pack)
 
 
-class _Sink(NamedTuple):
-    template: str
-    """With `{}` for the profile and the width of a tile."""
-    width: int = 1
-    column_lines: int = 0
-    row_lines: int = 0
-    """How many lines it keeps in shared memory, along a tile's columns and along its rows."""
-    registers: int = 0
-    """Roughly what it holds beside the tile, in values."""
-    vector_pack: Kernel | None = None
-    other_values: int = 0
-    """What else it keeps in shared memory."""
-
-
-def is_log(spec: Spec) -> bool:
-    return bool(spec.params.get("log"))
-
-
-def _power(spec: Spec) -> int:
-    return int(spec.params.get("power", 0))
-
-
-def has_offsets(spec: Spec) -> bool:
-    return is_log(spec) or spec.operands[C] is not None or spec.operands[D] is not None
-
-
-def _is_exact(spec: Spec) -> bool:
-    """Whether an expansion must repair the pairs for which it cancels."""
-    return not (spec.params["profile"] == "gaussian" and has_offsets(spec))
-
-
-def _is_dense(spec: Spec) -> bool:
-    return spec.primitive == "pair_moment" and spec.operands[W] is not None
-
-
-def _has_product(spec: Spec) -> bool:
-    """Whether a moment gives K V in place of R, as `pair_gradient` asks."""
-    return "with_product" in spec.params
-
-
-def vector_count(spec: Spec) -> int:
-    return 1 if _is_dense(spec) else spec.sizes.get("t", 1)
-
-
-def profile_of(spec: Spec) -> str:
-    name = spec.params["profile"]
-    degree = spec.params["degree"] if name == "polynomial" else 0
-    offsets = str(has_offsets(spec)).lower()
-    return f"Profile<{CTYPE[spec.working]}, {_KINDS[name]}, {offsets}, {degree}>"
-
-
 def methods(spec: Spec, gpu: Gpu) -> Iterator[Method]:
     """The ways to run `spec`, fastest first. The last needs the least memory."""
-    few_vectors = vector_count(spec) <= (4 if _power(spec) else 8)
-    summed = spec.primitive != "pair_matrix" and not _is_dense(spec)
-    if summed and few_vectors and spec.sizes["k"] <= _ROWS_FEATURES:
+    few_vectors = vector_count(spec) <= (4 if power_of(spec) else 8)
+    summed = spec.primitive != "pair_matrix" and not is_dense(spec)
+    if summed and few_vectors and spec.sizes["k"] <= FEW_FEATURES:
         yield _rows(spec, gpu)
         return
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    if spec.primitive == "pair_matrix" and d <= _ROWS_FEATURES and _has_long_rows(spec):
+    if spec.primitive == "pair_matrix" and d <= FEW_FEATURES and _has_long_rows(spec):
         yield _columns(spec)
-        return
-    if _suits_one_product(spec, gpu):
-        yield _one_product(spec, gpu)
         return
     tensor_cores = _suits_tensor_cores(spec, gpu)
     many_vectors = spec.primitive == "pair_matmul" and vector_count(spec) > FEW_VECTORS
     if spec.working == "float64":
-        if tensor_cores and not _power(spec):
+        if tensor_cores and not power_of(spec):
             yield from _on_double_cores(spec, gpu, many_vectors)
-    elif tensor_cores and d > _ROWS_FEATURES and _power(spec) < 2:
-        sink = _products(spec, gpu, _EXPANSION_VECTORS) if many_vectors else _sink(spec, gpu)
+    elif tensor_cores and d > FEW_FEATURES and power_of(spec) < 2:
+        sink = products(spec, gpu, _EXPANSION_VECTORS) if many_vectors else plain_sink(spec, gpu)
         if method := _expansion(spec, gpu, sink):
             yield method
     elif tensor_cores and many_vectors:
-        sink = _products(spec, gpu, 2 * _EXPANSION_VECTORS)
+        sink = products(spec, gpu, 2 * _EXPANSION_VECTORS)
         name = "tiles of differences, times the vectors on tensor cores"
         sweeps = (_differences(spec, sink, 64),)
         yield Method(name, sweeps, _TILE_SEGMENT, sink.width, None, sink.vector_pack)
-    sink = _sink(spec, gpu)
+    sink = plain_sink(spec, gpu)
     tiles = g * ceil_div(n, TILE_ROWS) * ceil_div(m, 64)
     columns = 16 if m <= 32 or 2 * tiles <= gpu.multiprocessors else _widest(spec, sink)
     sweep = _differences(spec, sink, columns)
     yield Method("tiles of differences", (sweep,), _TILE_SEGMENT * columns // 64, sink.width)
 
 
+def has_double_cores(gpu: Gpu) -> bool:
+    return gpu.capability >= 80 and gpu.fast_float64 and is_roomy(gpu)
+
+
 def _suits_tensor_cores(spec: Spec, gpu: Gpu) -> bool:
     g, n, m = (spec.sizes[axis] for axis in "gij")
-    if spec.working == "float64" and not (gpu.fast_float64 and _is_roomy(gpu)):
+    if spec.working == "float64" and not has_double_cores(gpu):
         return False
     return gpu.capability >= 80 and min(n, m) > 32 and repays_preparing(spec, gpu, g * n * m)
 
 
-def _widest(spec: Spec, sink: _Sink) -> int:
+def _widest(spec: Spec, sink: Sink) -> int:
     """The columns of a tile of differences. Narrow ones let two blocks share a multiprocessor."""
-    return 32 if spec.working == "float64" and not _power(spec) and sink.registers <= 8 else 64
+    return 32 if spec.working == "float64" and not power_of(spec) and sink.registers <= 8 else 64
 
 
-def _blocks(spec: Spec, sink: _Sink, columns: int) -> int:
+def _blocks(spec: Spec, sink: Sink, columns: int) -> int:
     if spec.working == "float32":
         return 2 if sink.registers <= 64 else 1
     return 2 if columns == 32 and sink.registers <= 16 else 1
@@ -209,9 +158,9 @@ def repays_preparing(spec: Spec, gpu: Gpu, pairs: int) -> bool:
 
 def _rows(spec: Spec, gpu: Gpu) -> Method:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    power, vectors = _power(spec), power_of_two_above(vector_count(spec))
+    power, vectors = power_of(spec), power_of_two_above(vector_count(spec))
     form = "kLog" if is_log(spec) else ("kSum", "kFirstMoment", "kSecondMoment")[power]
-    form = "kWithProduct" if _has_product(spec) else form
+    form = "kWithProduct" if has_product(spec) else form
     # What a row costs in registers: its point, and three levels of each sum.
     cost = d + (20 if is_log(spec) else 2 * (d + 2) + vectors if power else 3 * vectors)
     cost *= ITEMSIZE[spec.working] // 4
@@ -244,60 +193,12 @@ def _columns(spec: Spec) -> Method:
     return Method("differences in registers", (sweep,), _ROWS_SEGMENT, 1, block_cost=0.5)
 
 
-def _is_roomy(gpu: Gpu) -> bool:
-    """Cards with little shared memory take fewer vectors at a time."""
-    return gpu.max_shared >= 160 * 1024
-
-
-def _sink(spec: Spec, gpu: Gpu) -> _Sink:
-    vectors = vector_count(spec)
-    if spec.primitive == "pair_matrix":
-        return _Sink(
-            f"Matrix<{{}}, {CTYPE[spec.results[0].dtype]}>", other_values=8 * _TILE_THREADS
-        )
-    if is_log(spec):
-        return _Sink("LogSums<{}>")
-    if _is_dense(spec):
-        return _Sink("Moments<{}, kDense>", registers=32)
-    if _power(spec) and vectors == 1:
-        form = "kWithProduct" if _has_product(spec) else "kOneVector"
-        return _Sink(f"Moments<{{}}, {form}>", column_lines=3)
-    if _power(spec):
-        width = even_share(vectors, (128 if _is_roomy(gpu) else 32) // ITEMSIZE[spec.working])
-        return _Sink("Moments<{}, kManyVectors>", width, 3 * width, width, registers=32)
-    width = power_of_two_above(even_share(vectors, 16 if _is_roomy(gpu) else 8))
-    return _Sink(f"Sums<{{}}, {width}>", width, 2 * width, registers=2 * width)
-
-
-def _products(spec: Spec, gpu: Gpu, most: int) -> _Sink:
-    most //= 1 if gpu.max_shared >= 220 * 1024 else 2 if _is_roomy(gpu) else 4
-    width = max(16, power_of_two_above(even_share(vector_count(spec), most)))
-    pack = _preparing(f"pair_pack_vectors<{type_of(spec, V)}>")
-    return _Sink(f"Products<{{}}, {width}>", width, 4 * width, 0, width + 32, pack)
-
-
-def _double_products(spec: Spec, vectors: str) -> _Sink:
-    width = max(8, power_of_two_above(even_share(vector_count(spec), _DOUBLE_VECTORS)))
-    pack = _preparing(f"pair_pack_double_vectors<{vectors}>")
-    return _Sink(f"DoubleProducts<{{}}, {width}>", width, 2 * width, 0, width, pack)
-
-
-def type_of(spec: Spec, operand: int) -> str:
-    layout = spec.operands[operand]
-    assert layout is not None
-    return CTYPE[layout.dtype]
-
-
-def _preparing(entry: str) -> Kernel:
-    return Kernel("pair_prepare.cu", entry, since=80)
-
-
 def _survey(spec: Spec) -> tuple[Kernel, Kernel]:
     profile, x, y = profile_of(spec), type_of(spec, X), type_of(spec, Y)
-    return _preparing(f"pair_survey<{profile}, {x}, {y}>"), _preparing(f"pair_verdict<{profile}>")
+    return preparing(f"pair_survey<{profile}, {x}, {y}>"), preparing(f"pair_verdict<{profile}>")
 
 
-def _shared_beside_source(spec: Spec, sink: _Sink, columns: int, stages: int) -> int:
+def _shared_beside_source(spec: Spec, sink: Sink, columns: int, stages: int) -> int:
     """The header, the offsets and the sink. Only lines that are not packed have padding."""
     values = sink.column_lines * (columns if sink.vector_pack else columns + 4)
     values += (
@@ -306,28 +207,28 @@ def _shared_beside_source(spec: Spec, sink: _Sink, columns: int, stages: int) ->
     return 128 + values * ITEMSIZE[spec.working]
 
 
-def _tiles(spec: Spec, source: str, sink: _Sink, columns: int, blocks: int) -> Kernel:
+def _tiles(spec: Spec, source: str, sink: Sink, columns: int, blocks: int) -> Kernel:
     drain = sink.template.format(f"{profile_of(spec)}, {columns}")
     tensor_cores = "Expansion" in source or sink.vector_pack
     entry = f"pair_tiles<{source}, {drain}, {blocks}>"
     return Kernel("pair_tiles.cu", entry, since=80 if tensor_cores else 0)
 
 
-def _differences(spec: Spec, sink: _Sink, columns: int) -> Sweep:
+def _differences(spec: Spec, sink: Sink, columns: int) -> Sweep:
     # Two stages, each with 128 bytes for every row, column and pad, and for sigma.
     shared = 2 * 128 * (TILE_ROWS + columns + 9) + _shared_beside_source(spec, sink, columns, 2)
-    source = f"Differences<{profile_of(spec)}, {columns}, {_power(spec)}>"
+    source = f"Differences<{profile_of(spec)}, {columns}, {power_of(spec)}>"
     kernel = _tiles(spec, source, sink, columns, _blocks(spec, sink, columns))
-    return Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, columns)
+    return Sweep(kernel, TILE_THREADS, shared, TILE_ROWS, columns)
 
 
-def _expansion(spec: Spec, gpu: Gpu, sink: _Sink) -> Method | None:
+def _expansion(spec: Spec, gpu: Gpu, sink: Sink) -> Method | None:
     d, dot = spec.sizes["k"], spec.params["form"] == "dot"
-    exact = _is_exact(spec)
+    exact = is_exact(spec)
     # Each chunk costs its features, and as much as 16 more in barriers and additions.
     for chunk in sorted((64, 32, 16), key=lambda size: ceil_div(d, size) * (size + 16)):
         chunks = ceil_div(d, chunk)
-        stages = 3 if _power(spec) and chunks == 1 else 2
+        stages = 3 if power_of(spec) and chunks == 1 else 2
         fixed = 1024 * stages + _shared_beside_source(spec, sink, 128, stages)
         room = (gpu.max_shared - fixed) // (512 * chunk) - stages
         if room >= min(chunks, stages):
@@ -336,25 +237,25 @@ def _expansion(spec: Spec, gpu: Gpu, sink: _Sink) -> Method | None:
         return None
     resident = room >= chunks
     shared = fixed + 512 * chunk * (stages + (chunks if resident else stages))
-    light = chunks == 1 and not _power(spec) and sink.registers <= 16
+    light = chunks == 1 and not power_of(spec) and sink.registers <= 16
     flags = f"{chunks == 1}, {exact}".lower()
     source = f"Expansion<{profile_of(spec)}, {chunk // 16}, {flags}, {stages}>"
     kernel = _tiles(spec, source, sink, 128, 2 if light else 1)
-    sweeps = [Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, 128)]
+    sweeps = [Sweep(kernel, TILE_THREADS, shared, TILE_ROWS, 128)]
     if exact and not dot:
         sweeps.append(_differences(spec, sink, 64))
 
     x, y = type_of(spec, X), type_of(spec, Y)
     survey = None if dot else _survey(spec)
-    packs = [_preparing(f"pair_pack<{dtype}, {str(dot).lower()}>") for dtype in (x, y)]
+    packs = [preparing(f"pair_pack<{dtype}, {str(dot).lower()}>") for dtype in (x, y)]
     levels = is_log(spec) and not exact
     expansion = Expansion(chunk, chunks * chunk, resident, levels, survey, (packs[0], packs[1]))
     name = "split float16 products on tensor cores"
-    return _expanding(name, sweeps, _TILE_SEGMENT, sink, expansion, _BLOCK_COST)
+    return _expanding(name, sweeps, _TILE_SEGMENT, sink, expansion, BLOCK_COST)
 
 
 def _expanding(
-    name: str, sweeps: list[Sweep], segment: int, sink: _Sink, expansion: Expansion, cost: float
+    name: str, sweeps: list[Sweep], segment: int, sink: Sink, expansion: Expansion, cost: float
 ) -> Method:
     band = 1 if expansion.resident else _BAND
     return Method(name, tuple(sweeps), segment, sink.width, expansion, sink.vector_pack, cost, band)
@@ -362,9 +263,9 @@ def _expanding(
 
 def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Method]:
     """The method for float64 tensor cores, if they serve the distances or the vectors."""
-    sink, columns = _sink(spec, gpu), 128
+    sink, columns = plain_sink(spec, gpu), 128
     if many_vectors:
-        sink = _double_products(spec, type_of(spec, V))
+        sink = double_products(spec, type_of(spec, V))
         # The tile shares the registers with the sums.
         columns = 32 if sink.width > 64 else 64
     d, dot = spec.sizes["k"], spec.params["form"] == "dot"
@@ -372,7 +273,7 @@ def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Metho
         if many_vectors:
             name = "tiles of differences, times the vectors on tensor cores"
             sweep = _differences(spec, sink, 32)
-            yield Method(name, (sweep,), _DOUBLE_SEGMENT, sink.width, None, sink.vector_pack)
+            yield Method(name, (sweep,), DOUBLE_SEGMENT, sink.width, None, sink.vector_pack)
         return
 
     # A distance's sums start afresh in each chunk, and its bound allows for long ones only with
@@ -384,70 +285,18 @@ def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Metho
     shared = 16 * (chunk * (TILE_ROWS + columns) + columns)
     shared += _shared_beside_source(spec, sink, columns, 2)
     kernel = _tiles(spec, source, sink, columns, 1)
-    sweeps = [Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, columns)]
-    if _is_exact(spec) and not dot:
+    sweeps = [Sweep(kernel, TILE_THREADS, shared, TILE_ROWS, columns)]
+    if is_exact(spec) and not dot:
         sweeps.append(_differences(spec, sink, 32))
     survey = None if dot else _survey(spec)
-    packs = [_preparing(f"pair_pack_doubles<{dtype}, {str(dot).lower()}>") for dtype in (x, y)]
+    packs = [preparing(f"pair_pack_doubles<{dtype}, {str(dot).lower()}>") for dtype in (x, y)]
     expansion = Expansion(chunk, padded, padded == chunk, False, survey, (packs[0], packs[1]))
-    cost = _BLOCK_COST if many_vectors else min(_BLOCK_COST, 64 / padded)
+    cost = BLOCK_COST if many_vectors else min(BLOCK_COST, 64 / padded)
     name = "float64 products on tensor cores"
-    yield _expanding(name, sweeps, _DOUBLE_SEGMENT, sink, expansion, cost)
-
-
-def _suits_one_product(spec: Spec, gpu: Gpu) -> bool:
-    """Whether the float64 tensor cores should write a matrix of dot products."""
-    if spec.primitive != "pair_matrix" or spec.params["form"] != "dot":
-        return False
-    if not (gpu.fast_float64 and gpu.capability >= 80 and _is_roomy(gpu)):
-        return False
-    n, m, d = (spec.sizes[axis] for axis in "ijk")
-    if min(n, m) <= 32 or any(z and z.dtype not in DTYPES for z in spec.operands[:SIGMA]):
-        return False
-    # A split term takes half the time, but in larger tiles.
-    whole = 2 * busiest(spec, gpu, *_SMALL_DOTS["float32"][:2])
-    split = busiest(spec, gpu, TILE_ROWS, TILE_ROWS)
-    return spec.working == "float64" or (whole - split) * d < _SPLITTING
-
-
-def busiest(spec: Spec, gpu: Gpu, rows: int, columns: int) -> int:
-    """The most pairs that a multiprocessor gets, in tiles of this size."""
-    g, n, m = (spec.sizes[axis] for axis in "gij")
-    tiles = g * ceil_div(n, rows) * ceil_div(m, columns)
-    return ceil_div(tiles, gpu.multiprocessors) * rows * columns
-
-
-def _one_product(spec: Spec, gpu: Gpu) -> Method:
-    g, n, m = (spec.sizes[axis] for axis in "gij")
-    tiles = g * (n // _LARGE_DOTS.rows) * ceil_div(m, _LARGE_DOTS.columns)
-    large = tiles >= 4 * gpu.multiprocessors and type_of(spec, X) == "double"
-    tiling = _LARGE_DOTS if large else _SMALL_DOTS[spec.working]
-    tile, shared = tiling.tile(*(Reading.of(z) for z in spec.operands[:SIGMA] if z))
-    entry = (
-        f"pair_dots<{profile_of(spec)}, {tile}, {CTYPE[spec.results[0].dtype]}, {tiling.blocks}>"
-    )
-    shared = max(shared, 8 * tiling.rows * (tiling.columns + 1))
-    sweep = Sweep(Kernel("pair_dots.cu", entry, since=80), tiling.threads, shared, *tiling[:2])
-    name = "one product on float64 tensor cores"
-    return Method(name, (sweep,), tiling.columns, 1, band=_DOTS_BAND)
+    yield _expanding(name, sweeps, DOUBLE_SEGMENT, sink, expansion, cost)
 
 
 def double_passes(spec: Spec, gpu: Gpu) -> int:
     """How often a product on float64 tensor cores evaluates K; 0 where they do not serve."""
     serve = spec.working == "float64" and _suits_tensor_cores(spec, gpu)
-    return ceil_div(vector_count(spec), _DOUBLE_VECTORS) if serve else 0
-
-
-def on_a_panel(spec: Spec, vectors: str, *, transposed: bool = False) -> Method:
-    """A kept panel of K, times vectors of this C type on float64 tensor cores."""
-    sink, columns = _double_products(spec, vectors), _PANEL_COLUMNS
-    lines = columns if transposed else TILE_ROWS
-    shared = 128 + 16 * (columns * (TILE_ROWS + sink.width) + 2 * lines)
-    source = f"Kept<{columns}, {str(transposed).lower()}>"
-    drain = sink.template.format(f"Identity, {columns}")
-    entry = f"pair_tiles<{source}, {drain}, {2 if sink.width <= 32 else 1}>"
-    kernel = Kernel("pair_tiles.cu", entry, since=80)
-    sweep = Sweep(kernel, _TILE_THREADS, shared, TILE_ROWS, columns)
-    # Writing and merging a segment's sums takes as long as several tiles.
-    cost = max(_BLOCK_COST, sink.width / 8)
-    return Method("a panel", (sweep,), _DOUBLE_SEGMENT, sink.width, None, sink.vector_pack, cost)
+    return ceil_div(vector_count(spec), DOUBLE_VECTORS) if serve else 0

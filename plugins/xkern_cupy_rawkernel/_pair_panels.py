@@ -1,4 +1,4 @@
-"""Keeps K in scratch, where that spares evaluating it again or lets its features be sliced.
+"""Keeps K in scratch, where that spares evaluating it again or has a faster way to it.
 
 The plan of `pair_matrix` writes a panel of whole rows to the start of the scratch. A product reads
 it in the place of W, as one window of its problem.
@@ -12,19 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
-from xkern_cupy_rawkernel import _pair_plan, _pair_slices
-from xkern_cupy_rawkernel._pair_methods import (
-    FEW_VECTORS,
-    TILE_ROWS,
-    Method,
-    Sweep,
-    V,
-    is_log,
-    type_of,
-)
+from xkern_cupy_rawkernel import _pair_matrix, _pair_plan
+from xkern_cupy_rawkernel._pair_methods import TILE_ROWS, Method
 from xkern_cupy_rawkernel._pair_problem import Window, lay_out
-from xkern_cupy_rawkernel._rounding import ceil_div, even_share, power_of_two_above, round_up
-from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
+from xkern_cupy_rawkernel._pair_specs import V, is_log
+from xkern_cupy_rawkernel._pair_times import by_tiles
+from xkern_cupy_rawkernel._panel_methods import time_by_rows
+from xkern_cupy_rawkernel._rounding import ceil_div, even_share, round_up
+from xkern_cupy_rawkernel._runtime import Gpu
 
 _PANEL_BYTES = 256 << 20
 _MOST_BYTES = 1 << 30
@@ -32,15 +27,8 @@ _MOST_BYTES = 1 << 30
 _KEEPING_FEATURES = {"float32": 512, "float64": 144}
 # Each panel packs Y again, which costs as much as so many rows of K.
 _PACKING_ROWS = {"float32": 400, "float64": 150}
-# Slices repay a plain product with K if there are so many features for each vector.
+# A shortcut repays a plain product with K if there are so many features for each vector.
 _VECTOR_FEATURES = 16
-# Of `pair_panel.cu`.
-_WARPS = 8
-_THREADS = 32 * _WARPS
-_TEAM_ROWS = 4
-_WARP_COLUMNS = 128
-_THREAD_ROWS = 8
-_LONGEST_SEGMENT = 8192
 _AXES = ("g", "j", "t"), ("g", "i", "t"), ("g", "i", "j")
 
 
@@ -56,8 +44,7 @@ def cut(spec: Spec, gpu: Gpu, spared: int) -> Window | Decline:
     if refused := _pair_plan.refusal(spec):
         return refused
     g, n, m = (spec.sizes[axis] for axis in "gij")
-    # The other half of a budget is for the packed points and the sums.
-    room = _PANEL_BYTES if spec.max_memory is None else min(spec.max_memory // 2, _PANEL_BYTES)
+    room = _room(spec)
     lines = room // (_pitch(spec) * ITEMSIZE[spec.working])
     if lines >= n:
         panel = Window(even_share(g, lines // n), n, m)
@@ -79,28 +66,23 @@ def _pays(spec: Spec, gpu: Gpu, panel: Window, spared: int) -> bool:
     return d * (spared - repacking) >= _KEEPING_FEATURES[spec.working]
 
 
-def for_slices(spec: Spec, gpu: Gpu) -> Window | None:
-    """The whole of K as one panel, if it is best written in slices of the features."""
+def for_a_shortcut(spec: Spec, gpu: Gpu) -> Window | None:
+    """The whole of K as one panel, if writing and reading it is faster than the fused tiles."""
     g, n, m, d, t = (spec.sizes[axis] for axis in "gijkt")
     if _pair_plan.refusal(spec) or is_log(spec) or _VECTOR_FEATURES * t > d:
         return None
     panel = Window(g, n, m)
-    budget = _budget(spec) - panel_bytes(spec, panel)
-    return panel if _pair_slices.cut(_matrix_spec(spec, panel, budget), gpu) else None
+    # It may not take more memory than the points do.
+    if n * m > (n + m) * d or panel_bytes(spec, panel) > _room(spec):
+        return None
+    matrix = _matrix_spec(spec, panel, _budget(spec) - panel_bytes(spec, panel))
+    limit = by_tiles(spec, gpu) - time_by_rows(spec, gpu)
+    return panel if _pair_matrix.shortcut(matrix, gpu, limit) else None
 
 
-def plain_methods(spec: Spec) -> list[Method]:
-    """K V + G, and for few vectors Kᵀ U, off tensor cores. Warps share rows, four steps each."""
-    width = power_of_two_above(even_share(spec.sizes["t"], FEW_VECTORS))
-    warps = min(power_of_two_above(ceil_div(spec.sizes["j"], 4 * _WARP_COLUMNS)), _WARPS)
-    types = f"{CTYPE[spec.working]}, {width}"
-    rows = Kernel("pair_panel.cu", f"pair_panel_rows<{types}, {type_of(spec, V)}, {warps}>")
-    columns = Kernel("pair_panel.cu", f"pair_panel_columns<{types}>")
-    sweeps = (
-        Sweep(rows, _THREADS, 0, _WARPS // warps * _TEAM_ROWS, warps * _WARP_COLUMNS),
-        Sweep(columns, _THREADS, 0, _THREADS, _THREAD_ROWS),
-    )
-    return [Method("a panel", (sweep,), _LONGEST_SEGMENT, width) for sweep in sweeps]
+def _room(spec: Spec) -> int:
+    """For a panel. The other half of a budget is for the packed points and the sums."""
+    return _PANEL_BYTES if spec.max_memory is None else min(spec.max_memory // 2, _PANEL_BYTES)
 
 
 def _budget(spec: Spec) -> int:
@@ -189,7 +171,7 @@ def plan(spec: Spec, panel: Window, products: Product) -> Plan | Decline:
     # Only one axis can be cut, so there is one other size at most.
     matrices: dict[tuple[int, ...], Plan] = {}
     for size in {panel, Window(g % batches or batches, n % rows or rows, m)}:
-        matrix = _pair_slices.plan(_matrix_spec(spec, size, budget))
+        matrix = _pair_matrix.plan(_matrix_spec(spec, size, budget))
         if isinstance(matrix, Decline):
             return Decline(matrix.reason)
         matrices[size] = matrix

@@ -9,16 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from xkern.plugin import Decline, Plan, Spec
-from xkern_cupy_rawkernel._pair_methods import (
-    SIGMA,
-    C,
-    Method,
-    W,
-    is_log,
-    methods,
-    repays_preparing,
-)
+from xkern_cupy_rawkernel._pair_methods import Method, methods, repays_preparing
 from xkern_cupy_rawkernel._pair_problem import SURVEY_PAIRS, Arrangement, Problem, arrange, widths
+from xkern_cupy_rawkernel._pair_specs import SIGMA, C, W, is_log
 from xkern_cupy_rawkernel._rounding import ceil_div
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, gpu_for
 
@@ -130,9 +123,20 @@ def launches(spec: Spec, gpu: Gpu, method: Method, problem: Problem) -> tuple[li
 
 
 def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
-    problem, window = found.problem, found.problem.window
-    for_batches, for_rows, for_columns = launches(spec, gpu, method, problem)
-    starts = [range(0, size, step) for size, step in zip(problem.sizes, window, strict=False)]
+    problem = found.problem
+    windows = math.prod(map(len, _starts(problem)))
+    description = method.name + (f", in {windows} windows" if windows > 1 else "")
+    run = running(spec, problem, launches(spec, gpu, method, problem))
+    return Plan(run, found.scratch_bytes, description)
+
+
+def _starts(problem: Problem) -> list[range]:
+    return [range(0, size, step) for size, step in zip(problem.sizes, problem.window, strict=False)]
+
+
+def running(spec: Spec, problem: Problem, each: Sequence[list[Launch]]) -> Callable[..., None]:
+    """A plan's `run`, given its `launches`."""
+    (for_batches, for_rows, for_columns), starts = each, _starts(problem)
     count = len(spec.operands)
     absent_operands, absent_results = (0,) * (W + 1 - count), (0,) * (2 - len(spec.results))
 
@@ -149,9 +153,7 @@ def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
                     for launch in for_columns:
                         launch(stream, *head, batch, row, column)
 
-    windows = math.prod(map(len, starts))
-    description = method.name + (f", in {windows} windows" if windows > 1 else "")
-    return Plan(taking_numbers(run), found.scratch_bytes, description)
+    return taking_numbers(run)
 
 
 def as_bits(sigma: float, gamma: float, beta: float) -> tuple[int, ...]:

@@ -10,13 +10,14 @@ import math
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Layout, Spec
-from xkern_cupy_rawkernel._pair_methods import TILE_ROWS, Method, Sweep, W, vector_count
+from xkern_cupy_rawkernel._pair_methods import TILE_ROWS, Method, Sweep
+from xkern_cupy_rawkernel._pair_specs import W, vector_count
 from xkern_cupy_rawkernel._rounding import ceil_div, even_share, round_up
 from xkern_cupy_rawkernel._runtime import DTYPE_CODE
 
 _DEFAULT_BUDGET = 512 << 20
 # Kernels number a window's blocks, rows, columns and outputs in 32 bits.
-_MOST = 2**30
+MOST = 2**30
 _WAVES = 8
 SURVEY_PAIRS = 256
 _SURVEY_FEATURES = 32
@@ -245,12 +246,12 @@ def arrange(spec: Spec, method: Method, slots: int) -> Arrangement:
     """The largest windows that fit the budget, or else those that need least."""
     budget = _DEFAULT_BUDGET if spec.max_memory is None else min(spec.max_memory, _DEFAULT_BUDGET)
     rows = round_up(spec.sizes["i"], TILE_ROWS if method.expansion else 1)
-    window = Window(spec.sizes["g"], min(rows, _MOST), min(spec.sizes["j"], _MOST))
+    window = Window(spec.sizes["g"], min(rows, MOST), min(spec.sizes["j"], MOST))
     launchable = []
     while True:
         for choice in (slots, None):
             found = lay_out(spec, method, window, choice)
-            if max(map(found.problem.blocks, method.sweeps)) > _MOST:
+            if max(map(found.problem.blocks, method.sweeps)) > MOST:
                 continue
             if found.scratch_bytes <= budget:
                 return found

@@ -1,80 +1,44 @@
 """Writes K for few points with many features, whose tiles alone would leave the device idle.
 
-Equal slices of the features run as a batch, which leaves a matrix of squared distances or of dot
-products for each. `pair_join` adds them and applies the profile. The error of each part is small
-beside that part, so their sum keeps the bound.
+Equal slices of one problem's features run as a batch of `_pair_plan`, which leaves a matrix of
+squared distances or of dot products for each. `pair_join` adds them and applies the profile.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
-from xkern_cupy_rawkernel import _pair_plan
-from xkern_cupy_rawkernel._pair_methods import (
-    GAMMA,
-    SIGMA,
-    TILE_ROWS,
-    C,
-    Method,
-    Sweep,
-    busiest,
-    has_offsets,
-    methods,
-    profile_of,
-)
-from xkern_cupy_rawkernel._pair_problem import Window, lay_out
+from xkern_cupy_rawkernel import _pair_join, _pair_plan
+from xkern_cupy_rawkernel._pair_join import Cut
+from xkern_cupy_rawkernel._pair_methods import TILE_ROWS
+from xkern_cupy_rawkernel._pair_specs import GAMMA, SIGMA, C
+from xkern_cupy_rawkernel._pair_times import Way, by_tiles
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
-from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch, gpu_for
+from xkern_cupy_rawkernel._runtime import Gpu
 
-_THREADS = 256
-_SHORTEST = 128
 # Slices of a multiple of so many features stay aligned.
 _UNIT = 4
 _WAVES = 4
-# What storing a tile costs, and what `pair_join` does, in features of a tile on tensor cores.
-_STORING, _JOINING = 150, 300
+# `by_tiles` is so much too low for batches whose points are strided.
+_HOPEFUL = 1.1
 _PLAIN_DOTS = _pair_plan.as_bits(0, 1, 0)
 
 
-class Cut(NamedTuple):
-    """A few features may be left over."""
-
-    slices: int
-    length: int
-
-
-def plan(spec: Spec) -> Plan | Decline:
-    """The plan of `pair_matrix`, in slices if they pay and fit."""
-    if refused := _pair_plan.refusal(spec):
-        return refused
-    found = cut(spec, gpu_for(spec.device))
-    return _in_slices(spec, found) if found else _pair_plan.plan(spec)
-
-
-def cut(spec: Spec, gpu: Gpu) -> Cut | None:
-    """The fastest way to slice the features of a matrix, unless it gains little."""
+def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     tiles = ceil_div(n, TILE_ROWS) * ceil_div(m, TILE_ROWS)
-    limit = d // _SHORTEST
-    if spec.max_memory is not None:
-        # The other half is for the packed points.
-        limit = min(limit, spec.max_memory // 2 // _part_bytes(spec))
-    counts = {min(w * gpu.multiprocessors // tiles, limit) for w in range(1, _WAVES + 1)}
-    cuts = [_even_cut(d, most) for most in sorted(counts) if most > 1]
-    if not cuts or has_offsets(spec):
-        return None
-    # Problems take turns, each with launches of its own.
-    launching = (2 * g - 1) * _JOINING
-    time, best = min((g * _time(_parts(spec, x), gpu) + launching, x) for x in cuts)
-    return best if time < 0.85 * _time(spec, gpu) else None
-
-
-def _part_bytes(spec: Spec) -> int:
-    return round_up(spec.sizes["i"] * spec.sizes["j"] * ITEMSIZE[spec.working], 256)
+    # The other half of a budget is for the packed points.
+    limit = _pair_join.most_slices(spec, 1, 0.5)
+    for most in {min(w * gpu.multiprocessors // tiles, limit) for w in range(1, _WAVES + 1)}:
+        if most > 1:
+            cut = _even_cut(d, most)
+            time = by_tiles(_parts(spec, cut), gpu) + _pair_join.time(spec, gpu, cut, 1)
+            yield Way(g * time * _HOPEFUL, functools.partial(plan, spec, gpu, cut))
 
 
 def _even_cut(features: int, most: int) -> Cut:
@@ -82,15 +46,6 @@ def _even_cut(features: int, most: int) -> Cut:
     lengths = (features // count // _UNIT * _UNIT for count in range(most - most // 8, most + 1))
     cuts = (Cut(min(features // length, most), length) for length in lengths)
     return min(cuts, key=lambda x: features - (x.slices - 1) * x.length)
-
-
-def _time(spec: Spec, gpu: Gpu) -> float:
-    """In features of a tile on tensor cores. Latency keeps a narrow tile from gaining much."""
-    method = next(methods(spec, gpu))
-    sweep = method.sweeps[0]
-    fast = method.expansion or (spec.working, spec.params["form"]) == ("float64", "dot")
-    tiles = busiest(spec, gpu, sweep.rows, sweep.columns) / TILE_ROWS**2
-    return max(tiles if fast else 2 * tiles, 0.5) * (spec.sizes["k"] + _STORING)
 
 
 def _parts(spec: Spec, found: Cut) -> Spec:
@@ -114,21 +69,12 @@ def _parts(spec: Spec, found: Cut) -> Spec:
     )
 
 
-def _join(spec: Spec, gpu: Gpu, found: Cut) -> Launch:
-    n, m = spec.sizes["i"], spec.sizes["j"]
-    lanes = next((x for x in (32, 8) if x * n * m <= 4096 * gpu.multiprocessors), 1)
-    kernel = Kernel("pair_join.cu", f"pair_join<{profile_of(spec)}, {lanes}>")
-    sweep = Sweep(kernel, _THREADS, 0, 1, _THREADS // lanes)
-    problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), Window(1, n, m), None).problem
-    return _pair_plan.bind_to(gpu, problem, kernel, problem.blocks(sweep), _THREADS, *found)
-
-
-def _in_slices(spec: Spec, found: Cut) -> Plan | Decline:
-    used, budget = found.slices * _part_bytes(spec), spec.max_memory
+def plan(spec: Spec, gpu: Gpu, found: Cut) -> Plan | Decline:
+    used, budget = round_up(found.slices * _pair_join.part_bytes(spec), 256), spec.max_memory
     inner = dataclasses.replace(_parts(spec, found), max_memory=budget and budget - used)
     if isinstance(parts := _pair_plan.plan(inner), Decline):
         return parts
-    join, dot = _join(spec, gpu_for(spec.device), found), spec.params["form"] == "dot"
+    join, dot = _pair_join.bind(spec, gpu, found, 1), spec.params["form"] == "dot"
     steps = [z.strides[0] * ITEMSIZE[z.dtype] if z else 0 for z in spec.operands[:GAMMA]]
     write_parts: Any = parts.run
 

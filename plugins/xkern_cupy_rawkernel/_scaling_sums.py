@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from xkern.plugin import ITEMSIZE, Decline, Layout, Spec
 from xkern_cupy_rawkernel import _tensor_product as tensor
-from xkern_cupy_rawkernel._double_tiles import DTYPES, Reading, Tiling
+from xkern_cupy_rawkernel._double_tiles import Reading, Tiling
 from xkern_cupy_rawkernel._lattice import axes_of
 from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
@@ -18,6 +18,7 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 _ROWS = 128  # `kProductThreads`.
 _NARROW = Tiling(128, 32, 16, 32, 128, 3, 2)
 _WIDE = Tiling(64, 64, 16, 64, 64, 3, 4)
+_WIDE_DTYPES = ("float32", "float64")
 _FEW_COLUMNS = 8
 _RUN = 32
 """A slice of the depth is a multiple of this."""
@@ -209,7 +210,7 @@ class ArraySums(Sums):
         self._cost = cost = Operand(layout or spec.operands[0])
         costs = self.groups if cost.strides[0] else 1
         columns = self.groups * self.images // costs
-        wide = columns > _FEW_COLUMNS and cost.layout and cost.layout.dtype in DTYPES
+        wide = columns > _FEW_COLUMNS and cost.layout and cost.layout.dtype in _WIDE_DTYPES
         kind = _WideShape if wide else _Shape
         self._shapes = [kind(gpu, costs, columns, *x) for x in (self.sizes, self.sizes[::-1])]
         self.slices = [shape.best_slices() for shape in self._shapes]

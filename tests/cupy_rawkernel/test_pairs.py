@@ -9,12 +9,13 @@ import pytest
 pytest.importorskip("hypothesis")
 
 import xkern
-from support.cuda_emulator import AMPERE, HOPPER, TURING, emulating, needs_emulator
+from support import cupy_pairs
+from support.cuda_emulator import AMPERE, TURING, emulating, needs_emulator
+from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, cases, verify
 from xkern._ops import kernel_normal, kernel_products, kernel_shortcut
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Gaussian, Linear
 from xkern.testing import Target
-from xkern.testing._drawing import laid_out
 from xkern.testing._pair_oracle import Pairs
 from xkern.testing._pair_problems import Problem, make_problem
 from xkern_cupy_rawkernel import (
@@ -22,12 +23,10 @@ from xkern_cupy_rawkernel import (
     _pair_panels,
     _pair_plan,
     _pair_problem,
-    _pair_slices,
+    _pair_sinks,
 )
 
-GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
-LINEAR = Profile("polynomial", 1)
-EMULATED = [pytest.mark.cuda_toolchain, needs_emulator]
+target, prepared = cupy_pairs.target, cupy_pairs.prepared
 
 # Form, profile and (g, n, m, d, t), with the clouds that each kernel is tried on.
 IN_REGISTERS = [
@@ -83,58 +82,6 @@ DEEP = [
     ("normal", GAUSSIAN, (1, 131, 261, 520, 4), "float16"),
     ("matmul", GAUSSIAN, (1, 131, 2101, 150, 250), "float64"),
 ]
-IN_SLICES = [
-    ("matrix", GAUSSIAN, (2, 37, 41, 103, 1), ("normal", "far", "tiny sigma", "outlier", "nan")),
-    ("symmetric", LAPLACIAN, (1, 141, 141, 103, 1), ("duplicates", "clusters")),
-    ("matrix", Profile("polynomial", 3), (2, 5, 7, 99, 1), ("normal", "nan")),
-    ("matmul", Profile("matern52"), (2, 9, 300, 115, 7), ("normal", "nan")),
-]
-FEW_POINTS = [
-    ("matrix", GAUSSIAN, (1, 301, 299, 20_003, 1), ("normal", "far", "clusters", "outlier")),
-    ("symmetric", LAPLACIAN, (2, 100, 100, 30_001, 1), ("duplicates", "tiny sigma", "nan")),
-    ("matrix", LINEAR, (1, 130, 67, 9000, 1), ("unscaled", "nan")),
-    ("matmul", GAUSSIAN, (1, 10, 9, 100_000, 1), ("normal", "duplicates")),
-    ("matmul", Profile("tanh"), (1, 40, 700, 5000, 11), ("normal",)),
-]
-
-
-@pytest.fixture(
-    params=[pytest.param("emulated", marks=EMULATED), pytest.param("real", marks=pytest.mark.gpu)]
-)
-def target(request):
-    if request.param == "real":
-        pytest.importorskip("cupy")
-        yield Target("cupy-rawkernel", "cupy", "cuda")
-    else:
-        with emulating(HOPPER) as name:
-            yield Target(name, "numpy", "cpu")
-
-
-@pytest.fixture
-def prepared(monkeypatch):
-    """Small problems go to tensor cores too, unsliced, however many of their pairs need repair."""
-    monkeypatch.setattr("xkern._dispatch._runners", {})
-    for module in (_pair_methods, _pair_plan):
-        monkeypatch.setattr(module, "repays_preparing", lambda *_: True)
-    monkeypatch.setattr(_pair_plan, "_repair_limit", lambda _: 256)
-    monkeypatch.setattr(_pair_methods, "_SPLITTING", -np.inf)
-    monkeypatch.setattr(_pair_slices, "cut", lambda *_: None)
-
-
-def cases(table):
-    ids = [f"{form}-{profile.name}-d{sizes[3]}-t{sizes[4]}" for form, profile, sizes, _ in table]
-    return pytest.mark.parametrize("case", table, ids=ids)
-
-
-def verify(target, form, profile, sizes, clouds, dtype="float32", **changes):
-    rng = np.random.default_rng(1)
-    for cloud in clouds:
-        problem = make_problem(rng, form, profile, sizes, cloud, dtype, offsets=form == "log")
-        problem = dataclasses.replace(problem, **changes)
-        if np.prod(sizes[:4]) > 3e6:
-            problem.verify_sample(target, rng)
-        else:
-            problem.verify(target)
 
 
 @cases(IN_REGISTERS + ON_TENSOR_CORES)
@@ -178,48 +125,6 @@ def test_float64_sums_whose_roundings_all_go_one_way(prepared, d):
     operands = [x, x.copy(), np.ones((1, 1)), *[None] * 7]
     problem = Problem("matrix", GAUSSIAN, operands, "float64", "float64")
     problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), slice(None, None, 9))
-
-
-@pytest.mark.parametrize(
-    ("form", "sizes", "dtype", "layouts"),
-    [
-        ("matrix", (2, 141, 71, 70, 1), "float64", ("contiguous", "contiguous")),
-        ("symmetric", (1, 262, 262, 70, 1), "float64", ("contiguous", "contiguous")),
-        ("matrix", (1, 132, 76, 101, 1), "float32", ("transposed", "reversed")),
-        ("matrix", (1, 33, 131, 9, 1), "float64", ("sliced", "transposed")),
-    ],
-)
-def test_a_matrix_of_dot_products_is_one_product(target, form, sizes, dtype, layouts):
-    for cloud in ("unscaled", "nan"):
-        problem = make_problem(np.random.default_rng(0), form, LINEAR, sizes, cloud, dtype)
-        problem.operands[:2] = map(laid_out, problem.operands, layouts)
-        problem.verify(target)
-    arrays = map(target.array, problem.operands[:2])
-    plan = xkern.explain(xkern.kernel_matrix, Linear(), *arrays, backend=target.backend)
-    assert "one product" in str(plan)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("orders", ["CC", "CF", "FC"])
-@pytest.mark.parametrize("dtypes", ["dd", "df", "fd"])
-@pytest.mark.parametrize("sizes", [(2500, 2404, 68), (2501, 2403, 67)], ids=["even", "odd"])
-def test_large_matrices_of_whole_numbers_are_exact(sizes, dtypes, orders):
-    cupy, rng, (n, m, d) = pytest.importorskip("cupy"), np.random.default_rng(0), sizes
-    x, y = (rng.integers(-99, 99, (count, d)).astype(float) for count in (n, m))
-    arrays = [cupy.array(z, t, order=o) for z, t, o in zip((x, y), dtypes, orders, strict=True)]
-    np.testing.assert_array_equal(xkern.kernel_matrix(Linear(2, 3), *arrays).get(), 2 * x @ y.T + 3)
-    np.testing.assert_array_equal(xkern.kernel_matrix(Linear(), arrays[0]).get(), x @ x.T)
-
-
-@pytest.mark.parametrize("symmetric", [False, True])
-def test_one_product_fills_just_its_result(target, symmetric):
-    x = np.random.default_rng(0).integers(-9, 9, (200, 70)).astype(float)
-    points, whole = target.array(x), target.array(np.zeros((201, 403)))
-    other = None if symmetric else points.copy()
-    xkern.kernel_matrix(Linear(), points, other, out=whole[:-1, 1:-2:2].T, backend=target.backend)
-    wanted = np.zeros((201, 403))
-    wanted[:-1, 1:-2:2] = x @ x.T
-    np.testing.assert_array_equal(target.numpy(whole), wanted)
 
 
 @pytest.mark.parametrize("d", [3, 64], ids=["rows", "tiles"])
@@ -371,7 +276,8 @@ def panels(prepared, monkeypatch):
 def test_products_with_a_kept_panel(target, panels, monkeypatch, case):
     form, profile, sizes, dtype, budget = case
     monkeypatch.setattr(_pair_panels, "_pays", lambda *_: True)
-    monkeypatch.setattr(_pair_methods, "_DOUBLE_VECTORS", 8)
+    monkeypatch.setattr(_pair_sinks, "DOUBLE_VECTORS", 8)
+    monkeypatch.setattr(_pair_methods, "DOUBLE_VECTORS", 8)
     verify(target, form, profile, sizes, ("nan",), dtype)
     problem = make_problem(np.random.default_rng(0), form, profile, sizes, dtype=dtype)
     # With this sigma, no entry underflows to meet the infinity.
@@ -408,78 +314,3 @@ def test_a_normal_product_is_fused_only_if_it_is_taken(target, prepared, monkeyp
     plan = xkern.explain(xkern.kernel_normal_matmul, k, *arrays, **options)
     assert plan.primitive == ("pair_normal" if pays else "pair_matmul")
     problem.check([target.call(xkern.kernel_normal_matmul, k, x, y, v, w, max_memory=1 << 20)])
-
-
-@pytest.fixture
-def sliced(monkeypatch):
-    """The plans that slice the features."""
-    monkeypatch.setattr("xkern._dispatch._runners", {})
-    found, plan = [], _pair_slices._in_slices
-
-    def recording(*arguments):
-        found.append(plan(*arguments))
-        return found[-1]
-
-    monkeypatch.setattr(_pair_slices, "_in_slices", recording)
-    return found
-
-
-@pytest.fixture
-def in_three(sliced, prepared, monkeypatch):
-    monkeypatch.setattr(_pair_slices, "cut", lambda *_: _pair_slices.Cut(3, 32))
-
-
-@cases(IN_SLICES)
-def test_slices_of_the_features_meet_the_bound(target, sliced, in_three, case):
-    verify(target, *case)
-    assert sliced
-
-
-def test_slices_of_strided_points_with_a_sigma_per_feature(target, sliced, in_three):
-    rng, sizes = np.random.default_rng(0), (3, 35, 33, 101, 1)
-    problem = make_problem(rng, "matrix", GAUSSIAN, sizes, "unscaled", "float64", per_feature=True)
-    problem.operands[:3] = map(laid_out, problem.operands, ("transposed", "reversed", "sliced"))
-    problem.verify(target)
-    assert sliced
-
-
-@pytest.mark.parametrize("form", ["matrix", "matmul"])
-def test_a_budget_allows_fewer_slices_or_none(target, sliced, form):
-    problem = make_problem(np.random.default_rng(0), form, GAUSSIAN, (1, 20, 30, 9000, 1))
-    for budget in (20_000, 8000):
-        dataclasses.replace(problem, max_memory=budget).verify(target)
-    (plan,) = sliced
-    assert 0 < plan.scratch_bytes <= 10_000
-
-
-def test_a_repeated_call_in_slices_takes_new_numbers(target, sliced, in_three):
-    x, y = np.random.default_rng(0).integers(-3, 4, (2, 5, 99)).astype(np.float32)
-    squares = ((x[:, None] - y) ** 2).sum(2)
-    for number in (16, 24, 32):
-        got = target.call(xkern.kernel_matrix, Gaussian(number), x, y)
-        np.testing.assert_allclose(got, np.exp(-squares / 2 / number**2), rtol=1e-5)
-        got = target.call(xkern.kernel_matrix, Linear(number, 1 - number), x, y)
-        np.testing.assert_array_equal(got, number * x @ y.T + (1 - number))
-    assert len(sliced) == 2
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@cases(FEW_POINTS)
-def test_few_points_with_many_features_are_sliced(sliced, case, dtype):
-    form, profile, sizes, clouds = case
-    for cloud in clouds:
-        problem = make_problem(np.random.default_rng(1), form, profile, sizes, cloud, dtype)
-        problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), [0, -1])
-    assert sliced
-
-
-@pytest.mark.gpu
-def test_sliced_sums_whose_roundings_all_go_one_way(sliced):
-    """Points on a line through the centre, whose products within a side are all positive."""
-    x = np.ones((64, 20_000)) * np.geomspace(0.3, 3, 64)[:, None] / 20_000**0.5
-    x = np.stack([x, -x], axis=1).reshape(1, 128, -1).astype(np.float32)
-    operands = [x, x.copy(), np.ones((1, 1), np.float32), *[None] * 7]
-    problem = Problem("matrix", GAUSSIAN, operands, "float32", "float32")
-    problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), slice(None, None, 31))
-    assert sliced

@@ -1,6 +1,6 @@
 // A block's tile of A Bᵀ on the float64 tensor cores, from operands that are read where they lie.
 //
-// An operand is float32 or float64, and has a line for each row or column of the tile. Chunks of
+// An operand has any dtype, and a line for each row or column of the tile. Chunks of
 // the depth pass through stages of shared memory, in the order in which the operand has them.
 #pragma once
 
@@ -27,7 +27,8 @@ struct Slab {
   using T = typename How::T;
   static constexpr int kInner = How::kAlongDepth ? Depth : Count;
   static constexpr int kOuter = How::kAlongDepth ? Count : Depth;
-  static constexpr int kPitch = How::kAlongDepth ? Depth + 4 : Count + 32 / sizeof(T);
+  static constexpr int kLeastPad = sizeof(T) < 4 ? 16 / sizeof(T) : 4;
+  static constexpr int kPitch = How::kAlongDepth ? Depth + kLeastPad : Count + 32 / sizeof(T);
 
   alignas(16) T at[kOuter * kPitch];
 
@@ -50,15 +51,23 @@ struct Slab {
                         start * (How::kAlongDepth ? near : far);
 #pragma unroll
       for (int n = 0; n < kOuter; n += kDown, source += kDown * far) {
-        copy_async<How::kRun * sizeof(T)>(at + (outer + n) * kPitch + inner, source, n < valid);
+        T* const to = at + (outer + n) * kPitch + inner;
+        if constexpr (How::kRun * sizeof(T) < 4) {
+          *to = n < valid ? *source : T{};
+        } else {
+          copy_async<How::kRun * sizeof(T)>(to, source, n < valid);
+        }
       }
     }
   }
 
+  DEVICE T operator()(int line, int k) const {
+    return at[How::kAlongDepth ? line * kPitch + k : k * kPitch + line];
+  }
+
   // This lane's value, in the eight lines from `line` on and the four places from `k` on.
   DEVICE T read(int line, int k) const {
-    line += threadIdx.x % kWarp / 4, k += threadIdx.x % 4;
-    return at[How::kAlongDepth ? line * kPitch + k : k * kPitch + line];
+    return (*this)(line + threadIdx.x % kWarp / 4, k + threadIdx.x % 4);
   }
 };
 
@@ -68,7 +77,7 @@ template <class A, class B, int Rows, int Columns, int WarpRows, int WarpColumns
 struct DoubleTile {
   using Left = typename A::T;
   using Right = typename B::T;
-  static constexpr int kRows = Rows, kColumns = Columns;
+  static constexpr int kRows = Rows, kColumns = Columns, kDepth = Depth;
   static constexpr int kThreads = Rows / WarpRows * (Columns / WarpColumns) * kWarp;
   static constexpr int kDown = WarpRows / 16, kAcross = WarpColumns / 8;
 
@@ -77,68 +86,148 @@ struct DoubleTile {
     Slab<B, Columns, Depth> right;
   };
 
-  double sums[kDown][kAcross][4];
+  const Lines a, b;
+  const i64 depth;
+  double sums[kDown][kAcross][4] = {};
 
-  // `entry` turns a value of A, or a zero from beyond its edges, into the factor.
-  template <class Entry>
-  DEVICE void multiply(const Lines& a, const Lines& b, i64 depth, Entry entry) {
-    Stage* const stages = dynamic_shared<Stage>();
-    // It has no branch, so that its instructions fill the gaps between products.
-    auto fetch = [&](int slot, i64 start) {
-      stages[slot].left.template fetch<kThreads>(a, start, depth);
-      stages[slot].right.template fetch<kThreads>(b, start, depth);
-      copy_commit();
-    };
-#pragma unroll 1
-    for (int slot = 0; slot < Stages - 1; ++slot) fetch(slot, slot * Depth);
-#pragma unroll
-    for (int n = 0; n < kDown * kAcross * 4; ++n) sums[n / 4 / kAcross][n / 4 % kAcross][n % 4] = 0;
+  DEVICE DoubleTile(const Lines& a, const Lines& b, i64 depth) : a(a), b(b), depth(depth) {}
 
+  // Calls f(stage, start) for each chunk of the depth.
+  template <class F>
+  DEVICE void sweep(F f) const {
+    fetch_first();
     int slot = 0;
 #pragma unroll 1
-    for (i64 start = 0; start < depth; start += Depth) {
-      copy_wait<Stages - 2>();
-      __syncthreads();  // This stage is whole, and everyone has left the last.
-#pragma unroll
-      for (int k = 0; k < Depth; k += 8) add(stages[slot], k, entry);
-      fetch((slot ? slot : Stages) - 1, start + (Stages - 1) * Depth);
-      slot = slot + 1 < Stages ? slot + 1 : 0;
+    for (i64 start = 0; start < depth; start += Depth, slot = after(slot)) {
+      await();
+      f(stage(slot), start);
+      fetch(before(slot), start + (Stages - 1) * Depth);
     }
     copy_wait<0>();
   }
 
-  // Calls f(row, column, sum) for this thread's sums.
-  template <class F>
-  DEVICE void each(F f) const {
-    const int lane = threadIdx.x % kWarp;
-    const int row = first_row() + lane / 4, column = first_column() + lane % 4 * 2;
+  // `entry` turns a value of A, or a zero from beyond its edges, into the factor.
+  template <class Entry>
+  DEVICE void multiply(Entry entry) {
+    sweep([&](const Stage& stage, i64) {
 #pragma unroll
-    for (int n = 0; n < kDown * kAcross * 4; ++n) {
-      const int down = n / 4 / kAcross, across = n / 4 % kAcross;
-      f(row + 16 * down + n % 4 / 2 * 8, column + 8 * across + n % 2, sums[down][across][n % 4]);
+      for (int k = 0; k < Depth; k += 8) {
+        const Across right = across(stage, k, Widen{});
+#pragma unroll
+        for (int m = 0; m < kDown; ++m) {
+          add(m, down(stage, m, k, [&](Left value, int) { return entry(value); }), right);
+        }
+      }
+    });
+  }
+
+  // The plain product. It reads the factors for 16 rows while the products of the last 16 run, also
+  // across a barrier.
+  DEVICE void multiply() {
+    constexpr int kSteps = Depth / 8 * kDown;
+    fetch_first();
+    await();
+    int slot = 0;
+    Down left = down(stage(0), 0, 0, Widen{});
+    Across right = across(stage(0), 0, Widen{});
+#pragma unroll 1
+    for (i64 start = 0; start < depth; start += Depth) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const int next = (step + 1) % kSteps, m = next % kDown, k = next / kDown * 8;
+        if (next == 0) await(), slot = after(slot);
+        const Down next_left = down(stage(slot), m, k, Widen{});
+        const Across next_right = m ? right : across(stage(slot), k, Widen{});
+        if (step == 0) fetch(before(slot), start + (Stages - 1) * Depth);
+        add(step % kDown, left, right);
+        left = next_left, right = next_right;
+      }
+    }
+    copy_wait<0>();
+  }
+
+  // A lane's factors for eight places of the depth: those of 16 rows, and of all the warp's
+  // columns. They are f(value, half), where the half of the eight places is 0 or 1.
+  using Down = Vector<double, 4>;
+  using Across = Vector<double, 2 * kAcross>;
+
+  template <class F>
+  static DEVICE Down down(const Stage& stage, int m, int k, F f) {
+    Down left;
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      left.at[n] = f(stage.left.read(first_row() + 16 * m + n % 2 * 8, k + n / 2 * 4), n / 2);
+    }
+    return left;
+  }
+
+  template <class F>
+  static DEVICE Across across(const Stage& stage, int k, F f) {
+    Across right;
+#pragma unroll
+    for (int n = 0; n < 2 * kAcross; ++n) {
+      right.at[n] = f(stage.right.read(first_column() + n / 2 * 8, k + n % 2 * 4), n % 2);
+    }
+    return right;
+  }
+
+  DEVICE void add(int m, const Down& left, const Across& right) {
+#pragma unroll
+    for (int n = 0; n < kAcross; ++n) {
+      mma_f64(sums[m][n], left.at, right.at[2 * n], right.at[2 * n + 1]);
     }
   }
 
+  // A thread's sums are pairs of neighbours, one in each block of 8 by 8. This calls f(r, n, pair)
+  // for the pair in row(r) that starts at column(n).
+  template <class F>
+  DEVICE void each_pair(F f) {
+#pragma unroll
+    for (int n = 0; n < 2 * kDown * kAcross; ++n) {
+      const int r = n / kAcross;
+      f(r, n % kAcross, &sums[r / 2][n % kAcross][r % 2 * 2]);
+    }
+  }
+
+  static DEVICE int row(int r) { return first_row() + 8 * r + threadIdx.x % kWarp / 4; }
+  static DEVICE int column(int n) { return first_column() + 8 * n + threadIdx.x % 4 * 2; }
+
+  // Calls f(row, column, sum) for this thread's sums.
+  template <class F>
+  DEVICE void each(F f) {
+    each_pair([&](int r, int n, double* pair) {
+      f(row(r), column(n), pair[0]), f(row(r), column(n) + 1, pair[1]);
+    });
+  }
+
  private:
+  struct Widen {
+    template <class E>
+    DEVICE double operator()(E value, int) const {
+      return convert<double>(value);
+    }
+  };
+
   static DEVICE int first_row() { return threadIdx.x / kWarp % (Rows / WarpRows) * WarpRows; }
   static DEVICE int first_column() { return threadIdx.x / kWarp / (Rows / WarpRows) * WarpColumns; }
+  static DEVICE Stage& stage(int slot) { return dynamic_shared<Stage>()[slot]; }
+  static DEVICE int before(int slot) { return (slot ? slot : Stages) - 1; }
+  static DEVICE int after(int slot) { return slot + 1 < Stages ? slot + 1 : 0; }
 
-  template <class Entry>
-  DEVICE void add(const Stage& stage, int k, Entry entry) {
-    double right[2][kAcross];
-#pragma unroll
-    for (int n = 0; n < 2 * kAcross; ++n) {
-      right[n % 2][n / 2] = stage.right.read(first_column() + n / 2 * 8, k + n % 2 * 4);
-    }
-#pragma unroll
-    for (int m = 0; m < kDown; ++m) {
-      double left[4];
-#pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        left[n] = entry(stage.left.read(first_row() + 16 * m + n % 2 * 8, k + n / 2 * 4));
-      }
-#pragma unroll
-      for (int n = 0; n < kAcross; ++n) mma_f64(sums[m][n], left, right[0][n], right[1][n]);
-    }
+  // It has no branch, so that its instructions fill the gaps between products.
+  DEVICE void fetch(int slot, i64 start) const {
+    stage(slot).left.template fetch<kThreads>(a, start, depth);
+    stage(slot).right.template fetch<kThreads>(b, start, depth);
+    copy_commit();
+  }
+
+  DEVICE void fetch_first() const {
+#pragma unroll 1
+    for (int slot = 0; slot < Stages - 1; ++slot) fetch(slot, slot * Depth);
+  }
+
+  static DEVICE void await() {
+    copy_wait<Stages - 2>();
+    __syncthreads();  // The next stage is whole, and everyone has read the last.
   }
 };

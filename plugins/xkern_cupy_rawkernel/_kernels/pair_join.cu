@@ -1,7 +1,8 @@
 // Writes K from what slices of the features gave: squared distances, or dot products.
 //
-// The parts are dense matrices at the start of the scratch. Lanes threads share a pair, add its
-// parts in float64, and take the features that follow the last slice. Memory bounds it.
+// The parts are dense matrices at the start of the scratch, by batch and slice. Of a symmetric
+// matrix only the upper half is read. Lanes threads share a pair, add its parts in float64, and
+// take the features that follow the last slice. Memory bounds it.
 #include "pair_profiles.cuh"
 
 constexpr int kJoinThreads = 256;
@@ -14,12 +15,13 @@ __global__ void __launch_bounds__(kJoinThreads)
   const Task task(w, p, 1);
   const int own = threadIdx.x / Lanes, lane = threadIdx.x % Lanes;
   const i64 i = task.row, j = task.column + own, step = p.rows * p.columns;
-  const bool exists = own < task.columns;
+  const bool exists = own < task.columns && !(p.symmetric && j < i);
 
   double sum = 0;
   if (exists) {
-    const T* const parts = in_scratch<T>(w, 0) + i * p.columns + j;
-#pragma unroll 4
+    const T* const parts =
+        in_scratch<T>(w, 0) + task.local_batch * slices * step + i * p.columns + j;
+#pragma unroll 8
     for (int n = lane; n < slices; n += Lanes) sum += parts[n * step];
     const Array xs = task[kX], ys = task[kY];
     for (i64 k = slices * length + lane; k < p.features; k += Lanes) {
@@ -33,5 +35,8 @@ __global__ void __launch_bounds__(kJoinThreads)
     }
   }
   sum = warp_sum<Lanes>(sum);
-  if (exists && lane == 0) task[kResult].set(i, j, P(task, false).value(T(sum), 0));
+  if (!exists || lane) return;
+  const T value = P(task, false).value(T(sum), 0);
+  task[kResult].set(i, j, value);
+  if (p.symmetric && j > i) task[kResult].set(j, i, value);
 }

@@ -12,9 +12,9 @@ __global__ void __launch_bounds__(Tile::kThreads, Blocks)
   cost += share.group * is.cost.group + share.top * is.cost.row + share.first * is.cost.column;
   factors += (share.group * is.columns + share.left) * is.depth + share.first;
   Entries<W> entry(*eps);
-  Tile tile;
-  tile.multiply({cost, rows, is.cost.row, is.cost.column}, {factors, columns, is.depth, 1},
-                share.stop - share.first, [&](typename Tile::Left c) { return entry(c); });
+  Tile tile({cost, rows, is.cost.row, is.cost.column}, {factors, columns, is.depth, 1},
+            share.stop - share.first);
+  tile.multiply([&](typename Tile::Left c) { return entry(c); });
 
   const bool sound = __all_sync(kAllLanes, entry.sound);
   sums += ((share.slice * is.groups + share.group) * is.columns + share.left) * is.rows + share.top;

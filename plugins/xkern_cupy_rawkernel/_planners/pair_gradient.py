@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
 from xkern_cupy_rawkernel import _pair_plan
-from xkern_cupy_rawkernel._pair_methods import BETA, GAMMA, SIGMA, C, D, G, V, W, X, Y
+from xkern_cupy_rawkernel._pair_specs import BETA, GAMMA, SIGMA, C, D, G, V, W, X, Y
 from xkern_cupy_rawkernel._rounding import round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Kernel, gpu_for
 

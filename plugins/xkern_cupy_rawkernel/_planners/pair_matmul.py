@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xkern.plugin import Decline, Plan, Spec
-from xkern_cupy_rawkernel import _pair_panels, _pair_plan
-from xkern_cupy_rawkernel._pair_methods import Method, V, double_passes, on_a_panel, type_of
+from xkern_cupy_rawkernel import _pair_panels, _pair_plan, _panel_methods
+from xkern_cupy_rawkernel._pair_methods import Method, double_passes
 from xkern_cupy_rawkernel._pair_problem import Window
+from xkern_cupy_rawkernel._pair_specs import V, type_of
 from xkern_cupy_rawkernel._runtime import Gpu, Kernel, gpu_for
 
 _GAUSSIAN = "Profile<float, kGaussian>"
@@ -52,13 +53,15 @@ def plan(spec: Spec) -> Plan | Decline:
 
 def _by_panels(spec: Spec) -> Plan | Decline:
     gpu = gpu_for(spec.device)
-    if panel := _pair_panels.for_slices(spec, gpu):
-        return _multiplying(spec, gpu, panel, _pair_panels.plain_methods(spec)[0])
+    if panel := _pair_panels.for_a_shortcut(spec, gpu):
+        short = _multiplying(spec, gpu, panel, _panel_methods.by_rows(spec))
+        if isinstance(short, Plan):
+            return short
     if (passes := double_passes(spec, gpu)) < 2:
         return Decline("one evaluation serves all the vectors")
     if isinstance(found := _pair_panels.cut(spec, gpu, passes - 1), Decline):
         return found
-    return _multiplying(spec, gpu, found, on_a_panel(spec, type_of(spec, V)))
+    return _multiplying(spec, gpu, found, _panel_methods.on_double_cores(spec, type_of(spec, V)))
 
 
 def _multiplying(spec: Spec, gpu: Gpu, panel: Window, method: Method) -> Plan | Decline:

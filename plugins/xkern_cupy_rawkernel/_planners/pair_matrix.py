@@ -1,15 +1,26 @@
-"""`pair_matrix`: the plan of all pair primitives, on slices of the features if points are few."""
+"""`pair_matrix`: the fastest of several ways."""
 
-from xkern_cupy_rawkernel._pair_slices import plan
+from xkern_cupy_rawkernel._pair_matrix import plan
 from xkern_cupy_rawkernel._runtime import Kernel
 
 __all__ = ["KERNELS", "plan"]
 
 _POLYNOMIAL = "Profile<double, kPolynomial, false, 3>"
 _TILE = "Reading<float, true, true>, Reading<double, false, false>, 64, 64, 32, 32, 32, 3"
+_GAUSSIAN = "Profile<double, kGaussian>"
+_THIN = "Reading<Half, true, false>, Reading<u8, false, true>, 16, 16, 16, 16, 16, 3"
 
 KERNELS = [
-    Kernel("pair_dots.cu", f"pair_dots<{_POLYNOMIAL}, DoubleTile<{_TILE}>, Half, 2>", since=80),
+    Kernel(
+        "pair_dots.cu",
+        f"pair_dots<{_POLYNOMIAL}, DoubleTile<{_TILE}>, Half, 2, false, false>",
+        since=80,
+    ),
+    Kernel(
+        "pair_dots.cu",
+        f"pair_dots<{_GAUSSIAN}, DoubleTile<{_THIN}>, double, 3, true, true>",
+        since=80,
+    ),
     Kernel("pair_join.cu", "pair_join<Profile<float, kLaplacian>, 8>"),
     Kernel("pair_columns.cu", f"pair_columns<{_POLYNOMIAL}, 2, double>"),
     Kernel(

@@ -8,16 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xkern.plugin import ITEMSIZE, Decline, Layout, Plan, Spec
-from xkern_cupy_rawkernel import _pair_panels
-from xkern_cupy_rawkernel._pair_methods import (
-    FEW_VECTORS,
-    G,
-    V,
-    double_passes,
-    on_a_panel,
-    type_of,
-)
+from xkern_cupy_rawkernel import _pair_panels, _panel_methods
+from xkern_cupy_rawkernel._pair_methods import FEW_VECTORS, double_passes
 from xkern_cupy_rawkernel._pair_panels import Product
+from xkern_cupy_rawkernel._pair_specs import G, V, type_of
 from xkern_cupy_rawkernel._rounding import round_up
 from xkern_cupy_rawkernel._runtime import Kernel, gpu_for
 
@@ -37,10 +31,10 @@ def plan(spec: Spec) -> Plan | Decline:
     if isinstance(panel, Decline):
         return panel
     if few:
-        first, second = _pair_panels.plain_methods(spec)
+        first, second = _panel_methods.by_rows(spec), _panel_methods.by_columns(spec)
     else:
-        first = on_a_panel(spec, type_of(spec, V))
-        second = on_a_panel(spec, "double", transposed=True)
+        first = _panel_methods.on_double_cores(spec, type_of(spec, V))
+        second = _panel_methods.on_double_cores(spec, "double", transposed=True)
 
     sums, addend = Layout((g, n, t), (n * t, t, 1), spec.working, 16), spec.operands[G]
     start = _pair_panels.panel_bytes(spec, panel)

@@ -1,0 +1,136 @@
+"""Plans `pair_dots.cu`: K from products on the float64 tensor cores, with nothing packed.
+
+It offers each tiling with several counts of slices of the features, and estimates their times.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xkern.plugin import ITEMSIZE, Plan, Spec
+from xkern_cupy_rawkernel import _pair_join, _pair_plan
+from xkern_cupy_rawkernel._double_tiles import Reading, Tiling
+from xkern_cupy_rawkernel._pair_join import Cut
+from xkern_cupy_rawkernel._pair_methods import Method, Sweep, has_double_cores
+from xkern_cupy_rawkernel._pair_problem import MOST, Window, lay_out
+from xkern_cupy_rawkernel._pair_specs import SIGMA, profile_of
+from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, count_tiles, moving
+from xkern_cupy_rawkernel._rounding import ceil_div, round_up
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
+
+_BAND = 16
+# Slices of a multiple of so many features stay aligned, and have whole chunks.
+_UNIT = 32
+# The rule of `pair_distances.cuh` needs float64 slices of at most so many times the root of the
+# number of features. With up to so many features it often takes its second pass.
+_LONGEST = 64
+_REPAIRED = {"float32": 32, "float64": 128}
+
+_SMALL = [
+    Tiling(32, 32, 16, 16, 128, 3, 4),
+    Tiling(32, 32, 32, 32, 128, 2, 8),
+    Tiling(16, 128, 16, 32, 128, 3, 3),
+    Tiling(128, 16, 32, 16, 128, 3, 3),
+    Tiling(16, 16, 16, 16, 128, 3, 12),
+]
+_DOTS = [Tiling(64, 128, 64, 32, 128, 3, 2), Tiling(64, 64, 32, 32, 128, 3, 3), *_SMALL]
+_DISTANCES = [Tiling(64, 64, 32, 32, 128, 3, 2), *_SMALL]
+
+
+class _Kind(NamedTuple):
+    """Nanoseconds for a feature of a pair, and of a point in a warp or in a block."""
+
+    tilings: list[Tiling]
+    pair: float
+    in_warp: float
+    in_block: float
+    ending: float
+    """What starting and storing a tile takes, in features."""
+
+
+_KINDS = {
+    ("dot", "float32"): _Kind(_DOTS, 0.0036, 0.0, 0.046, 13),
+    ("dot", "float64"): _Kind(_DOTS, 0.0029, 0.013, 0.054, 5),
+    ("distance", "float32"): _Kind(_DISTANCES, 0.0034, 0.024, 0.037, 71),
+    ("distance", "float64"): _Kind(_DISTANCES, 0.0039, 0.038, 0.042, 53),
+}
+# A warp that has a quarter of a multiprocessor to itself is so much slower than that could be, and
+# waits so long for each byte of a point.
+_ALONE, _WAIT = 1.6, 1.5
+
+
+def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    distance = spec.params["form"] != "dot"
+    if not has_double_cores(gpu) or max(n, m) > MOST:
+        return
+    fewest = ceil_div(d, int(_LONGEST * d**0.5)) if distance and spec.working == "float64" else 1
+    most = max(_pair_join.most_slices(spec, g, 1), 1)
+    for tiling in _kind(spec).tilings:
+        tiles, slots = count_tiles(spec, *tiling[:2]), tiling.blocks * gpu.multiprocessors
+        filling = (quarters * slots // (4 * tiles) for quarters in (1, 2, 4, 8))
+        for count in {min(max(x, fewest), most) for x in (1, 2, 3, 4, *filling)}:
+            length = round_up(ceil_div(d, count), _UNIT)
+            cut = Cut(ceil_div(d, length), length)
+            if count >= fewest and tiles * count * _BAND <= MOST:
+                yield Way(
+                    _time(spec, gpu, tiling, cut), functools.partial(plan, spec, gpu, tiling, cut)
+                )
+
+
+def _kind(spec: Spec) -> _Kind:
+    return _KINDS[spec.params["form"], spec.working]
+
+
+def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    kind, warps, size = _kind(spec), tiling.threads // 32, ITEMSIZE[spec.working]
+    warp = kind.pair * tiling.warp_rows * tiling.warp_columns
+    warp += kind.in_warp * (tiling.warp_rows + tiling.warp_columns)
+    block = warps * warp + kind.in_block * (tiling.rows + tiling.columns)
+
+    def together(blocks: int) -> float:
+        return max(block * round_up(blocks * warps, 4) / warps, 4 * _ALONE * warp + _WAIT * size)
+
+    blocks = ceil_div(count_tiles(spec, *tiling[:2]) * cut.slices, gpu.multiprocessors)
+    waves, rest = divmod(blocks, tiling.blocks)
+    feature = waves * together(tiling.blocks) + (rest and together(rest))
+    memory = moving(g * ((n + m) * d + n * m) * size, gpu)
+    repaired = spec.params["form"] == "distance" and d <= _REPAIRED[spec.working]
+    # The two overlap, but not fully where they are alike.
+    time = (
+        ((cut.length * (4 if repaired else 1) + kind.ending) * feature) ** 4 + memory**4
+    ) ** 0.25
+    return LAUNCH + time + (cut.slices > 1) * _pair_join.time(spec, gpu, cut, g)
+
+
+def _sweep(spec: Spec, tiling: Tiling, sliced: bool) -> Sweep:
+    x, y = (Reading.of(z) for z in spec.operands[:SIGMA] if z)
+    # A chunk has no more features than it would have in the working type.
+    chunk = tiling.chunk_bytes * ITEMSIZE[x.dtype] // max(ITEMSIZE[x.dtype], ITEMSIZE[spec.working])
+    tile, shared = tiling._replace(chunk_bytes=chunk).tile(x, y)
+    out = CTYPE[spec.working if sliced else spec.results[0].dtype]
+    sigma = spec.operands[SIGMA]
+    flags = f"{sliced}, {bool(sigma and sigma.strides[-1])}".lower()
+    entry = f"pair_dots<{profile_of(spec)}, {tile}, {out}, {tiling.blocks}, {flags}>"
+    shared = max(shared, 8 * tiling.rows * (tiling.columns + 1))
+    return Sweep(Kernel("pair_dots.cu", entry, since=80), tiling.threads, shared, *tiling[:2])
+
+
+def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
+    sliced, window = cut.slices > 1, Window(*(spec.sizes[axis] for axis in "gij"))
+    sweep = _sweep(spec, tiling, sliced)
+    method = Method("one product on float64 tensor cores", (sweep,), sweep.columns, 1, band=_BAND)
+    problem = lay_out(spec, method, window, None).problem
+    problem = problem._replace(passes=cut.slices, pass_width=cut.length)
+    launches = _pair_plan.launches(spec, gpu, method, problem)
+    if not sliced:
+        return Plan(_pair_plan.running(spec, problem, launches), 0, method.name)
+    launches[-1].append(_pair_join.bind(spec, gpu, cut, window.batches))
+    return Plan(
+        _pair_plan.running(spec, problem, launches),
+        window.batches * cut.slices * _pair_join.part_bytes(spec),
+        f"{method.name}, in {cut.slices} slices of the features",
+    )

@@ -1,0 +1,54 @@
+"""The host's side of `pair_join.cu`, which writes K from what slices of the features gave.
+
+The error of each part is small beside that part, so their sum keeps the bound.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from xkern.plugin import ITEMSIZE, Spec
+from xkern_cupy_rawkernel._pair_methods import Method, Sweep
+from xkern_cupy_rawkernel._pair_plan import bind_to
+from xkern_cupy_rawkernel._pair_problem import Window, lay_out
+from xkern_cupy_rawkernel._pair_specs import profile_of
+from xkern_cupy_rawkernel._pair_times import LAUNCH, moving
+from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch
+
+_THREADS = 256
+_SHORTEST = 128
+_MOST_BYTES = 256 << 20
+
+
+class Cut(NamedTuple):
+    """The join itself takes any features that follow the last slice."""
+
+    slices: int
+    length: int
+
+
+def part_bytes(spec: Spec) -> int:
+    """Those of one slice of one problem."""
+    return spec.sizes["i"] * spec.sizes["j"] * ITEMSIZE[spec.working]
+
+
+def most_slices(spec: Spec, batches: int, share: float) -> int:
+    """As many as fit in that share of the budget."""
+    budget = _MOST_BYTES if spec.max_memory is None else min(share * spec.max_memory, _MOST_BYTES)
+    return min(int(budget) // (batches * part_bytes(spec)), spec.sizes["k"] // _SHORTEST)
+
+
+def time(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> float:
+    """With that of storing the parts."""
+    return LAUNCH + moving(batches * (cut.slices + 2) * part_bytes(spec) * 1.5, gpu)
+
+
+def bind(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> Launch:
+    window = Window(batches, spec.sizes["i"], spec.sizes["j"])
+    pairs = batches * window.rows * window.columns
+    most = min(4096 * gpu.multiprocessors // pairs, cut.slices // 2)
+    lanes = next((x for x in (32, 8) if x <= most), 1)
+    kernel = Kernel("pair_join.cu", f"pair_join<{profile_of(spec)}, {lanes}>")
+    sweep = Sweep(kernel, _THREADS, 0, 1, _THREADS // lanes)
+    problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), window, None).problem
+    return bind_to(gpu, problem, kernel, problem.blocks(sweep), _THREADS, *cut)

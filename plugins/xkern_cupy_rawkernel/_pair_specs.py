@@ -1,0 +1,63 @@
+"""What the spec of a pair primitive asks for, and its names in CUDA."""
+
+from __future__ import annotations
+
+from xkern.plugin import Spec
+from xkern_cupy_rawkernel._runtime import CTYPE
+
+X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W = range(10)
+
+_KINDS = {
+    "gaussian": "kGaussian",
+    "laplacian": "kLaplacian",
+    "matern32": "kMatern32",
+    "matern52": "kMatern52",
+    "gaussian_cost": "kGaussianCost",
+    "laplacian_cost": "kLaplacianCost",
+    "squares": "kSquares",
+    "polynomial": "kPolynomial",
+    "tanh": "kTanh",
+}
+
+
+def is_log(spec: Spec) -> bool:
+    return bool(spec.params.get("log"))
+
+
+def power_of(spec: Spec) -> int:
+    return int(spec.params.get("power", 0))
+
+
+def has_offsets(spec: Spec) -> bool:
+    return is_log(spec) or spec.operands[C] is not None or spec.operands[D] is not None
+
+
+def is_exact(spec: Spec) -> bool:
+    """Whether an expansion must repair the pairs for which it cancels."""
+    return not (spec.params["profile"] == "gaussian" and has_offsets(spec))
+
+
+def is_dense(spec: Spec) -> bool:
+    return spec.primitive == "pair_moment" and spec.operands[W] is not None
+
+
+def has_product(spec: Spec) -> bool:
+    """Whether a moment gives K V in place of R, as `pair_gradient` asks."""
+    return "with_product" in spec.params
+
+
+def vector_count(spec: Spec) -> int:
+    return 1 if is_dense(spec) else spec.sizes.get("t", 1)
+
+
+def profile_of(spec: Spec) -> str:
+    name = spec.params["profile"]
+    degree = spec.params["degree"] if name == "polynomial" else 0
+    offsets = str(has_offsets(spec)).lower()
+    return f"Profile<{CTYPE[spec.working]}, {_KINDS[name]}, {offsets}, {degree}>"
+
+
+def type_of(spec: Spec, operand: int) -> str:
+    layout = spec.operands[operand]
+    assert layout is not None
+    return CTYPE[layout.dtype]

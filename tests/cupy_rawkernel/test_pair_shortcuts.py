@@ -1,0 +1,285 @@
+"""The shortcuts to a kernel matrix: one product on float64 tensor cores, and feature slices."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+pytest.importorskip("hypothesis")
+
+import xkern
+from support import cupy_pairs
+from support.cuda_emulator import HOPPER, TURING, emulating, needs_emulator
+from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, cases, verify
+from xkern._primitives.pairs import Profile
+from xkern.kernels import Gaussian, Laplacian, Linear
+from xkern.testing import Target
+from xkern.testing._drawing import laid_out
+from xkern.testing._pair_problems import Problem, make_problem
+from xkern_cupy_rawkernel import _pair_dots, _pair_matrix, _pair_methods, _pair_plan, _pair_slices
+from xkern_cupy_rawkernel._pair_join import Cut
+from xkern_cupy_rawkernel._pair_times import Way
+
+target = cupy_pairs.target
+
+MATERN = Profile("matern52")
+CLOUDS = ("normal", "far", "clusters", "duplicates", "tiny sigma", "outlier", "nan")
+IN_SLICES = [
+    ("matrix", GAUSSIAN, (2, 37, 41, 103, 1), ("normal", "far", "tiny sigma", "outlier", "nan")),
+    ("symmetric", LAPLACIAN, (1, 141, 141, 103, 1), ("duplicates", "clusters")),
+    ("matrix", Profile("polynomial", 3), (2, 5, 7, 99, 1), ("normal", "nan")),
+    ("matmul", Profile("matern52"), (2, 9, 300, 115, 7), ("normal", "nan")),
+]
+FEW_POINTS = [
+    ("matrix", GAUSSIAN, (1, 301, 299, 20_003, 1), ("normal", "far", "clusters", "outlier")),
+    ("symmetric", LAPLACIAN, (2, 100, 100, 30_001, 1), ("duplicates", "tiny sigma", "nan")),
+    ("matrix", LINEAR, (1, 130, 67, 9000, 1), ("unscaled", "nan")),
+    ("matmul", GAUSSIAN, (1, 10, 9, 100_000, 1), ("normal", "duplicates")),
+    ("matmul", Profile("tanh"), (1, 40, 700, 5000, 11), ("normal",)),
+]
+
+
+def force(monkeypatch, plan):
+    """Makes `plan(spec, gpu)` the way to every matrix, and gives the plans that it makes."""
+    made = []
+
+    def shortcut(spec, gpu, limit):
+        def record():
+            made.append(plan(spec, gpu))
+            return made[-1]
+
+        return Way(0, record)
+
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_matrix, "shortcut", shortcut)
+    return made
+
+
+def force_product(monkeypatch, tiling=0, length=None):
+    def plan(spec, gpu):
+        each = length or spec.sizes["k"]
+        cut = Cut(-(-spec.sizes["k"] // each), each)
+        return _pair_dots.plan(spec, gpu, _pair_dots._kind(spec).tilings[tiling], cut)
+
+    return force(monkeypatch, plan)
+
+
+@pytest.fixture(params=["product", "batch"])
+def in_slices(request, monkeypatch):
+    """Slices of 32 features, in either way. The test must come to them."""
+    if request.param == "product":
+        made = force_product(monkeypatch, -1, 32)
+    else:
+        for module in (_pair_methods, _pair_plan):
+            monkeypatch.setattr(module, "repays_preparing", lambda *_: True)
+        made = force(monkeypatch, lambda spec, gpu: _pair_slices.plan(spec, gpu, Cut(3, 32)))
+    yield made
+    assert made
+
+
+@pytest.fixture
+def sliced(monkeypatch):
+    """The plans that slice the features by choice."""
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    found, plan = [], _pair_matrix.plan
+
+    def recording(spec):
+        made = plan(spec)
+        if "slices" in getattr(made, "description", ""):
+            found.append(made)
+        return made
+
+    monkeypatch.setattr(_pair_matrix, "plan", recording)
+    monkeypatch.setattr("xkern_cupy_rawkernel._planners.pair_matrix.plan", recording)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("form", "sizes", "dtype", "layouts"),
+    [
+        ("matrix", (2, 141, 71, 70, 1), "float64", ("contiguous", "contiguous")),
+        ("symmetric", (1, 262, 262, 70, 1), "float64", ("contiguous", "contiguous")),
+        ("matrix", (1, 132, 76, 101, 1), "float32", ("transposed", "reversed")),
+        ("matrix", (1, 33, 131, 9, 1), "float64", ("sliced", "transposed")),
+    ],
+)
+def test_a_matrix_of_dot_products_is_one_product(target, monkeypatch, form, sizes, dtype, layouts):
+    made = force_product(monkeypatch, int(dtype == "float32"))
+    for cloud in ("unscaled", "nan"):
+        problem = make_problem(np.random.default_rng(0), form, LINEAR, sizes, cloud, dtype)
+        problem.operands[:2] = map(laid_out, problem.operands, layouts)
+        problem.verify(target)
+    assert made
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC"])
+@pytest.mark.parametrize("dtypes", ["dd", "df", "fd"])
+@pytest.mark.parametrize("sizes", [(2500, 2404, 68), (2501, 2403, 67)], ids=["even", "odd"])
+def test_large_matrices_of_whole_numbers_are_exact(sizes, dtypes, orders):
+    cupy, rng, (n, m, d) = pytest.importorskip("cupy"), np.random.default_rng(0), sizes
+    x, y = (rng.integers(-99, 99, (count, d)).astype(float) for count in (n, m))
+    arrays = [cupy.array(z, t, order=o) for z, t, o in zip((x, y), dtypes, orders, strict=True)]
+    np.testing.assert_array_equal(xkern.kernel_matrix(Linear(2, 3), *arrays).get(), 2 * x @ y.T + 3)
+    np.testing.assert_array_equal(xkern.kernel_matrix(Linear(), arrays[0]).get(), x @ x.T)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_one_product_fills_just_its_result(target, monkeypatch, symmetric):
+    force_product(monkeypatch, 1)
+    x = np.random.default_rng(0).integers(-9, 9, (200, 70)).astype(float)
+    points, whole = target.array(x), target.array(np.zeros((201, 403)))
+    other = None if symmetric else points.copy()
+    xkern.kernel_matrix(Linear(), points, other, out=whole[:-1, 1:-2:2].T, backend=target.backend)
+    wanted = np.zeros((201, 403))
+    wanted[:-1, 1:-2:2] = x @ x.T
+    np.testing.assert_array_equal(target.numpy(whole), wanted)
+
+
+@pytest.mark.parametrize(
+    ("form", "profile", "sizes", "dtype", "tiling", "layouts", "per_feature"),
+    [
+        ("matrix", GAUSSIAN, (2, 70, 37, 150, 1), "float64", 0, ("contiguous",) * 2, False),
+        ("symmetric", LAPLACIAN, (1, 133, 133, 41, 1), "float32", 3, ("transposed",) * 2, False),
+        ("matrix", MATERN, (1, 35, 18, 99, 1), "float64", 1, ("reversed", "sliced"), True),
+        ("matrix", GAUSSIAN, (1, 130, 9, 72, 1), "float16", 4, ("contiguous", "sliced"), True),
+    ],
+)
+def test_distances_from_one_product(
+    target, monkeypatch, form, profile, sizes, dtype, tiling, layouts, per_feature
+):
+    made, rng = force_product(monkeypatch, tiling), np.random.default_rng(0)
+    for cloud in CLOUDS:
+        problem = make_problem(rng, form, profile, sizes, cloud, dtype, per_feature=per_feature)
+        problem.operands[:2] = map(laid_out, problem.operands, layouts)
+        problem.verify(target)
+    assert made
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("profile", "tiling"),
+    [(LINEAR, n) for n in range(len(_pair_dots._DOTS))]
+    + [(LAPLACIAN, n) for n in range(len(_pair_dots._DISTANCES))],
+)
+def test_every_tiling_meets_the_bound(monkeypatch, profile, tiling, dtype):
+    force_product(monkeypatch, tiling, 64 if tiling % 2 else None)
+    for form, m in ("matrix", 134), ("symmetric", 141):
+        clouds = ("unscaled", "nan") if profile is LINEAR else CLOUDS
+        verify(
+            Target("cupy-rawkernel", "cupy", "cuda"),
+            form,
+            profile,
+            (2, 141, m, 132, 1),
+            clouds,
+            dtype,
+        )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_distances_out_of_range_are_redone(target, monkeypatch, dtype):
+    """The first row and the last column give the centre."""
+    force_product(monkeypatch, -1, 32)
+    rng, huge = np.random.default_rng(0), float(np.finfo(dtype).max)
+    for scale in (huge**-0.9, huge**-0.55, 1, huge**0.55, huge / 64):
+        problem = make_problem(rng, "matrix", GAUSSIAN, (3, 20, 19, 70, 1), dtype=dtype)
+        x, y, _ = problem.operands[:3] = [z * z.dtype.type(scale) for z in problem.operands[:3]]
+        x[0, 1, 5] = y[0, 2, 5] = x[1, 0, 40] = y[1, -1, 40] = huge
+        x[0, 3, 0], y[0, 4, 1], x[2, 0, 0] = np.inf, -huge, -np.inf
+        problem.verify(target)
+
+
+def test_whole_numbers_of_a_byte_are_read_where_they_lie(target, monkeypatch):
+    made = force_product(monkeypatch, -1, 32)
+    x, y = np.random.default_rng(0).integers(0, 256, (2, 18, 80), np.uint8)
+    got = target.call(xkern.kernel_matrix, Linear(), x, np.asfortranarray(y))
+    np.testing.assert_array_equal(got, np.float64(x) @ y.T)
+    assert made
+
+
+@cases(IN_SLICES)
+def test_slices_of_the_features_meet_the_bound(target, in_slices, case):
+    verify(target, *case)
+
+
+def test_slices_of_strided_points_with_a_sigma_per_feature(target, in_slices):
+    rng, sizes = np.random.default_rng(0), (3, 35, 33, 101, 1)
+    problem = make_problem(rng, "matrix", GAUSSIAN, sizes, "unscaled", "float64", per_feature=True)
+    problem.operands[:3] = map(laid_out, problem.operands, ("transposed", "reversed", "sliced"))
+    problem.verify(target)
+
+
+@pytest.mark.parametrize("form", ["matrix", "matmul"])
+def test_a_budget_allows_fewer_slices_or_none(target, sliced, form):
+    problem = make_problem(np.random.default_rng(0), form, GAUSSIAN, (1, 20, 30, 9000, 1))
+    for budget in (20_000, 4000):
+        dataclasses.replace(problem, max_memory=budget).verify(target)
+    (plan,) = sliced
+    assert 0 < plan.scratch_bytes <= 20_000
+
+
+@pytest.mark.cuda_toolchain
+@needs_emulator
+@pytest.mark.parametrize(
+    ("gpu", "kernel", "sizes", "words"),
+    [
+        (HOPPER, Linear(), (10, 8000, 4096), "one product"),
+        (HOPPER, Laplacian(1), (100, 100, 20_000), "one product"),
+        (HOPPER, Linear(), (8192, 8192, 256), "split float16"),
+        (TURING, Laplacian(1), (100, 100, 20_000), "tiles of differences, in"),
+    ],
+)
+def test_the_way_suits_the_shape_and_the_card(monkeypatch, gpu, kernel, sizes, words):
+    monkeypatch.setattr(type(gpu), "bind", lambda *_, **__: None)
+    x, y = (np.empty((count, sizes[2]), np.float32) for count in sizes[:2])
+    with emulating(dataclasses.replace(gpu, multiprocessors=132)) as name:
+        assert words in str(xkern.explain(xkern.kernel_matrix, kernel, x, y, backend=name))
+
+
+def test_a_repeated_call_in_slices_takes_new_numbers(target, in_slices):
+    x, y = np.random.default_rng(0).integers(-3, 4, (2, 5, 99)).astype(np.float32)
+    squares = ((x[:, None] - y) ** 2).sum(2)
+    for number in (16, 24, 32):
+        got = target.call(xkern.kernel_matrix, Gaussian(number), x, y)
+        np.testing.assert_allclose(got, np.exp(-squares / 2 / number**2), rtol=1e-5)
+        got = target.call(xkern.kernel_matrix, Linear(number, 1 - number), x, y)
+        np.testing.assert_array_equal(got, number * x @ y.T + (1 - number))
+    assert len(in_slices) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@cases(FEW_POINTS)
+def test_few_points_with_many_features_are_sliced(sliced, case, dtype):
+    form, profile, sizes, clouds = case
+    for cloud in clouds:
+        problem = make_problem(np.random.default_rng(1), form, profile, sizes, cloud, dtype)
+        problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), [0, -1])
+    assert sliced
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("d", "length"), [(64, 64), (128, 128), (129, 129), (4096, 4096), (20_000, 160), (20_000, 8192)]
+)
+def test_sums_whose_roundings_all_go_one_way(monkeypatch, d, length, dtype):
+    """Points on a line through the centre, whose products within a side are all positive."""
+    force_product(monkeypatch, 0, length)
+    x = np.ones((128, d)) * np.geomspace(0.3, 30, 128)[:, None] / d**0.5
+    x = np.stack([x, -x], axis=1).reshape(1, 256, -1).astype(dtype)
+    operands = [x, x.copy(), np.ones((1, 1), dtype), *[None] * 7]
+    for profile in (GAUSSIAN, LAPLACIAN, MATERN):
+        problem = Problem("matrix", profile, operands, dtype, dtype)
+        problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), slice(None, None, 63))
+
+
+@pytest.mark.gpu
+def test_sums_of_a_sliced_batch_whose_roundings_all_go_one_way(monkeypatch):
+    force(monkeypatch, lambda spec, gpu: _pair_slices.plan(spec, gpu, Cut(125, 160)))
+    x = np.ones((64, 20_000)) * np.geomspace(0.3, 3, 64)[:, None] / 20_000**0.5
+    x = np.stack([x, -x], axis=1).reshape(1, 128, -1).astype(np.float32)
+    operands = [x, x.copy(), np.ones((1, 1), np.float32), *[None] * 7]
+    problem = Problem("matrix", GAUSSIAN, operands, "float32", "float32")
+    problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), slice(None, None, 31))
