@@ -15,10 +15,14 @@ _PRECISION = {"float32": 2.0**-23, "float64": 2.0**-52}
 _LONGEST = 400
 """The iterations after which it gives up."""
 _LONGEST_RUN = 12
+_SLOWEST_LEAP = 0.6
+"""The rate beyond which a leap would stir up more error than it removes."""
 
-Run: TypeAlias = Callable[[Sequence[float], int], tuple[float, float]]
-"""Iterates once for each omega. It gives the largest error before the iteration with the given
-index, and after the last."""
+Steps: TypeAlias = Sequence[tuple[float, float]]
+"""For each iteration, the omega of the rows and that of the columns."""
+
+Run: TypeAlias = Callable[[Steps, int], tuple[float, float]]
+"""It gives the largest error before the iteration with the given index, and after the last."""
 
 
 def is_allowed(spec: Spec) -> bool:
@@ -36,19 +40,26 @@ def mildest(spec: Spec) -> float:
 
 def first_run(cycles: float) -> int:
     """Its iterations, given the cycles of a half-step. A look takes as long as a short one."""
-    return 3 if cycles > 90_000 else 4 if cycles > 45_000 else 5
+    return 3 if cycles > 90_000 else 4
 
 
 def settle(spec: Spec, run: Run, length: int) -> int:
-    """Runs, from one of that length, until a plain iteration meets the tolerance.
+    """Runs, from one of that length, until one whose last step is plain meets the tolerance.
+
+    Plain iterations leave an error that shrinks at a single rate. A *leap*, which is a step of the
+    rows that is 1 / (1 − rate) times as long, removes most of that, and saves an iteration.
 
     It reports the count of iterations to the core, and returns it.
     """
     goal, most = 0.97 * min(spec.params["tol"], 1.0), min(spec.params["max_iter"], _LONGEST)
     count, closing, omega, rate = 0, True, 1.0, 1.0
+    # A first run that is long enough to leave one rate leaps blindly: by the slowest rate at which
+    # it could end near the goal.
+    leap = 1 / (1 - min(goal ** (1 / (length + 1.5)), _SLOWEST_LEAP)) if length > 3 else 1.0
     while count + length <= most:
         noted = length - 1 if omega == 1 else length // 2
-        earlier, error = run([omega] * (length - 1) + [1.0 if closing else omega], noted)
+        last = (leap, 1.0) if closing else (omega, omega)
+        earlier, error = run([(omega, omega)] * (length - 1) + [last], noted)
         if not error < math.inf:
             break
         count += length
@@ -57,17 +68,21 @@ def settle(spec: Spec, run: Run, length: int) -> int:
             spec.may_wait(count)
             return count
         # A plain iteration among relaxed ones says nothing of their rate.
-        missed = closing and omega > 1
+        missed, trusted = closing and omega > 1, True
         if not missed:
             rate = (error / earlier) ** (1 / (length - noted)) if error < earlier else 1.0
+            # A leap that went too far can look like one that fell short.
+            trusted, rate = leap == 1 or rate > leap - 1, 1 - (1 - rate) / leap
             if omega > 1:
                 omega = _adapted(omega, rate)
-            elif _iterations(error, goal, rate) > 3:
+            elif trusted and _iterations(error, goal, rate) > 3:
                 omega, rate = _adapted(omega, rate), rate**1.3
-        left = _iterations(error, goal, rate)
+        left, leap = _iterations(error, goal, rate), 1.0
         length = min(round(3 / (2 - omega)), _LONGEST_RUN)
         if closing := (left <= 2 if missed else left <= length):
             length = left
+            if omega == 1 and trusted and left > 1 and rate < _SLOWEST_LEAP:
+                length, leap = left - 1, 1 / (1 - rate)
     raise Abandoned
 
 

@@ -117,14 +117,14 @@ def solve_plan(sums: Sums) -> Plan | Decline:
             call.product(0)
         measured = False
 
-        def run(omegas: Sequence[float], noted: int) -> tuple[float, float]:
+        def run(steps: _attempt.Steps, noted: int) -> tuple[float, float]:
             nonlocal measured
             if shift and measured:
                 shift(stream, *pointers[:POINTERS], scratch)
                 call.product(0)
-            call.iterate(rows, columns, omegas, noted)
+            call.iterate(rows, columns, steps, noted)
             measured = True
-            return call.errors(omegas[-1] == 1)
+            return call.errors(steps[-1][1] == 1)
 
         sinkhorn.deliver(stream, *pointers, scratch, _attempt.settle(spec, run, first))
 
@@ -154,9 +154,9 @@ def barycenter_plan(sums: Sums) -> Plan | Decline:
         def columns(move: int, gain: int, note: int) -> None:
             project(stream, weights, scratch, gain)
 
-        def run(omegas: Sequence[float], noted: int) -> tuple[float, float]:
-            call.iterate(rows, columns, omegas, noted)
-            return call.errors(omegas[-1] == 1)
+        def run(steps: _attempt.Steps, noted: int) -> tuple[float, float]:
+            call.iterate(rows, columns, steps, noted)
+            return call.errors(steps[-1][1] == 1)
 
         deliver(stream, *addresses[inputs:], scratch, _attempt.settle(spec, run, first))
 
@@ -173,7 +173,7 @@ def steps_plan(sums: CloudSums) -> Plan | Decline:
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
         call, pointers = state.begin(addresses, scratch, stream), sinkhorn.pointers(addresses)
         rows, columns = sinkhorn.start(call, pointers)
-        call.iterate(rows, columns, [1.0] * steps)
+        call.iterate(rows, columns, [(1.0, 1.0)] * steps)
         if steps == 0:
             call.product(1)
             columns(STAY, 0, COLUMN_ERROR)

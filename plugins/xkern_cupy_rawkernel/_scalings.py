@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xkern.plugin import Abandoned, Decline
+from xkern_cupy_rawkernel._attempt import Steps
 from xkern_cupy_rawkernel._patches import THREADS
 from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Kernel, Launch
 from xkern_cupy_rawkernel._scaling_sums import Places, Product, Sums
 
-STAY, STEP, AVERAGE = range(3)  # `Move`.
+STAY, STEP, AVERAGE, PASS = range(4)  # `Move`.
 EARLIER_ERROR, ROW_ERROR, COLUMN_ERROR, NO_NOTE = 0, 1, 2, 255  # `Note`.
 _NOTES = 8
 _GAIN_UNIT = 2.0**-16
-_BLOCKS_TO_A_MULTIPROCESSOR = 8
+# So many of an update's blocks run at once.
+_BLOCKS_TO_A_MULTIPROCESSOR = 4
 
 Update = Callable[[int, int, int], object]
 """Enqueues an update of one side, given its `Move`, omega − 1 in units, and its `Note`."""
@@ -69,7 +71,7 @@ class Scalings:
         if side and "h" in self.spec.sizes:
             across, groups = self.sums.images, self.sums.groups
         lanes = min(power_of_two_above(across), 32)
-        enough = ceil_div(_BLOCKS_TO_A_MULTIPROCESSOR * self.gpu.multiprocessors, groups)
+        enough = max(_BLOCKS_TO_A_MULTIPROCESSOR * self.gpu.multiprocessors // groups, 1)
         chunks = min(ceil_div(size * lanes, THREADS), enough, THREADS)
         offsets = [self._take(self.groups * size * count) for count in (1, 1, 1, slices)]
         return _Points(size, chunks, slices, lanes, *offsets)
@@ -122,23 +124,27 @@ class Call(NamedTuple):
         factors, sums = self.scratch + sides[1 - side].factors, self.scratch + sides[side].sums
         self.state.products[side](self.at, factors, sums)
 
-    def iterate(
-        self, rows: Update, columns: Update, omegas: Sequence[float], noted: int = -1
-    ) -> None:
+    def iterate(self, rows: Update, columns: Update, steps: Steps, noted: int = -1) -> None:
         """Side 0's sums are current before and afterwards. The last potentials are measured."""
-        last = len(omegas) - 1
-        for index, omega in enumerate(omegas):
-            gain = round((omega - 1) / _GAIN_UNIT)
-            rows(STEP, gain, EARLIER_ERROR if index == noted else NO_NOTE)
+        gains = [[round((omega - 1) / _GAIN_UNIT) for omega in step] for step in steps]
+        last = len(gains) - 1
+        for index, (row_gain, column_gain) in enumerate(gains):
+            # A relaxed step reads the last potentials, and so does a note on the rows.
+            keeps_rows = index == last or row_gain or gains[index + 1][0] or 0 <= noted - index <= 1
+            keeps_columns = index == last or column_gain or gains[index + 1][1]
+            rows(
+                STEP if keeps_rows else PASS, row_gain, EARLIER_ERROR if index == noted else NO_NOTE
+            )
             self.product(1)
-            columns(STEP, gain, COLUMN_ERROR if index == last else NO_NOTE)
+            note = COLUMN_ERROR if index == last else NO_NOTE
+            columns(STEP if keeps_columns else PASS, column_gain, note)
             self.product(0)
         rows(STAY, 0, ROW_ERROR)
 
     def errors(self, plain: bool) -> tuple[float, float]:
         """The largest error that was noted, and the present one. It waits for the device.
 
-        After a relaxed iteration only the rows count, so that the two can be compared.
+        After a relaxed step of the columns only the rows count, so that the two can be compared.
         """
         state = self.state
         size = 8 + 3 * 8 * state.groups * state.chunks

@@ -84,18 +84,31 @@ struct Chunk {
     if (all.logarithms) {
       at<W>(is.factors, i) = weight == 0 ? -infinity<double>() : x + log(weight);
     } else {
-      const double factor = weight * exp(x);
-      at<double>(is.factors, i) = factor <= kWidestFactor ? factor : not_a_number<double>();
+      set_factor(i, weight * exp(x));
     }
+  }
+
+  DEVICE void set_factor(i64 i, double factor) const {
+    at<double>(is.factors, i) = factor <= kWidestFactor ? factor : not_a_number<double>();
   }
 
   // The part of a point's sum that one of `lanes` threads takes.
   DEVICE double partial_sum(i64 i, int lane, int lanes) const {
     if (all.logarithms) return at<W>(is.sums, i);
+    const int slices = is.slices;
+    const i64 pitch = all.groups * is.size;
+    const double* from = &at<double>(is.sums, i) + lane * pitch;
     double sum = 0;
-#pragma unroll 8
-    for (i64 slice = lane; slice < is.slices; slice += lanes) {
-      sum += at<double>(is.sums, slice * all.groups * is.size + i);
+#pragma unroll 1
+    for (int first = lane; first < slices; first += 8 * lanes) {
+      // These loads are under way together, which those of a loop's remainder would not be.
+      double parts[8];
+#pragma unroll
+      for (int n = 0; n < 8; ++n, from += lanes * pitch) {
+        parts[n] = first + n * lanes < slices ? *from : 0;
+      }
+#pragma unroll
+      for (double part : parts) sum += part;
     }
     return sum;
   }

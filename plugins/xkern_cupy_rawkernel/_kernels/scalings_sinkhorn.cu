@@ -42,8 +42,9 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// kAverage gives both sides the mean of the old potential and the new.
-enum Move : i64 { kStay, kStep, kAverage };
+// kAverage gives both sides the mean of the old potential and the new. kPass is a plain step whose
+// potentials nothing reads, so that a balanced side needs only a division.
+enum Move : i64 { kStay, kStep, kAverage, kPass };
 
 // Unless `error` is kNoNote, it measures the potentials that side 0 had, or that side 1 gets.
 constexpr i64 kNoNote = 255;
@@ -56,17 +57,26 @@ __global__ void __launch_bounds__(kThreads)
   const u32 chunks = all.side[s].chunks;
   const Chunk<W> chunk(all, scratch, s, blockIdx.x / chunks, blockIdx.x % chunks);
   const Chunk<W> mirror(all, scratch, 1 - s, chunk.group, chunk.index);
+  const bool divides = move == kPass && !rho_at && !omega && !all.logarithms;
   const double eps = *eps_at, rho = rho_at ? *rho_at : 0, damping = rho ? 1 / (1 + eps / rho) : 1;
   const double gain = omega ? omega[chunk.group * omega_stride] - 1 : units * kGainUnit;
+  const double mass = error == kNoNote ? 0 : (chunk.mass(0) + chunk.mass(1)) / 2;
   const int lanes = chunk.is.lanes, lane = threadIdx.x % lanes, count = kThreads / lanes;
   Misfit sums{};
   for (i64 first = chunk.index * count; first < chunk.is.size; first += chunks * count) {
     const i64 i = first + threadIdx.x / lanes;
     const bool real = i < chunk.is.size;
+    const bool leads = real && lane == 0;
+    const double weight = leads ? chunk.weight(i) : 0;
+    const double old = leads && !divides ? chunk.potential(i) : 0;
     const double sum = across_lanes(real ? chunk.partial_sum(i, lane, lanes) : 0, lanes);
-    if (!real || lane) continue;
-    const double weight = chunk.weight(i), old = chunk.potential(i),
-                 softmin = -chunk.logarithm(sum);
+    if (!leads) continue;
+    if (divides) {
+      const bool in_range = sum >= 1 / kWidestFactor && sum <= kWidestFactor;
+      chunk.set_factor(i, in_range ? weight / sum : not_a_number<double>());
+      continue;
+    }
+    const double softmin = -chunk.logarithm(sum);
     double x = old;
     if (move != kStay) {
       x = move == kAverage ? (old + damping * softmin) / 2 : damping * softmin;
@@ -80,7 +90,7 @@ __global__ void __launch_bounds__(kThreads)
     if (all.attempt && !is_finite(x + softmin)) sums.error = not_a_number<double>();
   }
   if (error == kNoNote) return;
-  chunk.note(error, sums.error / ((chunk.mass(0) + chunk.mass(1)) / 2));
+  chunk.note(error, sums.error / mass);
   if (error == kEarlierError) return;
   chunk.note(kRowUtility + s, sums.utility);
   if (s == 0) chunk.note(kPlanMass, sums.mass);
