@@ -53,6 +53,7 @@ class PointerRunner(Runner):
         self._library, self._stream = library, stream
         self._allocators = [self._allocator(array.view) for array in wiring.results]
         self._on_host = spec.device.kind == "cpu"
+        self._scratch = self._scratch_allocator()
         self._bar = spec.progress and not spec.targets
         # `launch(addresses, scratch, stream)` runs the whole call on memory that is allocated.
         self.launch = self._launch_loops if wiring.loops or self._bar else plan.run
@@ -77,7 +78,8 @@ class PointerRunner(Runner):
             self.launch(addresses, start, 0)
             return out
         if self.scratch_bytes:
-            scratch = library.empty((self.scratch_bytes,), "uint8", like)
+            make, at = self._scratch
+            scratch = make(like if at is None else operands[at])
             start = library.address(scratch)
         current = library.stream(like)
         if self._stream is None or self._stream.handle == current:
@@ -113,6 +115,16 @@ class PointerRunner(Runner):
                 if array and array.view.dtype == result.dtype:
                     return make, at
         return functools.partial(self._library.empty, result.shape, result.dtype), None
+
+    def _scratch_allocator(self) -> tuple[Callable[[Array], Array], int | None]:
+        """As `_allocator`, for scratch on a device. A fast one needs an operand's type."""
+        first = next(iter(self._wiring.operands), None)
+        if first and not self._on_host:
+            dtype = first.view.dtype
+            view = View.contiguous([-(-self.scratch_bytes // ITEMSIZE[dtype])], dtype)
+            if make := self._library.allocator(view, self._spec.device):
+                return make, 0
+        return functools.partial(self._library.empty, (self.scratch_bytes,), "uint8"), None
 
     def _launch_loops(self, addresses: Sequence[int], scratch: int, stream: int) -> None:
         wiring = self._wiring

@@ -5,10 +5,20 @@ import pytest
 
 import xkern
 from support.kernels import normal
+from support.targets import params, require
 from xkern._ops import kernel_products
 from xkern.kernels import Gaussian, Laplacian, Linear
+from xkern.testing import Target
 
 OPTIONS = {"backend": "reference"}
+TARGETS = params(
+    [
+        Target("numba-cpu", "numpy", "cpu"),
+        Target("reference", "torch", "cpu"),
+        Target("cupy-rawkernel", "torch", "cuda"),
+        Target("cupy-rawkernel", "cupy", "cuda"),
+    ]
+)
 
 
 def test_a_repeated_call_reads_its_own_kernel_and_points(monkeypatch):
@@ -40,3 +50,64 @@ def test_numbers_keep_the_working_precision():
     (x,) = normal((5, 3), dtype="float32")
     k, options = Linear(0.1, 0.7), {"compute_dtype": "float64", **OPTIONS}
     np.testing.assert_array_equal(*(xkern.kernel_matrix(k, x, **options) for _ in range(2)))
+
+
+def gaussian(x, y, sigma):
+    return np.exp(-0.5 * (((np.float64(x)[:, None] - y) / sigma) ** 2).sum(-1))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("kind", ["scalar", "host", "one", "each"])
+def test_a_repeated_call_takes_other_kinds_of_sigma(target, monkeypatch, kind):
+    require(target)
+    x, y, v = arrays = normal((5, 3), (4, 3), (4, 1), dtype="float32")
+    given, options = [target.array(z) for z in arrays], {"backend": target.backend}
+    for number in (1.0, 3.0):
+        sigma = number * np.array([1, 2, 4] if kind in ("host", "each") else 1.0)
+        k = Gaussian(sigma if kind in ("scalar", "host") else target.array(np.array(sigma, "f")))
+        matrix = xkern.kernel_matrix(k, *given[:2], **options)
+        product = xkern.kernel_matmul(k, *given, **options)
+        wanted = gaussian(x, y, sigma)
+        np.testing.assert_allclose(target.numpy(matrix), wanted, rtol=1e-5)
+        np.testing.assert_allclose(target.numpy(product), wanted @ v, atol=1e-5)
+        monkeypatch.setattr(kernel_products, "gather_points", None)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("bad", [0, -1, np.nan])
+def test_a_repeated_call_notices_a_sigma_that_has_changed(target, bad):
+    require(target)
+    x, host = target.array(normal((5, 3), dtype="float32")[0]), np.ones(3, np.float32)
+    for sigma in (target.array(host.copy()), host):
+        k = Gaussian(sigma)
+        xkern.kernel_matrix(k, x, backend=target.backend)
+        sigma[1] = bad
+        if target.device == "cuda" and sigma is not host:
+            assert np.isnan(target.numpy(xkern.kernel_matrix(k, x, backend=target.backend))).all()
+        else:
+            with pytest.raises(ValueError, match="sigma"):
+                xkern.kernel_matrix(k, x, backend=target.backend)
+
+
+@pytest.mark.parametrize("target", TARGETS[1:3])
+def test_a_repeated_call_gives_sigma_its_gradient(target, monkeypatch):
+    require(target)
+    x, y = normal((5, 3), (4, 3), dtype="float64")
+    for sigma in (np.array([1.0, 2, 3]), np.array([2.0, 1, 5])):
+        leaf = target.array(sigma).requires_grad_()
+        points = map(target.array, (x, y))
+        xkern.kernel_matrix(Gaussian(leaf), *points, backend=target.backend).sum().backward()
+        wanted = np.einsum("ij,ijk->k", gaussian(x, y, sigma), (x[:, None] - y) ** 2 / sigma**3)
+        np.testing.assert_allclose(target.numpy(leaf.grad), wanted)
+        monkeypatch.setattr(kernel_products, "gather_points", None)
+
+
+@pytest.mark.parametrize("target", TARGETS[2:])
+def test_a_repeated_call_in_half_precision_keeps_all_of_sigma(target, monkeypatch):
+    require(target)
+    x, y = normal((5, 3), (4, 3), dtype="float16")
+    for sigma in (1.0, 0.5002):
+        got = target.call(xkern.kernel_matrix, Gaussian(sigma), x, y)
+        assert got.dtype == np.float16
+        np.testing.assert_allclose(got, gaussian(x, y, sigma), rtol=5.5e-4, atol=4e-8)
+        monkeypatch.setattr(kernel_products, "gather_points", None)

@@ -67,6 +67,12 @@ class CuPy(Library):
         with like.device:
             return cupy.full(shape, value, numpy_dtype(dtype))
 
+    def positive_or_nan(self, x: Array) -> Array:
+        with x.device:
+            if x.dtype.char in "fd":
+                return cupy.where(x > 0, x, x.dtype.type(np.nan))
+            return super().positive_or_nan(x)
+
     def from_host(self, value: np.ndarray, like: Array) -> Array:
         if value.ndim == 0:
             return self.full((), value.item(), value.dtype.name, like)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -103,6 +104,11 @@ class Library:
     def number(self, value: float, like: Array) -> Array:
         """A 0-d array of the type of `like`."""
         return self.full((), value, self.dtype(like), like)
+
+    def positive_or_nan(self, x: Array) -> Array:
+        """`x`, with NaN where it is not positive."""
+        # Selecting NaN in place of x would give it a gradient of 0.
+        return x + self.xp.where(x > 0, self.xp.zeros_like(x), math.nan)
 
     def from_host(self, value: np.ndarray, like: Array) -> Array:
         """A copy of `value` on the device of `like`."""

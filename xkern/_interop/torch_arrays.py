@@ -134,6 +134,12 @@ class Torch(Library):
     def number(self, value: float, like: Array) -> Array:
         return like.new_full((), value)
 
+    def positive_or_nan(self, x: Array) -> Array:
+        seen = self.glance((x,))
+        if seen and not seen[2] and x.is_floating_point():
+            return torch.threshold(x, 0, math.nan)
+        return super().positive_or_nan(x)
+
     def from_host(self, value: np.ndarray, like: Array) -> Array:
         if value.ndim == 0:
             return self.full((), value.item(), value.dtype.name, like)

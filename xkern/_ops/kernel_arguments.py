@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,9 +41,7 @@ def gather_points(
     x, y, sigma, *rest = args.arrays
     y = x if y is None else y
     if unchecked:
-        # Selecting NaN in place of sigma would give it a gradient of 0.
-        xp = args.library.xp
-        sigma = sigma + xp.where(sigma > 0, xp.zeros_like(sigma), math.nan)
+        sigma = args.library.positive_or_nan(sigma)
     elif distance and args.working == "float32":
         check_sigma(parameters[0], args.working)
     if min(x.ndim, y.ndim) > 1 and x.shape[-1] == y.shape[-1] == 0:

@@ -1,7 +1,7 @@
 """Repeats a kernel matrix or product without its checks, which take longer than a small kernel.
 
-A call is known by its profile, its options and the layouts of its arrays, of which x has the
-working type. Its sigma, gamma and beta are Python's own numbers.
+A call is known by its profile, its options and the layouts of its arrays. Its sigma, gamma and
+beta are numbers, or else x has the working type and sigma is an array of that type or NumPy's.
 """
 
 from __future__ import annotations
@@ -9,32 +9,41 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from xkern._arguments import Arguments
 from xkern._call import Call
 from xkern._contract import Array
 from xkern._dispatch import remember, remember_on_numbers, repeat, repeat_on_numbers
+from xkern._dtypes import FLOATS
 from xkern._interop import BY_TYPE
 from xkern._interop.library import Library
+from xkern._ops.kernel_parameters import check_sigma
 from xkern._options import Options
 from xkern.kernels import Kernel
 
 _LIBRARIES = ("torch", "cupy", "numpy")
-_NUMBERS = (int, float)
+_NUMBERS = (float, int, np.float64, np.float32)
 _WORKING = ("float32", "float64")
 
 
 def known_result(options: Options, k: Any, x: Any, y: Any, *vectors: Any) -> Array | None:
     """The result, if the call is known. A matrix has no `vectors`."""
     library = BY_TYPE.get(type(x))
-    if library is None or (numbers := _numbers(k, library, options)) is None:
+    if library is None or not _is_plain(k, library, options):
         return None
     y = x if y is None else y
-    name = _name(k, x, y, vectors)
-    if results := repeat_on_numbers(name, library, (x, y, *vectors), numbers, options):
+    name, arrays, numbers = _name(k, x, y, vectors), (x, y, *vectors), _numbers(k)
+    if numbers and (results := repeat_on_numbers(name, library, arrays, numbers, options)):
         return results[0]
     if not library.glance((x,)) or library.dtype(x) not in _WORKING:
         return None
-    parameters = [p if p is None else library.number(float(p), x) for p in k._parameters()]
+    if numbers:
+        parameters = [p if p is None else library.number(float(p), x) for p in k._parameters()]
+    elif (sigma := _sigma(k, library, x)) is not None:
+        parameters = [sigma, None, None]
+    else:
+        return None
     results = repeat(name, (x, y, *parameters, None, None, *vectors), x, options)
     return results[0] if results else None
 
@@ -44,28 +53,46 @@ def learn(
 ) -> None:
     """Remember a call that has run, if it took the user's arrays as they were."""
     library, y = args.library, x if y is None else y
-    if _numbers(k, library, args.options) is None:
+    if not _is_plain(k, library, args.options):
         return
     arrays = (x, y, *vectors)
     same = zip(arrays, (*operands[:2], *operands[7:]), strict=True)
-    if all(a is b for a, b in same) and library.glance(arrays) and library.dtype(x) == args.working:
-        name = _name(k, x, y, vectors)
-        remember(name, call, operands, x, args.options)
-        remember_on_numbers(name, call, operands, arrays, args.options)
+    if all(a is b for a, b in same) and library.glance(arrays):
+        name, dtype = _name(k, x, y, vectors), library.dtype(x)
+        if dtype == args.working:
+            remember(name, call, operands, x, args.options)
+        if dtype in FLOATS and _numbers(k):
+            remember_on_numbers(name, call, operands, arrays, args.options)
+
+
+def _is_plain(k: Any, library: Library, options: Options) -> bool:
+    return library.name in _LIBRARIES and options.stream is None and isinstance(k, Kernel)
+
+
+def _sigma(k: Kernel, library: Library, x: Array) -> Array | None:
+    """The operand for a sigma that is a plain array, checked as in any call."""
+    sigma, working = k._parameters()[0], library.dtype(x)
+    if type(sigma) is np.ndarray and sigma.dtype.kind == "f":
+        check_sigma(sigma, working)
+        with np.errstate(over="ignore"):
+            return library.from_host(sigma.astype(working), x)
+    if BY_TYPE.get(type(sigma)) is not library or not library.glance((sigma,)):
+        return None
+    if library.dtype(sigma) != working:
+        return None
+    return sigma if check_sigma(sigma, working) else library.positive_or_nan(sigma)
 
 
 def _name(k: Kernel, x: Any, y: Any, vectors: Sequence[Any]) -> Hashable:
     return k._profile(), len(vectors), y is x
 
 
-def _numbers(k: Any, library: Library, options: Options) -> tuple[float, ...] | None:
-    """The operands from sigma to D, with 0 for those omitted; or None unless the call is plain."""
-    if library.name not in _LIBRARIES or options.stream is not None or not isinstance(k, Kernel):
-        return None
+def _numbers(k: Kernel) -> tuple[float, ...] | None:
+    """The operands from sigma to D, with 0 for those omitted; or None unless they are numbers."""
     sigma, gamma, beta = k._parameters()
     if gamma is None and beta is None:
         plain = type(sigma) in _NUMBERS and 1e-30 < sigma < 1e30
         return (float(sigma), 0, 0, 0, 0) if plain else None
-    if type(gamma) in _NUMBERS and type(beta) in _NUMBERS and abs(gamma) + abs(beta) < 1e30:
-        return 0, float(gamma), float(beta), 0, 0
+    if type(gamma) in _NUMBERS and type(beta) in _NUMBERS and abs(gamma) < 1e30:
+        return (0, float(gamma), float(beta), 0, 0) if abs(beta) < 1e30 else None
     return None
