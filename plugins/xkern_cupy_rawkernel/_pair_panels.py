@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
 from xkern_cupy_rawkernel import _pair_matrix, _pair_plan
@@ -184,15 +184,16 @@ def plan(spec: Spec, panel: Window, products: Product) -> Plan | Decline:
 
     moves = list(enumerate(zip(steps("g"), steps("i"), strict=True)))
 
-    def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
+    def run(addresses: Sequence[int], scratch: int, stream: int, by_value: int = 0) -> None:
         for batch in range(0, g, batches):
             for row in range(0, n, rows):
                 moved = [addresses[at] + batch * far + row * near for at, (far, near) in moves]
-                matrix = matrices[min(batches, g - batch), min(rows, n - row), m]
-                matrix.run((*moved, scratch), scratch + used, stream)
+                write: Any = matrices[min(batches, g - batch), min(rows, n - row), m].run
+                write((*moved, scratch), scratch + used, stream, by_value)
                 multiply(addresses, scratch, stream, batch, row)
 
     count = ceil_div(g, batches) * ceil_div(n, rows)
     kept = f"{count} panels" if count > 1 else "one panel"
     scratch_bytes = used + max(matrix.scratch_bytes for matrix in matrices.values())
-    return Plan(run, scratch_bytes, f"{matrices[panel].description}, kept in {kept}")
+    description = f"{matrices[panel].description}, kept in {kept}"
+    return Plan(_pair_plan.taking_numbers(run), scratch_bytes, description)

@@ -25,7 +25,7 @@ from xkern_cupy_rawkernel._runtime import Gpu
 _UNIT = 4
 _WAVES = 4
 # `by_tiles` is so much too low for batches whose points are strided.
-_HOPEFUL = 1.1
+_HOPEFUL = 1.2
 _PLAIN_DOTS = _pair_plan.as_bits(0, 1, 0)
 
 

@@ -43,7 +43,7 @@ def by_rows(spec: Spec) -> Method:
 def time_by_rows(spec: Spec, gpu: Gpu) -> float:
     g, n, m, t = (spec.sizes[axis] for axis in "gijt")
     pairs = g * round_up(n, _TEAM_ROWS) * round_up(m, _WARP_COLUMNS)
-    return 2 * LAUNCH + moving(pairs * ceil_div(t, FEW_VECTORS) * ITEMSIZE[spec.working], gpu)
+    return 4 * LAUNCH + moving(pairs * ceil_div(t, FEW_VECTORS) * ITEMSIZE[spec.working], gpu)
 
 
 def by_columns(spec: Spec) -> Method:

@@ -190,6 +190,18 @@ def test_distances_out_of_range_are_redone(target, monkeypatch, dtype):
         problem.verify(target)
 
 
+def test_one_cloud_on_both_sides_has_an_exact_diagonal(target, monkeypatch):
+    force_product(monkeypatch, -1, 32)
+    x = np.random.default_rng(0).normal(size=(2, 20, 70))
+    x[1, 3, 3] = np.inf
+    points = target.array(x)
+    for pick in (np.s_[:], np.s_[:1], np.s_[:, :19], np.s_[:, ::2]):
+        got = xkern.kernel_matrix(Laplacian(9), points, points[pick], backend=target.backend)
+        with np.errstate(invalid="ignore"):
+            wanted = np.exp(-np.linalg.norm(x[:, :, None] - x[pick][:, None], axis=-1) / 9)
+        np.testing.assert_allclose(target.numpy(got), wanted, rtol=1e-14)
+
+
 def test_whole_numbers_of_a_byte_are_read_where_they_lie(target, monkeypatch):
     made = force_product(monkeypatch, -1, 32)
     x, y = np.random.default_rng(0).integers(0, 256, (2, 18, 80), np.uint8)
@@ -245,7 +257,9 @@ def test_a_repeated_call_in_slices_takes_new_numbers(target, in_slices):
         np.testing.assert_allclose(got, np.exp(-squares / 2 / number**2), rtol=1e-5)
         got = target.call(xkern.kernel_matrix, Linear(number, 1 - number), x, y)
         np.testing.assert_array_equal(got, number * x @ y.T + (1 - number))
-    assert len(in_slices) == 2
+        got = target.call(xkern.kernel_matmul, Gaussian(number), x, y, y[:, 0])
+        np.testing.assert_allclose(got, np.exp(-squares / 2 / number**2) @ y[:, 0], atol=1e-5)
+    assert len(in_slices) == 3
 
 
 @pytest.mark.gpu
