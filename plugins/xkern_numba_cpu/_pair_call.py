@@ -94,6 +94,7 @@ _SIZES = (
     "paired",  # the features that the expansion takes in fours, two of them paired; or 0
     "squared",  # whether it is a second moment, which always takes differences
     "sharp",  # whether the profile can tell a tiny or huge s from 0 or infinity
+    "y_in_place",  # whether dot products read Y where it lies
     "i",
     "j",
     "k",

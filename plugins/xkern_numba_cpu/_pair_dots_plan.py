@@ -31,8 +31,8 @@ _COLUMNS = 512
 _ITEMS_WANTED = 32
 # A segment has this many for each row of a tile, so that storing its sums costs little.
 _FEATURES_PER_ROW = 64
-# A copy of X is aligned, and falls evenly into the caches. This many points of Y repay it.
-_COLUMNS_FOR_A_COPY = 64
+# A copy of X is aligned, and falls evenly into the caches. An item this large repays it.
+_ROWS_FOR_A_COPY, _COLUMNS_FOR_A_COPY = 24, 64
 _BRIEF_COST = 3 * TASK_COST
 
 
@@ -85,7 +85,8 @@ class _Tiling:
 
     @property
     def copied(self) -> tuple[bool, bool]:
-        return not self.in_place[0] or self.columns >= _COLUMNS_FOR_A_COPY, not self.in_place[1]
+        repaid = self.rows >= _ROWS_FOR_A_COPY and self.columns >= _COLUMNS_FOR_A_COPY
+        return not self.in_place[0] or repaid, not self.in_place[1]
 
     @property
     def chunk_pitch(self) -> int:
@@ -124,8 +125,10 @@ def _largest(spec: Spec, exchanged: bool, budget: float) -> _Tiling:
     chunk = min(max(int(room / ((rows + GROUP) * length * size)), 1) * length, round_up(k, length))
     columns = _even(j, min(_COLUMNS, room / (8 * rows)), GROUP)
     whole = _Tiling(g, i, j, k, size, dot, in_place, rows, columns, length, chunk, k)
+    # Narrower ranges share the work at no cost while they are much wider than a tile.
+    shares = whole.items * max(columns // (3 * max(rows, GROUP)), 1)
     segments = min(
-        _ITEMS_WANTED // whole.items,
+        _ITEMS_WANTED // shares,
         whole.item_cost // (2 * TASK_COST),
         k // (_FEATURES_PER_ROW * rows),
         int(min(_STORED_BYTES, budget / 4)) // whole.segment_bytes,

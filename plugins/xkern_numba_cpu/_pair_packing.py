@@ -172,7 +172,7 @@ def pack_block(a: Area, g: Any) -> None:
     kept = (a.originals == PACKED) | (a.kind == GRADIENT)
     in_place = ~kept & (y.code == CODES[a.dtype.name]) & (y.stride == 1)
     copy = select(kept, a.y_rows, a.y_centred)
-    with when(~in_place):
+    with when(~in_place & (a.y_in_place == 0)):
         read_rows(y, first, count, a.k, copy, a.k_pitch)
     with when(a.method == EXPANSION):
         source = select(in_place, pointer(y.address, copy) + first * y.line_stride, copy)

@@ -220,7 +220,7 @@ class Launcher:
         return {
             **{
                 field: getattr(problem, field)
-                for field in (*own, "block", "outputs", "column_outputs")
+                for field in (*own, "block", "y_in_place", "outputs", "column_outputs")
             },
             **{field: getattr(tiling, field) for field in shared},
             "stages": [*(stage.address for stage in self.stages), 0, 0, 0][: pair.STAGES],

@@ -58,6 +58,12 @@ class Problem:
         return min(max(_BLOCK_BYTES // (unit * self.k * self.itemsize), 1) * unit, BLOCK)
 
     @property
+    def y_in_place(self) -> bool:
+        _, code, *_, stride = self.matrices[pair.Y]
+        native = code == CODES[f"float{8 * self.itemsize}"] and stride == 1
+        return self.method == pair.DOT and self.kind < pair.NORMAL and native
+
+    @property
     def outputs(self) -> int:
         if self.kind >= pair.MOMENT:
             return self.k + 2 + self.t * self.row_product
@@ -114,7 +120,7 @@ class Problem:
             "x_centred": rows * k * expansion,
             "g_panels": rows * t * (moment or normal),
             "w_panels": rows * block * dense,
-            "y_rows": block * k_pitch,
+            "y_rows": block * k_pitch * (not self.y_in_place),
             "y_centred": block * k_pitch * expansion,
             "v_rows": round_up(block, 4) * self.padded(t),
             "finished": rows * (round_up(self.j, self.lanes) if normal else block * matrix),

@@ -28,7 +28,8 @@ from xkern_numba_cpu._pair_blocks import (
     run_sums,
     set_bits,
 )
-from xkern_numba_cpu._pair_call import BLOCK, DENSE, DOT, EXPANSION, PACKED, WANTED, Area, stage
+from xkern_numba_cpu._pair_call import BLOCK, DENSE, DOT, EXPANSION, PACKED, WANTED, Area, Y, stage
+from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     all_lanes,
@@ -39,6 +40,7 @@ from xkern_numba_cpu._simd import (
     maximum,
     minimum,
     pinned,
+    pointer,
     reduce_sum,
     select,
     splat,
@@ -78,7 +80,10 @@ def _given(a: Area, first: Any) -> None:
 
 def _dot(a: Area, first: Any) -> None:
     x = a.x_panels + first * a.k
-    product(a.y_rows, (a.k_pitch, 1), a.count, a.k, x, a.pitch, a.scores, False, run=_DOT_RUN)
+    y, in_place = matrix_of(a.p, Y, a.problem), a.y_in_place != 0
+    own = pointer(y.address, a.dtype) + a.first_point * y.line_stride
+    rows, pitch = select(in_place, own, a.y_rows), select(in_place, y.line_stride, a.k_pitch)
+    product(rows, (pitch, 1), a.count, a.k, x, a.pitch, a.scores, False, run=_DOT_RUN)
     _scale_products(a)
 
 

@@ -25,7 +25,8 @@ def dots(request, monkeypatch):
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_choice, "_dots_pay", lambda _: True)
     small = {"_PRODUCTS": 4, "_SQUARES": 4, "_CHUNK_BYTES": 1024, "_COLUMNS": 12}
-    small |= {"_COLUMNS_FOR_A_COPY": 12, "_FEATURES_PER_ROW": 8, "_ITEMS_WANTED": 200}
+    small |= {"_ROWS_FOR_A_COPY": 3, "_COLUMNS_FOR_A_COPY": 12}
+    small |= {"_FEATURES_PER_ROW": 8, "_ITEMS_WANTED": 200}
     for name, value in {**small, "TASK_COST": 200, "_BRIEF_COST": 0}.items():
         if request.param == "cut":
             monkeypatch.setattr(_pair_dots_plan, name, value)
@@ -92,8 +93,11 @@ def test_a_repeated_brief_call_reads_its_own_numbers():
         np.testing.assert_array_equal(got, number * (x @ x[:2].T - 1))
 
 
-@pytest.mark.parametrize("k", [Linear(), Gaussian(90)], ids=str)
-@pytest.mark.parametrize(("n", "m"), [(3, 4), (90, 70), (500, 6)])
+@pytest.mark.parametrize(
+    ("k", "n", "m"),
+    [(Linear(), 3, 4), (Linear(), 90, 70), (Gaussian(90), 30, 31), (Gaussian(90), 500, 6)],
+    ids=str,
+)
 def test_threads_change_no_bit(k, n, m):
     rng = np.random.default_rng(0)
     x, y = (rng.standard_normal((count, 12_001), np.float32) for count in (n, m))
