@@ -51,14 +51,14 @@ class _Kind(NamedTuple):
 
 
 _KINDS = {
-    ("dot", "float32"): _Kind(_DOTS, 0.0036, 0.0, 0.046, 13),
-    ("dot", "float64"): _Kind(_DOTS, 0.0029, 0.013, 0.054, 5),
-    ("distance", "float32"): _Kind(_DISTANCES, 0.0034, 0.024, 0.037, 71),
-    ("distance", "float64"): _Kind(_DISTANCES, 0.0039, 0.038, 0.042, 53),
+    ("dot", "float32"): _Kind(_DOTS, 0.0039, 0, 0.032, 45),
+    ("dot", "float64"): _Kind(_DOTS, 0.0032, 0, 0.065, 25),
+    ("distance", "float32"): _Kind(_DISTANCES, 0.0035, 0.030, 0.024, 100),
+    ("distance", "float64"): _Kind(_DISTANCES, 0.0044, 0.031, 0.041, 60),
 }
 # A warp that has a quarter of a multiprocessor to itself is so much slower than that could be, and
 # waits so long for each byte of a point.
-_ALONE, _WAIT = 1.6, 1.5
+_ALONE, _WAIT = 1.2, 2
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:

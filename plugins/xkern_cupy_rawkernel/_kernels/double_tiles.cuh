@@ -78,7 +78,8 @@ struct DoubleTile {
   using Left = typename A::T;
   using Right = typename B::T;
   static constexpr int kRows = Rows, kColumns = Columns, kDepth = Depth;
-  static constexpr int kThreads = Rows / WarpRows * (Columns / WarpColumns) * kWarp;
+  static constexpr int kWarpsDown = Rows / WarpRows, kWarpsAcross = Columns / WarpColumns;
+  static constexpr int kThreads = kWarpsDown * kWarpsAcross * kWarp;
   static constexpr int kDown = WarpRows / 16, kAcross = WarpColumns / 8;
 
   struct Stage {
@@ -189,6 +190,8 @@ struct DoubleTile {
     }
   }
 
+  static DEVICE int warp_down() { return threadIdx.x / kWarp % kWarpsDown; }
+  static DEVICE int warp_across() { return threadIdx.x / kWarp / kWarpsDown; }
   static DEVICE int row(int r) { return first_row() + 8 * r + threadIdx.x % kWarp / 4; }
   static DEVICE int column(int n) { return first_column() + 8 * n + threadIdx.x % 4 * 2; }
 
@@ -208,8 +211,8 @@ struct DoubleTile {
     }
   };
 
-  static DEVICE int first_row() { return threadIdx.x / kWarp % (Rows / WarpRows) * WarpRows; }
-  static DEVICE int first_column() { return threadIdx.x / kWarp / (Rows / WarpRows) * WarpColumns; }
+  static DEVICE int first_row() { return warp_down() * WarpRows; }
+  static DEVICE int first_column() { return warp_across() * WarpColumns; }
   static DEVICE Stage& stage(int slot) { return dynamic_shared<Stage>()[slot]; }
   static DEVICE int before(int slot) { return (slot ? slot : Stages) - 1; }
   static DEVICE int after(int slot) { return slot + 1 < Stages ? slot + 1 : 0; }

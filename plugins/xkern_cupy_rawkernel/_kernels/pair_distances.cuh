@@ -19,7 +19,8 @@ struct Distances {
   const Task& task;
   const i64 first_feature;
   const T weight;
-  // This lane's part of the squared norms of its rows, and of the columns that it reads.
+  // This lane's part of the squared norms of its rows, and of the columns that it reads. Warps
+  // that have the same points take turns at them, since each square holds up the tensor cores.
   double norms[kRows + kColumns] = {};
 
   DEVICE Distances(Tile& tile, const Task& task, i64 first_feature)
@@ -56,14 +57,16 @@ struct Distances {
     }
   }
 
+  // Float64 sums start afresh after so many features, since the errors of one long sum may all go
+  // the same way.
+  DEVICE int run() const { return task.p.features >= 4096 ? 64 : task.p.features > 128 ? 32 : 16; }
+
   DEVICE void multiply() {
     if constexpr (kSame<T, float>) {
       sweep([&](const Stage& stage, i64, const T* weights) { add(stage, weights, norms); });
     } else {
       double totals[kRows][kColumns][2] = {}, fresh[kRows + kColumns] = {};
-      // The sums start afresh after so many features, since the errors of one long sum may all go
-      // the same way.
-      const int run = task.p.features > 128 ? 32 : 16;
+      const int run = this->run();
       static_assert(Tile::kDepth <= 16);
       sweep([&](const Stage& stage, i64 start, const T* weights) {
         add(stage, weights, fresh);
@@ -98,26 +101,61 @@ struct Distances {
       };
       auto square = [&](int n, double value) { squares[n] = fma(value, value, squares[n]); };
       const auto right = Tile::across(stage, k, centred);
+      typename Tile::Down left[Tile::kDown];
 #pragma unroll
-      for (int n = 0; n < 2 * kColumns; ++n) square(kRows + n / 2, right.at[n]);
+      for (int m = 0; m < Tile::kDown; ++m) left[m] = Tile::down(stage, m, k, centred);
+      if (k / 8 % Tile::kWarpsDown == Tile::warp_down()) {
 #pragma unroll
-      for (int m = 0; m < Tile::kDown; ++m) {
-        const auto left = Tile::down(stage, m, k, centred);
+        for (int n = 0; n < 2 * kColumns; ++n) square(kRows + n / 2, right.at[n]);
+      }
+      if (k / 8 % Tile::kWarpsAcross == Tile::warp_across()) {
 #pragma unroll
-        for (int n = 0; n < 4; ++n) square(2 * m + n % 2, left.at[n]);
-        tile.add(m, left, right);
+        for (int n = 0; n < 2 * kRows; ++n) square(n / 4 * 2 + n % 2, left[n / 4].at[n % 4]);
+      }
+#pragma unroll
+      for (int m = 0; m < Tile::kDown; ++m) tile.add(m, left[m], right);
+    }
+  }
+
+  // The parts of the norms that each warp has, in the place of the stages.
+  struct Norms {
+    double rows[Tile::kRows][Tile::kWarpsAcross], columns[Tile::kColumns][Tile::kWarpsDown];
+
+    template <int N>
+    static DEVICE double total(const double (&parts)[N]) {
+      double sum = 0;
+#pragma unroll
+      for (double part : parts) sum += part;
+      return sum;
+    }
+  };
+
+  DEVICE const Norms& share_norms() const {
+    Norms& all = *dynamic_shared<Norms>();
+    __syncthreads();  // The stages are free.
+#pragma unroll
+    for (int n = 0; n < kRows + kColumns; ++n) {
+      const double norm = warp_sum<4>(norms[n]);
+      if (threadIdx.x % 4) continue;
+      if (n < kRows) {
+        all.rows[Tile::row(n)][Tile::warp_across()] = norm;
+      } else {
+        all.columns[Tile::column(n - kRows) + threadIdx.x % kWarp / 4][Tile::warp_down()] = norm;
       }
     }
+    __syncthreads();  // Every warp has written.
+    return all;
   }
 
   // With S for the two squared norms together, an s is kept if S ≤ trust · (2s + s₀). A Gaussian's
   // s may be off by ε √d (2s + 16), and that of a profile that flattens by over twice as much.
-  // Centring and scaling in float32 lose 2ε √(2sS) at most, and L float64 terms lose ε S (24 + L /
-  // 32).
+  // Centring and scaling in float32 lose 2ε √(2sS) at most. L float64 terms, in runs of F, lose
+  // ε S (5F / 8 + L / F + 4) at most, and under a third of that if they are alike.
   DEVICE float trust() const {
     const float features = max(task.p.features, i64(64)), flatness = P::kIsSteep ? 1 : 2;
     if (kSame<T, float>) return flatness * min(features / 16, 4096.0f);
-    return flatness * max(0.8f * approx_sqrt(features) / (24 + float(tile.depth) / 32), 1.0f);
+    const float loss = 0.625f * run() + float(tile.depth) / run() + 4;
+    return flatness * max(0.8f * approx_sqrt(features) / loss, 1.0f);
   }
 
   // Whether each row is the column of the same number.
@@ -129,8 +167,7 @@ struct Distances {
 
   // Turns the products into s. It gives a bit for each block in which this lane has a bad pair.
   DEVICE u32 expand() {
-#pragma unroll
-    for (double& norm : norms) norm = warp_sum<4>(norm);
+    const Norms& all = share_norms();
     const double unit = double(weight) * weight, factor = trust();
     // A slice of the features has its share of s₀.
     const double slack = P::kSlack * double(tile.depth) / (task.p.features * unit);
@@ -142,7 +179,7 @@ struct Distances {
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
         const int i = Tile::row(r), j = Tile::column(n) + e;
-        const double both = norms[r] + __shfl_sync(kAllLanes, norms[kRows + n], j % 8 * 4);
+        const double both = Norms::total(all.rows[i]) + Norms::total(all.columns[j]);
         const double s = i - j == diagonal ? 0 : fma(pair[e], -2.0, both);
         const bool sound = both < limit && (i - j == diagonal || both <= factor * (2 * s + slack));
         if (!sound && i < task.rows && j < task.columns) marked |= 1u << (r * kColumns + n);
