@@ -172,6 +172,13 @@ def rows(name, d, target):
 ROWS = [*rows("C6", 3, 2.2), *rows("C7", 64, 2)]
 
 
+@functools.cache
+def gaussian_per_feature(d, device):
+    import torch
+
+    return Gaussian(torch.ones(d, device=device))
+
+
 @dataclass(frozen=True)
 class Case:
     """`operation` is "matmul", "normal", "matrix" or "symmetric"."""
@@ -185,12 +192,14 @@ class Case:
     kernel: str = "Gaussian"
     dtype: str = "float32"
     transposed: bool = False
+    per_feature: bool = False
+    """Whether a Gaussian's sigma is a tensor of ones."""
 
     def __str__(self):
         size = f"{self.batch} × " * (self.batch > 1) + f"{self.n} × {self.m}, d = {self.d}"
         what = {"matmul": "product", "normal": "normal product", "symmetric": "symmetric matrix"}
         notes = [f"t = {self.t}"] * (self.t > 1) + [self.dtype] * (self.dtype != "float32")
-        notes += ["transposed"] * self.transposed
+        notes += ["transposed"] * self.transposed + ["a sigma per feature"] * self.per_feature
         return ", ".join([f"{self.kernel} {what.get(self.operation, 'matrix')}", size, *notes])
 
     def tensors(self, device):
@@ -208,7 +217,7 @@ class Case:
         return x, x if self.operation == "symmetric" else y, v
 
     def ours(self, x, y, v):
-        k = KERNELS[self.kernel]
+        k = gaussian_per_feature(self.d, x.device) if self.per_feature else KERNELS[self.kernel]
         if self.operation in ("matrix", "symmetric"):
             return xkern.kernel_matrix(k, x, y)
         product = xkern.kernel_matmul if self.operation == "matmul" else xkern.kernel_normal_matmul
@@ -268,6 +277,8 @@ class Case:
 
         dtype = x.dtype
         x, y, v = (z if z.element_size() > 2 else z.float() for z in (x, y, v))
+        if self.per_feature:
+            x, y = (z / gaussian_per_feature(self.d, x.device).sigma for z in (x, y))
         if self.operation in ("matrix", "symmetric"):
             return self.values(x, y, cdist).to(dtype)
         pairs = 2**27 if x.is_cuda else 2 * _TILE_PAIRS
@@ -335,6 +346,7 @@ def BESIDE(device):
         "few-points-matrix": Case(500, 500, 20_000, operation="matrix"),
         "few-points-linear": Case(200, 200, 50_000, operation="matrix", kernel="Linear"),
         "few-points-float64": Case(300, 300, 20_000, operation="symmetric", dtype="float64"),
+        "thin-linear": Case(10, 8000, 4096, operation="matrix", kernel="Linear"),
     }
     if device == "cuda":
         double, odd = functools.partial(Case, dtype="float64"), 8193
@@ -357,6 +369,10 @@ def BESIDE(device):
             "matrix-linear-small": Case(1000, 1000, 64, operation="matrix", kernel="Linear"),
             "matrix-linear-medium": Case(2000, 2000, 128, operation="matrix", kernel="Linear"),
             "matrix-few-features": Case(odd, odd, 3, operation="matrix", kernel="Linear"),
+            "few-points-batch": Case(100, 100, 20_000, batch=16),
+            "few-points-bfloat16": Case(500, 500, 4096, operation="matrix", dtype="bfloat16"),
+            "per-feature": Case(1000, 1000, 256, operation="matrix", per_feature=True),
+            "float64-matrix-deep": double(1500, 1500, 4096, operation="matrix"),
             "linear-deep": Case(4097, 4097, 2048, kernel="Linear"),
         }
     return [
