@@ -28,7 +28,8 @@ class Reading(NamedTuple):
     def slab_bytes(self, lines: int, depth: int) -> int:
         size = ITEMSIZE[self.dtype]
         if self.along_depth:
-            return lines * (depth * size + max(4 * size, 16))
+            permuted = (size, depth) == (8, 16)
+            return lines * (depth * size + (0 if permuted else max(4 * size, 16)))
         return depth * (lines * size + 32)
 
     def __str__(self) -> str:

@@ -28,15 +28,25 @@ _UNIT = 32
 _LONGEST = 64
 _REPAIRED = {"float32": 32, "float64": 128}
 
-_SMALL = [
+_DOTS = [
+    Tiling(64, 128, 64, 32, 128, 3, 2),
+    Tiling(64, 64, 32, 32, 128, 3, 3),
     Tiling(32, 32, 16, 16, 128, 3, 4),
     Tiling(32, 32, 32, 32, 128, 2, 8),
     Tiling(16, 128, 16, 32, 128, 3, 3),
     Tiling(128, 16, 32, 16, 128, 3, 3),
     Tiling(16, 16, 16, 16, 128, 3, 12),
 ]
-_DOTS = [Tiling(64, 128, 64, 32, 128, 3, 2), Tiling(64, 64, 32, 32, 128, 3, 3), *_SMALL]
-_DISTANCES = [Tiling(64, 64, 32, 32, 128, 3, 2), *_SMALL]
+_DOUBLE_DOTS = [Tiling(128, 128, 64, 32, 128, 4, 1), *_DOTS]
+# These take more registers.
+_DISTANCES = [
+    Tiling(64, 64, 32, 32, 128, 3, 2),
+    Tiling(32, 32, 16, 16, 128, 3, 3),
+    Tiling(32, 32, 32, 32, 128, 2, 8),
+    Tiling(16, 128, 16, 32, 128, 4, 2),
+    Tiling(128, 16, 32, 16, 128, 3, 3),
+    Tiling(16, 16, 16, 16, 128, 3, 12),
+]
 
 
 class _Kind(NamedTuple):
@@ -52,9 +62,9 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     ("dot", "float32"): _Kind(_DOTS, 0.0039, 0, 0.032, 45),
-    ("dot", "float64"): _Kind(_DOTS, 0.0032, 0, 0.065, 25),
+    ("dot", "float64"): _Kind(_DOUBLE_DOTS, 0.0035, 0, 0.045, 25),
     ("distance", "float32"): _Kind(_DISTANCES, 0.0035, 0.030, 0.024, 100),
-    ("distance", "float64"): _Kind(_DISTANCES, 0.0044, 0.031, 0.041, 60),
+    ("distance", "float64"): _Kind(_DISTANCES, 0.0043, 0.027, 0.038, 60),
 }
 # A warp that has a quarter of a multiprocessor to itself is so much slower than that could be, and
 # waits so long for each byte of a point.
@@ -75,9 +85,8 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
             length = round_up(ceil_div(d, count), _UNIT)
             cut = Cut(ceil_div(d, length), length)
             if count >= fewest and tiles * count * _BAND <= MOST:
-                yield Way(
-                    _time(spec, gpu, tiling, cut), functools.partial(plan, spec, gpu, tiling, cut)
-                )
+                choice = spec, gpu, tiling, cut
+                yield Way(_time(*choice), functools.partial(plan, *choice))
 
 
 def _kind(spec: Spec) -> _Kind:
@@ -99,10 +108,10 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     feature = waves * together(tiling.blocks) + (rest and together(rest))
     memory = moving(g * ((n + m) * d + n * m) * size, gpu)
     repaired = spec.params["form"] == "distance" and d <= _REPAIRED[spec.working]
-    # The two overlap, but not fully where they are alike.
-    time = (
-        ((cut.length * (4 if repaired else 1) + kind.ending) * feature) ** 4 + memory**4
-    ) ** 0.25
+    # A block that is alone has no other to hide its ending.
+    length = cut.length * (4 if repaired else 1) + kind.ending * (3 if tiling.blocks == 1 else 1)
+    # Products and memory overlap, but not fully where they take as long.
+    time = ((length * feature) ** 4 + memory**4) ** 0.25
     return LAUNCH + time + (cut.slices > 1) * _pair_join.time(spec, gpu, cut, g)
 
 

@@ -141,7 +141,7 @@ def test_one_product_fills_just_its_result(target, monkeypatch, symmetric):
     [
         ("matrix", GAUSSIAN, (2, 70, 37, 150, 1), "float64", 0, ("contiguous",) * 2, False),
         ("symmetric", LAPLACIAN, (1, 133, 133, 41, 1), "float32", 3, ("transposed",) * 2, False),
-        ("matrix", MATERN, (1, 35, 18, 99, 1), "float64", 1, ("reversed", "sliced"), True),
+        ("matrix", MATERN, (1, 35, 18, 299, 1), "float64", 1, ("reversed", "sliced"), True),
         ("matrix", GAUSSIAN, (1, 130, 9, 72, 1), "float16", 4, ("contiguous", "sliced"), True),
     ],
 )
@@ -157,13 +157,12 @@ def test_distances_from_one_product(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
-    ("profile", "tiling"),
-    [(LINEAR, n) for n in range(len(_pair_dots._DOTS))]
-    + [(LAPLACIAN, n) for n in range(len(_pair_dots._DISTANCES))],
+    ("kind", "dtype", "tiling"),
+    [(*key, n) for key, kind in _pair_dots._KINDS.items() for n in range(len(kind.tilings))],
 )
-def test_every_tiling_meets_the_bound(monkeypatch, profile, tiling, dtype):
+def test_every_tiling_meets_the_bound(monkeypatch, kind, dtype, tiling):
+    profile = LINEAR if kind == "dot" else LAPLACIAN
     force_product(monkeypatch, tiling, 64 if tiling % 2 else None)
     for form, m in ("matrix", 134), ("symmetric", 141):
         clouds = ("unscaled", "nan") if profile is LINEAR else CLOUDS

@@ -1,7 +1,7 @@
 // A block's tile of A Bᵀ on the float64 tensor cores, from operands that are read where they lie.
 //
-// An operand has any dtype, and a line for each row or column of the tile. Chunks of
-// the depth pass through stages of shared memory, in the order in which the operand has them.
+// An operand has any dtype, and a line for each row or column of the tile. Chunks of the depth
+// pass through stages of shared memory, in the order in which the operand has them.
 #pragma once
 
 #include "common.cuh"
@@ -21,14 +21,19 @@ struct Reading {
   static constexpr int kRun = Packed ? 16 / sizeof(T) : 1;
 };
 
-// One chunk of an operand in shared memory. Its padding avoids bank conflicts in `read`.
+// One chunk of an operand in shared memory. Padding avoids bank conflicts in `read`. Lines of 16
+// float64 are permuted instead, since copies to them are faster if they stay aligned.
 template <class How, int Count, int Depth>
 struct Slab {
   using T = typename How::T;
   static constexpr int kInner = How::kAlongDepth ? Depth : Count;
   static constexpr int kOuter = How::kAlongDepth ? Count : Depth;
-  static constexpr int kLeastPad = sizeof(T) < 4 ? 16 / sizeof(T) : 4;
-  static constexpr int kPitch = How::kAlongDepth ? Depth + kLeastPad : Count + 32 / sizeof(T);
+  static constexpr bool kPermuted = How::kAlongDepth && sizeof(T) == 8 && Depth == 16;
+  static constexpr int kPad = kPermuted           ? 0
+                              : !How::kAlongDepth ? 32 / sizeof(T)
+                              : sizeof(T) < 4     ? 16 / sizeof(T)
+                                                  : 4;
+  static constexpr int kPitch = kInner + kPad;
 
   alignas(16) T at[kOuter * kPitch];
 
@@ -51,7 +56,7 @@ struct Slab {
                         start * (How::kAlongDepth ? near : far);
 #pragma unroll
       for (int n = 0; n < kOuter; n += kDown, source += kDown * far) {
-        T* const to = at + (outer + n) * kPitch + inner;
+        T* const to = at + (kDown % 4 ? place(outer + n, inner) : place(outer, inner) + n * kPitch);
         if constexpr (How::kRun * sizeof(T) < 4) {
           *to = n < valid ? *source : T{};
         } else {
@@ -62,12 +67,19 @@ struct Slab {
   }
 
   DEVICE T operator()(int line, int k) const {
-    return at[How::kAlongDepth ? line * kPitch + k : k * kPitch + line];
+    return at[How::kAlongDepth ? place(line, k) : place(k, line)];
   }
 
   // This lane's value, in the eight lines from `line` on and the four places from `k` on.
   DEVICE T read(int line, int k) const {
-    return (*this)(line + threadIdx.x % kWarp / 4, k + threadIdx.x % 4);
+    const int own = threadIdx.x % kWarp / 4;
+    k += threadIdx.x % 4;
+    return kPermuted ? at[line * kPitch + place(own, k)] : (*this)(line + own, k);
+  }
+
+ private:
+  static DEVICE int place(int outer, int inner) {
+    return outer * kPitch + (kPermuted ? inner ^ (outer & 3) << 2 : inner);
   }
 };
 
@@ -122,30 +134,44 @@ struct DoubleTile {
     });
   }
 
-  // The plain product. It reads the factors for 16 rows while the products of the last 16 run, also
-  // across a barrier.
-  DEVICE void multiply() {
+  // Reads the factors for 16 rows while the products of the last 16 run, also across a barrier.
+  // That takes more registers. The reader is also asked for the first factors beyond the depth.
+  template <class Reader>
+  DEVICE void multiply_ahead(Reader&& reader) {
     constexpr int kSteps = Depth / 8 * kDown;
     fetch_first();
     await();
     int slot = 0;
-    Down left = down(stage(0), 0, 0, Widen{});
-    Across right = across(stage(0), 0, Widen{});
+    Across right = reader.across(stage(0), 0, 0);
+    Down left = reader.down(stage(0), 0, 0);
 #pragma unroll 1
     for (i64 start = 0; start < depth; start += Depth) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const int next = (step + 1) % kSteps, m = next % kDown, k = next / kDown * 8;
         if (next == 0) await(), slot = after(slot);
-        const Down next_left = down(stage(slot), m, k, Widen{});
-        const Across next_right = m ? right : across(stage(slot), k, Widen{});
+        const i64 chunk = next ? start : start + Depth;
+        const Across next_right = m ? right : reader.across(stage(slot), k, chunk);
+        const Down next_left = reader.down(stage(slot), m, k);
         if (step == 0) fetch(before(slot), start + (Stages - 1) * Depth);
         add(step % kDown, left, right);
         left = next_left, right = next_right;
       }
+      reader.end_chunk(start);
     }
     copy_wait<0>();
   }
+
+  // The reader of a plain product.
+  struct Plain {
+    DEVICE auto across(const Stage& stage, int k, i64) const {
+      return DoubleTile::across(stage, k, Widen{});
+    }
+    DEVICE auto down(const Stage& stage, int m, int k) const {
+      return DoubleTile::down(stage, m, k, Widen{});
+    }
+    DEVICE void end_chunk(i64) const {}
+  };
 
   // A lane's factors for eight places of the depth: those of 16 rows, and of all the warp's
   // columns. They are f(value, half), where the half of the eight places is 0 or 1.
@@ -170,13 +196,6 @@ struct DoubleTile {
       right.at[n] = f(stage.right.read(first_column() + n / 2 * 8, k + n % 2 * 4), n % 2);
     }
     return right;
-  }
-
-  DEVICE void add(int m, const Down& left, const Across& right) {
-#pragma unroll
-    for (int n = 0; n < kAcross; ++n) {
-      mma_f64(sums[m][n], left.at, right.at[2 * n], right.at[2 * n + 1]);
-    }
   }
 
   // A thread's sums are pairs of neighbours, one in each block of 8 by 8. This calls f(r, n, pair)
@@ -216,6 +235,13 @@ struct DoubleTile {
   static DEVICE Stage& stage(int slot) { return dynamic_shared<Stage>()[slot]; }
   static DEVICE int before(int slot) { return (slot ? slot : Stages) - 1; }
   static DEVICE int after(int slot) { return slot + 1 < Stages ? slot + 1 : 0; }
+
+  DEVICE void add(int m, const Down& left, const Across& right) {
+#pragma unroll
+    for (int n = 0; n < kAcross; ++n) {
+      mma_f64(sums[m][n], left.at, right.at[2 * n], right.at[2 * n + 1]);
+    }
+  }
 
   // It has no branch, so that its instructions fill the gaps between products.
   DEVICE void fetch(int slot, i64 start) const {

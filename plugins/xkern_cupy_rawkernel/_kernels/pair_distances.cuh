@@ -19,9 +19,6 @@ struct Distances {
   const Task& task;
   const i64 first_feature;
   const T weight;
-  // This lane's part of the squared norms of its rows, and of the columns that it reads. Warps
-  // that have the same points take turns at them, since each square holds up the tensor cores.
-  double norms[kRows + kColumns] = {};
 
   DEVICE Distances(Tile& tile, const Task& task, i64 first_feature)
       : tile(tile),
@@ -35,85 +32,99 @@ struct Distances {
     if (__syncthreads_or(marked)) repair(marked);
   }
 
+  // These three make it the reader of `multiply_ahead`. Warps that have the same points take turns
+  // at their squares, since each one holds up the tensor cores.
+  DEVICE auto across(const Stage& stage, int k, i64 chunk) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int own = k + 4 * half + threadIdx.x % 4;
+      twice_centre[half] =
+          convert<T>(stage.left(0, own)) + convert<T>(stage.right(task.columns - 1, own));
+      scale[half] = weight_at(chunk, own);
+    }
+    const auto right = Tile::across(stage, k, [&](auto x, int half) { return centred(x, half); });
+    if (k / 8 % Tile::kWarpsDown == Tile::warp_down()) {
+#pragma unroll
+      for (int n = 0; n < 2 * kColumns; ++n) add_square(kRows + n / 2, right.at[n]);
+    }
+    return right;
+  }
+
+  DEVICE auto down(const Stage& stage, int m, int k) {
+    const auto left = Tile::down(stage, m, k, [&](auto x, int half) { return centred(x, half); });
+    if (k / 8 % Tile::kWarpsAcross == Tile::warp_across()) {
+#pragma unroll
+      for (int n = 0; n < 4; ++n) add_square(2 * m + n % 2, left.at[n]);
+    }
+    return left;
+  }
+
+  DEVICE void end_chunk(i64 chunk) {
+    if (chunk % kGroup == 0) weigh(chunk + kGroup);
+    const i64 end = chunk + Tile::kDepth;
+    if (kSame<T, float> || (end & (run() - 1) && end < tile.depth)) return;
+    tile.each_pair([&](int r, int n, double* pair) {
+      earlier.sums[r][n][0] += pair[0], earlier.sums[r][n][1] += pair[1], pair[0] = pair[1] = 0;
+    });
+#pragma unroll
+    for (int n = 0; n < kRows + kColumns; ++n) earlier.norms[n] += norms[n], norms[n] = 0;
+  }
+
  private:
-  // Calls f(stage, start, weights) for each chunk. The weights serve only if PerFeature.
-  template <class F>
-  DEVICE void sweep(F f) const {
+  static_assert(kSame<T, float> || Tile::kDepth <= 16);
+  // Weights are worked out for so many features at a time, while the last ones are in use.
+  static constexpr int kGroup =
+      Tile::kThreads > 2 * Tile::kDepth ? Tile::kThreads : 2 * Tile::kDepth;
+
+  // For this lane's two features of a step.
+  T twice_centre[2], scale[2];
+  // This lane's part of the squared norms of its rows, and of the columns that it reads.
+  double norms[kRows + kColumns] = {};
+  struct {
+    double sums[kRows][kColumns][2], norms[kRows + kColumns];
+  } earlier = {};
+
+  static DEVICE T* weights(i64 chunk) {
+    __shared__ T two_groups[2 * kGroup];
+    return two_groups + u64(chunk) % (2 * kGroup);
+  }
+
+  DEVICE T weight_at(i64 chunk, int k) const {
+    if constexpr (PerFeature) return weights(chunk)[k];
+    return weight;
+  }
+
+  DEVICE void weigh(i64 first) const {
     if constexpr (PerFeature) {
-      __shared__ T weights[2][Tile::kDepth];
-      auto buffer = [&](i64 start) { return weights[u64(start) / Tile::kDepth % 2]; };
-      auto sigma = [&](i64 start) {
-        const bool reads = threadIdx.x < Tile::kDepth && start + threadIdx.x < tile.depth;
-        return reads ? task.parameter<T>(kSigma, first_feature + start + threadIdx.x) : T(1);
-      };
-      if (threadIdx.x < Tile::kDepth) buffer(0)[threadIdx.x] = weight_of(sigma(0));
-      tile.sweep([&](const Stage& stage, i64 start) {
-        const T next = sigma(start + Tile::kDepth);
-        f(stage, start, buffer(start));
-        if (threadIdx.x < Tile::kDepth) buffer(start + Tile::kDepth)[threadIdx.x] = weight_of(next);
-      });
-    } else {
-      tile.sweep([&](const Stage& stage, i64 start) { f(stage, start, nullptr); });
+      for (int k = threadIdx.x; k < kGroup; k += Tile::kThreads) {
+        const bool exists = first + k < tile.depth;
+        weights(first)[k] =
+            exists ? weight_of(task.parameter<T>(kSigma, first_feature + first + k)) : 0;
+      }
     }
   }
+
+  template <class E>
+  DEVICE T centred(E value, int half) const {
+    const T offset = fma(twice_centre[half], T(-0.5), convert<T>(value));
+    return PerFeature ? offset * scale[half] : offset;
+  }
+
+  DEVICE void add_square(int n, double value) { norms[n] = fma(value, value, norms[n]); }
 
   // Float64 sums start afresh after so many features, since the errors of one long sum may all go
   // the same way.
   DEVICE int run() const { return task.p.features >= 4096 ? 64 : task.p.features > 128 ? 32 : 16; }
 
   DEVICE void multiply() {
-    if constexpr (kSame<T, float>) {
-      sweep([&](const Stage& stage, i64, const T* weights) { add(stage, weights, norms); });
-    } else {
-      double totals[kRows][kColumns][2] = {}, fresh[kRows + kColumns] = {};
-      const int run = this->run();
-      static_assert(Tile::kDepth <= 16);
-      sweep([&](const Stage& stage, i64 start, const T* weights) {
-        add(stage, weights, fresh);
-        const i64 end = start + Tile::kDepth;
-        if (end & (run - 1) && end < tile.depth) return;
-        tile.each_pair([&](int r, int n, double* pair) {
-          totals[r][n][0] += pair[0], totals[r][n][1] += pair[1], pair[0] = pair[1] = 0;
-        });
-#pragma unroll
-        for (int n = 0; n < kRows + kColumns; ++n) norms[n] += fresh[n], fresh[n] = 0;
-      });
+    weigh(0);
+    tile.multiply_ahead(*this);
+    if constexpr (kSame<T, double>) {
       tile.each_pair([&](int r, int n, double* pair) {
-        pair[0] = totals[r][n][0], pair[1] = totals[r][n][1];
+        pair[0] = earlier.sums[r][n][0], pair[1] = earlier.sums[r][n][1];
       });
-    }
-  }
-
-  DEVICE void add(const Stage& stage, const T* weights, double (&squares)[kRows + kColumns]) {
 #pragma unroll
-    for (int k = 0; k < Tile::kDepth; k += 8) {
-      T twice[2], scale[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int own = k + 4 * half + threadIdx.x % 4;
-        twice[half] =
-            convert<T>(stage.left(0, own)) + convert<T>(stage.right(task.columns - 1, own));
-        scale[half] = PerFeature ? weights[own] : 1;
-      }
-      auto centred = [&](auto value, int half) {
-        const T offset = fma(twice[half], T(-0.5), convert<T>(value));
-        return PerFeature ? offset * scale[half] : offset;
-      };
-      auto square = [&](int n, double value) { squares[n] = fma(value, value, squares[n]); };
-      const auto right = Tile::across(stage, k, centred);
-      typename Tile::Down left[Tile::kDown];
-#pragma unroll
-      for (int m = 0; m < Tile::kDown; ++m) left[m] = Tile::down(stage, m, k, centred);
-      if (k / 8 % Tile::kWarpsDown == Tile::warp_down()) {
-#pragma unroll
-        for (int n = 0; n < 2 * kColumns; ++n) square(kRows + n / 2, right.at[n]);
-      }
-      if (k / 8 % Tile::kWarpsAcross == Tile::warp_across()) {
-#pragma unroll
-        for (int n = 0; n < 2 * kRows; ++n) square(n / 4 * 2 + n % 2, left[n / 4].at[n % 4]);
-      }
-#pragma unroll
-      for (int m = 0; m < Tile::kDown; ++m) tile.add(m, left[m], right);
+      for (int n = 0; n < kRows + kColumns; ++n) norms[n] = earlier.norms[n];
     }
   }
 
@@ -196,7 +207,9 @@ struct Distances {
       });
     };
     each_marked([](int, int, double* pair) { pair[0] = pair[1] = 0; });
-    sweep([&](const Stage& stage, i64, const T* weights) {
+    weigh(0);
+    tile.sweep([&](const Stage& stage, i64 chunk) {
+      if (chunk % kGroup == 0) weigh(chunk + kGroup);
       each_marked([&](int i, int j, double* pair) {
         T parts[2] = {};
 #pragma unroll 8
@@ -204,7 +217,7 @@ struct Distances {
 #pragma unroll
           for (int e = 0; e < 2; ++e) {
             const T gap = convert<T>(stage.left(i, k)) - convert<T>(stage.right(j + e, k));
-            const T delta = gap * (PerFeature ? weights[k] : weight);
+            const T delta = gap * weight_at(chunk, k);
             parts[e] = fma(delta, delta, parts[e]);
           }
         }

@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Blocks)
             min(problem.features - first, problem.pass_width));
   const P profile(task, false);
   if constexpr (P::kDot) {
-    tile.multiply();
+    tile.multiply_ahead(typename Tile::Plain{});
   } else {
     Distances<P, Tile, PerFeature>(tile, task, first).measure();
   }
