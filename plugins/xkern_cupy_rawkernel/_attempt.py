@@ -15,8 +15,8 @@ _PRECISION = {"float32": 2.0**-23, "float64": 2.0**-52}
 _LONGEST = 400
 """The iterations after which it gives up."""
 _LONGEST_RUN = 12
-_SLOWEST_LEAP = 0.6
-"""The rate beyond which a leap would stir up more error than it removes."""
+_SLOWEST_LEAP = 0.48
+"""The slowest rate that a leap serves, since the kernels need omega below 2."""
 
 Steps: TypeAlias = Sequence[tuple[float, float]]
 """For each iteration, the omega of the rows and that of the columns."""

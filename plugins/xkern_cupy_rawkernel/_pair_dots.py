@@ -23,9 +23,9 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 _BAND = 16
 # Slices of a multiple of so many features stay aligned, and have whole chunks.
 _UNIT = 32
-# The rule of `pair_distances.cuh` needs float64 slices of at most so many times the root of the
-# number of features. With up to so many features it often takes its second pass.
-_LONGEST = 64
+# A float64 distance keeps its bound in slices of up to so many times the root of all its features.
+_LONGEST = 40
+# With up to so many features, a distance often takes its second pass.
 _REPAIRED = {"float32": 32, "float64": 128}
 
 _DOTS = [
@@ -76,7 +76,11 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
     distance = spec.params["form"] != "dot"
     if not has_double_cores(gpu) or max(n, m) > MOST:
         return
-    fewest = ceil_div(d, int(_LONGEST * d**0.5)) if distance and spec.working == "float64" else 1
+    fewest = (
+        ceil_div(d, round_up(int(_LONGEST * d**0.5), _UNIT))
+        if distance and spec.working == "float64"
+        else 1
+    )
     most = max(_pair_join.most_slices(spec, g, 1), 1)
     for tiling in _kind(spec).tilings:
         tiles, slots = count_tiles(spec, *tiling[:2]), tiling.blocks * gpu.multiprocessors

@@ -15,7 +15,9 @@ def plan(spec: Spec) -> Plan | Decline:
         return refused
     gpu = gpu_for(spec.device)
     found = shortcut(spec, gpu, by_tiles(spec, gpu))
-    return found.plan() if found else _pair_plan.plan(spec)
+    if found and isinstance(short := found.plan(), Plan):
+        return short
+    return _pair_plan.plan(spec)
 
 
 def shortcut(spec: Spec, gpu: Gpu, limit: float) -> Way | None:

@@ -52,6 +52,8 @@ _ROWS_SEGMENT = 8192
 _TILE_SEGMENT = 4096
 DOUBLE_SEGMENT = 2048
 _BAND = 4
+# Beyond so many features, a plain sum of a distance's chunks could miss the bound.
+_LONG = 2048
 
 
 class Sweep(NamedTuple):
@@ -210,7 +212,8 @@ def _shared_beside_source(spec: Spec, sink: Sink, columns: int, stages: int) -> 
 def _tiles(spec: Spec, source: str, sink: Sink, columns: int, blocks: int) -> Kernel:
     drain = sink.template.format(f"{profile_of(spec)}, {columns}")
     tensor_cores = "Expansion" in source or sink.vector_pack
-    entry = f"pair_tiles<{source}, {drain}, {blocks}>"
+    long = spec.params["form"] == "distance" and spec.sizes["k"] > _LONG
+    entry = f"pair_tiles<{source}, {drain}, {blocks}{', true' * long}>"
     return Kernel("pair_tiles.cu", entry, since=80 if tensor_cores else 0)
 
 

@@ -94,6 +94,13 @@ def test_an_array_is_solved(machine, regime, layout):
     assert (again[5] == 1).all()
 
 
+def test_a_loose_tolerance_allows_no_leap_that_overflows(machine):
+    problems = make_transports(np.random.default_rng(0), (2, 20, 30), 0.01, weights=("tiny",) * 2)
+    with attempting(machine, "sinkhorn_solve", ArraySums) as target:
+        results = solve(target, problems, lambda cost: cost, problems.cost, tol=0.2)
+    problems.verify_solved(results, 0.2)
+
+
 def spoil(problems, fault):
     if fault in ("nan", "-inf", "-100"):
         # Even between weights of 0.

@@ -10,7 +10,7 @@ pytest.importorskip("hypothesis")
 import xkern
 from support import cupy_pairs
 from support.cuda_emulator import HOPPER, TURING, emulating, needs_emulator
-from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, cases, verify
+from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, cases, lopsided, verify
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Gaussian, Laplacian, Linear
 from xkern.testing import Target
@@ -189,6 +189,25 @@ def test_distances_out_of_range_are_redone(target, monkeypatch, dtype):
         problem.verify(target)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_longest_slices_keep_their_small_terms(target, monkeypatch, dtype):
+    def plan(spec, gpu):
+        ways = (way.plan for way in _pair_dots.ways(spec, gpu))
+        return max(ways, key=lambda plan: plan.args[3].length)()
+
+    force(monkeypatch, plan)
+    for d in (64, 128, 512, 1600, 4090, 10_000):
+        lopsided(d, dtype, 16).verify(target)
+
+
+@pytest.mark.cuda_toolchain
+@needs_emulator
+def test_a_budget_too_small_for_slices_needs_none():
+    x = np.ones((1, 50_000), np.float32)
+    with emulating(TURING) as name:
+        assert xkern.kernel_matrix(Linear(), x, backend=name, max_memory=300) == 50_000
+
+
 def test_one_cloud_on_both_sides_has_an_exact_diagonal(target, monkeypatch):
     force_product(monkeypatch, -1, 32)
     x = np.random.default_rng(0).normal(size=(2, 20, 70))
@@ -275,7 +294,7 @@ def test_few_points_with_many_features_are_sliced(sliced, case, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
-    ("d", "length"), [(64, 64), (128, 128), (129, 129), (4096, 4096), (20_000, 160), (20_000, 8192)]
+    ("d", "length"), [(64, 64), (128, 128), (129, 129), (4096, 2560), (20_000, 160), (20_000, 5664)]
 )
 def test_sums_whose_roundings_all_go_one_way(monkeypatch, d, length, dtype):
     """Points on a line through the centre, whose products within a side are all positive."""

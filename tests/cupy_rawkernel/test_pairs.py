@@ -11,7 +11,7 @@ pytest.importorskip("hypothesis")
 import xkern
 from support import cupy_pairs
 from support.cuda_emulator import AMPERE, TURING, emulating, needs_emulator
-from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, cases, verify
+from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, cases, lopsided, verify
 from xkern._ops import kernel_normal, kernel_products, kernel_shortcut
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Gaussian, Linear
@@ -125,6 +125,13 @@ def test_float64_sums_whose_roundings_all_go_one_way(prepared, d):
     operands = [x, x.copy(), np.ones((1, 1)), *[None] * 7]
     problem = Problem("matrix", GAUSSIAN, operands, "float64", "float64")
     problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), slice(None, None, 9))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("count", [16, 40], ids=["differences", "expansion"])
+def test_very_long_sums_keep_their_small_terms(target, prepared, count, dtype):
+    for d in (2048, 40_000, 200_000) if target.device == "cuda" else (40_000,):
+        lopsided(d, dtype, count).verify(target, slice(1, 15))
 
 
 @pytest.mark.parametrize("d", [3, 64], ids=["rows", "tiles"])

@@ -166,6 +166,14 @@ DEVICE T warp_sum(T x) {
   return warp_reduce<Lanes>(x, [](T a, T b) { return a + b; });
 }
 
+// Adds `rest` to `total`, and leaves in it what the rounding lost. The next terms go on top of
+// that.
+template <class T>
+DEVICE void carry(T& total, T& rest) {
+  const T sum = total + rest;
+  rest = is_finite(sum) ? (total - sum) + rest : 0, total = sum;
+}
+
 // Ignores NaN, as fmax does.
 template <int Lanes = kWarp, class T>
 DEVICE T warp_max(T x) {

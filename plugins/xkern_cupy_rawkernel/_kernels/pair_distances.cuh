@@ -67,7 +67,7 @@ struct Distances {
       earlier.sums[r][n][0] += pair[0], earlier.sums[r][n][1] += pair[1], pair[0] = pair[1] = 0;
     });
 #pragma unroll
-    for (int n = 0; n < kRows + kColumns; ++n) earlier.norms[n] += norms[n], norms[n] = 0;
+    for (int n = 0; n < kRows + kColumns; ++n) carry(earlier.norms[n], norms[n]);
   }
 
  private:
@@ -114,7 +114,7 @@ struct Distances {
 
   // Float64 sums start afresh after so many features, since the errors of one long sum may all go
   // the same way.
-  DEVICE int run() const { return task.p.features >= 4096 ? 64 : task.p.features > 128 ? 32 : 16; }
+  DEVICE int run() const { return task.p.features >= 4096 ? 64 : task.p.features > 512 ? 32 : 16; }
 
   DEVICE void multiply() {
     weigh(0);
@@ -158,15 +158,28 @@ struct Distances {
     return all;
   }
 
-  // With S for the two squared norms together, an s is kept if S ≤ trust · (2s + s₀). A Gaussian's
-  // s may be off by ε √d (2s + 16), and that of a profile that flattens by over twice as much.
-  // Centring and scaling in float32 lose 2ε √(2sS) at most. L float64 terms, in runs of F, lose
-  // ε S (5F / 8 + L / F + 4) at most, and under a third of that if they are alike.
-  DEVICE float trust() const {
+  // With S for the two squared norms together, s is kept if its error cannot exceed the bound. That
+  // allows a Gaussian's s to be off by ε √d (2s + 16), and that of a profile that flattens by over
+  // twice ε √d (2s + s₀).
+  //
+  // Centring and scaling in float32 lose 2ε √(2sS) at most, so S may be a multiple of 2s + s₀.
+  // In float64 no partial product exceeds max(2S − s, s) / 4. Each addition to it loses ε times
+  // that, and L features in runs of F take F + L / F of them. The norms lose ε S (F / 8 + 4).
+  struct Rule {
+    double per_peak, per_norm, allowed, slack;
+
+    DEVICE bool holds(double s, double both) const {
+      return fma(per_peak, max(2 * both - s, s), per_norm * both) <= allowed * fma(s, 2.0, slack);
+    }
+  };
+
+  DEVICE Rule rule(double unit) const {
     const float features = max(task.p.features, i64(64)), flatness = P::kIsSteep ? 1 : 2;
-    if (kSame<T, float>) return flatness * min(features / 16, 4096.0f);
-    const float loss = 0.625f * run() + float(tile.depth) / run() + 4;
-    return flatness * max(0.8f * approx_sqrt(features) / loss, 1.0f);
+    // A slice of the features has its share of s₀.
+    const double slack = P::kSlack * double(tile.depth) / (task.p.features * unit);
+    if (kSame<T, float>) return {0, 1, flatness * min(features / 16, 4096.0f), slack};
+    const float additions = run() + float(tile.depth) / run();
+    return {additions / 4, run() / 8 + 4.0f, flatness * 0.9f * approx_sqrt(features), slack};
   }
 
   // Whether each row is the column of the same number.
@@ -179,9 +192,8 @@ struct Distances {
   // Turns the products into s. It gives a bit for each block in which this lane has a bad pair.
   DEVICE u32 expand() {
     const Norms& all = share_norms();
-    const double unit = double(weight) * weight, factor = trust();
-    // A slice of the features has its share of s₀.
-    const double slack = P::kSlack * double(tile.depth) / (task.p.features * unit);
+    const double unit = double(weight) * weight;
+    const Rule rule = this->rule(unit);
     // Under any other sigma, squares that matter could underflow.
     const double limit = unit >= 0x1p-800 && unit <= 0x1p800 ? 0x1p1000 : 0;
     const i64 diagonal = is_one_cloud() ? task.column - task.row : Tile::kRows;
@@ -192,7 +204,7 @@ struct Distances {
         const int i = Tile::row(r), j = Tile::column(n) + e;
         const double both = Norms::total(all.rows[i]) + Norms::total(all.columns[j]);
         const double s = i - j == diagonal ? 0 : fma(pair[e], -2.0, both);
-        const bool sound = both < limit && (i - j == diagonal || both <= factor * (2 * s + slack));
+        const bool sound = both < limit && (i - j == diagonal || rule.holds(s, both));
         if (!sound && i < task.rows && j < task.columns) marked |= 1u << (r * kColumns + n);
         pair[e] = max(s, 0.0) * unit;
       }

@@ -165,10 +165,9 @@ struct DoubleExpansion {
     const double* weights =
         in_scratch<double>(task.w, task.p.weights) + i64(task.local_batch) * task.p.padded_features;
     const int features = task.p.features;
-    double total = 0;
+    double total = 0, part = 0;
 #pragma unroll 1
     for (int first = quad_lane(); first < features; first += 32) {
-      double part = 0;
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
         const int k = min(first + 4 * n, features - 1);
@@ -176,7 +175,7 @@ struct DoubleExpansion {
             (element<double, X>(x, i, k) - element<double, Y>(y, j, k)) * weights[k];
         if (first + 4 * n < features) part = fma(delta, delta, part);
       }
-      total += part;
+      carry(total, part);
     }
     return total;
   }

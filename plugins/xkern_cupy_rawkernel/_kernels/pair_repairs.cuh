@@ -11,6 +11,9 @@ struct Repairs {
   static constexpr int kChunk = 16 * Steps;
   static constexpr int kWidth = Fragment<float, 128>::kWidth;
 
+  // A sum of more chunks than these is compensated.
+  static constexpr int kPlainChunks = 32;
+
   const Task& task;
   // A bit for each of this thread's pairs in the tile that needs repair, by row.
   u32 marked[2];
@@ -39,6 +42,7 @@ struct Repairs {
 
   // Sets exact[r][n] to the s of each marked pair.
   DEVICE void measure(float (&exact)[2][kWidth], const Tile<float>& tile) const {
+    float lost[2][kWidth];
 #pragma unroll 1
     for (int pass = 0; pass < 2 * chunks(); ++pass) {
       const int r = pass % 2;
@@ -48,7 +52,12 @@ struct Repairs {
           each_delta(pair, x, [&](int k, float d) { part = fma(d, P::kDot ? x.at[k] : d, part); });
         }
         part = warp_sum<4>(part);
-        if (pair.own) exact[r][pair.n] = pass < 2 ? part : exact[r][pair.n] + part;
+        if (!pair.own) return;
+        float total = pass < 2 ? 0 : exact[r][pair.n];
+        if (pass > 2 * kPlainChunks + 1) part += lost[r][pair.n];
+        carry(total, part);
+        exact[r][pair.n] = total;
+        if (pass >= 2 * kPlainChunks) lost[r][pair.n] = part;
       });
     }
   }

@@ -45,7 +45,31 @@ DEVICE void set_edges(Values& s, const Task& task, const Tile<T>& tile) {
   }
 }
 
-template <class Source, class Drain, int Blocks>
+// The sum of a tile's earlier chunks, which is taken out of its s now and then. The errors of one
+// very long sum could all go the same way, and exceed the bound.
+template <class Values, class T>
+struct Earlier {
+  static constexpr int kChunks = 16;
+  // Indexed at run time, so that it lies in local memory.
+  T totals[Values::kSize];
+
+  // Comes after `chunk` has been added.
+  DEVICE void update(Values& s, int chunk, int chunks) {
+    const bool last = chunk + 1 == chunks;
+    if (chunk % kChunks && !last) return;
+    T* const own = totals + (chunks >> 30);
+#pragma unroll
+    for (int n = 0; n < Values::kSize; ++n) {
+      T total = chunk > kChunks ? own[n] : 0;
+      carry(total, s.at[n]);
+      if (last) s.at[n] = total;
+      own[n] = total;
+    }
+  }
+};
+
+// Long is for distances with very many features.
+template <class Source, class Drain, int Blocks, bool Long = false>
 __global__ void __launch_bounds__(kTileThreads, Blocks)
     pair_tiles(const __grid_constant__ Window window, const __grid_constant__ Problem problem) {
   using P = typename Source::P;
@@ -113,6 +137,7 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
       if (kTakeTurns && own_group == group && number + 1 < tiles) advance(number + 1, 0);
     };
     typename Source::Values s;
+    Earlier<typename Source::Values, T> earlier;
     if (!kTakeTurns) advance(number, 0);
     source.begin(tile);
     source.add(s, 0, stage());
@@ -120,6 +145,7 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
     for (int chunk = 1; chunk < chunks; ++chunk) {
       advance(number, chunk);
       source.add(s, chunk, slot);
+      if constexpr (Long) earlier.update(s, chunk, chunks);
     }
     take_turn(0);
     if constexpr (kExponents<Source, Drain>) {
