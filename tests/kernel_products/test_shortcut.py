@@ -111,3 +111,10 @@ def test_a_repeated_call_in_half_precision_keeps_all_of_sigma(target, monkeypatc
         assert got.dtype == np.float16
         np.testing.assert_allclose(got, gaussian(x, y, sigma), rtol=5.5e-4, atol=4e-8)
         monkeypatch.setattr(kernel_products, "gather_points", None)
+
+
+def test_a_sigma_too_small_for_the_points_serves_in_a_wider_type():
+    x, k = np.eye(2, dtype=np.float32), Gaussian(np.full(2, 1e-39))
+    for _ in ("new", "repeated"):
+        got = xkern.kernel_matrix(k, x, compute_dtype="float64", **OPTIONS)
+        np.testing.assert_array_equal(got, x)

@@ -1,7 +1,8 @@
 """Repeats a kernel matrix or product without its checks, which take longer than a small kernel.
 
 A call is known by its profile, its options and the layouts of its arrays. Its sigma, gamma and
-beta are numbers, or else x has the working type and sigma is an array of that type or NumPy's.
+beta are numbers, or else x has the working type and sigma is a NumPy array, or an array of x's
+library and type.
 """
 
 from __future__ import annotations
@@ -70,17 +71,22 @@ def _is_plain(k: Any, library: Library, options: Options) -> bool:
 
 
 def _sigma(k: Kernel, library: Library, x: Array) -> Array | None:
-    """The operand for a sigma that is a plain array, checked as in any call."""
+    """The operand for a sigma that is a plain array, if it is sound in the type of x."""
     sigma, working = k._parameters()[0], library.dtype(x)
-    if type(sigma) is np.ndarray and sigma.dtype.kind == "f":
-        check_sigma(sigma, working)
+    on_host = type(sigma) is np.ndarray and sigma.dtype.char in "efd"
+    if not on_host:
+        plain = BY_TYPE.get(type(sigma)) is library and library.glance((sigma,))
+        if not plain or library.dtype(sigma) != working:
+            return None
+    try:
+        checked = check_sigma(sigma, working)
+    except ValueError:
+        # The call may yet work in a wider type.
+        return None
+    if on_host:
         with np.errstate(over="ignore"):
             return library.from_host(sigma.astype(working), x)
-    if BY_TYPE.get(type(sigma)) is not library or not library.glance((sigma,)):
-        return None
-    if library.dtype(sigma) != working:
-        return None
-    return sigma if check_sigma(sigma, working) else library.positive_or_nan(sigma)
+    return sigma if checked else library.positive_or_nan(sigma)
 
 
 def _name(k: Kernel, x: Any, y: Any, vectors: Sequence[Any]) -> Hashable:
