@@ -37,7 +37,7 @@ def group_arithmetic(variant: Variant) -> SimpleNamespace:
     features, vectors, squared = variant.features, variant.vectors, variant.power == 2
     # Near pairs keep all their digits where φ′ is singular, which only a moment can meet.
     may_defer = not dot and variant.form != "moment" and isinstance(variant.profile, str)
-    moderate = real(2**16)
+    moderate, compensated = real(2**16), variant.compensated
     chunk, pitch = features or CHUNK, span + 4
 
     @device
@@ -118,24 +118,26 @@ def group_arithmetic(variant: Variant) -> SimpleNamespace:
         """Σ δ² or Σ x·y. Each chunk is summed apart, which keeps long sums accurate."""
         part = cuda.local.array(GROUP, real)
         state = part, panels, place.at
+        defers = may_defer and unit != zero
         for n in range(GROUP):
-            s[n] = -zero
+            s[n] = part[n] = -zero
         for first in range(0, features if whole else p.features, chunk):
             count = bring_points(p, panels, place, first) * place.active
-            for n in range(GROUP):
-                part[n] = -zero
-            if may_defer and unit != zero:
+            if defers:
                 plain_steps(state)
                 for k in range(0 if whole else count):
                     plain_step(state, k)
-                for n in range(GROUP):
-                    s[n] = fma(part[n], unit, s[n])
             else:
                 scaled_steps(state)
                 for k in range(0 if whole else count):
                     scaled_step(state, k)
-                for n in range(GROUP):
-                    s[n] += part[n]
+            for n in range(GROUP):
+                total = s[n] + part[n]
+                part[n] = (s[n] - total) + part[n] if compensated and total <= largest else -zero
+                s[n] = total
+        if defers:
+            for n in range(GROUP):
+                s[n] *= unit
 
     @device
     def weigh(w: Any, panels: Any, place: Any, k: int) -> Any:

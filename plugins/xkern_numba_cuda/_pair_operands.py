@@ -44,6 +44,8 @@ class Variant(NamedTuple):
     """These two are exact if both are so few that they are staged whole, and otherwise 0."""
     outputs: int = 1
     """The most sums that a thread keeps in one pass, R aside."""
+    compensated: bool = False
+    """Whether what each chunk of the features loses to rounding is carried on to the next."""
 
     @property
     def span(self) -> int:

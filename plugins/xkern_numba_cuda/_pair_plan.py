@@ -21,6 +21,8 @@ _MOST_OUTPUTS = 128
 _BLOCKS_PER_MULTIPROCESSOR = 64
 _MAX_SEGMENTS = 1024
 _LEAST_SEGMENT = 128
+# Beyond so many features, a plain sum of a distance's chunks could miss the bound.
+_LONG = 2048
 
 
 @functools.lru_cache(maxsize=256)
@@ -40,6 +42,7 @@ def _variant(spec: Spec, form: str, vectors: int, width: int) -> Variant:
         power=params.get("power", 1),
         dense=form == "moment" and spec.operands[_W] is not None,
         outputs=_MOST_OUTPUTS if form in ("sum", "moment") else 1,
+        compensated=params["form"] != "dot" and d > _LONG,
     )
     if g * n * m * (d + vectors) < _SMALL * multiprocessors(spec.device):
         return general

@@ -10,7 +10,8 @@ pytest.importorskip("hypothesis")
 import xkern
 from support import cupy_pairs
 from support.cuda_emulator import HOPPER, TURING, emulating, needs_emulator
-from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, cases, lopsided, verify
+from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, cases, verify
+from support.lopsided import lopsided
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Gaussian, Laplacian, Linear
 from xkern.testing import Target

@@ -11,7 +11,8 @@ pytest.importorskip("hypothesis")
 import xkern
 from support import cupy_pairs
 from support.cuda_emulator import AMPERE, TURING, emulating, needs_emulator
-from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, cases, lopsided, verify
+from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, cases, verify
+from support.lopsided import lopsided
 from xkern._ops import kernel_normal, kernel_products, kernel_shortcut
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Gaussian, Linear
