@@ -20,6 +20,7 @@ from xkern_numba_cpu._simd import (
     select,
     splat,
     store,
+    vectors,
 )
 from xkern_numba_cpu._trace import Variable, call, cast, either, element, outlined, span
 
@@ -27,6 +28,8 @@ VECTORS = 2 if REGISTERS == 16 else 3
 """The vectors across a panel, unless X has so few points that one holds them."""
 RUN = 64
 """The most terms of a sum that a register takes in a row, unless a caller sets its own."""
+SHORT_RUN = 16
+"""Equal small terms after a large one all round the same way: by up to 8ε·s in this many."""
 
 Term = Callable[[Any, Any, int], tuple[Any, Any]]
 
@@ -171,16 +174,46 @@ def fill(target: Any, count: Any, value: float) -> None:
 
 def add_exactly(total: Any, error: Any, part: Any) -> None:
     """Add a vector to the one at `total`, and the rounding error to the one at `error`."""
-    before = load(total)
+    after, lost = _sum_and_error(load(total), part)
+    store(error, 0, load(error) + lost)
+    store(total, 0, after)
+
+
+def _sum_and_error(before: Any, part: Any) -> tuple[Any, Any]:
     after = before + part
     taken = after - before
-    store(error, 0, load(error) + ((before - (after - taken)) + (part - taken)))
-    store(total, 0, after)
+    return after, (before - (after - taken)) + (part - taken)
 
 
 def settled(total: Any, error: Any) -> Any:
     """The value of a compensated sum, whose error is NaN if it is infinite."""
     return select(abs(total) < math.inf, total + error, total)
+
+
+class LongSum:
+    """A compensated sum of vectors, in registers."""
+
+    def __init__(self, like: Any) -> None:
+        self._total, self._error = (Variable(splat(0, like)) for _ in range(2))
+
+    def add(self, part: Any) -> None:
+        self._total.value, lost = _sum_and_error(self._total.value, part)
+        self._error.value += lost
+
+    @property
+    def value(self) -> Any:
+        return settled(self._total.value, self._error.value)
+
+
+def sum_along(count: Any, like: Any, factors: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
+    """Each lane's `Σ a·b` over `count` features, where `a, b = factors(index, count)` of `load`."""
+    total, run = LongSum(like), SHORT_RUN * lanes(like)
+    for start in span(0, count, run):
+        part = Variable(splat(0, like))
+        for k, rest in vectors(minimum(count - start, run), like):
+            part.value = fma(*factors(start + k, rest), part.value)
+        total.add(part.value)
+    return total.value
 
 
 def count_bits(bits: Any) -> Any:

@@ -25,6 +25,8 @@ from xkern_numba_cpu._simd import VECTOR_BYTES
 _LINE = 64
 # The terms that a lane takes in a row. The bound of a distance has less room for their rounding.
 _PRODUCTS, _SQUARES = 96, 64
+# Where runs are float64 themselves, their sum rounds too. A segment of distances has this many.
+_MOST_RUNS = 1024
 _CHUNK_BYTES = 224 << 10
 _STORED_BYTES = 4 << 20
 _COLUMNS = 512
@@ -119,7 +121,9 @@ def _largest(spec: Spec, exchanged: bool, budget: float) -> _Tiling:
     size, dot = ITEMSIZE[spec.working], spec.params["form"] == "dot"
     sides = spec.operands[1::-1] if exchanged else spec.operands[:2]
     in_place = tuple(bool(z and z.dtype == spec.working and z.strides[-1] == 1) for z in sides)
-    length = _even(k, (_PRODUCTS if dot else _SQUARES) * VECTOR_BYTES // size, _LINE // size)
+    # The rounding of 4√k squares would take up the whole bound.
+    terms = _PRODUCTS if dot else min(_SQUARES, 3 * math.isqrt(k))
+    length = _even(k, terms * VECTOR_BYTES // size, _LINE // size)
     room = min(_CHUNK_BYTES, budget / 4)
     rows = min(_even(i, room / (length * size), height(dot)), i)
     chunk = min(max(int(room / ((rows + GROUP) * length * size)), 1) * length, round_up(k, length))
@@ -133,7 +137,8 @@ def _largest(spec: Spec, exchanged: bool, budget: float) -> _Tiling:
         k // (_FEATURES_PER_ROW * rows),
         int(min(_STORED_BYTES, budget / 4)) // whole.segment_bytes,
     )
-    tiling = dataclasses.replace(whole, segment=_share(k, max(segments, 1), length))
+    fewest = 1 if dot or size < 8 else ceil_div(k, _MOST_RUNS * length)
+    tiling = dataclasses.replace(whole, segment=_share(k, max(segments, fewest), length))
     # Ctrl-C is heard between items.
     return tiling.cut(tiling.tiles, tiling.ranges * ceil_div(tiling.item_cost, STEP_COST))
 

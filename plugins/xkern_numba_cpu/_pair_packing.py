@@ -9,7 +9,7 @@ from numba.core import types
 
 from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._math import format_of
-from xkern_numba_cpu._pair_blocks import fill
+from xkern_numba_cpu._pair_blocks import SHORT_RUN, LongSum, fill, sum_along
 from xkern_numba_cpu._pair_call import (
     BETA,
     BLOCK,
@@ -46,12 +46,10 @@ from xkern_numba_cpu._simd import (
     select,
     splat,
     store,
-    vectors,
 )
 from xkern_numba_cpu._trace import Variable, cast, either, span, when
 
 _CENTRE_SAMPLE = 16
-_NORM_RUN = 16
 _MODERATE = 2.0**16
 
 
@@ -140,16 +138,16 @@ def _centre_tile(a: Area) -> None:
     for at in span(0, (a.row_count + a.pitch - 1) // a.pitch * a.pitch, width):
         start = at // a.pitch * a.pitch * a.k + at % a.pitch
         source = target = a.x_centred + start
-        norm, surplus = Variable(splat(0, source)), Variable(splat(0, source))
-        for run in span(0, a.k, _NORM_RUN):
+        norm, surplus = LongSum(source), LongSum(source)
+        for run in span(0, a.k, SHORT_RUN):
             part = Variable(splat(0, source))
-            for k in span(run, minimum(run + _NORM_RUN, a.k)):
+            for k in span(run, minimum(run + SHORT_RUN, a.k)):
                 x = (load(source, k * a.pitch) - a.centre[k]) * a.inverse[k]
                 store(target, k * a.pitch, x)
                 part.value = fma(x, x, part.value)
-            norm.value += part.value
-            stop = minimum(run + _NORM_RUN, a.paired)
-            surplus.value += surplus_of_rows(target, a.pitch, at % a.pitch // width, run, stop)
+            norm.add(part.value)
+            stop = minimum(run + SHORT_RUN, a.paired)
+            surplus.add(surplus_of_rows(target, a.pitch, at % a.pitch // width, run, stop))
         usable = norm.value < largest_s(source)
         store(a.x_norms, at, select(usable, norm.value - surplus.value, 0))
         store(a.x_limits, at, select(usable, fma(norm.value, 0.5, 2 * tiny), math.inf))
@@ -185,12 +183,13 @@ def pack_block(a: Area, g: Any) -> None:
 
 def _centre_point(a: Area, j: Any, source: Any) -> None:
     target = a.y_centred + j * a.k_pitch
-    total = Variable(splat(0, source))
-    for k, rest in vectors(a.k, source):
+
+    def factors(k: Any, rest: Any) -> tuple[Any, Any]:
         y = (load(a.centre, k, rest) - load(source, k, rest)) * load(a.inverse, k, rest)
         store(target, k, y)
-        total.value = fma(y, y, total.value)
-    norm, norms = reduce_sum(total.value), a.y_norms + 2 * j
+        return y, y
+
+    norm, norms = reduce_sum(sum_along(a.k, source, factors)), a.y_norms + 2 * j
     norms[0], a.y_slack[j] = norm, (cast(a.p.s0, a.dtype) - norm) * 0.5
     if lanes(source) >= 4:
         with when(a.paired != 0):

@@ -20,13 +20,16 @@ from xkern_numba_cpu import _pair_winograd
 from xkern_numba_cpu._math import format_of
 from xkern_numba_cpu._pair_blocks import (
     RUN,
+    SHORT_RUN,
     accumulate,
+    add_exactly,
     count_bits,
     panel_lanes,
     product,
     register_tiles,
     run_sums,
     set_bits,
+    sum_along,
 )
 from xkern_numba_cpu._pair_call import BLOCK, DENSE, DOT, EXPANSION, PACKED, WANTED, Area, Y, stage
 from xkern_numba_cpu._panels import matrix_of
@@ -45,14 +48,13 @@ from xkern_numba_cpu._simd import (
     select,
     splat,
     store,
-    vectors,
 )
 from xkern_numba_cpu._trace import Variable, cast, either, span, when
 
 # Repairing one pair costs about as much as this many pairs of a whole block.
 _REPAIR_COST = 6
-_SHORT_RUN = 16
-"""Equal small terms after a large one all round the same way: by up to 8ε·s in this many."""
+_LONG_RUN = 512
+"""The features whose short runs are added up plainly. More could round beyond the bound."""
 _DOT_RUN = 256
 """A product's bound grows as √d, and so has room for the rounding of this many terms."""
 
@@ -95,8 +97,37 @@ def _scale_products(a: Area) -> None:
 
 
 def _differences(a: Area, first: Any) -> None:
-    x, count, factor = a.x_panels + first * a.k, a.count, a.inverse[0] * a.inverse[0]
     a.set(repaired=DENSE)
+    for start in span(0, a.k, _LONG_RUN):
+        _set_aside(a, start)
+        _add_differences(a, first, start, minimum(a.k - start, _LONG_RUN))
+    _take_back(a)
+
+
+def _set_aside(a: Area, features: Any) -> None:
+    """After each long run, move the scores into a total in `values`, but for its rounding error."""
+    zero = splat(0, a.dtype)
+    with when((features > 0) & (features % _LONG_RUN == 0), likely=False):
+        for at in span(0, a.count * a.pitch, lanes(a.dtype)):
+            part = load(a.scores, at)
+            store(a.scores, at, zero)
+            with when(features == _LONG_RUN):
+                store(a.values, at, zero)
+            add_exactly(a.values + at, a.scores + at, part)
+            finite = abs(load(a.values, at)) < math.inf
+            store(a.scores, at, select(finite, load(a.scores, at), zero))
+
+
+def _take_back(a: Area) -> None:
+    """Add what was set aside to the scores."""
+    with when(a.k > _LONG_RUN):
+        for at in span(0, a.count * a.pitch, lanes(a.dtype)):
+            store(a.scores, at, load(a.values, at) + load(a.scores, at))
+
+
+def _add_differences(a: Area, first: Any, start: Any, length: Any) -> None:
+    x, inverse = a.x_panels + first * a.k + start * a.pitch, a.inverse + start
+    factor = a.inverse[0] * a.inverse[0]
     for across in panel_lanes(a.pitch, x):
 
         def plain(y: Any, k: Any, at: int, width: int = across.stop) -> tuple[Any, Any]:
@@ -104,18 +135,19 @@ def _differences(a: Area, first: Any) -> None:
             return difference, difference
 
         def scaled(y: Any, k: Any, at: int, plain: Any = plain) -> tuple[Any, Any]:
-            delta = plain(y, k, at)[0] * a.inverse[k]
+            delta = plain(y, k, at)[0] * inverse[k]
             return delta, delta
 
         def point(j: Any) -> Any:
-            return pinned(a.y_rows + j * a.k_pitch)
+            return pinned(a.y_rows + j * a.k_pitch + start)
 
-        sizes = point, count, a.k, a.scores, across
+        sizes = point, a.count, length, a.scores, across
+        add = functools.partial(accumulate, adding=start > 0, spare=True, run=SHORT_RUN)
         with either((a.uniform != 0) & (a.sharp == 0)) as (uniform, general):
             with uniform:
-                accumulate(plain, *sizes, spare=True, run=_SHORT_RUN, scale=lambda _: factor)
+                add(plain, *sizes, scale=lambda _: factor)
             with general:
-                accumulate(scaled, *sizes, spare=True, run=_SHORT_RUN)
+                add(scaled, *sizes)
 
 
 def _expansion(a: Area, first: Any, paired: bool) -> None:
@@ -166,11 +198,14 @@ def _expand(a: Area, first: Any, across: range, paired: bool) -> Any:
     testing = ~passes(lambda _: splat(a.y_slack[BLOCK], x))
     # Only below S = s₀/2 does the bound leave room for the rounding of a long run.
     roomy = passes(lambda _: splat(a.y_slack[BLOCK] - cast(a.p.s0 / 4, a.dtype), x))
-    run = select(roomy, cast(_pair_winograd.RUN if paired else RUN, types.int64), _SHORT_RUN)
+    run = select(roomy, cast(_pair_winograd.RUN if paired else RUN, types.int64), SHORT_RUN)
     for at in across:
         store(margins, at, splat(math.inf, x))
     for start in span(0, a.k, run):
         stop = minimum(start + run, a.k)
+        _set_aside(a, start)
+        with when(stop == a.k):
+            _take_back(a)
         for lines in register_tiles(count, across, _pair_winograd.LINES if paired else None):
             places = list(itertools.product(range(len(lines)), across))
             y, line = a.y_centred + lines[0] * a.k_pitch, a.scores + lines[0] * width
@@ -226,8 +261,9 @@ def _flag(a: Area, first: Any) -> Any:
 
 def _pair(a: Area, row: Any, j: Any) -> Any:
     x, y = a.x_rows + row * a.k_pitch, a.y_rows + j * a.k_pitch
-    total = Variable(splat(0, x))
-    for k, rest in vectors(a.k, x):
+
+    def factors(k: Any, rest: Any) -> tuple[Any, Any]:
         delta = (load(x, k, rest) - load(y, k, rest)) * load(a.inverse, k, rest)
-        total.value = fma(delta, delta, total.value)
-    return reduce_sum(total.value)
+        return delta, delta
+
+    return reduce_sum(sum_along(a.k, x, factors))

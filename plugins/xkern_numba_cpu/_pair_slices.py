@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -95,6 +96,8 @@ def _in_slices(spec: Spec) -> Plan | None:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     pairs, size = g * n * m, ITEMSIZE[spec.working]
     most = _SLICE_BYTES if min(n, m) > _THIN else _THIN_SLICE_BYTES
+    # The bound has room for the rounding of 2√d additions in float64.
+    most = max(most, size * math.isqrt(d) // 2)
     length = min(round_up(ceil_div(d, ceil_div(d * size, most)), 16), d)
     whole, rest = divmod(d, length)
     together = min(max(_PARTS_BYTES // (pairs * size), 1), whole) if g == 1 else 1

@@ -15,7 +15,8 @@ from typing import Any
 
 from llvmlite import binding, ir
 
-from xkern_numba_cpu._simd import fma, lanes, load, reduce_sum, shuffle, splat, vectors
+from xkern_numba_cpu._pair_blocks import sum_along
+from xkern_numba_cpu._simd import fma, lanes, load, reduce_sum, shuffle, splat
 from xkern_numba_cpu._trace import Value, Variable, builder, element, span
 
 LINES = 5
@@ -77,9 +78,12 @@ def surplus_of_rows(x: Any, pitch: Any, turn: Any, start: Any, stop: Any) -> Any
 
 def surplus_of_point(y: Any, count: Any) -> list[Any]:
     """`2·Σ y₀y₁` for each turn."""
-    total, every = Variable(splat(0, y)), range(lanes(y))
-    for k, rest in vectors(count, y):
+    every = range(lanes(y))
+
+    def factors(k: Any, rest: Any) -> tuple[Any, Any]:
         part = load(y, k, rest)
-        total.value = fma(part, shuffle(part, part, [lane ^ 1 for lane in every]), total.value)
+        return part, shuffle(part, part, [lane ^ 1 for lane in every])
+
+    total = sum_along(count, y, factors)
     turns = ([lane for lane in every if lane // 2 % 2 == turn] for turn in range(2))
-    return [reduce_sum(shuffle(total.value, total.value, own)) for own in turns]
+    return [reduce_sum(shuffle(total, total, own)) for own in turns]

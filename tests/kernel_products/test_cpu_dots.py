@@ -122,3 +122,60 @@ def test_a_function_sees_a_distance_whose_unscaled_square_underflows():
     x, k = np.full((1, 512), 1e-23, np.float32), Radial(lambda s: s * 1e30, sigma=1e-4)
     assert takes_dots(xkern.kernel_matrix, k, x, 0 * x)
     np.testing.assert_allclose(xkern.kernel_matrix(k, x, 0 * x), 512e-8, rtol=1e-5)
+
+
+def assert_rounding_one_way_meets_the_bound(x, run):
+    """Fill `x` so that each `run` of features adds just under half a unit to the first one's 1."""
+    eps, d = np.finfo(x.dtype).eps, x.shape[-1]
+    x[...], x[..., 0] = np.sqrt(0.499 * eps / run), 1
+    square = 1 + (d - 1) * np.longdouble(x.flat[1]) ** 2
+    for s in np.linspace(1, 1.25, 40 if d < 1000 else 1) * (64 if x.itemsize == 4 else 1024):
+        sigma = x.dtype.type(s**-0.5)
+        got = xkern.kernel_matrix(Gaussian(sigma), x, np.zeros((1, d), x.dtype))
+        wanted = np.exp(-square / np.longdouble(sigma) ** 2 / 2)
+        assert np.abs(got / wanted - 1).max() <= eps * np.sqrt(d) * (8 + s)
+
+
+def test_a_run_leaves_room_for_the_rounding_of_sigma():
+    assert_rounding_one_way_meets_the_bound(np.empty((4, 256)), 1)
+
+
+def test_many_runs_that_round_one_way(monkeypatch):
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_dots_plan, "_ITEMS_WANTED", 1)  # As in a large batch.
+    assert_rounding_one_way_meets_the_bound(np.empty((1, 5_000_000)), 256)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "run"),
+    [
+        ((2, 30001, 9), "float32", 16),
+        ((2, 30001, 9), "float64", 16),
+        ((10**6, 9), "float64", 128),
+    ],
+    ids=["float32", "float64", "slices"],
+)
+def test_transposed_points_that_round_one_way(shape, dtype, run):
+    assert_rounding_one_way_meets_the_bound(np.empty(shape, dtype).mT, run)
+
+
+def test_an_infinite_distance_stays_infinite_over_many_features():
+    x = np.zeros((2, 5000, 9), np.float32).mT
+    x[:, 0, 0], x[:, 1, 1] = np.inf, np.nan
+    got = xkern.kernel_matrix(Gaussian(1), x, np.zeros((1, 5000), np.float32))
+    np.testing.assert_array_equal(got[..., 0], [[0, np.nan, *[1] * 7]] * 2)
+
+
+@pytest.mark.parametrize("shift", [0, 8], ids=["expanded", "repaired"])
+@pytest.mark.parametrize("run", [1, 16])
+def test_the_expansion_of_points_that_round_one_way(run, shift):
+    d, eps = 2500, np.finfo(float).eps
+    x, y = np.zeros((2, 120, d))
+    x[0] = y[1] = np.sqrt(0.49 * eps / run)
+    x[0, 0] = y[1, 0] = 1.001
+    x[0, -1] = y[0, -1] = shift
+    k = Gaussian(1 / 32)
+    assert "expansion" in str(xkern.explain(xkern.kernel_matrix, k, x, y))
+    s = 1024 * np.sum((x[:3, None].astype(np.longdouble) - y[:3]) ** 2, axis=-1)
+    error = np.abs(xkern.kernel_matrix(k, x, y)[:3, :3] - np.exp(-s / 2))
+    assert np.all(error <= eps * np.sqrt(d) * (8 + s) * np.exp(-s / 2) + np.finfo(float).tiny)
