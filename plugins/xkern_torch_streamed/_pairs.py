@@ -83,6 +83,7 @@ class _Pairs:
     def tile_bytes(self, tile: Mapping[str, int]) -> int:
         g, i, j, k, t = (tile.get(axis, 0) for axis in "gijkt")
         per_pair = _TEMPORARIES + 3 * k * self.by_terms + 2 * (k + t) // _RUN
+        per_pair += k // _feature_run(k) * (self.expands and not self.spare_digits)
         elements = g * (i * j * per_pair + 8 * (i + j) * (k + t + 1))
         rounding = 0 if self.spec.device.kind == "cpu" else 4 * _TEMPORARIES * _ALLOCATION_UNIT
         return self.dtype.itemsize * elements + rounding
@@ -133,7 +134,7 @@ class _Pairs:
         centre = points.y.where(points.y.isfinite(), math.nan).nanmean(1, True).nan_to_num_(0, 0, 0)
         x, y = ((z - centre) / points.sigma for z in points[:2])
         both = x.square().sum(2)[:, :, None] + y.square().sum(2)[:, None]
-        s = torch.baddbmm(both, x, y.mT, alpha=-2)
+        s = torch.add(both, self.product(x, y.mT, _feature_run(x.shape[2])), alpha=-2)
         kept = (both < s * (2.0**20 if self.spare_digits else 2)) & (both < self.largest)
         repaired = (~kept).nonzero(as_tuple=True)
         for part, delta in self.repairs(points, repaired):
@@ -149,15 +150,15 @@ class _Pairs:
         for g, i, j in zip(*(index.split(step) for index in pairs), strict=True):
             yield (g, i, j), (x[g, i] - y[g, j]).div_(sigma[g, 0])
 
-    def product(self, a: Tensor, b: Tensor) -> Tensor:
+    def product(self, a: Tensor, b: Tensor, run: int = _RUN) -> Tensor:
         """`a @ b`, where either may have length 1 along the sum."""
         length = max(a.shape[2], b.shape[1])
         a, b = a.expand(-1, -1, length), b.expand(-1, length, -1)
-        if self.spare_digits or length <= _RUN:
+        if self.spare_digits or length <= run:
             return a @ b
-        whole = length - length % _RUN
-        left = a[:, :, :whole].unflatten(2, (-1, _RUN)).transpose(1, 2)
-        runs = left @ b[:, :whole].unflatten(1, (-1, _RUN))
+        whole = length - length % run
+        left = a[:, :, :whole].unflatten(2, (-1, run)).transpose(1, 2)
+        runs = left @ b[:, :whole].unflatten(1, (-1, run))
         return runs.sum(1) + a[:, :, whole:] @ b[:, whole:]
 
     def values(self, operands: Operands) -> Tensor:
@@ -190,6 +191,11 @@ class _Pairs:
             w[part] = 0
         first += expansion.x * w.sum(2, keepdim=True) - self.product(w, expansion.y)
         return [first, second]
+
+
+def _feature_run(features: int) -> int:
+    """So many terms of an expanded distance stay within the bound, however they round."""
+    return max(math.isqrt(2 * features), 12)
 
 
 def _add(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
