@@ -30,6 +30,7 @@ from xkern_numba_cpu._simd import (
     splat,
     store,
     transpose,
+    vectors,
 )
 from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
 
@@ -110,10 +111,11 @@ def _run_tile(a: Area, record: Any, g: Any, tile: Any, sums: Any) -> Any:
         lines = [a.finished + (j + r) * a.rows for r in range(width)]
         for t in span(0, a.t):
             totals = [Variable(splat(0, u)) for _ in lines]
-            for row in span(0, rows, width):
+            # The padding repeats a row of K, whose infinity must not meet a 0.
+            for row, rest in vectors(rows, u):
                 factor = load(u, t * a.rows + row)
                 for line, total in zip(lines, totals, strict=True):
-                    total.value = fma(load(line, row), factor, total.value)
+                    total.value = fma(load(line, row, rest), factor, total.value)
             part = functools.reduce(operator.add, transpose(tuple(x.value for x in totals)))
             add_exactly(sums + t * a.segment + j, sums + (a.t + t) * a.segment + j, part)
     return failures.value

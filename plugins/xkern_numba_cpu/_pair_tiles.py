@@ -132,7 +132,9 @@ def _run_segment(a: Area, record: Any, g: Any, start: Any, stop: Any, padded: An
     failures = Variable(cast(0, types.int64))
     # A symmetric matrix is computed where j ≤ i.
     triangle, first_row = a.symmetric != 0, a.first_row
-    stop = minimum(stop, select(triangle, first_row + a.row_count, a.j))
+    # Blocks stay whole, because their size decides how they are repaired, and so the bits.
+    edge = _end_of_block(a, first_row + a.row_count - 1)
+    stop = minimum(minimum(stop, a.j), select(triangle, edge, a.j))
     result = matrix_of(a.p, RESULT, g)
     direct = ~triangle & (result.code == CODES[a.dtype.name]) & (result.line_stride == 1)
     a.set(problem=g, direct_rows=select(direct, a.row_count // a.pitch * a.pitch, 0))
@@ -142,6 +144,12 @@ def _run_segment(a: Area, record: Any, g: Any, start: Any, stop: Any, padded: An
         with when(a.kind == MATRIX):
             _write_block(a, g)
     return failures.value
+
+
+def _end_of_block(a: Area, point: Any) -> Any:
+    group = BLOCK * BLOCKS_PER_FLUSH
+    within = point % group
+    return point - within + minimum((within // a.block + 1) * a.block, group)
 
 
 def blocks(a: Area, g: Any, start: Any, stop: Any, padded: Any) -> Iterator[Any]:
@@ -268,7 +276,7 @@ def _write_block(a: Area, g: Any) -> None:
         skipped = select(triangle, maximum(point + j - first_row, 0), a.direct_rows)
         index = (first_row + skipped) * result.line_stride + (point + j) * result.stride
         line = a.finished + j * a.rows + skipped
-        write_row(*result[:2], index, result.line_stride, row_count - skipped, line)
+        write_row(*result[:2], index, result.line_stride, maximum(row_count - skipped, 0), line)
     start = maximum(point - first_row, 0) & -width
     for first in span(start, select(triangle, row_count, 0), width):
         copy_transposed(a.finished + first, a.rows, count, width, a.staging, BLOCK)

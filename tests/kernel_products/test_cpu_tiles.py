@@ -10,6 +10,7 @@ pytest.importorskip("hypothesis")
 import xkern
 from support.processes import run_code
 from xkern._primitives.pairs import Profile
+from xkern.kernels import Gaussian, Linear
 from xkern.testing import Target
 from xkern.testing._drawing import laid_out
 from xkern.testing._pair_oracle import Pairs
@@ -178,3 +179,18 @@ def test_an_expanded_diagonal_is_exact(kernel, scale):
     x[5, 1], x[77, 2], x[202, 0] = np.nan, 1e30, np.inf
     wanted = np.where(np.isfinite(x).all(1), 1, np.nan)
     np.testing.assert_array_equal(xkern.kernel_matrix(kernel(1), x).diagonal(), wanted)
+
+
+def test_threads_change_no_bit_of_a_symmetric_matrix_with_repairs():
+    x = np.random.default_rng(0).standard_normal((100, 100))
+    x[60, 0] = np.nan
+    one, *others = (xkern.kernel_matrix(Gaussian(9), x, threads=n) for n in (1, 2, 5))
+    for other in others:
+        np.testing.assert_array_equal(one, other)
+
+
+def test_an_infinite_last_row_gives_an_infinite_normal_product():
+    x, y = np.ones((3, 256), np.float32), np.ones((2, 256), np.float32)
+    x[2, 0] = np.inf
+    got = xkern.kernel_normal_matmul(Linear(), x, y, y[:, 0], backend="numba-cpu")
+    np.testing.assert_array_equal(got, [np.inf, np.inf])
