@@ -25,6 +25,14 @@ class Composition(NamedTuple):
     library: Library
     options: Options
 
+    def in_full(self, results: Sequence[Array]) -> list[Array]:
+        """A result has length 1 on an axis along which all that it was made of is shared."""
+        xp = self.library.xp
+        return [
+            x if tuple(x.shape) == z.shape else xp.asarray(xp.broadcast_to(x, z.shape), copy=True)
+            for x, z in zip(results, self.spec.results, strict=True)
+        ]
+
 
 class Cuts(NamedTuple):
     """How a primitive can be made of smaller calls of itself, besides along its parallel axes."""

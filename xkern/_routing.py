@@ -187,7 +187,7 @@ class _Search:
             plan = Decline(f"{library.title} arrays have no array namespace")
         elif compose := primitive.compose:
             inner = Composition(spec, library, options)
-            plan = ArrayPlan(lambda operands, _: compose(inner, operands), 0, "other primitives")
+            plan = ArrayPlan(lambda x, _: inner.in_full(compose(inner, x)), 0, "other primitives")
             return _Choice(REFERENCE, plan, spec, wiring)
         elif self.targets or options.backend not in (None, REFERENCE):
             raise self._failure()
