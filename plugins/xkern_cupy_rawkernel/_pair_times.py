@@ -6,7 +6,7 @@ to have memory that is as much slower.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Decline, Plan, Spec
@@ -22,10 +22,6 @@ _BYTES = 21
 class Way(NamedTuple):
     time: float
     plan: Callable[[], Plan | Decline]
-
-    @staticmethod
-    def fastest(ways: Iterable[Way]) -> Way:
-        return min(ways, key=lambda way: way.time)
 
 
 class _Tiles(NamedTuple):

@@ -17,14 +17,7 @@ from xkern.kernels import Gaussian, Laplacian, Linear
 from xkern.testing import Target
 from xkern.testing._drawing import laid_out
 from xkern.testing._pair_problems import Problem, make_problem
-from xkern_cupy_rawkernel import (
-    _pair_dots,
-    _pair_matrix,
-    _pair_methods,
-    _pair_plan,
-    _pair_slices,
-    _pair_waves,
-)
+from xkern_cupy_rawkernel import _pair_dots, _pair_matrix, _pair_methods, _pair_plan, _pair_slices
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_times import Way
 
@@ -228,30 +221,6 @@ def test_one_cloud_on_both_sides_has_an_exact_diagonal(target, monkeypatch):
         np.testing.assert_allclose(target.numpy(got), wanted, rtol=1e-14)
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "reversed"])
-@pytest.mark.parametrize("form", ["matrix", "matmul"])
-def test_rows_beyond_whole_waves_take_another_way(target, monkeypatch, form, layout):
-    def plan(spec, gpu):
-        (way,) = _pair_waves.ways(spec, dataclasses.replace(gpu, multiprocessors=2))
-        return way.plan()
-
-    made = force(monkeypatch, plan)
-    problem = make_problem(np.random.default_rng(0), form, GAUSSIAN, (1, 261, 20, 70, 1), "nan")
-    problem.operands[0] = laid_out(problem.operands[0], layout)
-    problem.verify(target)
-    assert "after 256 rows" in made[0].description
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_a_large_matrix_in_two_bands_meets_the_bound(monkeypatch, dtype):
-    made = force(monkeypatch, lambda spec, gpu: next(_pair_waves.ways(spec, gpu)).plan())
-    rng, sizes = np.random.default_rng(0), (1, 1500, 1500, 2100, 1)
-    problem = make_problem(rng, "matrix", GAUSSIAN, sizes, "far", dtype)
-    problem.verify(Target("cupy-rawkernel", "cupy", "cuda"), [0, 1407, 1408, 1499])
-    assert made
-
-
 def test_whole_numbers_of_a_byte_are_read_where_they_lie(target, monkeypatch):
     made = force_product(monkeypatch, -1, 32)
     x, y = np.random.default_rng(0).integers(0, 256, (2, 18, 80), np.uint8)
@@ -284,19 +253,17 @@ def test_a_budget_allows_fewer_slices_or_none(target, sliced, form):
 @pytest.mark.cuda_toolchain
 @needs_emulator
 @pytest.mark.parametrize(
-    ("gpu", "kernel", "points", "words"),
+    ("gpu", "kernel", "sizes", "words"),
     [
-        (HOPPER, Linear(), (10, 8000, 4096, "f"), "one product"),
-        (HOPPER, Laplacian(1), (100, 100, 20_000, "f"), "one product"),
-        (HOPPER, Linear(), (8192, 8192, 256, "f"), "split float16"),
-        (HOPPER, Gaussian(1), (1500, 1500, 4096, "d"), "after 1408 rows"),
-        (TURING, Laplacian(1), (100, 100, 20_000, "f"), "tiles of differences, in"),
+        (HOPPER, Linear(), (10, 8000, 4096), "one product"),
+        (HOPPER, Laplacian(1), (100, 100, 20_000), "one product"),
+        (HOPPER, Linear(), (8192, 8192, 256), "split float16"),
+        (TURING, Laplacian(1), (100, 100, 20_000), "tiles of differences, in"),
     ],
 )
-def test_the_way_suits_the_shape_and_the_card(monkeypatch, gpu, kernel, points, words):
+def test_the_way_suits_the_shape_and_the_card(monkeypatch, gpu, kernel, sizes, words):
     monkeypatch.setattr(type(gpu), "bind", lambda *_, **__: None)
-    *counts, d, dtype = points
-    x, y = (np.empty((count, d), dtype) for count in counts)
+    x, y = (np.empty((count, sizes[2]), np.float32) for count in sizes[:2])
     with emulating(dataclasses.replace(gpu, multiprocessors=132)) as name:
         assert words in str(xkern.explain(xkern.kernel_matrix, kernel, x, y, backend=name))
 
