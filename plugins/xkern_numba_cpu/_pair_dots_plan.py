@@ -19,7 +19,7 @@ from xkern_numba_cpu._pair_dots import GROUP, STACK_BYTES, Call, height, worker
 from xkern_numba_cpu._pair_plan import STEP_COST, TASK_COST, is_sharp
 from xkern_numba_cpu._pair_problem import exchange, matrices_of
 from xkern_numba_cpu._pool import Task, run
-from xkern_numba_cpu._rounding import ceil_div, round_up
+from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import VECTOR_BYTES
 
 _LINE = 64
@@ -38,13 +38,9 @@ _ROWS_FOR_A_COPY, _COLUMNS_FOR_A_COPY = 24, 64
 _BRIEF_COST = 3 * TASK_COST
 
 
-def _share(length: int, parts: int, unit: int) -> int:
-    return round_up(ceil_div(length, parts), unit)
-
-
 def _even(length: int, most: float, unit: int) -> int:
     """The length of equal pieces, in whole units and within `most` if one unit is."""
-    return _share(length, ceil_div(length, max(int(most // unit), 1) * unit), unit)
+    return equal_part(length, ceil_div(length, max(int(most // unit), 1) * unit), unit)
 
 
 @dataclass(frozen=True)
@@ -111,8 +107,8 @@ class _Tiling:
         return self.segments * self.segment_bytes * (self.segments > 1)
 
     def cut(self, tiles: int, ranges: int) -> _Tiling:
-        rows = min(_share(self.i, tiles, height(self.dot)), self.rows)
-        return dataclasses.replace(self, rows=rows, columns=_share(self.j, ranges, GROUP))
+        rows = min(equal_part(self.i, tiles, height(self.dot)), self.rows)
+        return dataclasses.replace(self, rows=rows, columns=equal_part(self.j, ranges, GROUP))
 
 
 def _largest(spec: Spec, exchanged: bool, budget: float) -> _Tiling:
@@ -138,7 +134,7 @@ def _largest(spec: Spec, exchanged: bool, budget: float) -> _Tiling:
         int(min(_STORED_BYTES, budget / 4)) // whole.segment_bytes,
     )
     fewest = 1 if dot or size < 8 else ceil_div(k, _MOST_RUNS * length)
-    tiling = dataclasses.replace(whole, segment=_share(k, max(segments, fewest), length))
+    tiling = dataclasses.replace(whole, segment=equal_part(k, max(segments, fewest), length))
     # Ctrl-C is heard between items.
     return tiling.cut(tiling.tiles, tiling.ranges * ceil_div(tiling.item_cost, STEP_COST))
 

@@ -26,7 +26,7 @@ from xkern_numba_cpu._pair_profiles import log_sums, profile, user_profile, weig
 from xkern_numba_cpu._pair_scores import given_scores, scores
 from xkern_numba_cpu._pair_tiles import worker
 from xkern_numba_cpu._pool import Task, run
-from xkern_numba_cpu._rounding import ceil_div, round_up
+from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 
 _S0 = {"gaussian": 8.0, "matern32": 2.0, "matern52": 2.0}
 _TILE_ROWS = 768
@@ -78,7 +78,7 @@ class Tiling:
         return self.rows * (2 * self.problem.outputs + 1) * self.problem.itemsize
 
     def with_tiles(self, tiles: int) -> Tiling:
-        rows = round_up(ceil_div(self.problem.i, tiles), self.problem.pitch)
+        rows = equal_part(self.problem.i, tiles, self.problem.pitch)
         return dataclasses.replace(self, rows=rows)
 
 
@@ -95,7 +95,7 @@ def _segment(problem: Problem, budget: float) -> int:
     rows = 2 * round_up(problem.i, problem.pitch)
     each = problem.g * rows * (problem.outputs + 1) * problem.itemsize
     segments = min(wanted, problem.j // (2 * _GROUP), int(min(_STORED_BYTES, budget / 4)) // each)
-    return round_up(ceil_div(problem.j, max(segments, 1)), _GROUP)
+    return equal_part(problem.j, max(segments, 1), _GROUP)
 
 
 def _tiling(problem: Problem, threads: int, budget: float) -> Tiling:
@@ -252,7 +252,7 @@ def plan(spec: Spec) -> Plan | Decline:
     scratch_bytes, segment = threads * tiling.worker_bytes + tiling.stored_bytes, tiling.segment
     compute = launcher.bind(per_task, merging=False, items=items, carried_at=scratch_bytes)
     merge = launcher.bind(1, merging=True, items=merges)
-    length = round_up(ceil_div(segment, ceil_div(tiling.item_cost, STEP_COST)), _GROUP)
+    length = equal_part(segment, ceil_div(tiling.item_cost, STEP_COST), _GROUP)
     together = min(2 * threads, items)
     if length < segment and scratch_bytes + together * tiling.carried_bytes <= budget:
         scratch_bytes += together * tiling.carried_bytes

@@ -21,7 +21,7 @@ from xkern_numba_cpu import _pair_plan
 from xkern_numba_cpu._pair_call import GAMMA, W
 from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
 from xkern_numba_cpu._pool import Parameters, Task, run, task
-from xkern_numba_cpu._rounding import ceil_div, round_up
+from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import pointer
 
 # Of one point.
@@ -98,7 +98,7 @@ def _in_slices(spec: Spec) -> Plan | None:
     most = _SLICE_BYTES if min(n, m) > _THIN else _THIN_SLICE_BYTES
     # The bound has room for the rounding of 2√d additions in float64.
     most = max(most, size * math.isqrt(d) // 2)
-    length = min(round_up(ceil_div(d, ceil_div(d * size, most)), 16), d)
+    length = min(equal_part(d, ceil_div(d * size, most), 16), d)
     whole, rest = divmod(d, length)
     together = min(max(_PARTS_BYTES // (pairs * size), 1), whole) if g == 1 else 1
     # The first feature, the number of slices and their length.

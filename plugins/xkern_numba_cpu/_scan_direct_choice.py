@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Plan, ScanArray, ScanProblem
-from xkern_numba_cpu._rounding import ceil_div, round_up
+from xkern_numba_cpu._rounding import ceil_div, equal_part
 from xkern_numba_cpu._scan_blocks import Form
 from xkern_numba_cpu._scan_direct import MAX_GROUP, STREAMS, Walk, bind, width_for
 from xkern_numba_cpu._scan_tiling import (
@@ -55,7 +55,7 @@ def plan_direct(problem: ScanProblem, working: str, threads: int) -> Plan | None
     depth = min(blocks.depth, steps)
     pieces = max(ceil_div(inner, blocks.group), ceil_div(threads * inner, problem.channels))
     # Threads with parts of a short row would share most of their cache lines.
-    share = round_up(ceil_div(inner, pieces), LINE_BYTES // ITEMSIZE[working])
+    share = equal_part(inner, pieces, LINE_BYTES // ITEMSIZE[working])
     share = inner if inner < _FEW_CHANNELS else share
     walk = Walk(problem.semiring, working, forms, depth, depth == steps, blocks.prefetched)
     return bind(problem, walk, min(blocks.group, share), threads)
@@ -99,7 +99,7 @@ def _blocks(problem: ScanProblem, working: str, threads: int) -> _Blocks | None:
         return _Blocks(steps, _GROUP)
     adjoining = moderate and not cached and all(x.batch[-1] == steps for x in along)
     if len(along) == len(moving):
-        group = round_up(ceil_div(_GROUP, steps), width_for(working))
+        group = equal_part(_GROUP, steps, width_for(working))
         return _Blocks(depth, group, "groups" if adjoining else "") if moderate else None
     if not moderate and any(size * x.batch[-1] % HALF_A_PAGE == 0 for x in along):
         return None

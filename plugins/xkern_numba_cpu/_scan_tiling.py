@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, ScanArray
-from xkern_numba_cpu._rounding import ceil_div, round_up
+from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._scan_call import AXES, PARTS, STREAMS
 from xkern_numba_cpu._scan_lanes import STRIDED_LANES
 from xkern_numba_cpu._scan_pass import Pass
@@ -148,7 +148,7 @@ def _crossed(work: Pass, working: str, threads: int) -> Tiling | None:
     lanes, carried = VECTOR_BYTES // size, sum(_carried(work).values())
     values = _block_values(work, working, threads, 4 * _BLOCK_BYTES, carried)
     most = min(max(values // min(outer, _DEEPEST), lanes), _MAX_GROUP)
-    group = round_up(ceil_div(inner, ceil_div(inner, most)), lanes)
+    group = equal_part(inner, ceil_div(inner, most), lanes)
     bands = ceil_div(threads, math.prod(planes) * ceil_div(inner, group))
     rows = max(ceil_div(outer, max(bands, ceil_div(outer, _DEEPEST))), _NARROW // 2)
     depth = min(work.steps, max(1, values // (4 * rows * group)))

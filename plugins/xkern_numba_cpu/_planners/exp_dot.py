@@ -24,7 +24,7 @@ from xkern_numba_cpu._extended import MASKED, VANISHED
 from xkern_numba_cpu._panels import strip_elements
 from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._product import MAX_CHUNK, ROWS, VECTORS
-from xkern_numba_cpu._rounding import ceil_div, round_up
+from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import VECTOR_BYTES
 
 # Costs are in multiply-adds of one vector, about a cycle each.
@@ -103,13 +103,13 @@ class _Tiling:
         self.problem, self.method, self.chunk = problem, method, chunk
         self.row_tiles, self.column_tiles = row_tiles, column_tiles
         self.units = _units(method, problem.lanes)
-        rows = round_up(ceil_div(problem.i, row_tiles), self.units[0])
-        columns = round_up(ceil_div(problem.j, column_tiles), self.units[1])
+        rows = equal_part(problem.i, row_tiles, self.units[0])
+        columns = equal_part(problem.j, column_tiles, self.units[1])
         # The most rows and columns in a tile.
         self.shape = rows, round_up(min(columns, problem.j), problem.lanes)
         # A length along k that keeps a task short, and gives tasks where outputs are few.
         longest = 2**13 if problem.i * problem.j > 64 else 2**15
-        self.segment = round_up(ceil_div(problem.k, ceil_div(problem.k, longest)), chunk)
+        self.segment = equal_part(problem.k, ceil_div(problem.k, longest), chunk)
         self.segments = ceil_div(problem.k, self.segment)
         self.items = problem.g * row_tiles * column_tiles * self.segments
         self.areas = self._areas()
@@ -200,9 +200,7 @@ def _tilings(problem: _Problem) -> Iterator[_Tiling]:
         least = (*_units(method, lanes), min(chunk, 4 * lanes if method == "product" else 8))
         sizes = [min(rows, problem.i), min(columns, problem.j), min(chunk, problem.k)]
         while True:
-            even = round_up(
-                ceil_div(problem.k, ceil_div(problem.k, sizes[2])), min(lanes, sizes[2])
-            )
+            even = equal_part(problem.k, ceil_div(problem.k, sizes[2]), min(lanes, sizes[2]))
             tiles = (
                 ceil_div(ceil_div(length, unit), ceil_div(size, unit))
                 for length, size, unit in zip((problem.i, problem.j), sizes, least, strict=False)

@@ -15,7 +15,7 @@ from xkern_numba_cpu._pair_bands import band_length, band_worker
 from xkern_numba_cpu._pair_call import BLOCK, BLOCKS_PER_FLUSH
 from xkern_numba_cpu._pair_plan import TASK_COST, WORKER_BYTES, Launcher, Tiling
 from xkern_numba_cpu._pair_problem import Problem, describe
-from xkern_numba_cpu._rounding import ceil_div, round_up
+from xkern_numba_cpu._rounding import ceil_div, equal_part
 
 _FEWEST_ROWS, _MOST_ROWS = 128, 768
 _FEWEST_BANDS, _MOST_BANDS = 16, 64
@@ -26,7 +26,7 @@ _STEP_BYTES = 32 << 20
 def _segment(problem: Problem) -> int:
     unit = BLOCK * BLOCKS_PER_FLUSH
     units = min(max(_BAND_BYTES // (2 * unit * problem.column_outputs * problem.itemsize), 1), 4)
-    return round_up(ceil_div(problem.j, ceil_div(problem.j, units * unit)), BLOCK)
+    return equal_part(problem.j, ceil_div(problem.j, units * unit), BLOCK)
 
 
 def _tiling(problem: Problem, segment: int, most_bands: int) -> tuple[Tiling, int]:
