@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from xkern.plugin import ITEMSIZE, Decline, Plan, Spec
 from xkern_numba_cpu import _pair_dots_plan, _pair_plan, _pair_slices
-from xkern_numba_cpu._pair_call import GAMMA, C, W
+from xkern_numba_cpu._pair_call import GAMMA, C
 from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import SEPARATE_ADDERS, VECTOR_BYTES
@@ -63,13 +63,12 @@ def _by_dots(spec: Spec) -> Plan | None:
         params=raw_params(spec),
         max_memory=budget,
     )
-    first, second = _pair_dots_plan.plan(raw), _pair_plan.plan(given(spec, spec.working, budget))
-    if first is None or isinstance(second, Decline):
+    first, second = _pair_dots_plan.plan(raw), given(spec, spec.working, budget)
+    if first is None or second is None:
         return None
-    absent = (0,) * (W - len(spec.operands))
 
     def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
         first.run((*addresses[:GAMMA], *[0] * omitted, scratch), scratch + used, stream)
-        second.run((*addresses[:-1], *absent, scratch, addresses[-1]), scratch + used, stream)
+        second.run(addresses, scratch, scratch + used, stream)
 
     return Plan(launch, used + max(first.scratch_bytes, second.scratch_bytes), first.description)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from xkern.plugin import FrozenMap, Layout, Spec
+from xkern.plugin import FrozenMap, Layout, Plan, Spec
 from xkern_numba_cpu._pair_call import W
-from xkern_numba_cpu._pair_plan import is_sharp, slack
+from xkern_numba_cpu._pair_plan import is_sharp, plan, slack
 
 MOST_BYTES = 256 << 20
 """Of scratch for the scores."""
@@ -25,9 +26,25 @@ def raw_params(spec: Spec, share: float = 1) -> FrozenMap[Any]:
     return FrozenMap(spec.params, profile="squares", s0=slack(spec) * share, sharp=is_sharp(spec))
 
 
-def given(spec: Spec, dtype: str, budget: int | None) -> Spec:
-    """The call with its scores in the place of W. It still packs the first feature."""
-    absent = (None,) * (W - len(spec.operands))
-    operands = *spec.operands, *absent, matrices(spec.sizes["g"], spec, dtype)
+class Given(NamedTuple):
+    """The call that is given its scores."""
+
+    run: Callable[[Sequence[int], int, int, int], object]
+    """Takes the whole call's addresses, that of the scores, its scratch and the stream."""
+    scratch_bytes: int
+
+
+def given(spec: Spec, dtype: str, budget: int | None) -> Given | None:
+    """None if it does not fit. The scores take the place of W, and it still packs one feature."""
+    omitted = W - len(spec.operands)
+    operands = *spec.operands, *[None] * omitted, matrices(spec.sizes["g"], spec, dtype)
     sizes = FrozenMap(spec.sizes, k=1)
-    return dataclasses.replace(spec, sizes=sizes, operands=operands, max_memory=budget)
+    found = plan(dataclasses.replace(spec, sizes=sizes, operands=operands, max_memory=budget))
+    if not isinstance(found, Plan):
+        return None
+    absent = (0,) * omitted
+
+    def run(addresses: Sequence[int], scores: int, scratch: int, stream: int) -> None:
+        found.run((*addresses[:-1], *absent, scores, addresses[-1]), scratch, stream)
+
+    return Given(run, found.scratch_bytes)

@@ -18,7 +18,7 @@ import numpy as np
 
 from xkern.plugin import ITEMSIZE, FrozenMap, Layout, Plan, Spec
 from xkern_numba_cpu import _pair_plan
-from xkern_numba_cpu._pair_call import GAMMA, W
+from xkern_numba_cpu._pair_call import GAMMA
 from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
 from xkern_numba_cpu._pool import Parameters, Task, run, task
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
@@ -109,15 +109,14 @@ def _in_slices(spec: Spec) -> Plan | None:
     if budget is not None and 2 * used > budget:
         return None
     budget = budget and budget - used
-    specs = {x[1:]: _parts(spec, *x[1:], budget) for x in groups} | {
-        (): given(spec, "float64", budget)
-    }
+    specs = {x[1:]: _parts(spec, *x[1:], budget) for x in groups}
     plans = {key: x for key, z in specs.items() if isinstance(x := _pair_plan.plan(z), Plan)}
-    if len(plans) < len(specs):
+    last = given(spec, "float64", budget)
+    if last is None or len(plans) < len(specs):
         return None
     steps = [z.strides[-1] * ITEMSIZE[z.dtype] if z else 0 for z in spec.operands[:GAMMA]]
     adder, pack = _adder(getattr(np, spec.working)), _Adding.bind(pairs=pairs)
-    dot, absent = spec.params["form"] == "dot", (0,) * (W - len(spec.operands))
+    dot = spec.params["form"] == "dot"
 
     def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
         (ctypes.c_double * 2).from_address(scratch)[:] = [1.0, 0.0]
@@ -128,7 +127,8 @@ def _in_slices(spec: Spec) -> Plan | None:
             plans[slices, features].run((*moved, *numbers, parts), scratch + used, stream)
             record = pack(sums, parts, slices, first == 0)
             run(adder, record, ceil_div(pairs, _ADDED), spec.threads)
-        plans[()].run((*addresses[:-1], *absent, sums, addresses[-1]), scratch + used, stream)
+        last.run(addresses, sums, scratch + used, stream)
 
     description = f"{plans[groups[0][1:]].description}, in slices of {length} features"
-    return Plan(launch, used + max(x.scratch_bytes for x in plans.values()), description)
+    most_bytes = max(last.scratch_bytes, *(x.scratch_bytes for x in plans.values()))
+    return Plan(launch, used + most_bytes, description)
