@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,10 +22,12 @@ from xkern._interop.numpy_arrays import LIBRARY as NUMPY
 from xkern._options import Options
 from xkern._registry import REFERENCE
 from xkern._routing import prepare
-from xkern._runners import Operands, PointerRunner, Runner
+from xkern._runners import NativeCall, Operands, PointerRunner, Runner
 
 if TYPE_CHECKING:
     from xkern._derivatives import FusedRule
+
+Learn = Callable[[NativeCall, Options], None]
 
 CACHE_LIMIT = 1024
 _NATIVE_CALLS = 4
@@ -112,15 +114,22 @@ def remember(name: Hashable, call: Call, operands: Operands, like: Array, option
 
 
 def repeat(
-    name: Hashable, operands: Sequence[Any], like: Any, options: Options
+    name: Hashable,
+    operands: Sequence[Any],
+    like: Any,
+    options: Options,
+    learn: Learn | None = None,
 ) -> Sequence[Array] | None:
     """The results of an operation whose checks such operands have passed before; otherwise None.
 
-    Checking takes longer than a small kernel does. `like` is one of the operands.
+    Checking takes longer than a small kernel does. `like` is one of the operands. If one native
+    function was the whole call, `learn` gets it.
     """
     if type(like) is ndarray:
         for native in _runners.get((name, options, like.shape), ()):
             if results := native(operands):
+                if learn:
+                    learn(native, options)
                 return results
     library = BY_TYPE.get(type(like))
     if library is None or (seen := library.glance(operands)) is None:

@@ -58,14 +58,18 @@ class _Scope(NamedTuple):
 
     settings: Mapping[str, Any]
     options: Options
+    key: frozenset[tuple[str, Any]] = frozenset()
+    """The items of `settings`, in a form that keeps its hash."""
 
     def updated(self, settings: Mapping[str, Any]) -> _Scope:
-        return _Scope({**self.settings, **settings}, self.options._replace(**settings))
+        merged = {**self.settings, **settings}
+        return _Scope(merged, self.options._replace(**settings), frozenset(merged.items()))
 
 
 _DEFAULTS = Options()
 _OUTERMOST = _Scope({}, _DEFAULTS)
 _scoped = contextvars.ContextVar("xkern_options", default=_OUTERMOST)
+current_scope = _scoped.get
 _VARIABLES = {
     "backend": "XKERN_BACKEND",
     "max_memory": "XKERN_MAX_MEMORY",
@@ -140,6 +144,19 @@ def resolve(keywords: Mapping[str, Any]) -> Options:
     if found.stream is None and _LITERALS.issuperset(map(type, keywords.values())):
         return _overridden_by_literals(found, **keywords)
     return _overridden(found, **keywords)
+
+
+def environment() -> tuple[tuple[dict[Any, Any], Any, Any], ...] | None:
+    """All that `resolve` reads of the environment: dicts, each with a key and its value or None.
+
+    A replacement for `os.environ` that has no such dicts gives None.
+    """
+    environ = os.environ
+    data = getattr(environ, "__dict__", {}).get("_data")
+    if type(data) is not dict:
+        return None
+    variables = [(data, name, data.get(name)) for name in (_BACKEND, _MAX_MEMORY, _THREADS)]
+    return (vars(os), "environ", environ), (vars(environ), "_data", data), *variables
 
 
 def _overridden(found: Options, /, **keywords: Any) -> Options:

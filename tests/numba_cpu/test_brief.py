@@ -41,7 +41,8 @@ def check(gate, x, initial=None, **keywords):
 
 
 def natives():
-    return [call for key, calls in _dispatch._runners.items() if len(key) == 3 for call in calls]
+    known = _dispatch._runners.items()
+    return [call for key, calls in known if type(key) is tuple and len(key) == 3 for call in calls]
 
 
 @pytest.mark.parametrize("shape", [(9, 16), (70, 99), (2, 600)], ids=["sweep", "direct", "short"])

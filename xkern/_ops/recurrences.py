@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
+from numpy import ndarray  # Python cannot cache the lookup of `np.ndarray`.
 
 from xkern._arguments import Arguments, gather
 from xkern._call import Call, Labels, Shape, batch_labels
 from xkern._contract import Array, FrozenMap
-from xkern._dispatch import remember, repeat, run
+from xkern._dispatch import Learn, remember, repeat, run
 from xkern._entry import enter
 from xkern._interop import BY_TYPE
 from xkern._interop.library import Library
@@ -21,6 +22,7 @@ from xkern._options import OptionKeywords, Options
 from xkern._output import deliver
 from xkern._primitives.scan import RRNN, SCAN
 from xkern._primitives.scan_semirings import SEMIRINGS
+from xkern._recall import enter_numpy
 
 _SCAN_NAMES = ("gate", "x", "initial")
 _RRNN_NAMES = ("u", "initial", "epsilon")
@@ -58,6 +60,9 @@ def linear_scan(
     values. It has the library and device of the inputs, and goes into `out` if that is given.
     `xkern.options` describes the other keywords.
     """
+    if type(x) is ndarray and out is None:
+        settings = axis, reverse, semiring, out
+        return enter_numpy(_linear_scan, options, (gate, x, initial), settings)
     return enter(_linear_scan, options, gate, x, initial, axis, reverse, semiring, out)
 
 
@@ -84,11 +89,21 @@ def rrnn(
     semiring's zero. `reverse` and `semiring` are as in `linear_scan`, and `xkern.options`
     describes the other keywords.
     """
+    if type(u) is ndarray:
+        return enter_numpy(_rrnn, options, (u, initial, epsilon), (axis, reverse, semiring))
     return enter(_rrnn, options, u, initial, epsilon, axis, reverse, semiring)
 
 
 def _linear_scan(
-    options: Options, gate: Any, x: Any, initial: Any, axis: Any, reverse: Any, name: Any, out: Any
+    options: Options,
+    gate: Any,
+    x: Any,
+    initial: Any,
+    axis: Any,
+    reverse: Any,
+    name: Any,
+    out: Any,
+    learn: Learn | None = None,
 ) -> Array:
     if gate is None or x is None:
         raise TypeError(f"{'gate' if gate is None else 'x'} is None; expected an array or a number")
@@ -96,7 +111,7 @@ def _linear_scan(
     key = _settings("linear_scan", axis, reverse, name)
     if type(gate) in _NUMBERS or type(initial) in _NUMBERS:
         given = _numbers_as_arrays(given, x, options)
-    if out is None and (results := repeat(key, given, x, options)):
+    if out is None and (results := repeat(key, given, x, options, learn)):
         return results[0]
     args = gather(_SCAN_NAMES, given, options)
     call = _scan_call(args.shapes, args.dtype, args.working, *key[1:])
@@ -107,7 +122,14 @@ def _linear_scan(
 
 
 def _rrnn(
-    options: Options, u: Any, initial: Any, epsilon: Any, axis: Any, reverse: Any, name: Any
+    options: Options,
+    u: Any,
+    initial: Any,
+    epsilon: Any,
+    axis: Any,
+    reverse: Any,
+    name: Any,
+    learn: Learn | None = None,
 ) -> tuple[Array, Array]:
     if u is None:
         raise TypeError("u is None; expected an array of shape (..., 2q)")
@@ -115,7 +137,7 @@ def _rrnn(
     key = _settings("rrnn", axis, reverse, name)
     if type(initial) in _NUMBERS or type(epsilon) in _NUMBERS:
         given = _numbers_as_arrays(given, u, options)
-    if results := repeat(key, given, u, options):
+    if results := repeat(key, given, u, options, learn):
         return results[0], results[1]
     args = gather(_RRNN_NAMES, given, options)
     call = _rrnn_call(args.shapes, args.dtype, args.working, *key[1:])
