@@ -23,6 +23,8 @@ HALF_A_PAGE = PAGE_BYTES // 2
 _NARROW = 8
 _SHORT_STEPS = 6
 _LONG_STEPS = 32
+# A scan of fewer values is over before vectors repay their gathering.
+_FEW_VALUES = 300
 # For transpositions: the size of a tile's buffers, and of an array that stays in the caches.
 _BLOCK_BYTES = 2**18
 CACHED_BYTES = 2**21
@@ -247,7 +249,8 @@ def _along_time(work: Pass, working: str, threads: int, cheap: bool) -> Tiling |
     # Channels that share a cache line in some array stay together.
     least = _NARROW if everywhere else 2 * _NARROW
     group = _share(work, threads, min(max(least, _VALUES_PER_THREAD // steps), _MAX_GROUP))
-    if cheap and (2 * group < _NARROW or steps < _SHORT_STEPS):
+    few = work.values < _FEW_VALUES and work.order == 1 and not work.backward
+    if cheap and (few or 2 * group < _NARROW or steps < _SHORT_STEPS):
         return Tiling(work, "scalar", group, steps if group == 1 else 2 * _NARROW)
     if group < _NARROW:
         return Tiling(work, "strided", group, steps)
