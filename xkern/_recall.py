@@ -36,7 +36,7 @@ def enter_numpy(
     """As `enter(body, keywords, *operands, *settings)`, for a dict and NumPy arrays.
 
     `body` takes one more, optional argument, to pass to `repeat`. It gives `repeat` the operands,
-    with any Python numbers as 0-d arrays, and returns its results: a tuple, or the only one.
+    with any numbers as 0-d arrays, and returns its results: a tuple, or the only one.
     """
     if _dynamo.is_loaded() and _dynamo.is_reading():
         return enter(body, keywords, *operands, *settings)

@@ -14,6 +14,7 @@ import importlib
 import math
 import struct
 from collections.abc import Callable, Sequence
+from numbers import Real
 from types import MethodType
 from typing import Any
 
@@ -62,10 +63,10 @@ _FUNCTION, _TASKS, _WORDS, _FIRST_ADDRESS, _KEEPS_GIL, _RECORD = range(6)
 _TUPLE, _NDARRAY, _OPERAND_DTYPES, _RESULT_DTYPES = range(4)
 
 # The items of an entry that `_find` looks for.
-_TABLE, _OBJECTS, _NUMBER_BYTES, _VALUES, _WATCHED = range(5)
+_TABLE, _OBJECTS, _NUMBERS, _VALUES, _WATCHED = range(5)
 _MOST_VALUES = 32
 _MOST_NUMBERS = 8
-"""Only so many of the first operands can be Python numbers."""
+"""Only so many of the first operands can be numbers."""
 _EXACT_INTEGERS = 2**53
 _MIXER = 0x2545F4914F6CDD1D
 
@@ -124,14 +125,16 @@ def _entry(
     """Fits equal `settings`, `context` and `keywords` of the same types, while `watched` holds.
 
     That has dicts, each with a key and the very object that is its value, or None if it has none.
-    A Python number in `operands` stands where a 0-d array of float32 or float64 was planned for.
+    A number in `operands` stands where a 0-d array of float32 or float64 was planned for.
     """
     pairs = zip(operands, objects[_OPERAND_DTYPES], strict=True)
-    number_bytes = bytes(dtype.itemsize if type(x) in (float, int) else 0 for x, dtype in pairs)
-    assert not any(number_bytes[_MOST_NUMBERS:])
+    numbers = tuple(
+        (type(x), dtype == np.float32) if isinstance(x, Real) else None for x, dtype in pairs
+    )
+    assert not any(numbers[_MOST_NUMBERS:])
     values = *settings, *context, *(x for pair in keywords.items() for x in pair)
     assert len(values) < _MOST_VALUES
-    return table, objects, number_bytes, values, watched
+    return table, objects, numbers, values, watched
 
 
 @functools.cache
@@ -164,27 +167,25 @@ def _is_like(x: Any, expected: Any, dtype: Any, ndarray: Any) -> Any:
     return alike.value
 
 
-def _is_number(x: Any) -> Any:
-    kind = words(x)[TYPE]
-    return (kind == static("PyFloat_Type")) | (kind == static("PyLong_Type"))
+def _read_number(x: Any, expected: Any, place: Any) -> Any:
+    """Write `x` as a float, and tell whether it is a number that float64 is sure to hold.
 
-
-def _read_number(x: Any, nbytes: Any, place: Any) -> Any:
-    """Write `x` as a float of that size, and tell whether it is a number that is rounded once."""
+    `expected` has its type, and whether the float is a float32.
+    """
     value = Variable(cast(math.nan, types.float64))
-    with when(_is_number(x)):
+    with when(words(x)[TYPE] == item(expected, 0)):
         value.value = python("PyFloat_AsDouble", x, result=types.float64)
         with when(value.value == -1), when(python("PyErr_Occurred") != 0):
             python("PyErr_Clear", result=None)
             value.value = math.nan
     pointer(place, types.float64)[0] = value.value
-    with when(nbytes == 4):
+    with when(item(expected, 1) == static("_Py_TrueStruct")):
         pointer(place, types.float32)[0] = value.value
     return abs(value.value) < _EXACT_INTEGERS
 
 
 def _read_operands(
-    expected: Variable, objects: Any, operands: Any, addresses: Any, number_bytes: Any
+    expected: Variable, objects: Any, operands: Any, addresses: Any, numbers: Any
 ) -> Any:
     """Fill in their addresses, and tell whether all are as `expected`, which moves past them."""
     dtypes, ndarray = item(objects, _OPERAND_DTYPES), item(objects, _NDARRAY)
@@ -197,11 +198,11 @@ def _read_operands(
             alike.value = _is_like(x, expected.value, item(dtypes, index), ndarray)
             with when(alike.value & (rank >= 0)):
                 addresses[index] = words(x)[DATA]
-            if number_bytes is not None:
-                with when(number_bytes[index] != 0):
+            if numbers is not None:
+                with when(item(numbers, index) != none()):
                     # Each is aligned as well as an array can be known to be.
                     place = stack(2 * _MOST_NUMBERS, types.int64) + 2 * index
-                    alike.value = _read_number(x, number_bytes[index], place)
+                    alike.value = _read_number(x, item(numbers, index), place)
                     addresses[index] = address_of(place)
             expected.value += 2 + 2 * maximum(rank, 0)
     return alike.value
@@ -267,13 +268,13 @@ def _trace_run(*arguments: Any) -> Any:
     return Value(OBJECT, result.value.ir)
 
 
-def _call(table: Any, objects: Any, operands: Any, number_bytes: Any = None) -> Any:
+def _call(table: Any, objects: Any, operands: Any, numbers: Any = None) -> Any:
     """A tuple of new results; None for other operands; or 0, with an exception set."""
     table, record = _open(table)
     addresses, results = record + table[_FIRST_ADDRESS], Variable(cast(0, types.int64))
     rest = table + _RECORD + table[_WORDS]
     empty, layouts = rest[0], Variable(rest + 1)
-    fitting = _read_operands(layouts, objects, operands, addresses, number_bytes)
+    fitting = _read_operands(layouts, objects, operands, addresses, numbers)
     with either(fitting) as (alike, different):
         with alike:
             dtypes = item(objects, _RESULT_DTYPES)
@@ -315,7 +316,7 @@ def _digest(ndarray: Any, operands: Any, values: Any, count: Any) -> Any:
     for index in span(0, size(operands)):
         x = item(operands, index)
         header = words(x)
-        mix(select(_is_number(x), 0, header[TYPE]))
+        mix(header[TYPE])
         with when(header[TYPE] == ndarray):
             mix(words(header[DTYPE])[TYPE] + (header[DATA] & _LOW_BITS))
             for axis in span(0, rank_of(x)):
@@ -355,8 +356,7 @@ def _trace_find(*arguments: Any) -> Any:
         # Another thread may drop the entry from the cache while the tasks run.
         entry.value = owned(python("PyDict_GetItemWithError", cache, key))
     with when(entry.value != 0), when(_holds(entry.value, values, count)):
-        table, objects, numbers = (item(entry.value, n) for n in (_TABLE, _OBJECTS, _NUMBER_BYTES))
-        numbers = pointer(python("PyBytes_AsString", numbers), types.uint8)
+        table, objects, numbers = (item(entry.value, n) for n in (_TABLE, _OBJECTS, _NUMBERS))
         results = _call(table, objects, operands, numbers)
         with when(results != none()):
             release(key)

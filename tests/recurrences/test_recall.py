@@ -150,16 +150,22 @@ def test_a_setting_that_can_change_is_read_anew():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_numbers_are_read_in_every_call(known, recognised, dtype):
+@pytest.mark.parametrize("kind", [float, int, np.float32, np.float64])
+def test_numbers_are_read_in_every_call(known, recognised, dtype, kind):
     x = X.astype(dtype)
-    known(lambda: scan(0.5, x, 1.0))
-    for gate, initial in (0.1, -1), (-1.0, 2**24 + 1), (0, 2**53 - 1), (1e-50, -0.0):
+    known(lambda: scan(kind(0.5), x, 1))
+    for gate, initial in (0.1, -1), (-1.0, 2**24 + 1), (0, 2**53 - 1), (1e-50, 0):
+        gate = kind(gate)
         assert recognised(lambda gate=gate, initial=initial: scan(gate, x, initial))
-        expected = scan(np.array(gate, dtype), x, np.array(initial, dtype))
-        assert_array_equal(scan(gate, x, initial), expected, strict=True)
-    for initial in np.inf, np.nan, 2**53 + 1, True, np.float32(2), np.array(2.0), [2.0]:
-        assert not recognised(lambda initial=initial: scan(0.5, x, initial))
+        # A list takes the long way, and joins the arrays' type as a number does.
+        assert_array_equal(scan(gate, x, initial), scan([gate], x, [initial]), strict=True)
+    for initial in 2**53 + 1, True, 2.0, np.array(2.0), [2.0]:
+        assert not recognised(lambda initial=initial: scan(kind(0.5), x, initial))
+        assert_is_right(kind(0.5), x, initial)
+    known(lambda: scan(0.5, x, 1.0))
+    for initial in np.inf, np.nan:
         assert_is_right(0.5, x, initial)
+    known(lambda: scan(0.5, x, 1))
     with pytest.raises((OverflowError, TypeError)):
         scan(0.5, x, 10**400)
 

@@ -28,7 +28,7 @@ _SCAN_NAMES = ("gate", "x", "initial")
 _RRNN_NAMES = ("u", "initial", "epsilon")
 # Higher orders may be composed of scans, which takes arrays that have arithmetic.
 _FUSED_ORDERS = 32
-_NUMBERS = frozenset({float, int})
+_NUMBERS = frozenset({float, int, np.float64, np.float32})
 _EXACT_INTEGERS = 2**53
 
 _Given = tuple[Any, ...]
@@ -152,7 +152,7 @@ def _rrnn(
 
 
 def _numbers_as_arrays(given: _Given, like: Any, options: Options) -> _Given:
-    """Python numbers as `gather` would convert them, where that is plain to see.
+    """Numbers as `gather` would convert them, where that is plain to see.
 
     `repeat` then knows the call, which takes a fifth of the time for a short sequence.
     """
@@ -168,7 +168,7 @@ def _numbers_as_arrays(given: _Given, like: Any, options: Options) -> _Given:
         if type(x) in _NUMBERS:
             if not abs(x) < _EXACT_INTEGERS:
                 return given
-            x = library.number(x, like)
+            x = library.number(float(x), like)
         elif x is not None and x is not like:
             alike = BY_TYPE.get(type(x)) is library and library.kind(x) == library.kind(like)
             if not alike:
