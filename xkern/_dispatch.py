@@ -105,10 +105,11 @@ def remember(name: Hashable, call: Call, operands: Operands, like: Array, option
     if seen := library.glance(operands):
         layouts = library.scan(operands)[0]
         if runner := _runners.get((call, options, library, layouts, None)):
+            native = runner.for_numpy(operands) if library is NUMPY else None
             # Python calls a bound method in half the time that it takes to call an instance.
-            entry = call, runner.__call__, type(runner) is PointerRunner
+            entry = call, runner.__call__, type(runner) is PointerRunner, native
             _keep((name, options, library, seen[0]), entry)
-            if library is NUMPY and (native := runner.for_numpy(operands)):
+            if native:
                 key = name, options, like.shape
                 _keep(key, (native, *_runners.get(key, ()))[:_NATIVE_CALLS])
 
@@ -123,7 +124,7 @@ def repeat(
     """The results of an operation whose checks such operands have passed before; otherwise None.
 
     Checking takes longer than a small kernel does. `like` is one of the operands. If one native
-    function was the whole call, `learn` gets it.
+    function can be the whole call, `learn` gets it.
     """
     if type(like) is ndarray:
         for native in _runners.get((name, options, like.shape), ()):
@@ -138,7 +139,9 @@ def repeat(
     entry = _runners.get((name, options, library, layouts))
     if entry is None:
         return None
-    call, runner, is_kernel = entry
+    call, runner, is_kernel, native = entry
+    if learn and native:
+        learn(native, options)
     if not recorded:
         return runner(operands, addresses, like, None)
     if not is_kernel:

@@ -88,6 +88,15 @@ def test_calls_of_one_shape_that_take_turns_are_all_recognised(known, recognised
         assert_is_right(**variant)
 
 
+def test_many_layouts_of_one_shape_in_turn_are_all_recognised(recognised):
+    gates = [np.resize(GATE, (8, 8 + n))[:, :8] for n in range(3 * _dispatch._NATIVE_CALLS)]
+    for gate in gates * 2:
+        scan(gate)
+    for gate in gates:
+        assert recognised(lambda gate=gate: scan(gate))
+        assert_is_right(gate)
+
+
 def test_equal_settings_need_not_be_the_same_objects(known, recognised):
     known(lambda: scan(semiring="max-plus", max_memory=None, threads=1000))
     semiring, threads = pickle.loads(pickle.dumps(("max-plus", 1000)))
