@@ -6,9 +6,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from xkern.plugin import ITEMSIZE, Decline, Plan, Spec
-from xkern_numba_cpu import _pair_dots_plan, _pair_plan, _pair_slices
+from xkern_numba_cpu import _pair_across_plan, _pair_dots_plan, _pair_plan, _pair_slices
 from xkern_numba_cpu._pair_call import GAMMA, C
 from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
+from xkern_numba_cpu._pair_numbers import offer_numbers
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import SEPARATE_ADDERS, VECTOR_BYTES
 
@@ -17,8 +18,17 @@ _MOST_TRANSPOSED = 8
 
 
 def plan(spec: Spec) -> Plan | Decline:
+    found = _choose(spec)
+    if isinstance(found, Plan):
+        offer_numbers(found, spec)
+    return found
+
+
+def _choose(spec: Spec) -> Plan | Decline:
     by_dots = _by_dots(spec) if _dots_pay(spec) else None
-    return by_dots or _pair_slices.plan(spec) or _pair_plan.plan(spec)
+    return (
+        by_dots or _pair_slices.plan(spec) or _pair_across_plan.plan(spec) or _pair_plan.plan(spec)
+    )
 
 
 def _dots_pay(spec: Spec) -> bool:
@@ -29,11 +39,17 @@ def _dots_pay(spec: Spec) -> bool:
     (x, y, sigma), (n, m, d) = spec.operands[:GAMMA], (spec.sizes[axis] for axis in "ijk")
     longer = x if n > m else y
     assert longer
-    if abs(longer.strides[1]) < abs(longer.strides[2]) and max(n, m) > _MOST_TRANSPOSED:
+    across = _pair_across_plan.suits(spec)
+    # Transposed points go across faster than dots can gather them, unless they are one or two.
+    gathered = n + m <= 3 if across else max(n, m) <= _MOST_TRANSPOSED
+    if abs(longer.strides[1]) < abs(longer.strides[2]) and not gathered:
         return False
     # The pairs for each point.
     reuse, vectors = n * m / (n + m), d * ITEMSIZE[spec.working] / VECTOR_BYTES
     most = 200
+    if across and not spec.params["symmetric"]:
+        enough = 0.5 if min(n, m) == 1 else max(12, reuse**2 / 2)
+        return reuse <= most and vectors >= min(enough, 768)
     if sigma:
         # Differences take two operations where the expansion takes one, and three with scaling.
         free = SEPARATE_ADDERS and sigma.strides[-1] == 0 and not _pair_plan.is_sharp(spec)

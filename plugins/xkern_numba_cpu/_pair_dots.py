@@ -62,6 +62,7 @@ GROUP = 4
 STACK_BYTES = 16 << 10
 _AHEAD = 3
 """The rows of the next chunk that are prefetched beside one group."""
+_SHORT_BYTES = 1024
 _SCATTERED = 32
 """The cache lines of a result that are written side by side."""
 
@@ -149,7 +150,8 @@ class _Item:
             length = minimum(stop - chunk, p.chunk)
             factor = None if self.dot else self._invert_sigma(chunk, length)
             x, x_pitch = self._points(X, self.row, self.rows, chunk, length)
-            for j in span(0, self.count, GROUP):
+            done = self._add_short_points(x, chunk, length) if self.dot else 0
+            for j in span(done, self.count, GROUP):
                 some = minimum(self.count - j, GROUP)
                 y, y_pitch = self._points(Y, self.point + j, some, chunk, length)
                 skipped = select(self.triangle, maximum(self.point + j - self.row, 0), 0)
@@ -167,6 +169,28 @@ class _Item:
                             add(factor, term="square")
                         with general:
                             add(self.inverse + k, term="scaled square")
+
+    def _add_short_points(self, x: Any, k: Any, length: Any) -> Any:
+        """One row meets the whole groups, if they are one run in place. Gives their points.
+
+        A group then takes less time than it would to prepare its `_add_run`.
+        """
+        short = (self.rows == 1) & (length <= self.p.run) & (self.p.copied[Y] == 0)
+        count, pitch = select(short, self.count & -GROUP, 0), matrix_of(self.p, Y, self.g)[2]
+        y = pointer(self._address(Y, self.point, k), x)
+        # The processor prefetches long points better by itself.
+        ahead = select(length * self.p.itemsizes[Y] <= _SHORT_BYTES, 2 * GROUP * pitch, 0)
+        for j in span(0, count, GROUP):
+            points = [pinned(y + (j + n) * pitch) for n in range(GROUP)]
+            totals = [Variable(splat(0, x)) for _ in points]
+            for at, rest in vectors(length, x):
+                left = load(x, at, rest)
+                for point, total in zip(points, totals, strict=True):
+                    prefetch(point + ahead, at)
+                    total.value = fma(left, load(point, at, rest), total.value)
+            total = convert(_lane_sums([part.value for part in totals]), types.float64)
+            store(self.sums, j, load_like(total, self.sums, j) + total)
+        return count
 
     def _address(self, which: int, point: Any, k: Any) -> Any:
         address, _, line_stride, stride = matrix_of(self.p, which, self.g)
@@ -218,8 +242,9 @@ class _Item:
         if self.dot:
             with when(gamma.address != 0):
                 gamma, beta = (read(*z[:2], 0, self.dtype) for z in (gamma, beta))
-                for sums, zeros in self._groups_of_sums():
-                    store(sums, 0, fma(load_like(zeros, sums), gamma, beta))
+                with when((gamma != 1) | (beta != 0)):
+                    for sums, zeros in self._groups_of_sums():
+                        store(sums, 0, fma(load_like(zeros, sums), gamma, beta))
         strides = result.line_stride, result.stride
         piece = select((result.stride == 1) & ~self.triangle, self.count, _SCATTERED)
         for j in span(0, self.count, piece):

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from xkern.plugin import ITEMSIZE, Plan, Spec
-from xkern_numba_cpu._brief import Brief
 from xkern_numba_cpu._pair_call import ARRAYS, RESULT
 from xkern_numba_cpu._pair_dots import GROUP, STACK_BYTES, Call, height, worker
+from xkern_numba_cpu._pair_items import BriefRun, duration, even
 from xkern_numba_cpu._pair_plan import STEP_COST, TASK_COST, is_sharp
 from xkern_numba_cpu._pair_problem import exchange, matrices_of
-from xkern_numba_cpu._pool import Task, run
+from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import VECTOR_BYTES
 
@@ -36,11 +35,6 @@ _FEATURES_PER_ROW = 64
 # A copy of X is aligned, and falls evenly into the caches. An item this large repays it.
 _ROWS_FOR_A_COPY, _COLUMNS_FOR_A_COPY = 24, 64
 _BRIEF_COST = 3 * TASK_COST
-
-
-def _even(length: int, most: float, unit: int) -> int:
-    """The length of equal pieces, in whole units and within `most` if one unit is."""
-    return equal_part(length, ceil_div(length, max(int(most // unit), 1) * unit), unit)
 
 
 @dataclass(frozen=True)
@@ -119,11 +113,11 @@ def _largest(spec: Spec, exchanged: bool, budget: float) -> _Tiling:
     in_place = tuple(bool(z and z.dtype == spec.working and z.strides[-1] == 1) for z in sides)
     # The rounding of 4√k squares would take up the whole bound.
     terms = _PRODUCTS if dot else min(_SQUARES, 3 * math.isqrt(k))
-    length = _even(k, terms * VECTOR_BYTES // size, _LINE // size)
+    length = even(k, terms * VECTOR_BYTES // size, _LINE // size)
     room = min(_CHUNK_BYTES, budget / 4)
-    rows = min(_even(i, room / (length * size), height(dot)), i)
+    rows = min(even(i, room / (length * size), height(dot)), i)
     chunk = min(max(int(room / ((rows + GROUP) * length * size)), 1) * length, round_up(k, length))
-    columns = _even(j, min(_COLUMNS, room / (8 * rows)), GROUP)
+    columns = even(j, min(_COLUMNS, room / (8 * rows)), GROUP)
     whole = _Tiling(g, i, j, k, size, dot, in_place, rows, columns, length, chunk, k)
     # Narrower ranges share the work at no cost while they are much wider than a tile.
     shares = whole.items * max(columns // (3 * max(rows, GROUP)), 1)
@@ -143,34 +137,17 @@ def _shared(tiling: _Tiling, threads: int) -> _Tiling:
     """Cut further where that shortens the longest thread's work."""
     if threads == 1 or tiling.items >= 16 * threads:
         return tiling
-
-    def duration(candidate: _Tiling) -> float:
-        # The fraction of an item stands for threads that start late or run slowly.
-        return (ceil_div(candidate.items, threads) + 0.3) * candidate.item_cost
-
     tiles = tiling.tiles, round_up(tiling.tiles, 2), 2 * tiling.tiles, 4 * tiling.tiles
     ranges = (tiling.ranges << n for n in range(threads.bit_length() + 2))
-    return min(itertools.starmap(tiling.cut, itertools.product(tiles, ranges)), key=duration)
+    finer = itertools.starmap(tiling.cut, itertools.product(tiles, ranges))
+    return min(finer, key=lambda z: duration(z.items, z.item_cost, threads))
 
 
 def _for_the_stack(tiling: _Tiling) -> _Tiling:
     """Narrower items, if they then need no scratch."""
     most = min(STACK_BYTES / (8 * tiling.rows + _LINE), _COLUMNS_FOR_A_COPY - 1, tiling.columns)
-    narrow = dataclasses.replace(tiling, columns=_even(tiling.j, most, GROUP))
+    narrow = dataclasses.replace(tiling, columns=even(tiling.j, most, GROUP))
     return narrow if narrow.buffers[-1] <= STACK_BYTES else tiling
-
-
-class _BriefRun:
-    """A `Brief` that is compiled at need, so that `explain` compiles nothing."""
-
-    def __init__(self, task: Task, tasks: int, record: bytes) -> None:
-        self._brief = functools.cache(lambda: Brief.of(task, tasks, record, 2, False))
-
-    def __call__(self, addresses: Sequence[int], scratch: int, stream: int) -> None:
-        self._brief()(addresses, scratch, stream)
-
-    def for_numpy(self, *arguments: Any) -> Callable[[Any], Any]:
-        return self._brief().for_numpy(*arguments)
 
 
 def _fields(spec: Spec, tiling: _Tiling, exchanged: bool) -> dict[str, Any]:
@@ -223,7 +200,7 @@ def plan(spec: Spec) -> Plan | None:
         f"{min(tiling.segment, tiling.k)} on {threads} thread{'s' * (threads > 1)}"
     )
     return Plan(
-        _BriefRun(task, ceil_div(items, per_task), blank) if brief else launch,
+        BriefRun(task, ceil_div(items, per_task), blank) if brief else launch,
         threads * own + tiling.stored_bytes,
         description,
     )

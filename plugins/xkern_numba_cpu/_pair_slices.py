@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from xkern.plugin import ITEMSIZE, FrozenMap, Layout, Plan, Spec
-from xkern_numba_cpu import _pair_plan
+from xkern_numba_cpu import _pair_across_plan, _pair_plan
 from xkern_numba_cpu._pair_call import GAMMA
 from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
 from xkern_numba_cpu._pool import Parameters, Task, run, task
@@ -46,7 +46,9 @@ def plan(spec: Spec) -> Plan | None:
 def _pays(spec: Spec) -> bool:
     """The sums may not take more memory than the points do."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    size, least = ITEMSIZE[spec.working], _LEAST_BYTES if min(n, m) > _THIN else _THIN_LEAST_BYTES
+    size, least = ITEMSIZE[spec.working], _LEAST_BYTES
+    if min(n, m) <= _THIN and not _pair_across_plan.suits(spec):
+        least = _THIN_LEAST_BYTES
     if size * d < least or (g > 1 and g * n * m < _FEWEST_PAIRS):
         return False
     return (8 + size) * g * n * m <= min(size * g * (n + m) * d, MOST_BYTES)
@@ -95,7 +97,8 @@ def _in_slices(spec: Spec) -> Plan | None:
     """None if the sums and parts would take more than half of the budget."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     pairs, size = g * n * m, ITEMSIZE[spec.working]
-    most = _SLICE_BYTES if min(n, m) > _THIN else _THIN_SLICE_BYTES
+    across = _pair_across_plan.suits(_parts(spec, 1, d, None))
+    most = _SLICE_BYTES if min(n, m) > _THIN or across else _THIN_SLICE_BYTES
     # The bound has room for the rounding of 2√d additions in float64.
     most = max(most, size * math.isqrt(d) // 2)
     length = min(equal_part(d, ceil_div(d * size, most), 16), d)
@@ -110,7 +113,8 @@ def _in_slices(spec: Spec) -> Plan | None:
         return None
     budget = budget and budget - used
     specs = {x[1:]: _parts(spec, *x[1:], budget) for x in groups}
-    plans = {key: x for key, z in specs.items() if isinstance(x := _pair_plan.plan(z), Plan)}
+    offers = {key: _pair_across_plan.plan(z) or _pair_plan.plan(z) for key, z in specs.items()}
+    plans = {key: x for key, x in offers.items() if isinstance(x, Plan)}
     last = given(spec, "float64", budget)
     if last is None or len(plans) < len(specs):
         return None

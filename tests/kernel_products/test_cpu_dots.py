@@ -179,3 +179,19 @@ def test_the_expansion_of_points_that_round_one_way(run, shift):
     s = 1024 * np.sum((x[:3, None].astype(np.longdouble) - y[:3]) ** 2, axis=-1)
     error = np.abs(xkern.kernel_matrix(k, x, y)[:3, :3] - np.exp(-s / 2))
     assert np.all(error <= eps * np.sqrt(d) * (8 + s) * np.exp(-s / 2) + np.finfo(float).tiny)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("d", [4, 21, 300])
+def test_one_point_against_short_points_in_place(dots, d, dtype):
+    rng = np.random.default_rng(0)
+    for cloud in "normal", "nan":
+        make_problem(rng, "matrix", LINEAR, (2, 1, 39, d, 1), cloud, dtype).verify(TARGET)
+    x, y = whole_numbers(1, d, dtype), whole_numbers(1031, d, dtype)
+    y[5, -1], y[-2, 0] = np.inf, np.nan
+    for others in y, y[::-1], y[:3], np.broadcast_to(y[0], y.shape):
+        assert takes_dots(xkern.kernel_matrix, Linear(), x, others)
+        with np.errstate(invalid="ignore"):
+            wanted = (others.astype(float) * x).sum(1, keepdims=True)
+        np.testing.assert_array_equal(xkern.kernel_matrix(Linear(), others, x), wanted)
+        np.testing.assert_array_equal(xkern.kernel_matrix(Linear(2), x, others), 2 * wanted.T)

@@ -1,0 +1,264 @@
+"""A matrix of dot products, in vectors that run across the points of Y.
+
+X is broadcast from where it lies. Y is taken as *panels* of `VECTORS` vectors: in place if it is
+transposed and meets few points, and otherwise packed. An *item* is a tile of the rows of X against
+a range of the rows of Y. A few rows and a panel sum a *run* of features in registers, and add it
+straight to the result if its layout allows. Every pair takes its terms in order, so only the length
+of a run decides the bits, and the matrix of a set with itself is exactly symmetric.
+
+It is bound by the multiply-add units, or by memory where there are few features or X is thin.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from numba.core import types
+
+from xkern_numba_cpu._access import read
+from xkern_numba_cpu._pair_blocks import VECTORS, copy_transposed
+from xkern_numba_cpu._pair_call import ARRAYS, BETA, GAMMA, RESULT, X, Y
+from xkern_numba_cpu._panels import matrix_of
+from xkern_numba_cpu._pool import Parameters, Task, task
+from xkern_numba_cpu._rounding import ceil_div
+from xkern_numba_cpu._simd import (
+    AVX512,
+    REGISTERS,
+    fma,
+    halves,
+    lanes,
+    load,
+    minimum,
+    pinned,
+    pointer,
+    prefetch,
+    select,
+    splat,
+    stack,
+    store,
+)
+from xkern_numba_cpu._trace import Variable, cast, either, element, outlined, span, traced, when
+
+HEIGHT = 3 * REGISTERS // 4 // VECTORS
+"""The rows of X whose sums with a panel fit the registers."""
+STACK_BYTES = 32 << 10
+_AHEAD = 64
+"""The elements from a vector of Y to the one that is prefetched."""
+
+Call = Parameters(
+    scratch=int,
+    stream=int,
+    addresses=(int, ARRAYS + 1),  # this and `matrices` are as in `_pair_call`
+    matrices=(int, (ARRAYS, 5)),
+    **dict.fromkeys(("i", "j", "k", "run", "packed", "direct"), int),
+    **dict.fromkeys(("rows", "tiles", "columns", "ranges", "items", "items_per_task"), int),
+    worker_bytes=int,  # 0 for the stack
+    buffers=(int, 2),  # a worker's panels and sums, as offsets in bytes
+)
+
+
+class _Points(NamedTuple):
+    """A run of some points. `step` leads to the next point, or to the next panel of them."""
+
+    start: Any
+    step: Any
+    stride: Any
+    count: Any
+
+
+class _Sums(NamedTuple):
+    """Where a run goes. The last one is also scaled, unless that would change nothing."""
+
+    start: Any
+    pitch: Any
+    adding: Any
+    scaling: Any
+    gamma: Any
+    beta: Any
+
+
+@functools.cache
+def worker(dtype: Any) -> Task:
+    """The task that runs items."""
+
+    @traced
+    def take(p: Any, index: Any, thread: Any, like: Any) -> None:
+        own = pointer(p.scratch + thread * p.worker_bytes, types.uint8)
+        memory = select(p.worker_bytes == 0, stack(STACK_BYTES, types.uint8), own)
+        first = index * p.items_per_task
+        for item in span(first, minimum(first + p.items_per_task, p.items)):
+            _run_item(p, item, *(pointer(memory + p.buffers[n], like) for n in range(2)))
+
+    @task(Call)
+    def pair_across(p: Any, index: int, thread: int) -> None:
+        take(p, index, thread, dtype)
+
+    return pair_across
+
+
+def _run_item(p: Any, index: Any, panels: Any, own_sums: Any) -> None:
+    g, width = index // p.ranges // p.tiles, VECTORS * lanes(panels)
+    row, point = index // p.ranges % p.tiles * p.rows, index % p.ranges * p.columns
+    rows, count = minimum(p.i - row, p.rows), minimum(p.j - point, p.columns)
+    x, y, result = (matrix_of(p, which, g) for which in (X, Y, RESULT))
+    corner = pointer(result.address, panels) + row * result.line_stride + point * result.stride
+    direct, packed = p.direct != 0, p.packed != 0
+    target, pitch = select(direct, corner, own_sums), select(direct, result.line_stride, p.columns)
+    gamma, beta = (read(*matrix_of(p, which, g)[:2], 0, panels) for which in (GAMMA, BETA))
+    for k in span(0, p.k, p.run):
+        length = minimum(p.k - k, p.run)
+        left = pointer(x.address, panels) + row * x.line_stride + k * x.stride
+        right = pointer(y.address, panels) + point * y.line_stride + k * y.stride
+        with when(packed):
+            _pack(_Points(right, y.line_stride, y.stride, count), length, panels)
+        steps = select(packed, width * length, width), select(packed, width, y.stride)
+        others = _Points(select(packed, panels, right), *steps, count)
+        scaling = (k + length == p.k) & ((gamma != 1) | (beta != 0))
+        sums = _Sums(target, pitch, k > 0, scaling, gamma, beta)
+        _add_run(_Points(left, x.line_stride, x.stride, rows), others, length, sums)
+    with when(~direct), either(result.line_stride == 1) as (transposed, scattered):
+        with transposed:
+            copy_transposed(own_sums, p.columns, rows, count, corner, result.stride)
+        with scattered:
+            for line in span(0, rows):
+                start, sums = corner + line * result.line_stride, own_sums + line * p.columns
+                for j in span(0, count):
+                    start[j * result.stride] = sums[j]
+
+
+@outlined
+def _pack(points: _Points, length: Any, panels: Any) -> None:
+    """The lanes beyond the last point hold anything."""
+    (y, step, stride, count), width = points, VECTORS * lanes(panels)
+    square = 128 // element(panels).bitwidth
+    with either(step == 1) as (transposed, other):
+        with transposed:
+            whole = count - count % width
+            for k in span(0, length):
+                source, target = y + k * stride, panels + k * width
+                for j in span(0, whole, width):
+                    prefetch(source, 8 * stride + j)
+                    for at in range(0, width, lanes(y)):
+                        store(target, j * length + at, load(source, j + at))
+                for j in span(whole, count, lanes(y)):
+                    store(target, whole * (length - 1) + j, load(source, j, count - j))
+        with other:
+            for j in span(0, count, width):
+                source, target, some = y + j * step, panels + j * length, minimum(count - j, width)
+                with either((stride == 1) & (length >= square)) as (rows, scattered):
+                    with rows:
+                        copy_transposed(source, step, some, length, target, width)
+                    with scattered:
+                        places = [minimum(n, some - 1) * step for n in range(width)]
+                        for k in span(0, length):
+                            for n in range(width):
+                                target[k * width + n] = source[places[n] + k * stride]
+
+
+@outlined
+def _add_run(x: _Points, y: _Points, length: Any, sums: _Sums) -> None:
+    width = VECTORS * lanes(y.start)
+    whole, rest = y.count // width, y.count % width
+    for first, height, present in _register_tiles(x.count):
+        # The last row repeats to fill the registers.
+        lines = [first + minimum(n, present - 1) for n in range(height)]
+        rows = [pinned(x.start + line * x.step) for line in lines]
+        tile = functools.partial(_add_tile, rows, x.stride, y, length, sums, first, present)
+        # Few rows take several panels, so that there are enough sums to hide the latency.
+        together = max(4 // height, 1)
+        wide = whole - whole % together
+        for panel in span(0, wide, together):
+            tile(panel, [None] * (together * VECTORS))
+        for panel in span(wide, whole) if together > 1 else ():
+            tile(panel, [None] * VECTORS)
+        for full in range(VECTORS):
+            last = rest - full * lanes(y.start)
+            with when((last > 0) & (last <= lanes(y.start))):
+                tile(whole, [*[None] * full, last])
+
+
+def _register_tiles(rows: Any) -> Iterator[tuple[Any, int, Any]]:
+    """A run-time loop over (first row, height, rows present). Under 4 rows wait for their sums."""
+    left = rows % HEIGHT
+    shared = (rows > HEIGHT) & (left > 0) & (left + HEIGHT <= 8)
+    tall = select(left > 4, rows, rows - left - select(shared, HEIGHT, 0))
+    for first in span(0, tall, HEIGHT):
+        yield first, HEIGHT, minimum(rows - first, HEIGHT)
+    for first in span(tall, select(rows - tall > 2, rows, 0), 4):
+        yield first, 4, minimum(rows - first, 4)
+    for height in (2, 1):
+        with when(rows - tall == height):
+            yield tall, height, height
+
+
+def _add_tile(
+    rows: list[Any],
+    stride: Any,
+    y: _Points,
+    length: Any,
+    sums: _Sums,
+    first: Any,
+    present: Any,
+    panel: Any,
+    counts: list[Any],
+) -> None:
+    """Some rows against a panel, whose vectors have these `counts` of lanes, or None for all."""
+    width = lanes(y.start)
+    totals = [[Variable(splat(0, y.start)) for _ in counts] for _ in rows]
+    points, index = Variable(y.start + panel * y.step), Variable(cast(0, types.int64))
+    for _ in span(0, length):
+        panels = [points.value + n * y.step for n in range(ceil_div(len(counts), VECTORS))]
+        for start in panels:
+            prefetch(start, _AHEAD)
+        right = [
+            load(panels[n // VECTORS], n % VECTORS * width, count) for n, count in enumerate(counts)
+        ]
+        for row, line in zip(rows, totals, strict=True):
+            left = splat(row[index.value], row)
+            for vector, total in zip(right, line, strict=True):
+                total.value = fma(left, vector, total.value)
+        points.value += y.stride
+        index.value += stride
+    corner = sums.start + first * sums.pitch + panel * (VECTORS * width)
+    targets = [corner + minimum(n, present - 1) * sums.pitch for n in range(len(rows))]
+    places = [
+        (total, target + n * width, count)
+        for target, line in zip(targets, totals, strict=True)
+        for n, (total, count) in enumerate(zip(line, counts, strict=True))
+    ]
+    with when(sums.adding):
+        for total, target, count in places:
+            total.value += load(target, 0, count)
+    with when(sums.scaling):
+        for total, _, _ in places:
+            total.value = fma(total.value, sums.gamma, sums.beta)
+    for total, target, count in places:
+        if count is None:
+            store(target, 0, total.value)
+    if counts[-1] is not None:
+        _store_first([(z.value, at) for z, at, count in places if count is not None], counts[-1])
+
+
+def _store_first(places: list[tuple[Any, Any]], count: Any) -> None:
+    """Store `count` lanes of each vector. Before AVX-512, halves are faster than a masked store."""
+    if AVX512:
+        for vector, target in places:
+            store(target, 0, vector, count)
+        return
+    width = lanes(places[0][0])
+    with either(count == width) as (whole, part):
+        with whole:
+            for vector, target in places:
+                store(target, 0, vector)
+        with part:
+            rests = [vector for vector, _ in places]
+            while width := width // 2:
+                pieces = [halves(vector) for vector in rests]
+                kept = [Variable(low) for low, _ in pieces]
+                with when(count & width != 0):
+                    for (low, high), rest, (_, target) in zip(pieces, kept, places, strict=True):
+                        store(target, count & -2 * width, low)
+                        rest.value = high
+                rests = [rest.value for rest in kept]

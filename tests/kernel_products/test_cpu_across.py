@@ -1,0 +1,199 @@
+"""numba-cpu's dot products in vectors across the points."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+
+pytest.importorskip("hypothesis")
+
+import xkern
+from xkern._primitives.pairs import Profile
+from xkern.kernels import Linear, Polynomial
+from xkern.testing import Target
+from xkern.testing._drawing import laid_out
+from xkern.testing._pair_oracle import Pairs
+from xkern.testing._pair_problems import make_problem
+from xkern_numba_cpu import _pair_across_plan, _pair_choice, _pair_slices
+
+LINEAR = Profile("polynomial", 1)
+TARGET = Target("numba-cpu", "numpy", "cpu")
+DTYPES = ["float32", "float64"]
+LAYOUTS = {
+    "rows": np.ascontiguousarray,
+    "columns": np.asfortranarray,
+    "backwards": lambda x: np.ascontiguousarray(x[::-1, ::-1])[::-1, ::-1],
+    "features backwards": lambda x: np.asfortranarray(x[:, ::-1])[:, ::-1],
+    "spaced": lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+    "one point": lambda x: np.broadcast_to(x[:1], x.shape),
+    "one feature": lambda x: np.broadcast_to(x[:, :1].copy(), x.shape),
+}
+
+
+@pytest.fixture(params=["whole", "cut"])
+def across(request, monkeypatch):
+    """Every call must take this way. Cut, it has several runs, tiles and ranges, on threads."""
+
+    def plan(spec):
+        found = _pair_across_plan.plan(spec)
+        assert found
+        return found
+
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_choice, "_choose", plan)
+    small = {"_RUN": 12, "_NEAR_BYTES": 1024, "_FAR_BYTES": 2048, "_ROWS": 20, "_THIN": 8}
+    small |= {"_ROWS_IN_PLACE": 20, "_BRIEF_COST": 0, "TASK_COST": 200, "_CROWDING_BYTES": 10**9}
+    for name, value in small.items() if request.param == "cut" else ():
+        monkeypatch.setattr(_pair_across_plan, name, value)
+
+
+def way(*arguments, **options):
+    return str(xkern.explain(xkern.kernel_matrix, *arguments, **options))
+
+
+def whole_numbers(n, d, dtype="float32"):
+    return np.random.default_rng(n).integers(-9, 10, (n, d)).astype(dtype)
+
+
+def assert_is_exact(x, y, **options):
+    wanted = 2 * x.astype(float) @ y.astype(float).mT - 3
+    np.testing.assert_array_equal(xkern.kernel_matrix(Linear(2, -3), x, y, **options), wanted)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("sizes", [(1, 23, 138, 331, 1), (3, 117, 2, 37, 1)], ids=str)
+@pytest.mark.parametrize("cloud", ["normal", "nan"])
+def test_it_meets_the_bound(across, cloud, sizes, dtype):
+    rng = np.random.default_rng(0)
+    make_problem(rng, "symmetric", LINEAR, sizes, cloud, dtype).verify(TARGET)
+    problem = make_problem(rng, "matrix", LINEAR, sizes, cloud, dtype)
+    problem.verify(TARGET)
+    for layouts in ("transposed",) * 2, ("offset", "transposed"), ("sliced", "reversed"):
+        problem.operands[:2] = map(laid_out, problem.operands, layouts)
+        problem.verify(TARGET)
+        dataclasses.replace(problem, max_memory=1 << 15).verify(TARGET)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("order", "CF")
+def test_every_edge_of_a_tile(across, order, dtype):
+    """The result lies within a larger array, whose other elements must not be written."""
+    columns = *range(1, 19), 24, 31, 33, 47, 48, 49, 65, 200, 215
+    for n, m in itertools.product(range(1, 19), columns):
+        x, y = (whole_numbers(z, 1 + (n + m) % 19, dtype).copy(order) for z in (n, m))
+        frame = np.full((n + 2, m + 2), 0.5, dtype)
+        assert_is_exact(x, y, out=frame[1:-1, 1:-1])
+        assert np.count_nonzero(frame == 0.5) == frame.size - n * m
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("n", "m", "d"), [(1, 301, 70), (2, 150, 3), (41, 67, 270), (130, 9, 21)])
+def test_any_strides(across, n, m, d, dtype):
+    x, y = whole_numbers(n, d, dtype), whole_numbers(m, d, dtype)
+    for first, second in itertools.product(LAYOUTS.values(), repeat=2):
+        assert_is_exact(first(x), second(y))
+    for points, name in itertools.product("CF", ["columns", "backwards", "spaced"]):
+        out = LAYOUTS[name](np.full((n, m), np.nan, dtype))
+        assert_is_exact(x.copy(points), y.copy(points), out=out)
+
+
+def test_a_batch_that_shares_one_side(across):
+    x, y = whole_numbers(5 * 13, 30).reshape(5, 13, 30), whole_numbers(35, 30)
+    assert_is_exact(x, y)
+    assert_is_exact(y.copy("F"), x[::-1])
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_nan_and_infinity_reach_only_their_own_pairs(across, order):
+    x, y = (np.abs(whole_numbers(n, 300)).copy(order) + 1 for n in (11, 21))
+    x[-1, 0], x[3, 299], y[-1, 150], y[0, 7] = np.inf, np.nan, -np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        wanted = (x[:, None].astype(float) * y).sum(-1)
+    np.testing.assert_array_equal(xkern.kernel_matrix(Linear(), x, y), wanted)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_set_with_itself_is_exactly_symmetric(across, order):
+    x = np.random.default_rng(0).standard_normal((45, 301), np.float32).copy(order)
+    got = xkern.kernel_matrix(Linear(0.3, 0.1), x)
+    np.testing.assert_array_equal(got, got.T)
+
+
+@pytest.mark.parametrize(
+    ("n", "m", "d", "order", "expected"),
+    [
+        (10, 10, 10, "C", "across packed points"),
+        (1000, 32, 128, "C", "across packed points"),
+        (300, 900, 300, "F", "across packed points"),
+        (1000, 1, 2000, "F", "across points in place"),
+        (30, 30, 2000, "F", "across points in place"),
+        (10, 10, 20_011, "F", "in slices"),
+        (20_001, 1, 100, "C", "along the features"),
+        (512, 512, 100, "F", "products in float"),
+    ],
+)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_ways_of_some_shapes(n, m, d, order, expected, dtype):
+    """Each is exact within any budget, and has the same bits on any threads."""
+    x, y = (whole_numbers(z, d, dtype).copy(order) for z in (n, m))
+    assert expected in way(Linear(), x, y)
+    for budget in (None, 1 << 20, 1 << 17):
+        found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, max_memory=budget)
+        assert found.scratch_bytes <= (budget or np.inf)
+        assert_is_exact(x, y, max_memory=budget)
+    for budget in (None, 1 << 17):
+        one, *others = (
+            xkern.kernel_matrix(Linear(), x / 7, y / 3, threads=count, max_memory=budget)
+            for count in (1, 2, 7)
+        )
+        for other in others:
+            np.testing.assert_array_equal(one, other)
+
+
+def test_slices_of_any_dot_product_kernel_go_across():
+    x, y = (np.asfortranarray(whole_numbers(n, 7001, "float64")) for n in (9, 40))
+    k, v = Polynomial(2, 2, 3), whole_numbers(40, 2, "float64")
+    described = str(xkern.explain(xkern.kernel_matmul, k, x, y, v))
+    assert "across" in described
+    assert "in slices" in described
+    np.testing.assert_array_equal(xkern.kernel_matmul(k, x, y, v), (2 * x @ y.T + 3) ** 2 @ v)
+
+
+def test_other_types_go_another_way():
+    x = whole_numbers(20, 10)
+    assert "across" not in way(Linear(), x, x[:7].astype(float))
+    assert "across" not in way(Linear(), x, x[:7], compute_dtype="float64")
+    assert "across" not in way(Linear(), x.astype(np.float16))
+    assert_is_exact(x, x[:7].astype(float))
+
+
+def test_only_a_light_symmetric_matrix_takes_both_triangles():
+    assert "across" in way(Linear(), whole_numbers(600, 8))
+    assert "across" in way(Linear(), whole_numbers(30, 2000).copy("F"))
+    assert "across" not in way(Linear(), whole_numbers(600, 200))
+    assert "across" not in way(Linear(), whole_numbers(600, 7000))
+
+
+@pytest.mark.parametrize("d", [256, 6000, 100_000])
+@pytest.mark.parametrize("run", [1, 8, 39, 256])
+@pytest.mark.parametrize("m", [9, 130])
+def test_terms_that_round_one_way(monkeypatch, m, run, d):
+    """Each `run` of terms adds just under half a unit to the first, and the last cancels that."""
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_slices, "_pays", lambda _: False)  # As in a small budget.
+    x = np.full((1, d), 0.499 * np.finfo(np.float32).eps / run, np.float32)
+    x[0, 0], x[0, -1] = 1, -1
+    y = np.ones((d, m), np.float32).T
+    assert "across" in way(Linear(), x, y)
+    expected = Pairs(LINEAR, (x, y[-1:], None, 1, 0, None, None), "float32").matrix()
+    expected.verify(xkern.kernel_matrix(Linear(), x, y)[:, -1:], "float32")
+
+
+def test_more_runs_than_the_bound_allows_go_another_way(monkeypatch):
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_slices, "_pays", lambda _: False)
+    monkeypatch.setattr(_pair_across_plan, "_RUN", 4)
+    x, y = (np.asfortranarray(whole_numbers(n, 5000)) for n in (9, 10))
+    assert "across" in way(Linear(), x[:, :4000], y[:, :4000])
+    assert "across" not in way(Linear(), x, y)
