@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Unpack
 
+from numpy import ndarray  # Python cannot cache the lookup of `np.ndarray`.
+
 from xkern._call import Call
 from xkern._contract import Array
+from xkern._dispatch import Learn
 from xkern._entry import enter
 from xkern._ops.kernel_arguments import NO_OFFSETS, Shapes, gather_points, label_arrays
 from xkern._ops.kernel_normal import normal_matmul
@@ -14,7 +17,8 @@ from xkern._ops.shapes import cached_by_shape
 from xkern._options import OptionKeywords, Options
 from xkern._output import deliver
 from xkern._primitives.pairs import Profile, matmul_call, matrix_call
-from xkern.kernels import Kernel
+from xkern._recall import enter_numpy
+from xkern.kernels import Kernel, Linear
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -37,6 +41,10 @@ def kernel_matrix(
     The result has the library and device of the inputs, and goes into `out` if that is given.
     `xkern.options` describes the other keywords.
     """
+    if type(x) is ndarray and type(k) is Linear and out is None:
+        other = x if y is None else y
+        operands = x, other, None, k.gamma, k.beta, None, None
+        return enter_numpy(_linear_matrix, options, operands, (other is x,))
     return enter(_matrix, options, k, x, y, out)
 
 
@@ -90,8 +98,16 @@ def kernel_operator(
     return enter(make_operator, options, k, x, y)
 
 
-def _matrix(options: Options, k: Any, x: Any, y: Any, out: Any) -> Array:
-    if out is None and (result := known_result(options, k, x, y)) is not None:
+def _linear_matrix(options: Options, *given: Any) -> Array:
+    """Takes the primitive's operands, whether y is x, and perhaps the `Learn` of `enter_numpy`."""
+    x, y, _, gamma, beta, _, _, symmetric, *recall = given
+    return _matrix(options, Linear(gamma, beta), x, None if symmetric else y, None, *recall)
+
+
+def _matrix(
+    options: Options, k: Any, x: Any, y: Any, out: Any, recall: Learn | None = None
+) -> Array:
+    if out is None and (result := known_result(options, k, x, y, (), recall)) is not None:
         return result
     profile, args = gather_points(options, k, x, y)
     call = _matrix_call(profile, args.shapes, args.dtype, args.working, y is None or y is x)
@@ -114,7 +130,7 @@ def _matrix_call(
 def _matmul(options: Options, k: Any, x: Any, y: Any, v: Any, out: Any) -> Array:
     if v is None:
         raise TypeError("v is None; expected an array of shape (m,) or (..., m, t)")
-    if out is None and (result := known_result(options, k, x, y, v)) is not None:
+    if out is None and (result := known_result(options, k, x, y, (v,))) is not None:
         return result
     profile, args = gather_points(options, k, x, y, v)
     call = _matmul_call(profile, args.shapes, args.dtype, args.working)

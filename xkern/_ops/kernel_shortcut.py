@@ -15,7 +15,7 @@ import numpy as np
 from xkern._arguments import Arguments
 from xkern._call import Call
 from xkern._contract import Array
-from xkern._dispatch import remember, remember_on_numbers, repeat, repeat_on_numbers
+from xkern._dispatch import Learn, remember, remember_on_numbers, repeat, repeat_on_numbers
 from xkern._dtypes import FLOATS
 from xkern._interop import BY_TYPE
 from xkern._interop.library import Library
@@ -28,14 +28,18 @@ _NUMBERS = (float, int, np.float64, np.float32)
 _WORKING = ("float32", "float64")
 
 
-def known_result(options: Options, k: Any, x: Any, y: Any, *vectors: Any) -> Array | None:
-    """The result, if the call is known. A matrix has no `vectors`."""
+def known_result(
+    options: Options, k: Any, x: Any, y: Any, vectors: tuple[Any, ...], recall: Learn | None = None
+) -> Array | None:
+    """The result, if the call is known. A matrix has no `vectors`. `recall` goes to `repeat`."""
     library = BY_TYPE.get(type(x))
     if library is None or not _is_plain(k, library, options):
         return None
     y = x if y is None else y
     name, arrays, numbers = _name(k, x, y, vectors), (x, y, *vectors), _numbers(k)
-    if numbers and (results := repeat_on_numbers(name, library, arrays, numbers, options)):
+    # Only `repeat` finds the native call that `recall` waits for.
+    by_value = None if recall else numbers
+    if by_value and (results := repeat_on_numbers(name, library, arrays, by_value, options)):
         return results[0]
     if not library.glance((x,)) or library.dtype(x) not in _WORKING:
         return None
@@ -45,7 +49,7 @@ def known_result(options: Options, k: Any, x: Any, y: Any, *vectors: Any) -> Arr
         parameters = [sigma, None, None]
     else:
         return None
-    results = repeat(name, (x, y, *parameters, None, None, *vectors), x, options)
+    results = repeat(name, (x, y, *parameters, None, None, *vectors), x, options, recall)
     return results[0] if results else None
 
 
