@@ -31,13 +31,17 @@ _REPAIRED = {"float32": 32, "float64": 128}
 _DOTS = [
     Tiling(64, 128, 64, 32, 128, 3, 2),
     Tiling(64, 64, 32, 32, 128, 3, 3),
+    Tiling(64, 64, 32, 16, 128, 4, 2),
     Tiling(32, 32, 16, 16, 128, 3, 4),
     Tiling(32, 32, 32, 32, 128, 2, 8),
     Tiling(16, 128, 16, 32, 128, 3, 3),
     Tiling(128, 16, 32, 16, 128, 3, 3),
+    Tiling(16, 64, 16, 16, 256, 3, 3),
+    Tiling(64, 16, 16, 16, 256, 3, 3),
     Tiling(16, 16, 16, 16, 128, 3, 12),
 ]
-_DOUBLE_DOTS = [Tiling(128, 128, 64, 32, 128, 4, 1), *_DOTS]
+LARGEST = Tiling(128, 128, 64, 32, 128, 4, 1)
+_DOUBLE_DOTS = [LARGEST, *_DOTS]
 # These take more registers.
 _DISTANCES = [
     Tiling(64, 64, 32, 32, 128, 3, 2),
@@ -69,6 +73,8 @@ _KINDS = {
 # A warp that has a quarter of a multiprocessor to itself is so much slower than that could be, and
 # waits so long for each byte of a point.
 _ALONE, _WAIT = 1.2, 2
+# Longer chunks are read in so much of the time, if a block has enough of them.
+_LONG_LINES = 0.96
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
@@ -88,7 +94,7 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
         for count in {min(max(x, fewest), most) for x in (1, 2, 3, 4, *filling)}:
             length = round_up(ceil_div(d, count), _UNIT)
             cut = Cut(ceil_div(d, length), length)
-            if count >= fewest and tiles * count * _BAND <= MOST:
+            if count >= fewest and tiles * count * 2 <= MOST:
                 choice = spec, gpu, tiling, cut
                 yield Way(_time(*choice), functools.partial(plan, *choice))
 
@@ -111,6 +117,8 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     waves, rest = divmod(blocks, tiling.blocks)
     feature = waves * together(tiling.blocks) + (rest and together(rest))
     memory = moving(g * ((n + m) * d + n * m) * size, gpu)
+    if tiling.chunk_bytes > 128:
+        memory *= _LONG_LINES if cut.length * size >= 8 * tiling.chunk_bytes else 2
     repaired = spec.params["form"] == "distance" and d <= _REPAIRED[spec.working]
     # A block that is alone has no other to hide its ending.
     length = cut.length * (4 if repaired else 1) + kind.ending * (3 if tiling.blocks == 1 else 1)
@@ -119,31 +127,36 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     return LAUNCH + time + (cut.slices > 1) * _pair_join.time(spec, gpu, cut, g)
 
 
-def _sweep(spec: Spec, tiling: Tiling, sliced: bool) -> Sweep:
+def tile_of(spec: Spec, tiling: Tiling) -> tuple[str, int]:
+    """The `DoubleTile`, and its bytes of shared memory."""
     x, y = (Reading.of(z) for z in spec.operands[:SIGMA] if z)
     # A chunk has no more features than it would have in the working type.
     chunk = tiling.chunk_bytes * ITEMSIZE[x.dtype] // max(ITEMSIZE[x.dtype], ITEMSIZE[spec.working])
-    tile, shared = tiling._replace(chunk_bytes=chunk).tile(x, y)
+    return tiling._replace(chunk_bytes=chunk).tile(x, y)
+
+
+def method(spec: Spec, tiling: Tiling, sliced: bool) -> Method:
+    tile, shared = tile_of(spec, tiling)
     out = CTYPE[spec.working if sliced else spec.results[0].dtype]
     sigma = spec.operands[SIGMA]
     flags = f"{sliced}, {bool(sigma and sigma.strides[-1])}".lower()
     entry = f"pair_dots<{profile_of(spec)}, {tile}, {out}, {tiling.blocks}, {flags}>"
     shared = max(shared, 8 * tiling.rows * (tiling.columns + 1))
-    return Sweep(Kernel("pair_dots.cu", entry, since=80), tiling.threads, shared, *tiling[:2])
+    sweep = Sweep(Kernel("pair_dots.cu", entry, since=80), tiling.threads, shared, *tiling[:2])
+    return Method("one product on float64 tensor cores", (sweep,), sweep.columns, 1, band=_BAND)
 
 
 def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     sliced, window = cut.slices > 1, Window(*(spec.sizes[axis] for axis in "gij"))
-    sweep = _sweep(spec, tiling, sliced)
-    method = Method("one product on float64 tensor cores", (sweep,), sweep.columns, 1, band=_BAND)
-    problem = lay_out(spec, method, window, None).problem
+    way = method(spec, tiling, sliced)
+    problem = lay_out(spec, way, window, None).problem
     problem = problem._replace(passes=cut.slices, pass_width=cut.length)
-    launches = _pair_plan.launches(spec, gpu, method, problem)
+    launches = _pair_plan.launches(spec, gpu, way, problem)
     if not sliced:
-        return Plan(_pair_plan.running(spec, problem, launches), 0, method.name)
+        return Plan(_pair_plan.running(spec, problem, launches), 0, way.name)
     launches[-1].append(_pair_join.bind(spec, gpu, cut, window.batches))
     return Plan(
         _pair_plan.running(spec, problem, launches),
         window.batches * cut.slices * _pair_join.part_bytes(spec),
-        f"{method.name}, in {cut.slices} slices of the features",
+        f"{way.name}, in {cut.slices} slices of the features",
     )

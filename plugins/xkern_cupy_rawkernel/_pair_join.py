@@ -13,9 +13,11 @@ from xkern_cupy_rawkernel._pair_plan import bind_to
 from xkern_cupy_rawkernel._pair_problem import Window, lay_out
 from xkern_cupy_rawkernel._pair_specs import profile_of
 from xkern_cupy_rawkernel._pair_times import LAUNCH, moving
+from xkern_cupy_rawkernel._rounding import power_of_two_above
 from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch
 
 _THREADS = 256
+_WIDEST = 64
 _SHORTEST = 128
 _MOST_BYTES = 256 << 20
 
@@ -32,10 +34,15 @@ def part_bytes(spec: Spec) -> int:
     return spec.sizes["i"] * spec.sizes["j"] * ITEMSIZE[spec.working]
 
 
+def room(spec: Spec, share: float) -> int:
+    """The bytes that slices may take, with that share of the budget."""
+    return (
+        _MOST_BYTES if spec.max_memory is None else min(int(share * spec.max_memory), _MOST_BYTES)
+    )
+
+
 def most_slices(spec: Spec, batches: int, share: float) -> int:
-    """As many as fit in that share of the budget."""
-    budget = _MOST_BYTES if spec.max_memory is None else min(share * spec.max_memory, _MOST_BYTES)
-    return min(int(budget) // (batches * part_bytes(spec)), spec.sizes["k"] // _SHORTEST)
+    return min(room(spec, share) // (batches * part_bytes(spec)), spec.sizes["k"] // _SHORTEST)
 
 
 def time(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> float:
@@ -49,6 +56,7 @@ def bind(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> Launch:
     most = min(4096 * gpu.multiprocessors // pairs, cut.slices // 2)
     lanes = next((x for x in (32, 8) if x <= most), 1)
     kernel = Kernel("pair_join.cu", f"pair_join<{profile_of(spec)}, {lanes}>")
-    sweep = Sweep(kernel, _THREADS, 0, 1, _THREADS // lanes)
+    width = min(power_of_two_above(window.columns), _THREADS // lanes, _WIDEST)
+    sweep = Sweep(kernel, _THREADS, 0, _THREADS // lanes // width, width)
     problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), window, None).problem
     return bind_to(gpu, problem, kernel, problem.blocks(sweep), _THREADS, *cut)

@@ -52,8 +52,6 @@ _ROWS_SEGMENT = 8192
 _TILE_SEGMENT = 4096
 DOUBLE_SEGMENT = 2048
 _BAND = 4
-# Beyond so many features, a plain sum of a distance's chunks could miss the bound.
-_LONG = 2048
 
 
 class Sweep(NamedTuple):
@@ -114,7 +112,7 @@ def methods(spec: Spec, gpu: Gpu) -> Iterator[Method]:
     many_vectors = spec.primitive == "pair_matmul" and vector_count(spec) > FEW_VECTORS
     if spec.working == "float64":
         if tensor_cores and not power_of(spec):
-            yield from _on_double_cores(spec, gpu, many_vectors)
+            yield from _double_methods(spec, gpu, many_vectors)
     elif tensor_cores and d > FEW_FEATURES and power_of(spec) < 2:
         sink = products(spec, gpu, _EXPANSION_VECTORS) if many_vectors else plain_sink(spec, gpu)
         if method := _expansion(spec, gpu, sink):
@@ -209,11 +207,22 @@ def _shared_beside_source(spec: Spec, sink: Sink, columns: int, stages: int) -> 
     return 128 + values * ITEMSIZE[spec.working]
 
 
-def _tiles(spec: Spec, source: str, sink: Sink, columns: int, blocks: int) -> Kernel:
+def longest_sum(chunk: int = 0) -> int:
+    """Beyond so many features, a plain sum of a distance's chunks could miss the bound.
+
+    `chunk` is that of a float64 expansion.
+    """
+    return max(2048, 2 * chunk**2)
+
+
+def _tiles(
+    spec: Spec, source: str, sink: Sink, columns: int, blocks: int, double_chunk: int = 0
+) -> Kernel:
     drain = sink.template.format(f"{profile_of(spec)}, {columns}")
     tensor_cores = "Expansion" in source or sink.vector_pack
-    long = spec.params["form"] == "distance" and spec.sizes["k"] > _LONG
-    entry = f"pair_tiles<{source}, {drain}, {blocks}{', true' * long}>"
+    long = spec.params["form"] == "distance" and spec.sizes["k"] > longest_sum(double_chunk)
+    run = f", {64 if double_chunk else 16}" * long
+    entry = f"pair_tiles<{source}, {drain}, {blocks}{run}>"
     return Kernel("pair_tiles.cu", entry, since=80 if tensor_cores else 0)
 
 
@@ -264,7 +273,7 @@ def _expanding(
     return Method(name, tuple(sweeps), segment, sink.width, expansion, sink.vector_pack, cost, band)
 
 
-def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Method]:
+def _double_methods(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Method]:
     """The method for float64 tensor cores, if they serve the distances or the vectors."""
     sink, columns = plain_sink(spec, gpu), 128
     if many_vectors:
@@ -281,22 +290,27 @@ def _on_double_cores(spec: Spec, gpu: Gpu, many_vectors: bool) -> Iterator[Metho
 
     # A distance's sums start afresh in each chunk, and its bound allows for long ones only with
     # many features.
-    chunk = 32 if d > 128 or (dot and -d % 32 < 16) else 16
-    padded = round_up(d, chunk)
+    chunk = 32 if d >= 256 or (dot and (d > 128 or -d % 32 < 16)) else 16
+    yield on_double_cores(spec, sink, columns, chunk)
+
+
+def on_double_cores(spec: Spec, sink: Sink, columns: int, chunk: int) -> Method:
+    """Tiles of so many columns from a `DoubleExpansion`."""
+    padded, dot = round_up(spec.sizes["k"], chunk), spec.params["form"] == "dot"
     x, y = type_of(spec, X), type_of(spec, Y)
     source = f"DoubleExpansion<{profile_of(spec)}, {columns}, {chunk // 8}, {x}, {y}>"
-    shared = 16 * (chunk * (TILE_ROWS + columns) + columns)
+    shared = 8 * chunk * (TILE_ROWS + 2 * columns) + 16 * columns
     shared += _shared_beside_source(spec, sink, columns, 2)
-    kernel = _tiles(spec, source, sink, columns, 1)
+    kernel = _tiles(spec, source, sink, columns, 1, chunk)
     sweeps = [Sweep(kernel, TILE_THREADS, shared, TILE_ROWS, columns)]
     if is_exact(spec) and not dot:
         sweeps.append(_differences(spec, sink, 32))
     survey = None if dot else _survey(spec)
     packs = [preparing(f"pair_pack_doubles<{dtype}, {str(dot).lower()}>") for dtype in (x, y)]
     expansion = Expansion(chunk, padded, padded == chunk, False, survey, (packs[0], packs[1]))
-    cost = BLOCK_COST if many_vectors else min(BLOCK_COST, 64 / padded)
+    cost = BLOCK_COST if sink.vector_pack else min(BLOCK_COST, 64 / padded)
     name = "float64 products on tensor cores"
-    yield _expanding(name, sweeps, DOUBLE_SEGMENT, sink, expansion, cost)
+    return _expanding(name, sweeps, DOUBLE_SEGMENT, sink, expansion, cost)
 
 
 def double_passes(spec: Spec, gpu: Gpu) -> int:

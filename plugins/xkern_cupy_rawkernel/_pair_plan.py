@@ -124,10 +124,17 @@ def launches(spec: Spec, gpu: Gpu, method: Method, problem: Problem) -> tuple[li
 
 def _bind(spec: Spec, gpu: Gpu, method: Method, found: Arrangement) -> Plan:
     problem = found.problem
-    windows = math.prod(map(len, _starts(problem)))
-    description = method.name + (f", in {windows} windows" if windows > 1 else "")
     run = running(spec, problem, launches(spec, gpu, method, problem))
-    return Plan(run, found.scratch_bytes, description)
+    return Plan(run, found.scratch_bytes, describe(method, problem))
+
+
+def describe(method: Method, problem: Problem) -> str:
+    windows = count_windows(problem)
+    return method.name + (f", in {windows} windows" if windows > 1 else "")
+
+
+def count_windows(problem: Problem) -> int:
+    return math.prod(map(len, _starts(problem)))
 
 
 def _starts(problem: Problem) -> list[range]:

@@ -21,7 +21,7 @@ MOST = 2**30
 _WAVES = 8
 SURVEY_PAIRS = 256
 _SURVEY_FEATURES = 32
-_SURVEY_SLICES = 32
+_SURVEY_SLICES = 64
 
 
 class Window(NamedTuple):
@@ -89,7 +89,7 @@ class Problem(NamedTuple):
 
     def blocks(self, sweep: Sweep) -> int:
         down = ceil_div(self.window.rows, sweep.rows)
-        return self.window.batches * down * self.passes * round_up(self.segments, self.band)
+        return self.window.batches * down * self.passes * self.segments
 
 
 class Arrangement(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from xkern.plugin import ITEMSIZE, Decline, Plan, Spec
+from xkern.plugin import Decline, Plan, Spec
 from xkern_cupy_rawkernel._pair_methods import TILE_ROWS, methods
 from xkern_cupy_rawkernel._rounding import ceil_div
 from xkern_cupy_rawkernel._runtime import Gpu
@@ -33,7 +33,7 @@ class _Tiles(NamedTuple):
 
 
 _DIFFERENCES = {"float32": _Tiles(140, 50, 0), "float64": _Tiles(280, 80, 0)}
-_EXPANSION = {"float32": _Tiles(26, 0, 40), "float64": _Tiles(80, 0, 14)}
+_EXPANSION = {"float32": _Tiles(26, 0, 40), "float64": _Tiles(83, 0, 14)}
 _ENDING = {"pair_matrix": 3500, "pair_matmul": 1500}
 """What a tile of 128 by 128 takes beside its features."""
 
@@ -64,8 +64,11 @@ def by_tiles(spec: Spec, gpu: Gpu) -> float:
         + d * max(tiles * costs.whole, waves * costs.least)
         + max(tiles, waves / 2) * _ENDING[spec.primitive]
     )
-    if expansion:
-        points = g * (ceil_div(n, TILE_ROWS) + ceil_div(m, TILE_ROWS)) * TILE_ROWS
-        packing = d * max(costs.packing, moving(points * (16 + ITEMSIZE[spec.working]), gpu))
-        time += packing + LAUNCH * (1 + bool(expansion.survey) * (5 + g / 8))
-    return time
+    return time + (preparing_time(spec, gpu, g, n, m) if expansion else 0)
+
+
+def preparing_time(spec: Spec, gpu: Gpu, g: int, n: int, m: int) -> float:
+    """That of the survey and the packing for an expansion, of so many problems and points."""
+    points = g * (ceil_div(n, TILE_ROWS) + ceil_div(m, TILE_ROWS)) * TILE_ROWS
+    feature = max(_EXPANSION[spec.working].packing, moving(points * 20, gpu))
+    return spec.sizes["k"] * feature + LAUNCH * (1 + (spec.params["form"] != "dot") * (5 + g / 8))

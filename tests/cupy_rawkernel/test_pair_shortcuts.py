@@ -10,7 +10,7 @@ pytest.importorskip("hypothesis")
 import xkern
 from support import cupy_pairs
 from support.cuda_emulator import HOPPER, TURING, emulating, needs_emulator
-from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, cases, verify
+from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, cases, force, verify
 from support.lopsided import lopsided
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Gaussian, Laplacian, Linear
@@ -19,7 +19,6 @@ from xkern.testing._drawing import laid_out
 from xkern.testing._pair_problems import Problem, make_problem
 from xkern_cupy_rawkernel import _pair_dots, _pair_matrix, _pair_methods, _pair_plan, _pair_slices
 from xkern_cupy_rawkernel._pair_join import Cut
-from xkern_cupy_rawkernel._pair_times import Way
 
 target = cupy_pairs.target
 
@@ -38,22 +37,6 @@ FEW_POINTS = [
     ("matmul", GAUSSIAN, (1, 10, 9, 100_000, 1), ("normal", "duplicates")),
     ("matmul", Profile("tanh"), (1, 40, 700, 5000, 11), ("normal",)),
 ]
-
-
-def force(monkeypatch, plan):
-    """Makes `plan(spec, gpu)` the way to every matrix, and gives the plans that it makes."""
-    made = []
-
-    def shortcut(spec, gpu, limit):
-        def record():
-            made.append(plan(spec, gpu))
-            return made[-1]
-
-        return Way(0, record)
-
-    monkeypatch.setattr("xkern._dispatch._runners", {})
-    monkeypatch.setattr(_pair_matrix, "shortcut", shortcut)
-    return made
 
 
 def force_product(monkeypatch, tiling=0, length=None):

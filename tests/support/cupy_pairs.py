@@ -10,6 +10,7 @@ from xkern._primitives.pairs import Profile
 from xkern.testing import Target
 from xkern.testing._pair_problems import make_problem
 from xkern_cupy_rawkernel import _pair_matrix, _pair_methods, _pair_plan
+from xkern_cupy_rawkernel._pair_times import Way
 
 GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
 LINEAR = Profile("polynomial", 1)
@@ -52,3 +53,19 @@ def verify(target, form, profile, sizes, clouds, dtype="float32", **changes):
             problem.verify_sample(target, rng)
         else:
             problem.verify(target)
+
+
+def force(monkeypatch, plan):
+    """Makes `plan(spec, gpu)` the way to every matrix, and gives the plans that it makes."""
+    made = []
+
+    def shortcut(spec, gpu, limit):
+        def record():
+            made.append(plan(spec, gpu))
+            return made[-1]
+
+        return Way(0, record)
+
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_matrix, "shortcut", shortcut)
+    return made

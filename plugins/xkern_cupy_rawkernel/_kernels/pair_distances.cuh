@@ -182,13 +182,6 @@ struct Distances {
     return {additions / 4, run() / 8 + 4.0f, flatness * 0.9f * approx_sqrt(features), slack};
   }
 
-  // Whether each row is the column of the same number.
-  DEVICE bool is_one_cloud() const {
-    const Array x = task[kX], y = task[kY];
-    return task.p.symmetric || (x.data == y.data && x.dtype == y.dtype && x.origin == y.origin &&
-                                x.row == y.row && x.inner == y.inner);
-  }
-
   // Turns the products into s. It gives a bit for each block in which this lane has a bad pair.
   DEVICE u32 expand() {
     const Norms& all = share_norms();
@@ -196,7 +189,7 @@ struct Distances {
     const Rule rule = this->rule(unit);
     // Under any other sigma, squares that matter could underflow.
     const double limit = unit >= 0x1p-800 && unit <= 0x1p800 ? 0x1p1000 : 0;
-    const i64 diagonal = is_one_cloud() ? task.column - task.row : Tile::kRows;
+    const i64 diagonal = task.is_one_cloud() ? task.column - task.row : Tile::kRows;
     u32 marked = 0;
     tile.each_pair([&](int r, int n, double* pair) {
 #pragma unroll

@@ -23,36 +23,47 @@ struct DoubleExpansion {
   static constexpr bool kExact = !(P::kIsGaussian && P::kOffsets);
   static constexpr int kChunk = 8 * Steps, kGroup = 16 * kChunk;
 
-  struct Stage {
-    double x[kTileRows * kChunk], y[Columns * kChunk], norms[Columns];
+  // The rows need only one stage, since `hold_rows` takes them before the next are fetched.
+  struct Shared {
+    double x[kTileRows * kChunk], y[kStages][Columns * kChunk], norms[kStages][Columns];
   };
 
   const Task& task;
-  Stage* const stages;
-  double row_norm[2] = {};
+  Shared& staged;
+  double row_norm[2] = {}, held[Steps][4];
   int columns;
 
   DEVICE DoubleExpansion(const Task& task, const P&, u8* shared)
-      : task(task), stages(reinterpret_cast<Stage*>(shared)) {
+      : task(task), staged(*reinterpret_cast<Shared*>(shared)) {
     if constexpr (!P::kDot) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) row_norm[r] = norms(kX, task.row)[own_row(r)];
+      for (int r = 0; r < 2; ++r) row_norm[r] = packed_norms(task, kX, task.row)[own_row(r)];
     }
   }
 
-  DEVICE int shared_bytes() const { return 2 * sizeof(Stage); }
+  DEVICE int shared_bytes() const { return sizeof(Shared); }
   DEVICE int chunks() const { return int(task.p.padded_features) / kChunk; }
 
   DEVICE void fetch(const Tile<double>& tile, int chunk, int slot, bool) const {
     if (!makes_bulk_copies()) return;
-    Stage& stage = stages[slot];
-    copy_bulk(stage.y, points(kY, tile.first, chunk), sizeof(stage.y));
-    // With a single chunk, both stages keep their rows.
-    if (chunks() > 1 || tile.number < 2) {
-      copy_bulk(stage.x, points(kX, task.row, chunk), sizeof(stage.x));
+    copy_bulk(staged.y[slot], points(kY, tile.first, chunk), sizeof(staged.y[slot]));
+    if (chunks() > 1 || tile.number == 0) {
+      copy_bulk(staged.x, points(kX, task.row, chunk), sizeof(staged.x));
     }
     if (!P::kDot && chunk == 0) {
-      copy_bulk(stages[tile.buffer].norms, norms(kY, tile.first), sizeof(stage.norms));
+      copy_bulk(staged.norms[tile.buffer], packed_norms(task, kY, tile.first), 8 * Columns);
+    }
+  }
+
+  // Comes once this thread has awaited a chunk, and before the barrier that frees its place.
+  DEVICE void hold_rows() {
+    publish_bulk();
+    const double* const x = staged.x + warp_row() * kChunk + 2 * (threadIdx.x % kWarp);
+#pragma unroll
+    for (int n = 0; n < 2 * Steps; ++n) {
+      double two[2];
+      load_vector(two, x + n * kPiece);
+      held[n / 2][n % 2 * 2] = two[0], held[n / 2][n % 2 * 2 + 1] = two[1];
     }
   }
 
@@ -60,8 +71,11 @@ struct DoubleExpansion {
 
   DEVICE void add(Values& s, int chunk, int slot) const {
     if (chunk == 0) s = {};
-    if (warp_row() >= task.rows) return;
-    multiply(s, stages[slot]);
+    add_more(s, slot);
+  }
+
+  DEVICE void add_more(Values& s, int slot) const {
+    if (warp_row() < task.rows) multiply(s, staged.y[slot] + 2 * (threadIdx.x % kWarp));
   }
 
   // Turns the products into s.
@@ -69,7 +83,7 @@ struct DoubleExpansion {
     if constexpr (!P::kDot) {
       if (warp_row() >= task.rows) return;
       bool sound = true;
-      Values::each_with(stages[tile.buffer].norms, [&](int r, int n, double norm) {
+      Values::each_with(staged.norms[tile.buffer], [&](int r, int n, double norm) {
         s(r, n) = fma(s(r, n), -2.0, row_norm[r] + norm);
         sound &= is_sound(s(r, n), r, norm);
       });
@@ -81,33 +95,14 @@ struct DoubleExpansion {
   }
 
  private:
-  // A point's place among the packed ones of the window.
-  DEVICE i64 place(Slot cloud, i64 point) const {
-    const i64 first = cloud == kX ? task.w.row : task.w.column;
-    return task.local_batch * task.p.packed[cloud].points + point - first;
-  }
-
-  DEVICE const double* norms(Slot cloud, i64 point) const {
-    return in_scratch<double>(task.w, task.p.packed[cloud].norms) + place(cloud, point);
-  }
-
   DEVICE const double* points(Slot cloud, i64 point, int chunk) const {
-    const i64 at = place(cloud, point), within = at & (kTileRows - 1);
+    const i64 at = packed_place(task, cloud, point), within = at & (kTileRows - 1);
     return in_scratch<double>(task.w, task.p.packed[cloud].factors) +
            ((at - within) * chunks() + i64(chunk) * kTileRows + within) * kChunk;
   }
 
   // Adds a chunk's products, 16 columns at a time.
-  DEVICE void multiply(Values& s, const Stage& stage) const {
-    const int lane = threadIdx.x % kWarp;
-    const double *x = stage.x + warp_row() * kChunk + 2 * lane, *y = stage.y + 2 * lane;
-    double a[Steps][4];
-#pragma unroll
-    for (int n = 0; n < 2 * Steps; ++n) {
-      double two[2];
-      load_vector(two, x + n * kPiece);
-      a[n / 2][n % 2 * 2] = two[0], a[n / 2][n % 2 * 2 + 1] = two[1];
-    }
+  DEVICE void multiply(Values& s, const double* y) const {
 #pragma unroll
     for (int first = 0; first < Columns / 8; first += 2) {
       // This also keeps the compiler from putting off the additions, which would spill registers.
@@ -119,7 +114,7 @@ struct DoubleExpansion {
       for (int n = 0; n < 2 * Steps; ++n) {
         double b[2];
         load_vector(b, y + first / 2 * kGroup + n * kPiece);
-        mma_f64(sums[n % 2], a[n / 2], b[0], b[1]);
+        mma_f64(sums[n % 2], held[n / 2], b[0], b[1]);
       }
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
@@ -138,7 +133,7 @@ struct DoubleExpansion {
   DEVICE void repair(Values& s, const Tile<double>& tile) const {
     __syncwarp();  // The norms are read again, where keeping them would spill registers.
     u64 marked = 0;
-    Values::each_with(stages[tile.buffer].norms, [&](int r, int n, double norm) {
+    Values::each_with(staged.norms[tile.buffer], [&](int r, int n, double norm) {
       const bool exists = own_row(r) < task.rows && Values::column(n) < tile.count;
       if (exists && !is_sound(s(r, n), r, norm) &&
           !surely_vanishes<P>(s(r, n), row_norm[r] + norm)) {
@@ -151,32 +146,16 @@ struct DoubleExpansion {
       const int lowest = u32(marked) || !marked ? __ffs(u32(marked)) : 32 + __ffs(marked >> 32);
       const int pair = __shfl_sync(kAllLanes, lowest - 1, owner, 4);
       const int column = pair / 8 * 16 + 4 * owner + pair / 2 % 4;
-      const double exact = warp_sum<4>(
-          pair < 0 ? 0 : squared_differences(task.row + own_row(pair % 2), tile.first + column));
+      const i64 i = task.row + own_row(pair % 2), j = tile.first + column;
+      const double exact = warp_sum<4>(pair < 0 ? 0 : squared_differences<X, Y, 4>(task, i, j));
       const int own = owner == quad_lane() ? pair : -1;
       if (own >= 0) marked &= marked - 1;
       Values::each([&](int r, int n) { s(r, n) = 2 * n + r == own ? exact : s(r, n); });
     }
   }
-
-  // This lane's quarter of a pair's s, summed in runs.
-  DEVICE double squared_differences(i64 i, i64 j) const {
-    const Array x = task[kX], y = task[kY];
-    const double* weights =
-        in_scratch<double>(task.w, task.p.weights) + i64(task.local_batch) * task.p.padded_features;
-    const int features = task.p.features;
-    double total = 0, part = 0;
-#pragma unroll 1
-    for (int first = quad_lane(); first < features; first += 32) {
-#pragma unroll
-      for (int n = 0; n < 8; ++n) {
-        const int k = min(first + 4 * n, features - 1);
-        const double delta =
-            (element<double, X>(x, i, k) - element<double, Y>(y, j, k)) * weights[k];
-        if (first + 4 * n < features) part = fma(delta, delta, part);
-      }
-      carry(total, part);
-    }
-    return total;
-  }
 };
+
+template <class Source>
+constexpr bool kHoldsRows = false;
+template <class P, int Columns, int Steps, class X, class Y>
+constexpr bool kHoldsRows<DoubleExpansion<P, Columns, Steps, X, Y>> = true;

@@ -12,10 +12,11 @@ __global__ void __launch_bounds__(kJoinThreads)
     pair_join(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 slices,
               i64 length) {
   using T = typename P::T;
-  const Task task(w, p, 1);
-  const int own = threadIdx.x / Lanes, lane = threadIdx.x % Lanes;
-  const i64 i = task.row, j = task.column + own, step = p.rows * p.columns;
-  const bool exists = own < task.columns && !(p.symmetric && j < i);
+  const u32 width = p.segment_length, own = threadIdx.x / Lanes, lane = threadIdx.x % Lanes;
+  const Task task(w, p, kJoinThreads / Lanes / width);
+  const int row = own / width, column = own % width;
+  const i64 i = task.row + row, j = task.column + column, step = p.rows * p.columns;
+  const bool exists = row < task.rows && column < task.columns && !(p.symmetric && j < i);
 
   double sum = 0;
   if (exists) {

@@ -4,20 +4,6 @@
 
 constexpr int kPanelThreads = 256;
 
-// A sum whose error does not grow with its length.
-template <class T>
-struct Compensated {
-  T sum = 0, lost = 0;
-
-  DEVICE void add(T x) {
-    const T before = sum;
-    sum += x;
-    lost += (before - sum) + x;
-  }
-
-  DEVICE T total() const { return is_finite(lost) ? sum + lost : sum; }
-};
-
 // K V + G, where V has the dtype E. Each team of Warps warps takes four rows of K.
 template <class T, int Vectors, class E, int Warps>
 __global__ void __launch_bounds__(kPanelThreads)
@@ -34,7 +20,7 @@ __global__ void __launch_bounds__(kPanelThreads)
   const Array v = task[kV];
   const i64 left = task.first_vector();
 
-  Compensated<T> sums[kSums];
+  T sums[kSums] = {}, rests[kSums] = {};
 #pragma unroll 1
   for (int first = member; first < columns; first += kRun * kTeam) {
     T k[kRun][kRows], factors[kRun][Vectors];
@@ -51,15 +37,15 @@ __global__ void __launch_bounds__(kPanelThreads)
     }
 #pragma unroll
     for (int e = 0; e < kSums; ++e) {
-      T part = 0;
+      T& part = rests[e];
 #pragma unroll
       for (int n = 0; n < kRun; ++n) part = fma(k[n][e / Vectors], factors[n][e % Vectors], part);
-      sums[e].add(part);
+      carry(sums[e], part);
     }
   }
 #pragma unroll
   for (int e = 0; e < kSums; ++e) {
-    const T sum = warp_sum(sums[e].total());
+    const T sum = warp_sum(sums[e]);
     if (threadIdx.x % kWarp == 0) parts[warp][e] = sum;
   }
   __syncthreads();  // Every warp has written.
@@ -85,7 +71,7 @@ __global__ void __launch_bounds__(kPanelThreads)
   const T* v = static_cast<const T*>(task[kV].data) + task[kV].index(task.column, 0);
   const int vectors = task.vectors();
 
-  Compensated<T> sums[Vectors];
+  T sums[Vectors] = {}, rests[Vectors] = {};
 #pragma unroll 1
   for (int left = task.columns; left > 0; left -= kRun) {
     T k[kRun], factors[kRun][Vectors];
@@ -97,15 +83,14 @@ __global__ void __launch_bounds__(kPanelThreads)
     }
 #pragma unroll
     for (int t = 0; t < Vectors; ++t) {
-      T part = 0;
 #pragma unroll
-      for (int n = 0; n < kRun; ++n) part = fma(k[n], factors[n][t], part);
-      sums[t].add(part);
+      for (int n = 0; n < kRun; ++n) rests[t] = fma(k[n], factors[n][t], rests[t]);
+      carry(sums[t], rests[t]);
     }
   }
   const Array out = task.destination<T>(kResult);
 #pragma unroll
   for (int t = 0; t < Vectors; ++t) {
-    if (t < vectors) out.set(i, t, sums[t].total());
+    if (t < vectors) out.set(i, t, sums[t]);
   }
 }

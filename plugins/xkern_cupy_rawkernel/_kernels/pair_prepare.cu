@@ -68,7 +68,10 @@ __global__ void __launch_bounds__(kSurveyThreads)
   }
   if (limit < 0) return;
   __syncthreads();  // This slice of the centre is whole.
-  const i64 i = sampled(64 + 2 * quad, p.rows), j = sampled(65 + 2 * quad, p.columns);
+  // Long points take part in four pairs each, since reading them takes longer than the launch.
+  const u32 pool = p.features >= 1024 ? kSurveyPairs / 4 : kSurveyPairs;
+  const i64 i = sampled(64 + 2 * (quad % pool), p.rows);
+  const i64 j = sampled(65 + 2 * ((quad + quad / pool) % pool), p.columns);
   T s = 0, both = 0;
 #pragma unroll 8
   for (int k = begin + lane; k < last; k += 4) {
@@ -92,7 +95,7 @@ __global__ void __launch_bounds__(kSurveyThreads)
   const T* from = in_scratch<T>(w, p.survey.sums) +
                   2 * (i64(blockIdx.x) * slices * kSurveyPairs + threadIdx.x / 4);
   T s = 0, both = 0;
-#pragma unroll 4
+#pragma unroll 8
   for (int slice = threadIdx.x % 4; slice < slices; slice += 4) {
     T sums[2];
     load_vector(sums, from + 2 * slice * kSurveyPairs);
@@ -233,7 +236,7 @@ __global__ void __launch_bounds__(kPackThreads)
 // A block takes a group of 16 points, in the layout of `pair_double_expansion.cuh`, and each warp 8
 // features at a time. A point out of range gets a norm of NaN. Memory bounds it.
 template <class E, bool Dot>
-__global__ void __launch_bounds__(kPackThreads)
+__global__ void __launch_bounds__(kPackThreads, 2)
     pair_pack_doubles(const __grid_constant__ Window w, const __grid_constant__ Problem p,
                       i64 x_blocks, i64 chunk, i64) {
   constexpr int kWarps = kPackThreads / kWarp, kAtOnce = 4;
@@ -245,7 +248,7 @@ __global__ void __launch_bounds__(kPackThreads)
   if (batch >= p.batches || (p.verdicts >= 0 && !in_scratch<int>(w, p.verdicts)[local_batch]))
     return;
   const i64 start = (cloud == kX ? w.row : w.column) + i64(block % groups) * 16;
-  const int count = min((cloud == kX ? p.rows : p.columns) - start, i64(16));
+  const i64 last = (cloud == kX ? p.rows : p.columns) - 1;
   const Array points = array_of(w, p, cloud, batch);
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, line = lane / 4;
   const int features = p.padded_features;
@@ -259,16 +262,20 @@ __global__ void __launch_bounds__(kPackThreads)
 
   double sums[2] = {}, lost[2] = {};
   for (int first = 8 * warp; first < features; first += 8 * kWarps * kAtOnce) {
-    double x[kAtOnce][2][2];
+    // Loads come from valid places and have no branch, so that they all overlap.
+    double x[kAtOnce][2][2], middle[kAtOnce][2], scale[kAtOnce][2];
+    auto feature = [&](int n) { return first + n / 4 * 8 * kWarps + lane % 4 * 2 + n % 2; };
 #pragma unroll
     for (int n = 0; n < 4 * kAtOnce; ++n) {
-      const int k = first + n / 4 * 8 * kWarps + lane % 4 * 2 + n % 2, point = own[n / 2 % 2];
-      double value = 0;
-      if (point < count && k < p.features) {
-        value = element<double, E>(points, start + point, k);
-        if (!Dot) value = (value - centre[k]) * weight[k];
-      }
-      x[n / 4][n / 2 % 2][n % 2] = value;
+      const int k = min(feature(n), int(p.features) - 1);
+      x[n / 4][n / 2 % 2][n % 2] = element<double, E>(points, min(start + own[n / 2 % 2], last), k);
+      if (!Dot) middle[n / 4][n % 2] = centre[k], scale[n / 4][n % 2] = weight[k];
+    }
+#pragma unroll
+    for (int n = 0; n < 4 * kAtOnce; ++n) {
+      double& value = x[n / 4][n / 2 % 2][n % 2];
+      if (!Dot) value = (value - middle[n / 4][n % 2]) * scale[n / 4][n % 2];
+      if (start + own[n / 2 % 2] > last || feature(n) >= p.features) value = 0;
     }
     double parts[2] = {};
 #pragma unroll

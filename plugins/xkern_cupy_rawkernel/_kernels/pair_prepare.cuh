@@ -24,6 +24,38 @@ DEVICE T element(const Array& array, i64 i, i64 k) {
   return load<T>(static_cast<const E*>(array.data) + array.index(i, k));
 }
 
+// A point's place among the packed ones of the window.
+DEVICE i64 packed_place(const Task& task, Slot cloud, i64 point) {
+  const i64 first = cloud == kX ? task.w.row : task.w.column;
+  return task.local_batch * task.p.packed[cloud].points + point - first;
+}
+
+DEVICE const double* packed_norms(const Task& task, Slot cloud, i64 point) {
+  return in_scratch<double>(task.w, task.p.packed[cloud].norms) + packed_place(task, cloud, point);
+}
+
+// This lane's part of a pair's float64 s, where Lanes neighbours share it. It is summed in runs.
+template <class X, class Y, int Lanes>
+DEVICE double squared_differences(const Task& task, i64 i, i64 j) {
+  if (i == j && task.is_one_cloud() && is_finite(*packed_norms(task, kX, i))) return 0;
+  const Array x = task[kX], y = task[kY];
+  const double* weights =
+      in_scratch<double>(task.w, task.p.weights) + i64(task.local_batch) * task.p.padded_features;
+  const int features = task.p.features;
+  double total = 0, part = 0;
+#pragma unroll 1
+  for (int first = threadIdx.x % Lanes; first < features; first += 8 * Lanes) {
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const int k = min(first + Lanes * n, features - 1);
+      const double delta = (element<double, X>(x, i, k) - element<double, Y>(y, j, k)) * weights[k];
+      if (first + Lanes * n < features) part = fma(delta, delta, part);
+    }
+    carry(total, part);
+  }
+  return total;
+}
+
 // How much greater S may be beyond 64 features: the bound grows by √d / 8, and adding the chunks
 // raises the 3.25 of a careful product to 3.25 + d / 256. It is less than 2.
 DEVICE float leeway(float features) {

@@ -92,20 +92,22 @@ struct Task {
 
   // Blocks that run together take `band` segments and as many rows as that leaves, so that both
   // clouds are mostly found in the L2 cache.
-  DEVICE Task(const Window& w, const Problem& p, int block_rows) : w(w), p(p) {
+  DEVICE Task(const Window& w, const Problem& p, int block_rows, u32 block = blockIdx.x)
+      : w(w), p(p) {
     const u32 band = p.band, down = u32(p.window_rows + block_rows - 1) / block_rows;
-    const u32 bands = (u32(p.segments) + band - 1) / band;
-    u32 rest = blockIdx.x;
+    const u32 segments = p.segments, per_segment = down * u32(p.passes);
     auto next = [&](u32 count) {
-      const u32 digit = rest % count;
-      rest /= count;
+      const u32 digit = block % count;
+      block /= count;
       return digit;
     };
-    segment = next(band);
+    local_batch = block / (segments * per_segment);
+    block -= local_batch * segments * per_segment;
+    const u32 first = block / (band * per_segment) * band;
+    block -= first * per_segment;
+    segment = first + next(min(band, segments - first));
     row = w.row + i64(next(down)) * block_rows;
-    pass = next(p.passes);
-    segment += band * next(bands);
-    local_batch = rest;
+    pass = block;
     batch = w.batch + local_batch;
     column = w.column + segment * p.segment_length;
     rows = min(min(w.row + p.window_rows, p.rows) - row, i64(block_rows));
@@ -116,6 +118,13 @@ struct Task {
   DEVICE Array operator[](Slot slot) const { return array_of(w, p, slot, batch); }
   DEVICE i64 first_vector() const { return pass * p.pass_width; }
   DEVICE int vectors() const { return min(p.vectors - first_vector(), p.pass_width); }
+
+  // Whether each row is the column of the same number.
+  DEVICE bool is_one_cloud() const {
+    const Array x = (*this)[kX], y = (*this)[kY];
+    return p.symmetric || (x.data == y.data && x.dtype == y.dtype && x.origin == y.origin &&
+                           x.row == y.row && x.inner == y.inner);
+  }
 
   template <class T>
   DEVICE T parameter(Slot slot, i64 k = 0) const {

@@ -125,6 +125,9 @@ DEVICE void await_bulk(int parity) {
       : "memory");
 }
 
+// Makes the whole of an awaited group visible to every thread, as it is here already.
+DEVICE void publish_bulk() {}
+
 // An unswizzled matrix whose 128-byte blocks are `along` bytes apart along the sum, else `across`.
 DEVICE u64 descriptor(const u8* shared, int along, int across) {
   return u64(across / 16) << 32 | u32(along / 16 << 16 | shared_address(shared) / 16 % 0x4000);
@@ -235,6 +238,7 @@ DEVICE void multiply_vectors(float (&d)[Width / 2], const float (&high)[N][4],
 DEVICE void prepare_bulk_copies() {}
 DEVICE void commit_bulk() {}
 DEVICE void await_bulk(int) {}
+DEVICE void publish_bulk() { __syncthreads(); }
 DEVICE bool makes_bulk_copies() { return true; }
 
 DEVICE void copy_bulk(void* shared, const void* global, int bytes) {

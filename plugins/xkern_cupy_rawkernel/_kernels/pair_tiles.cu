@@ -45,22 +45,21 @@ DEVICE void set_edges(Values& s, const Task& task, const Tile<T>& tile) {
   }
 }
 
-// The sum of a tile's earlier chunks, which is taken out of its s now and then. The errors of one
-// very long sum could all go the same way, and exceed the bound.
-template <class Values, class T>
+// The sum of a tile's earlier chunks, which is taken out of its s after every so many. The errors
+// of one very long sum could all go the same way, and exceed the bound.
+template <class Values, class T, int Chunks>
 struct Earlier {
-  static constexpr int kChunks = 16;
   // Indexed at run time, so that it lies in local memory.
   T totals[Values::kSize];
 
   // Comes after `chunk` has been added.
   DEVICE void update(Values& s, int chunk, int chunks) {
     const bool last = chunk + 1 == chunks;
-    if (chunk % kChunks && !last) return;
+    if (chunk % Chunks && !last) return;
     T* const own = totals + (chunks >> 30);
 #pragma unroll
     for (int n = 0; n < Values::kSize; ++n) {
-      T total = chunk > kChunks ? own[n] : 0;
+      T total = chunk > Chunks ? own[n] : 0;
       carry(total, s.at[n]);
       if (last) s.at[n] = total;
       own[n] = total;
@@ -68,8 +67,8 @@ struct Earlier {
   }
 };
 
-// Long is for distances with very many features.
-template <class Source, class Drain, int Blocks, bool Long = false>
+// Distances with very many features give Run, the chunks that are summed plainly.
+template <class Source, class Drain, int Blocks, int Run = 0>
 __global__ void __launch_bounds__(kTileThreads, Blocks)
     pair_tiles(const __grid_constant__ Window window, const __grid_constant__ Problem problem) {
   using P = typename Source::P;
@@ -120,6 +119,7 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
   auto advance = [&](int number, int step) {
     copy_wait<0>();
     if (kTensorCores) await_bulk(slot ^ 1);
+    if constexpr (kHoldsRows<Source>) source.hold_rows();
     named_barrier(1, kTileThreads);  // This stage is whole, and everyone has left the next.
     const bool last = step + 1 == steps;
     if (number + last < tiles) fetch(number + last, last ? 0 : step + 1, slot);
@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
       if (kTakeTurns && own_group == group && number + 1 < tiles) advance(number + 1, 0);
     };
     typename Source::Values s;
-    Earlier<typename Source::Values, T> earlier;
+    Earlier<typename Source::Values, T, Run> earlier;
     if (!kTakeTurns) advance(number, 0);
     source.begin(tile);
     source.add(s, 0, stage());
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
     for (int chunk = 1; chunk < chunks; ++chunk) {
       advance(number, chunk);
       source.add(s, chunk, slot);
-      if constexpr (Long) earlier.update(s, chunk, chunks);
+      if constexpr (Run > 0) earlier.update(s, chunk, chunks);
     }
     take_turn(0);
     if constexpr (kExponents<Source, Drain>) {

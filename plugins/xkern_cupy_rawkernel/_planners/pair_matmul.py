@@ -20,7 +20,7 @@ KERNELS = [
     Kernel("pair_rows.cu", f"pair_rows<{_CLOUD}, kLog, 2, 1, 1, 32>"),
     Kernel(
         "pair_tiles.cu",
-        f"pair_tiles<Differences<{_CLOUD}, 16, 0>, LogSums<{_CLOUD}, 16>, 2, true>",
+        f"pair_tiles<Differences<{_CLOUD}, 16, 0>, LogSums<{_CLOUD}, 16>, 2, 16>",
     ),
     Kernel(
         "pair_tiles.cu",

@@ -9,6 +9,7 @@ _POLYNOMIAL = "Profile<double, kPolynomial, false, 3>"
 _TILE = "Reading<float, true, true>, Reading<double, false, false>, 64, 64, 32, 32, 32, 3"
 _GAUSSIAN = "Profile<double, kGaussian>"
 _THIN = "Reading<Half, true, false>, Reading<u8, false, true>, 16, 16, 16, 16, 16, 3"
+_LARGE = "Reading<double, true, true>, Reading<float, true, false>, 128, 128, 64, 32, 16, 4"
 
 KERNELS = [
     Kernel(
@@ -21,6 +22,13 @@ KERNELS = [
         f"pair_dots<{_GAUSSIAN}, DoubleTile<{_THIN}>, double, 3, true, true>",
         since=80,
     ),
+    Kernel(
+        "pair_waves.cu", f"pair_waves_of_dots<{_POLYNOMIAL}, DoubleTile<{_LARGE}>, float>", since=80
+    ),
+    Kernel(
+        "pair_waves.cu", f"pair_waves_of_distances<{_GAUSSIAN}, double, float, double>", since=80
+    ),
+    Kernel("pair_waves.cu", f"pair_waves_join<{_GAUSSIAN}, double, float>", since=80),
     Kernel("pair_join.cu", "pair_join<Profile<float, kLaplacian>, 8>"),
     Kernel("pair_columns.cu", f"pair_columns<{_POLYNOMIAL}, 2, double>"),
     Kernel(
