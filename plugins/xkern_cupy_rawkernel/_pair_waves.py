@@ -106,7 +106,7 @@ def _sharings(spec: Spec, gpu: Gpu, tiles: int, parts: int) -> Iterator[Waves]:
 
 def _time(spec: Spec, gpu: Gpu, found: Arrangement, waves: Waves) -> float:
     (feature, ending), d = _TIMES[spec.params["form"]], spec.sizes["k"]
-    time = LAUNCH + sum(
+    time: float = LAUNCH + sum(
         ceil_div(blocks, gpu.multiprocessors) * (features * feature + ending)
         for blocks, features in ((waves.whole, d), (waves.rest * waves.slices, waves.length))
     )

@@ -373,6 +373,14 @@ def BESIDE(device):
             "few-points-bfloat16": Case(500, 500, 4096, operation="matrix", dtype="bfloat16"),
             "per-feature": Case(1000, 1000, 256, operation="matrix", per_feature=True),
             "float64-matrix-deep": double(1500, 1500, 4096, operation="matrix"),
+            "float64-matrix-per-feature": double(
+                1500, 1500, 4096, operation="matrix", per_feature=True
+            ),
+            "float64-matrix-odd": double(1801, 1799, 3001, operation="matrix"),
+            "float64-matrix-linear-few-tiles": double(
+                700, 700, 2048, operation="matrix", kernel="Linear"
+            ),
+            "one-row": Case(1, 100_000, 768, operation="matrix", kernel="Linear"),
             "linear-deep": Case(4097, 4097, 2048, kernel="Linear"),
         }
     return [

@@ -97,24 +97,25 @@ def test_points_of_other_types_and_one_cloud_on_both_sides(target, monkeypatch, 
     np.testing.assert_allclose(target.numpy(got), wanted, rtol=1e-14)
 
 
-def one_way(d, size):
+def one_way(d, size, run):
     """A pair with S = 2s, whose small products are each lost beside its large ones.
 
-    In the first chunk they are lost singly, and in the others as a chunk's sum. The other points
-    are 0, and so is the centre.
+    In the first chunk they are lost singly, and in the others `run` at a time. The other points
+    are 0, as is the centre, whose sample misses the pair.
     """
     x, y = np.zeros((2, 1, 100, d))
     large = np.sqrt([0.7502 * size, 0.2501 * size])
     lost = 0.49 * np.spacing(large @ (large * [1, -1]))
-    x[0, 0] = y[0, 0] = np.sqrt(np.where(np.arange(d) < 64, lost, lost / 64))
-    x[0, 0, :2], y[0, 0, :2] = large, large * [1, -1]
+    x[0, 2] = y[0, 2] = np.sqrt(np.where(np.arange(d) < 64, lost, lost / run))
+    x[0, 2, :2], y[0, 2, :2] = large, large * [1, -1]
     return Problem("matrix", GAUSSIAN, [x, y, np.ones((1, 1)), *[None] * 7], "float64", "float64")
 
 
 @pytest.mark.parametrize("d", [1024, 8192, 16_400])
 def test_the_longest_sums_keep_their_small_terms(target, monkeypatch, d):
     made = force_waves(monkeypatch, 1, sliced=False)
-    one_way(d, 512).verify(target, [0])
+    for run in (1, 64):
+        one_way(d, 512, run).verify(target, [2])
     assert ("3 slices" in made[0].description) == (d > 8192)
 
 
