@@ -31,8 +31,10 @@ _NEAR_BYTES, _FAR_BYTES = 16 << 10, 192 << 10
 _THIN = 32
 # The rows of a tile whose sums are read again by each run.
 _ROWS = 768
-# Features a multiple of this far apart fall into one or two sets of the first-level cache.
-_CROWDING_BYTES = 2048
+# Features a multiple of this far apart fall into at most four sets of the first-level cache.
+_CROWDING_BYTES = 1024
+# Of jumping to the next feature in a range of a transposed Y. It keeps the threads' ranges long.
+_STREAM_COST = 200
 _BRIEF_COST = 3 * TASK_COST
 
 
@@ -101,6 +103,8 @@ class _Sides:
         total = (rows + 1) * (vectors + 0.4 * (vectors % VECTORS == 1)) * (self.k + 6)
         if self.packed:
             total += vectors * self.k * (3 if step == 1 else 4 if stride == 1 else 2 * self.lanes)
+        elif self.is_spread(Y) and columns < self.j:
+            total += _STREAM_COST * self.k
         if not self.direct:
             total += 2.5 * rows * columns
         if self.is_spread(X):

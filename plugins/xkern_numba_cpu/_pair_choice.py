@@ -13,9 +13,6 @@ from xkern_numba_cpu._pair_numbers import offer_numbers
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import SEPARATE_ADDERS, VECTOR_BYTES
 
-_MOST_TRANSPOSED = 8
-"""The points of the longer side, if dots must gather their features one by one."""
-
 
 def plan(spec: Spec) -> Plan | Decline:
     found = _choose(spec)
@@ -39,23 +36,28 @@ def _dots_pay(spec: Spec) -> bool:
     (x, y, sigma), (n, m, d) = spec.operands[:GAMMA], (spec.sizes[axis] for axis in "ijk")
     longer = x if n > m else y
     assert longer
-    across = _pair_across_plan.suits(spec)
-    # Transposed points go across faster than dots can gather them, unless they are one or two.
-    gathered = n + m <= 3 if across else max(n, m) <= _MOST_TRANSPOSED
-    if abs(longer.strides[1]) < abs(longer.strides[2]) and not gathered:
+    if abs(longer.strides[1]) < abs(longer.strides[2]) and not _gathers(spec):
         return False
     # The pairs for each point.
     reuse, vectors = n * m / (n + m), d * ITEMSIZE[spec.working] / VECTOR_BYTES
     most = 200
-    if across and not spec.params["symmetric"]:
+    if _pair_across_plan.suits(spec) and not spec.params["symmetric"]:
         enough = 0.5 if min(n, m) == 1 else max(12, reuse**2 / 2)
-        return reuse <= most and vectors >= min(enough, 768)
+        return reuse <= most and vectors >= min(enough, _pair_slices.LEAST_BYTES / VECTOR_BYTES)
     if sigma:
         # Differences take two operations where the expansion takes one, and three with scaling.
         free = SEPARATE_ADDERS and sigma.strides[-1] == 0 and not _pair_plan.is_sharp(spec)
         most = 50 if free else 16
     enough = max(8, reuse, reuse**2 / 50) if _is_one_call(spec) else max(32, 4 * reuse)
     return reuse <= most and vectors >= min(enough, 384)
+
+
+def _gathers(spec: Spec) -> bool:
+    """Whether dots pay although they must gather the longer side's features one by one."""
+    fewer, more = sorted(spec.sizes[axis] for axis in "ij")
+    if _pair_across_plan.suits(spec):
+        return fewer + more <= 3
+    return more <= 8 or (spec.params["form"] != "dot" and more <= min(2 * fewer, 64))
 
 
 def _is_one_call(spec: Spec) -> bool:

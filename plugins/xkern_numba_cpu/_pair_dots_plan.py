@@ -73,7 +73,8 @@ class _Tiling:
     @property
     def item_cost(self) -> int:
         vectors = min(self.segment, self.k) * self.itemsize // VECTOR_BYTES + 4
-        return 500 + (self.rows + 3) * (self.columns + 4) * vectors
+        per_vector = min((self.rows + 3) * (self.columns + 4), 3 * self.rows * self.columns)
+        return 500 + per_vector * vectors
 
     @property
     def copied(self) -> tuple[bool, bool]:

@@ -25,7 +25,7 @@ from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import pointer
 
 # Of one point.
-_SLICE_BYTES, _LEAST_BYTES = 8 << 10, 24 << 10
+_SLICE_BYTES, LEAST_BYTES = 8 << 10, 24 << 10
 # With a side this thin, packing the other is most of the work, so slices are shorter.
 _THIN, _THIN_SLICE_BYTES, _THIN_LEAST_BYTES = 32, 1 << 10, 6 << 10
 _PARTS_BYTES = 4 << 20
@@ -46,7 +46,7 @@ def plan(spec: Spec) -> Plan | None:
 def _pays(spec: Spec) -> bool:
     """The sums may not take more memory than the points do."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    size, least = ITEMSIZE[spec.working], _LEAST_BYTES
+    size, least = ITEMSIZE[spec.working], LEAST_BYTES
     if min(n, m) <= _THIN and not _pair_across_plan.suits(spec):
         least = _THIN_LEAST_BYTES
     if size * d < least or (g > 1 and g * n * m < _FEWEST_PAIRS):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -197,3 +198,10 @@ def test_more_runs_than_the_bound_allows_go_another_way(monkeypatch):
     x, y = (np.asfortranarray(whole_numbers(n, 5000)) for n in (9, 10))
     assert "across" in way(Linear(), x[:, :4000], y[:, :4000])
     assert "across" not in way(Linear(), x, y)
+
+
+def test_threads_keep_long_ranges_of_points_in_place():
+    x, y = whole_numbers(1, 2000), np.asfortranarray(whole_numbers(960, 2000))
+    assert "1 × 960" in way(Linear(), x, y, threads=1)
+    found = re.search(r"(\d+) tiles", way(Linear(), x, y, threads=2))
+    assert int(found[1]) <= 2

@@ -195,3 +195,15 @@ def test_one_point_against_short_points_in_place(dots, d, dtype):
             wanted = (others.astype(float) * x).sum(1, keepdims=True)
         np.testing.assert_array_equal(xkern.kernel_matrix(Linear(), others, x), wanted)
         np.testing.assert_array_equal(xkern.kernel_matrix(Linear(2), x, others), 2 * wanted.T)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("form", ["matrix", "matmul"])
+def test_the_distances_of_few_transposed_points_go_along_the_features(form, dtype):
+    x, y = (np.asfortranarray(whole_numbers(n, 1001, dtype)) for n in (17, 33))
+    assert takes_dots(xkern.kernel_matrix, Gaussian(90), x, y)
+    for cloud in "normal", "far", "nan":
+        sizes = 1, 17, 33, 1001, 1
+        problem = make_problem(np.random.default_rng(0), form, GAUSSIAN, sizes, cloud, dtype)
+        problem.operands[:2] = (laid_out(z, "transposed") for z in problem.operands[:2])
+        problem.verify(TARGET)
