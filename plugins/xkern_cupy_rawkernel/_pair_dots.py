@@ -73,6 +73,8 @@ _KINDS = {
 # A warp that has a quarter of a multiprocessor to itself is so much slower than that could be, and
 # waits so long for each byte of a point.
 _ALONE, _WAIT = 1.2, 2
+# A sigma for each feature raises the time of a point in a warp so much.
+_PER_FEATURE = 2
 # Longer chunks are read in so much of the time, if a block has enough of them.
 _LONG_LINES = 0.96
 
@@ -103,11 +105,20 @@ def _kind(spec: Spec) -> _Kind:
     return _KINDS[spec.params["form"], spec.working]
 
 
+def _is_per_feature(spec: Spec) -> bool:
+    sigma = spec.operands[SIGMA]
+    return bool(sigma and sigma.strides[-1])
+
+
 def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     kind, warps, size = _kind(spec), tiling.threads // 32, ITEMSIZE[spec.working]
     warp = kind.pair * tiling.warp_rows * tiling.warp_columns
-    warp += kind.in_warp * (tiling.warp_rows + tiling.warp_columns)
+    warp += (
+        kind.in_warp
+        * (_PER_FEATURE if _is_per_feature(spec) else 1)
+        * (tiling.warp_rows + tiling.warp_columns)
+    )
     block = warps * warp + kind.in_block * (tiling.rows + tiling.columns)
 
     def together(blocks: int) -> float:
@@ -138,8 +149,7 @@ def tile_of(spec: Spec, tiling: Tiling) -> tuple[str, int]:
 def method(spec: Spec, tiling: Tiling, sliced: bool) -> Method:
     tile, shared = tile_of(spec, tiling)
     out = CTYPE[spec.working if sliced else spec.results[0].dtype]
-    sigma = spec.operands[SIGMA]
-    flags = f"{sliced}, {bool(sigma and sigma.strides[-1])}".lower()
+    flags = f"{sliced}, {_is_per_feature(spec)}".lower()
     entry = f"pair_dots<{profile_of(spec)}, {tile}, {out}, {tiling.blocks}, {flags}>"
     shared = max(shared, 8 * tiling.rows * (tiling.columns + 1))
     sweep = Sweep(Kernel("pair_dots.cu", entry, since=80), tiling.threads, shared, *tiling[:2])

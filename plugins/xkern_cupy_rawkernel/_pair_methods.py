@@ -212,7 +212,7 @@ def longest_sum(chunk: int = 0) -> int:
 
     `chunk` is that of a float64 expansion.
     """
-    return max(2048, 2 * chunk**2)
+    return max(2048, 3 * chunk**2)
 
 
 def _tiles(

@@ -33,7 +33,7 @@ class _Tiles(NamedTuple):
 
 
 _DIFFERENCES = {"float32": _Tiles(140, 50, 0), "float64": _Tiles(280, 80, 0)}
-_EXPANSION = {"float32": _Tiles(26, 0, 40), "float64": _Tiles(83, 0, 14)}
+_EXPANSION = {"float32": _Tiles(26, 0, 40), "float64": _Tiles(86, 0, 14)}
 _ENDING = {"pair_matrix": 3500, "pair_matmul": 1500}
 """What a tile of 128 by 128 takes beside its features."""
 

@@ -31,7 +31,7 @@ _FEWEST = 1024
 _CHOICES = 4
 _BAND = 12
 # The nanoseconds that a block takes for each feature, and beside them.
-_TIMES = {"dot": (72, 5000), "distance": (76, 10_000)}
+_TIMES = {"dot": (73, 6000), "distance": (78, 10_000)}
 
 
 class Waves(NamedTuple):
@@ -111,7 +111,7 @@ def _time(spec: Spec, gpu: Gpu, found: Arrangement, waves: Waves) -> float:
         for blocks, features in ((waves.whole, d), (waves.rest * waves.slices, waves.length))
     )
     if waves.rest:
-        time += LAUNCH + moving(waves.part_bytes, gpu)
+        time += 2 * LAUNCH + moving(waves.part_bytes, gpu)
     if spec.params["form"] != "dot":
         time += preparing_time(spec, gpu, *found.problem.window)
     return time * _pair_plan.count_windows(found.problem)
@@ -128,6 +128,7 @@ def _plan(spec: Spec, gpu: Gpu, method: Method, found: Arrangement, waves: Waves
         join = Kernel("pair_waves.cu", f"pair_waves_join<{_clouds(spec)}>", since=80)
         own.append(bind(join, waves.rest * TILE_ROWS * 32 // TILE_THREADS, TILE_THREADS, waves))
         description += f", with {waves.rest} tiles in {waves.slices} slices"
-    launches[-1][:0] = own
+    # The survey's verdict picks one of the sweeps, so their order does not matter.
+    launches[-1].extend(own)
     run = _pair_plan.running(spec, problem, launches)
     return Plan(run, waves.parts + waves.part_bytes, description)

@@ -75,11 +75,14 @@ def test_clusters_are_repaired_or_left_to_differences(target, monkeypatch, few_f
     drawn("matrix", LAPLACIAN, (3, 17, 19, 256, 1), "clusters").verify(target)
 
 
-def test_a_budget_cuts_the_matrix_into_windows(target, monkeypatch, few_features):
+@pytest.mark.parametrize(
+    ("sizes", "windows"), [((2, 130, 5), 4), ((1, 5, 300), 3), ((1, 140, 150), 4)]
+)
+def test_a_budget_cuts_each_axis_into_windows(target, monkeypatch, few_features, sizes, windows):
     made, budget = force_waves(monkeypatch, 2), 1_200_000
-    problem = drawn("matrix", GAUSSIAN, (2, 130, 5, 256, 1), "far")
+    problem = drawn("matrix", GAUSSIAN, (*sizes, 256, 1), "far")
     dataclasses.replace(problem, max_memory=budget).verify(target)
-    assert "4 windows, with 1 tiles in 2 slices" in made[0].description
+    assert f"{windows} windows, with 1 tiles in 2 slices" in made[0].description
     assert made[0].scratch_bytes <= budget
 
 
@@ -111,12 +114,12 @@ def one_way(d, size, run):
     return Problem("matrix", GAUSSIAN, [x, y, np.ones((1, 1)), *[None] * 7], "float64", "float64")
 
 
-@pytest.mark.parametrize("d", [1024, 8192, 16_400])
+@pytest.mark.parametrize("d", [1024, 12_288, 12_300])
 def test_the_longest_sums_keep_their_small_terms(target, monkeypatch, d):
     made = force_waves(monkeypatch, 1, sliced=False)
     for run in (1, 64):
         one_way(d, 512, run).verify(target, [2])
-    assert ("3 slices" in made[0].description) == (d > 8192)
+    assert ("2 slices" in made[0].description) == (d > 12_288)
 
 
 @pytest.mark.gpu
@@ -129,6 +132,24 @@ def test_a_large_matrix_in_waves_meets_the_bound(monkeypatch, profile, clouds):
     for cloud in clouds:
         drawn("matrix", profile, (1, 1301, 1667, 1100, 1), cloud).verify(REAL, [0, 700, 1279, 1300])
     assert "slices" in made[0].description
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("sizes", "words"),
+    [((2000, 20_000, 4096), "windows"), ((3000, 3000, 1030), "waves"), ((4000, 4000, 300), "")],
+)
+def test_large_matrices_match_differences_and_repeat_their_bits(sizes, words):
+    cupy, (n, m, d) = pytest.importorskip("cupy"), sizes
+    rng = cupy.random.default_rng(0)
+    x, y = (rng.standard_normal((count, d)) / d**0.5 + 3 for count in (n, m))
+    assert words in xkern.explain(xkern.kernel_matrix, Gaussian(1), x, y).description
+    got = xkern.kernel_matrix(Gaussian(1), x, y)
+    for row in (0, n // 2, n - 1):
+        wanted = cupy.exp(((x[row] - y) ** 2).sum(1) / -2)
+        np.testing.assert_allclose(got[row].get(), wanted.get(), rtol=1e-13)
+    for _ in range(20):
+        assert (xkern.kernel_matrix(Gaussian(1), x, y) == got).all()
 
 
 @pytest.mark.cuda_toolchain

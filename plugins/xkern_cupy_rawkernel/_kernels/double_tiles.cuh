@@ -93,6 +93,8 @@ struct DoubleTile {
   static constexpr int kWarpsDown = Rows / WarpRows, kWarpsAcross = Columns / WarpColumns;
   static constexpr int kThreads = kWarpsDown * kWarpsAcross * kWarp;
   static constexpr int kDown = WarpRows / 16, kAcross = WarpColumns / 8;
+  // ptxas 13.0 lets a loop's first product start too early if it adds to the last one's sums.
+  static_assert(kDown * kAcross > 1);
 
   struct Stage {
     Slab<A, Rows, Depth> left;
