@@ -100,7 +100,7 @@ def worker(dtype: Any) -> Task:
 
 def _run_item(p: Any, index: Any, panels: Any, own_sums: Any) -> None:
     g, width = index // p.ranges // p.tiles, VECTORS * lanes(panels)
-    row, point = index // p.ranges % p.tiles * p.rows, index % p.ranges * p.columns
+    row, point = index % p.tiles * p.rows, index // p.tiles % p.ranges * p.columns
     rows, count = minimum(p.i - row, p.rows), minimum(p.j - point, p.columns)
     x, y, result = (matrix_of(p, which, g) for which in (X, Y, RESULT))
     corner = pointer(result.address, panels) + row * result.line_stride + point * result.stride

@@ -35,8 +35,8 @@ _ROWS = 768
 _CROWDING_BYTES = 1024
 # Of jumping to the next feature in a range of a transposed Y. It keeps the threads' ranges long.
 _STREAM_COST = 200
-# Of reading a vector of X again for another range, and of starting a row of its result.
-_READ_COST, _ROW_COST = 4, 200
+# Of starting a row of the result afresh in each range.
+_ROW_COST = 200
 _BRIEF_COST = 3 * TASK_COST
 
 
@@ -108,7 +108,7 @@ class _Sides:
         elif self.is_spread(Y) and columns < self.j:
             total += _STREAM_COST * self.k
         if columns < self.j:
-            total += rows * (_READ_COST * self.k / self.lanes + _ROW_COST)
+            total += rows * _ROW_COST
         if not self.direct:
             total += 2.5 * rows * columns
         if self.is_spread(X):
