@@ -30,7 +30,6 @@ _REPAIRED = {"float32": 32, "float64": 128}
 
 _DOTS = [
     Tiling(64, 128, 64, 32, 128, 3, 2),
-    Tiling(64, 64, 32, 32, 128, 3, 3),
     Tiling(64, 64, 32, 16, 128, 4, 2),
     Tiling(32, 32, 16, 16, 128, 3, 4),
     Tiling(32, 32, 32, 32, 128, 2, 8),
@@ -41,6 +40,7 @@ _DOTS = [
     Tiling(16, 16, 16, 16, 128, 3, 12),
 ]
 LARGEST = Tiling(128, 128, 64, 32, 128, 4, 1)
+_SINGLE_DOTS = [Tiling(64, 64, 32, 32, 128, 3, 3), *_DOTS]
 _DOUBLE_DOTS = [LARGEST, *_DOTS]
 # These take more registers.
 _DISTANCES = [
@@ -65,7 +65,7 @@ class _Kind(NamedTuple):
 
 
 _KINDS = {
-    ("dot", "float32"): _Kind(_DOTS, 0.0039, 0, 0.032, 45),
+    ("dot", "float32"): _Kind(_SINGLE_DOTS, 0.0039, 0, 0.032, 45),
     ("dot", "float64"): _Kind(_DOUBLE_DOTS, 0.0035, 0, 0.045, 25),
     ("distance", "float32"): _Kind(_DISTANCES, 0.0035, 0.030, 0.024, 100),
     ("distance", "float64"): _Kind(_DISTANCES, 0.0043, 0.027, 0.038, 60),
@@ -131,8 +131,9 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     if tiling.chunk_bytes > 128:
         memory *= _LONG_LINES if cut.length * size >= 8 * tiling.chunk_bytes else 2
     repaired = spec.params["form"] == "distance" and d <= _REPAIRED[spec.working]
-    # A block that is alone has no other to hide its ending.
-    length = cut.length * (4 if repaired else 1) + kind.ending * (3 if tiling.blocks == 1 else 1)
+    # A block that is alone has no other to hide its barriers and its ending.
+    barriers, endings = (1.06, 3) if tiling.blocks == 1 else (1, 1)
+    length = cut.length * (4 if repaired else barriers) + kind.ending * endings
     # Products and memory overlap, but not fully where they take as long.
     time = ((length * feature) ** 4 + memory**4) ** 0.25
     return LAUNCH + time + (cut.slices > 1) * _pair_join.time(spec, gpu, cut, g)

@@ -146,19 +146,26 @@ def running(spec: Spec, problem: Problem, each: Sequence[list[Launch]]) -> Calla
     (for_batches, for_rows, for_columns), starts = each, _starts(problem)
     count = len(spec.operands)
     absent_operands, absent_results = (0,) * (W + 1 - count), (0,) * (2 - len(spec.results))
+    # Without the loops, a small call starts sooner.
+    at_once = (*for_batches, *for_rows, *for_columns) if count_windows(problem) == 1 else ()
 
     def run(addresses: Sequence[int], scratch: int, stream: int, by_value: int = 0) -> None:
         operands, results = addresses[:count], addresses[count:]
-        head = (*operands, *absent_operands, *results, *absent_results, scratch, by_value)
+        head = (stream, *operands, *absent_operands, *results, *absent_results, scratch, by_value)
+        if at_once:
+            head += 0, 0, 0
+            for launch in at_once:
+                launch(*head)
+            return
         for batch in starts[0]:
             for launch in for_batches:
-                launch(stream, *head, batch, 0, 0)
+                launch(*head, batch, 0, 0)
             for row in starts[1]:
                 for launch in for_rows:
-                    launch(stream, *head, batch, row, 0)
+                    launch(*head, batch, row, 0)
                 for column in starts[2]:
                     for launch in for_columns:
-                        launch(stream, *head, batch, row, column)
+                        launch(*head, batch, row, column)
 
     return taking_numbers(run)
 
@@ -172,7 +179,9 @@ def taking_numbers(run: Callable[..., None]) -> Callable[..., None]:
     """Gives `on_numbers` to a plan's `run`, whose fourth parameter is a window's `by_value`."""
 
     def on_numbers(given: Sequence[Any], scratch: int, stream: int) -> None:
-        run((*given[:SIGMA], *as_bits(*given[SIGMA:C]), *given[C:]), scratch, stream, 1)
+        given = [*given]
+        given[SIGMA:C] = _AS_BITS(_AS_FLOATS(*given[SIGMA:C]))
+        run(given, scratch, stream, 1)
 
     vars(run)["on_numbers"] = on_numbers
     return run

@@ -31,7 +31,7 @@ _FEWEST = 1024
 _CHOICES = 4
 _BAND = 12
 # The nanoseconds that a block takes for each feature, and beside them.
-_TIMES = {"dot": (73, 6000), "distance": (78, 10_000)}
+_TIMES = {"dot": (74.5, 6000), "distance": (80, 10_000)}
 
 
 class Waves(NamedTuple):
