@@ -88,7 +88,7 @@ def _new_runner(
 
 def _keep(key: Hashable, entry: object) -> None:
     with _insertion:
-        if len(_runners) >= CACHE_LIMIT:
+        if len(_runners) >= CACHE_LIMIT and key not in _runners:
             del _runners[next(iter(_runners))]
         _runners[key] = entry
 
@@ -148,6 +148,11 @@ def repeat(
         return library.run_intercepted(call, operands, options)
     # The kernel starts first, so that a GPU is busy while the host records the call.
     return library.record(call, operands, runner(operands, addresses, like, None), options)
+
+
+def has_native(name: Hashable, like: Array, options: Options) -> bool:
+    """Whether `repeat` has a native function to try."""
+    return (name, options, like.shape) in _runners
 
 
 def remember_on_numbers(
