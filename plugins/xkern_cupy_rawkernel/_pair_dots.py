@@ -114,11 +114,8 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     kind, warps, size = _kind(spec), tiling.threads // 32, ITEMSIZE[spec.working]
     warp = kind.pair * tiling.warp_rows * tiling.warp_columns
-    warp += (
-        kind.in_warp
-        * (_PER_FEATURE if _is_per_feature(spec) else 1)
-        * (tiling.warp_rows + tiling.warp_columns)
-    )
+    in_warp = kind.in_warp * (_PER_FEATURE if _is_per_feature(spec) else 1)
+    warp += in_warp * (tiling.warp_rows + tiling.warp_columns)
     block = warps * warp + kind.in_block * (tiling.rows + tiling.columns)
 
     def together(blocks: int) -> float:
