@@ -13,8 +13,10 @@ from xkern_numba_cpu._simd import (
     REGISTERS,
     columns_of,
     fma,
+    join,
     lanes,
     load,
+    load_like,
     minimum,
     pinned,
     select,
@@ -22,7 +24,17 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
-from xkern_numba_cpu._trace import Variable, call, cast, either, element, outlined, span
+from xkern_numba_cpu._trace import (
+    Variable,
+    Vector,
+    call,
+    cast,
+    either,
+    element,
+    outlined,
+    span,
+    when,
+)
 
 VECTORS = 2 if REGISTERS == 16 else 3
 """The vectors across a panel, unless X has so few points that one holds them."""
@@ -154,16 +166,37 @@ def product(
 def copy_transposed(
     source: Any, source_pitch: Any, lines: Any, count: Any, target: Any, target_pitch: Any
 ) -> None:
-    """`target[k, line] = source[line, k]` for k below `count`."""
-    width = lanes(source)
-    whole_lines, whole = lines & -width, count & -width
-    for line in span(0, whole_lines, width):
-        for k in span(0, whole, 128 // element(source).bitwidth):
-            for r, column in enumerate(columns_of(source + line * source_pitch + k, source_pitch)):
-                store(target, (k + r) * target_pitch + line, column)
-    for k in span(select(whole_lines == lines, whole, 0), count):
-        for line in span(whole_lines * cast(k < whole, types.int64), lines):
-            target[k * target_pitch + line] = source[line * source_pitch + k]
+    """`target[k, line] = source[line, k]` for k below `count`.
+
+    Ragged edges are moved as whole vectors that overlap the ones before.
+    """
+    width, square = lanes(source), 128 // element(source).bitwidth
+
+    def move(line: Any, k: Any) -> None:
+        for r, column in enumerate(columns_of(source + line * source_pitch + k, source_pitch)):
+            store(target, (k + r) * target_pitch + line, column)
+
+    with either((lines >= width) & (count >= square)) as (by_vectors, by_numbers):
+        with by_vectors:
+            for first in span(0, lines, width):
+                line = minimum(first, lines - width)
+                for k in span(0, count & -square, square):
+                    move(line, k)
+                with when(count & (square - 1) != 0):
+                    move(line, count - square)
+        with by_numbers:
+            for k in span(0, count):
+                for line in span(0, lines):
+                    target[k * target_pitch + line] = source[line * source_pitch + k]
+
+
+def gathered(source: Any, stride: Any) -> Any:
+    """The vector of elements that lie `stride` apart."""
+    one = cast(0, Vector(element(source), 1))
+    parts = [load_like(one, source, n * stride) for n in range(lanes(source))]
+    while len(parts) > 1:
+        parts = list(map(join, parts[::2], parts[1::2]))
+    return parts[0]
 
 
 def fill(target: Any, count: Any, value: float) -> None:

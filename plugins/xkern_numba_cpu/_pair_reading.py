@@ -5,10 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from xkern_numba_cpu._access import CODES, read_row
-from xkern_numba_cpu._pair_blocks import copy_transposed
+from xkern_numba_cpu._pair_blocks import copy_transposed, gathered
 from xkern_numba_cpu._pair_call import BLOCK
 from xkern_numba_cpu._panels import Matrix
-from xkern_numba_cpu._simd import lanes, load, minimum, pointer, prefetch, select, stack, store
+from xkern_numba_cpu._simd import (
+    lanes,
+    load,
+    minimum,
+    pinned,
+    pointer,
+    prefetch,
+    select,
+    stack,
+    store,
+)
 from xkern_numba_cpu._trace import either, element, outlined, span, when
 
 _STAGED = 272
@@ -49,7 +59,11 @@ def read_rows(source: Matrix, first: Any, lines: Any, count: Any, target: Any, p
         with along:
             for line in span(0, select(joined, 1, lines)):
                 index, length = (first + line) * line_stride, select(joined, lines * count, count)
-                read_row(address, code, index, stride, length, target + line * pitch)
+                own, row = pointer(address, target) + index, target + line * pitch
+                done = select(_is_native(source, target) & (stride != 1), length & -width, 0)
+                for k in span(0, done, width):
+                    store(row, k, gathered(pinned(own + k * stride), stride))
+                read_row(address, code, index + done * stride, stride, length - done, row + done)
 
 
 @outlined
