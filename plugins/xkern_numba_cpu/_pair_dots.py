@@ -39,6 +39,7 @@ from xkern_numba_cpu._simd import (
     pinned,
     pointer,
     prefetch,
+    reduce_sum,
     select,
     splat,
     stack,
@@ -150,14 +151,17 @@ class _Item:
             length = minimum(stop - chunk, p.chunk)
             factor = None if self.dot else self._invert_sigma(chunk, length)
             x, x_pitch = self._points(X, self.row, self.rows, chunk, length)
-            done = self._add_short_points(x, chunk, length) if self.dot else 0
+            done = self._add_whole_groups(x, chunk, length) if self.dot else 0
             for j in span(done, self.count, GROUP):
                 some = minimum(self.count - j, GROUP)
                 y, y_pitch = self._points(Y, self.point + j, some, chunk, length)
                 skipped = select(self.triangle, maximum(self.point + j - self.row, 0), 0)
                 sums = self.sums + skipped * self.pitch + j, self.pitch
                 ahead = self._ahead(j, chunk, address_of(y))
-                for k in span(0, length, p.run):
+                lone = (p.i == 1) & (some < GROUP) & self.dot
+                for n in span(0, select(lone, some, 0)) if self.dot else ():
+                    self.sums[j + n] += _lone_product(x, y + n * y_pitch, length, p.run)
+                for k in span(0, select(lone, 0, length), p.run):
                     tile = x + skipped * x_pitch, x_pitch, self.rows - skipped
                     run = k, minimum(length - k, p.run)
                     add = functools.partial(_add_run, tile, (y, y_pitch, some), run, sums, ahead)
@@ -170,26 +174,34 @@ class _Item:
                         with general:
                             add(self.inverse + k, term="scaled square")
 
-    def _add_short_points(self, x: Any, k: Any, length: Any) -> Any:
-        """One row meets the whole groups, if they are one run in place. Gives their points.
+    def _add_whole_groups(self, x: Any, k: Any, length: Any) -> Any:
+        """One row meets the whole groups, if they lie in place. Gives their points.
 
-        A group then takes less time than it would to prepare its `_add_run`.
+        The bits are those of `_add_run`, whose preparation and prefetching one row does not repay.
         """
-        short = (self.rows == 1) & (length <= self.p.run) & (self.p.copied[Y] == 0)
-        count, pitch = select(short, self.count & -GROUP, 0), matrix_of(self.p, Y, self.g)[2]
-        y = pointer(self._address(Y, self.point, k), x)
-        # The processor prefetches long points better by itself.
-        ahead = select(length * self.p.itemsizes[Y] <= _SHORT_BYTES, 2 * GROUP * pitch, 0)
-        for j in span(0, count, GROUP):
-            points = [pinned(y + (j + n) * pitch) for n in range(GROUP)]
+        p = self.p
+        count = select((self.rows == 1) & (p.copied[Y] == 0), self.count & -GROUP, 0)
+        y, pitch = pointer(self._address(Y, self.point, k), x), matrix_of(p, Y, self.g)[2]
+
+        def add(j: Any, first: Any, some: Any, ahead: Any) -> None:
+            points = [pinned(y + (j + n) * pitch + first) for n in range(GROUP)]
             totals = [Variable(splat(0, x)) for _ in points]
-            for at, rest in vectors(length, x):
-                left = load(x, at, rest)
+            for at, rest in vectors(some, x):
+                left = load(x + first, at, rest)
                 for point, total in zip(points, totals, strict=True):
-                    prefetch(point + ahead, at)
+                    if ahead is not None:
+                        prefetch(point + ahead, at)
                     total.value = fma(left, load(point, at, rest), total.value)
             total = convert(_lane_sums([part.value for part in totals]), types.float64)
             store(self.sums, j, load_like(total, self.sums, j) + total)
+
+        short = (length * p.itemsizes[Y] <= _SHORT_BYTES) & (length <= p.run)
+        for j in span(0, select(short, count, 0), GROUP):
+            add(j, 0, length, 2 * GROUP * pitch)
+        # The processor prefetches long points better by itself.
+        for j in span(0, select(short, 0, count), GROUP):
+            for first in span(0, length, p.run):
+                add(j, first, minimum(length - first, p.run), None)
         return count
 
     def _address(self, which: int, point: Any, k: Any) -> Any:
@@ -287,6 +299,20 @@ def _add_run(x: Any, y: Any, run: Any, sums: Any, ahead: Any, scale: Any, *, ter
             total = _lane_sums([part.value for part in parts])
             total = convert(total * scale if term == "square" else total, types.float64)
             store(sums, line * pitch, load_like(total, sums, line * pitch) + total)
+
+
+def _lone_product(x: Any, y: Any, length: Any, run: Any) -> Any:
+    """One pair in float64. Its vectors take `GROUP` sums in turn, so that none is waited for."""
+    wide = cast(0, Vector(element(x), GROUP * lanes(x)))
+    total = Variable(cast(0, Vector(types.float64, GROUP)))
+    for first in span(0, length, GROUP * run):
+        part = Variable(wide)
+        for at, rest in vectors(minimum(length - first, GROUP * run), wide):
+            left, right = (load_like(wide, z + first, at, rest) for z in (x, y))
+            part.value = fma(left, right, part.value)
+        quarters = [quarter for half in halves(part.value) for quarter in halves(half)]
+        total.value += convert(_lane_sums(quarters), types.float64)
+    return reduce_sum(total.value)
 
 
 def _register_tiles(rows: Any, tall: int) -> Iterator[list[Any]]:

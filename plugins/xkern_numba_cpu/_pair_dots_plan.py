@@ -73,7 +73,8 @@ class _Tiling:
     @property
     def item_cost(self) -> int:
         vectors = min(self.segment, self.k) * self.itemsize // VECTOR_BYTES + 4
-        per_vector = min((self.rows + 3) * (self.columns + 4), 3 * self.rows * self.columns)
+        read = min(self.columns, self.j + 1) if self.dot and self.i == 1 else self.columns
+        per_vector = min((self.rows + 3) * (self.columns + 4), 3 * self.rows * read)
         return 500 + per_vector * vectors
 
     @property
@@ -124,7 +125,7 @@ def _largest(spec: Spec, exchanged: bool, budget: float) -> _Tiling:
     shares = whole.items * max(columns // (3 * max(rows, GROUP)), 1)
     segments = min(
         _ITEMS_WANTED // shares,
-        whole.item_cost // (2 * TASK_COST),
+        2 * (whole.item_cost // (3 * TASK_COST)),
         k // (_FEATURES_PER_ROW * rows),
         int(min(_STORED_BYTES, budget / 4)) // whole.segment_bytes,
     )

@@ -12,6 +12,7 @@ from xkern._primitives.pairs import Profile
 from xkern.kernels import Gaussian, Linear, Radial
 from xkern.testing import Target
 from xkern.testing._drawing import laid_out
+from xkern.testing._pair_oracle import Pairs
 from xkern.testing._pair_problems import make_problem
 from xkern_numba_cpu import _pair_choice, _pair_dots_plan
 
@@ -95,7 +96,14 @@ def test_a_repeated_brief_call_reads_its_own_numbers():
 
 @pytest.mark.parametrize(
     ("k", "n", "m"),
-    [(Linear(), 3, 4), (Linear(), 90, 70), (Gaussian(90), 30, 31), (Gaussian(90), 500, 6)],
+    [
+        (Linear(), 3, 4),
+        (Linear(), 90, 70),
+        (Linear(), 1, 203),
+        (Linear(), 4, 203),
+        (Gaussian(90), 30, 31),
+        (Gaussian(90), 500, 6),
+    ],
     ids=str,
 )
 def test_threads_change_no_bit(k, n, m):
@@ -195,6 +203,40 @@ def test_one_point_against_short_points_in_place(dots, d, dtype):
             wanted = (others.astype(float) * x).sum(1, keepdims=True)
         np.testing.assert_array_equal(xkern.kernel_matrix(Linear(), others, x), wanted)
         np.testing.assert_array_equal(xkern.kernel_matrix(Linear(2), x, others), 2 * wanted.T)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("m", [1, 2, 3, 6])
+def test_one_point_against_less_than_a_group(dots, m, dtype):
+    """Spaced and reversed features are gathered first."""
+    for cloud in "normal", "nan":
+        problem = make_problem(
+            np.random.default_rng(0), "matrix", LINEAR, (2, 1, m, 7001, 1), cloud, dtype
+        )
+        problem.verify(TARGET)
+    for d in *range(1, 70), 3071, 3073, 30_011:
+        x, y = (whole_numbers(2 * n, d, dtype).reshape(2, n, d) for n in (1, m))
+        y[1, 0, -1], y[1, -1, d // 2] = np.inf, np.nan
+        one_feature = np.broadcast_to(y[..., :1].copy(), y.shape)
+        for others in y, y[:, ::-1], y[..., ::-1], y.mT.copy().mT, one_feature:
+            with np.errstate(invalid="ignore"):
+                wanted = 2 * (others.astype(float) * x).sum(2, keepdims=True) - 3
+            for budget in None, 1 << 16:
+                arguments = Linear(2, -3), others, x
+                assert takes_dots(xkern.kernel_matrix, *arguments, max_memory=budget)
+                got = xkern.kernel_matrix(*arguments, max_memory=budget)
+                np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("d", [97, 3000, 1_000_003])
+@pytest.mark.parametrize("run", [1, 96])
+def test_a_lone_pair_whose_terms_round_one_way(run, d, dtype):
+    x = np.full((1, d), 0.499 * np.finfo(dtype).eps / run, dtype)
+    x[0, 0], x[0, -1], y = 1, -1, np.ones((1, d), dtype)
+    assert takes_dots(xkern.kernel_matrix, Linear(), x, y)
+    expected = Pairs(LINEAR, (x, y, None, 1, 0, None, None), dtype).matrix()
+    expected.verify(xkern.kernel_matrix(Linear(), x, y), dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
