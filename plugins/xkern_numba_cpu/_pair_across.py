@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from numba.core import types
 
 from xkern_numba_cpu._access import read
-from xkern_numba_cpu._pair_blocks import VECTORS, copy_transposed
+from xkern_numba_cpu._pair_blocks import VECTORS, copy_transposed, gathered
 from xkern_numba_cpu._pair_call import ARRAYS, BETA, GAMMA, RESULT, X, Y
 from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._pool import Parameters, Task, task
@@ -52,10 +52,10 @@ Call = Parameters(
     stream=int,
     addresses=(int, ARRAYS + 1),  # this and `matrices` are as in `_pair_call`
     matrices=(int, (ARRAYS, 5)),
-    **dict.fromkeys(("i", "j", "k", "run", "packed", "direct"), int),
+    **dict.fromkeys(("i", "j", "k", "run", "packed", "staged", "direct"), int),
     **dict.fromkeys(("rows", "tiles", "columns", "ranges", "items", "items_per_task"), int),
     worker_bytes=int,  # 0 for the stack
-    buffers=(int, 2),  # a worker's panels and sums, as offsets in bytes
+    buffers=(int, 3),  # a worker's panels, staged rows and sums, as offsets in bytes
 )
 
 
@@ -89,7 +89,7 @@ def worker(dtype: Any) -> Task:
         memory = select(p.worker_bytes == 0, stack(STACK_BYTES, types.uint8), own)
         first = index * p.items_per_task
         for item in span(first, minimum(first + p.items_per_task, p.items)):
-            _run_item(p, item, *(pointer(memory + p.buffers[n], like) for n in range(2)))
+            _run_item(p, item, *(pointer(memory + p.buffers[n], like) for n in range(3)))
 
     @task(Call)
     def pair_across(p: Any, index: int, thread: int) -> None:
@@ -98,7 +98,7 @@ def worker(dtype: Any) -> Task:
     return pair_across
 
 
-def _run_item(p: Any, index: Any, panels: Any, own_sums: Any) -> None:
+def _run_item(p: Any, index: Any, panels: Any, stage: Any, own_sums: Any) -> None:
     g, width = index // p.ranges // p.tiles, VECTORS * lanes(panels)
     row, point = index % p.tiles * p.rows, index // p.tiles % p.ranges * p.columns
     rows, count = minimum(p.i - row, p.rows), minimum(p.j - point, p.columns)
@@ -117,7 +117,8 @@ def _run_item(p: Any, index: Any, panels: Any, own_sums: Any) -> None:
         others = _Points(select(packed, panels, right), *steps, count)
         scaling = (k + length == p.k) & ((gamma != 1) | (beta != 0))
         sums = _Sums(target, pitch, k > 0, scaling, gamma, beta)
-        _add_run(_Points(left, x.line_stride, x.stride, rows), others, length, sums)
+        own = _Points(left, x.line_stride, x.stride, rows)
+        _add_run(own, others, length, sums, p.staged != 0, stage)
     with when(~direct), either(result.line_stride == 1) as (transposed, scattered):
         with transposed:
             copy_transposed(own_sums, p.columns, rows, count, corner, result.stride)
@@ -132,10 +133,9 @@ def _run_item(p: Any, index: Any, panels: Any, own_sums: Any) -> None:
 def _pack(points: _Points, length: Any, panels: Any) -> None:
     """The lanes beyond the last point hold anything."""
     (y, step, stride, count), width = points, VECTORS * lanes(panels)
-    square = 128 // element(panels).bitwidth
+    whole, square = count - count % width, 128 // element(panels).bitwidth
     with either(step == 1) as (transposed, other):
         with transposed:
-            whole = count - count % width
             for k in span(0, length):
                 source, target = y + k * stride, panels + k * width
                 for j in span(0, whole, width):
@@ -144,28 +144,34 @@ def _pack(points: _Points, length: Any, panels: Any) -> None:
                         store(target, j * length + at, load(source, j + at))
                 for j in span(whole, count, lanes(y)):
                     store(target, whole * (length - 1) + j, load(source, j, count - j))
-        with other:
-            for j in span(0, count, width):
-                source, target, some = y + j * step, panels + j * length, minimum(count - j, width)
-                with either((stride == 1) & (length >= square)) as (rows, scattered):
-                    with rows:
-                        copy_transposed(source, step, some, length, target, width)
-                    with scattered:
-                        places = [minimum(n, some - 1) * step for n in range(width)]
-                        for k in span(0, length):
-                            for n in range(width):
-                                target[k * width + n] = source[places[n] + k * stride]
+        with other, either((stride == 1) & (length >= square)) as (rows, scattered):
+            with rows:
+                for j in span(0, count, width):
+                    some = minimum(count - j, width)
+                    copy_transposed(y + j * step, step, some, length, panels + j * length, width)
+            with scattered:
+                for j in span(0, whole, width):
+                    for k in span(0, length):
+                        for at in range(0, width, lanes(y)):
+                            vector = gathered(pinned(y + (j + at) * step + k * stride), step)
+                            store(panels, j * length + k * width + at, vector)
+                for k in span(0, length):
+                    for j in span(whole, count):
+                        panels[whole * (length - 1) + k * width + j] = y[j * step + k * stride]
 
 
 @outlined
-def _add_run(x: _Points, y: _Points, length: Any, sums: _Sums) -> None:
+def _add_run(x: _Points, y: _Points, length: Any, sums: _Sums, staged: Any, stage: Any) -> None:
     width = VECTORS * lanes(y.start)
     whole, rest = y.count // width, y.count % width
     for first, height, present in _register_tiles(x.count):
+        start = x.start + first * x.step
+        with when(staged):
+            _stage(_Points(start, 1, x.stride, present), length, stage)
+        start, stride = select(staged, stage, start), select(staged, HEIGHT, x.stride)
         # The last row repeats to fill the registers.
-        lines = [first + minimum(n, present - 1) for n in range(height)]
-        rows = [pinned(x.start + line * x.step) for line in lines]
-        tile = functools.partial(_add_tile, rows, x.stride, y, length, sums, first, present)
+        rows = [pinned(start + minimum(n, present - 1) * x.step) for n in range(height)]
+        tile = functools.partial(_add_tile, rows, stride, y, length, sums, first, present)
         # Few rows take several panels, so that there are enough sums to hide the latency.
         together = max(4 // height, 1)
         wide = whole - whole % together
@@ -177,6 +183,14 @@ def _add_run(x: _Points, y: _Points, length: Any, sums: _Sums) -> None:
             last = rest - full * lanes(y.start)
             with when((last > 0) & (last <= lanes(y.start))):
                 tile(whole, [*[None] * full, last])
+
+
+@outlined
+def _stage(x: _Points, length: Any, stage: Any) -> None:
+    """Copy a few transposed rows, with their features `HEIGHT` apart. It overruns by a vector."""
+    for k in span(0, length):
+        for at in range(0, HEIGHT, lanes(stage)):
+            store(stage, k * HEIGHT + at, load(x.start, k * x.stride + at, x.count - at))
 
 
 def _register_tiles(rows: Any) -> Iterator[tuple[Any, int, Any]]:

@@ -33,10 +33,16 @@ _THIN = 32
 _ROWS = 768
 # Features a multiple of this far apart fall into at most four sets of the first-level cache.
 _CROWDING_BYTES = 1024
+# The panels that repay staging X, and those if its features are so crowded.
+_PANELS, _CROWDED_PANELS = 13, 8
 # Of jumping to the next feature in a range of a transposed Y. It keeps the threads' ranges long.
 _STREAM_COST = 200
 # Of starting a row of the result afresh in each range.
 _ROW_COST = 200
+# Of packing a vector that need not be transposed.
+_PACKING_COST = 5
+# It is small because each further tile packs Y again.
+_SLACK = 0.1
 _BRIEF_COST = 3 * TASK_COST
 
 
@@ -89,23 +95,24 @@ class _Sides:
         return not transposed or (self.is_spread(Y) and self.i > _ROWS_IN_PLACE)
 
     @property
-    def crowded(self) -> bool:
-        """Whether the features of X would drive each other out of the caches for every panel."""
-        apart = self.strides(X)[1] * self.itemsize
-        long = self.k > _RUN // 8 and self.j >= 4 * self.width
-        return long and self.is_spread(X) and apart % _CROWDING_BYTES == 0
-
-    @property
     def direct(self) -> bool:
         return self.strides(RESULT)[1] == 1 or self.j == 1
+
+    @property
+    def brief(self) -> bool:
+        return self.g * self.cost(self.i, self.j) < _BRIEF_COST
 
     def cost(self, rows: int, columns: int) -> int:
         vectors, (step, stride) = ceil_div(columns, self.lanes), self.strides(Y)
         # A lone vector waits for its sums.
         total = (rows + 1) * (vectors + 0.4 * (vectors % VECTORS == 1)) * (self.k + 6)
         if self.packed:
-            total += vectors * self.k * (3 if step == 1 else 4 if stride == 1 else 2 * self.lanes)
-        elif self.is_spread(Y) and columns < self.j:
+            total += (
+                vectors
+                * self.k
+                * (_PACKING_COST + (0 if step == 1 else 1 if stride == 1 else self.lanes))
+            )
+        elif columns < self.j:
             total += _STREAM_COST * self.k
         if columns < self.j:
             total += rows * _ROW_COST
@@ -116,6 +123,11 @@ class _Sides:
             distant = self.i * self.k * self.itemsize > 4 * _FAR_BYTES
             total += rows * self.k * (self.itemsize if distant else 0.25)
         return 200 + int(total)
+
+
+def is_brief(spec: Spec) -> bool:
+    """Whether the call `suits`, and is too short to share between threads."""
+    return suits(spec) and _cheaper_sides(spec).brief
 
 
 def _cheaper_sides(spec: Spec) -> _Sides:
@@ -150,11 +162,19 @@ class _Tiling:
         return self.sides.cost(self.rows, min(self.columns, self.sides.j))
 
     @property
+    def staged(self) -> bool:
+        """Whether the rows of a transposed X meet enough panels to repay copying them together."""
+        sides, (step, stride) = self.sides, self.sides.strides(X)
+        panels = _CROWDED_PANELS if stride * sides.itemsize % _CROWDING_BYTES == 0 else _PANELS
+        return step == 1 and sides.is_spread(X) and self.columns >= panels * sides.width
+
+    @property
     def buffers(self) -> list[int]:
         """The offset of each of a worker's buffers, and their end."""
         sides, line = self.sides, self.columns * self.sides.itemsize
         sizes = (
             self.run * line * sides.packed,
+            (self.run * HEIGHT + sides.lanes) * sides.itemsize * self.staged,
             self.rows * line * (not sides.direct),
         )
         return [0, *itertools.accumulate(round_up(size, _LINE) for size in sizes)]
@@ -165,10 +185,10 @@ class _Tiling:
         return dataclasses.replace(self, rows=rows, columns=columns)
 
 
-def _largest(sides: _Sides, brief: bool, budget: float) -> _Tiling:
+def _largest(sides: _Sides, budget: float) -> _Tiling:
     """The largest items that suit the caches and the budget."""
     i, j, k, width = sides.i, sides.j, sides.k, sides.width
-    cache = _NEAR_BYTES if brief or i <= _THIN else _FAR_BYTES
+    cache = _NEAR_BYTES if sides.brief or i <= _THIN else _FAR_BYTES
     room = min(cache, budget / 4) / sides.itemsize
     if sides.packed:
         length = min(even(k, min(_RUN, room / width), 4), k)
@@ -177,7 +197,8 @@ def _largest(sides: _Sides, brief: bool, budget: float) -> _Tiling:
         # Memory serves few streams best, but arithmetic needs longer runs.
         streams = 8 if i <= 2 else 16 if i <= 2 * HEIGHT else 32
         length = even(k, min(max(sides.near_features(Y), streams, math.isqrt(k) // 8), _RUN), 1)
-        columns = even(j, _NEAR_BYTES / sides.itemsize / min(i, 4), width)
+        # The first-level cache holds the sums between runs, or else all of a short Y.
+        columns = even(j, _NEAR_BYTES / sides.itemsize / min(i, k, 4), width)
     rows = i if k == length else min(even(i, _ROWS, HEIGHT), i)
     if not sides.direct:
         columns = min(even(j, max(room / i, 2 * width), width), columns)
@@ -194,18 +215,15 @@ def _shared(tiling: _Tiling, threads: int) -> _Tiling:
         return tiling
     factors = [1 << n for n in range(threads.bit_length() + 3)]
     finer = (tiling.cut(tiling.tiles * a, tiling.ranges * b) for a in factors for b in factors)
-    return min(finer, key=lambda z: duration(z.items, z.item_cost, threads))
+    return min(finer, key=lambda z: duration(z.items, z.item_cost, threads, _SLACK))
 
 
 def plan(spec: Spec) -> Plan | None:
-    """None unless the call `suits`, is not crowded, fits the budget and keeps the error bound."""
+    """None unless the call `suits`, fits the budget and keeps the error bound."""
     if not suits(spec):
         return None
     budget, sides = math.inf if spec.max_memory is None else spec.max_memory, _cheaper_sides(spec)
-    brief = sides.g * sides.cost(sides.i, sides.j) < _BRIEF_COST
-    if sides.crowded and not brief:
-        return None
-    tiling = _largest(sides, brief, budget)
+    brief, tiling = sides.brief, _largest(sides, budget)
     # A term is rounded within its run and then with each later run. The bound allows 16√k times.
     roundings = tiling.run + ceil_div(sides.k, tiling.run) - 1
     if tiling.buffers[-1] > budget or roundings > 16 * math.sqrt(sides.k):
@@ -218,7 +236,7 @@ def plan(spec: Spec) -> Plan | None:
     task, tasks = worker(getattr(np, spec.working)), ceil_div(items, per_task)
     record = Call.bind(
         **{x: getattr(sides, x) for x in ("matrices", "i", "j", "k", "packed", "direct")},
-        **{x: getattr(tiling, x) for x in ("run", "rows", "tiles", "columns", "ranges")},
+        **{x: getattr(tiling, x) for x in ("run", "rows", "tiles", "columns", "ranges", "staged")},
         items=items,
         items_per_task=per_task,
         buffers=tiling.buffers[:-1],
@@ -231,7 +249,8 @@ def plan(spec: Spec) -> Plan | None:
 
     description = (
         f"products across {'packed points' if sides.packed else 'points in place'} in "
-        f"{spec.working}, {items} tiles of up to {tiling.rows} × {min(tiling.columns, sides.j)} "
+        f"{spec.working}{', with staged rows' * tiling.staged}, "
+        f"{items} tiles of up to {tiling.rows} × {min(tiling.columns, sides.j)} "
         f"on {threads} thread{'s' * (threads > 1)}"
     )
     blank = record(*[0] * (ARRAYS + 3))

@@ -16,9 +16,9 @@ def even(length: int, most: float, unit: int) -> int:
     return equal_part(length, ceil_div(length, max(int(most // unit), 1) * unit), unit)
 
 
-def duration(items: int, item_cost: int, threads: int) -> float:
-    """The longest thread's work. The fraction stands for starting late or running slowly."""
-    return (ceil_div(items, threads) + 0.3) * item_cost
+def duration(items: int, item_cost: int, threads: int, slack: float = 0.3) -> float:
+    """The longest thread's work. `slack` items stand for starting late or running slowly."""
+    return (ceil_div(items, threads) + slack) * item_cost
 
 
 class BriefRun:

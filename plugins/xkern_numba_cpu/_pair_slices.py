@@ -51,6 +51,8 @@ def _pays(spec: Spec) -> bool:
         least = _THIN_LEAST_BYTES
     if size * d < least or (g > 1 and g * n * m < _FEWEST_PAIRS):
         return False
+    if _pair_across_plan.is_brief(spec):
+        return False
     return (8 + size) * g * n * m <= min(size * g * (n + m) * d, MOST_BYTES)
 
 

@@ -45,6 +45,7 @@ def across(request, monkeypatch):
     monkeypatch.setattr(_pair_choice, "_choose", plan)
     small = {"_RUN": 12, "_NEAR_BYTES": 1024, "_FAR_BYTES": 2048, "_ROWS": 20, "_THIN": 8}
     small |= {"_ROWS_IN_PLACE": 20, "_BRIEF_COST": 0, "TASK_COST": 200, "_CROWDING_BYTES": 10**9}
+    small |= {"_PANELS": 1}
     for name, value in small.items() if request.param == "cut" else ():
         monkeypatch.setattr(_pair_across_plan, name, value)
 
@@ -99,6 +100,50 @@ def test_any_strides(across, n, m, d, dtype):
         assert_is_exact(x.copy(points), y.copy(points), out=out)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("pitch", [1024, 1111])
+def test_staged_rows(pitch, dtype):
+    """Every height of a register tile, between elements that must reach no result."""
+    y = whole_numbers(531, 300, dtype).copy("F")
+    for n in range(120, 128):
+        frame = np.full((2, 300, pitch), np.nan, dtype).mT
+        x = frame[:, -n:]
+        x[...] = whole_numbers(2 * n, 300, dtype).reshape(x.shape)
+        x[0, -1, 0], x[1, 3, -1] = np.inf, np.nan
+        for points in x, x[::-1, :, ::-1], np.broadcast_to(x[1], x.shape):
+            for budget in None, 1 << 20:
+                options = {"max_memory": budget, "threads": 1}
+                found = xkern.explain(xkern.kernel_matrix, Linear(), points, y, **options)
+                assert "staged rows" in str(found)
+                assert found.scratch_bytes <= (budget or np.inf)
+                with np.errstate(invalid="ignore"):
+                    assert_is_exact(points, y, **options)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("d", [1, 2, 3, 4, 5, 7, 10])
+def test_short_points_are_packed_by_vectors(across, d, dtype):
+    """Under 16 bytes they are gathered, and otherwise transposed in squares that overlap."""
+    x = whole_numbers(3, d, dtype)
+    for m in 191, 192, 203, 217:
+        frame = np.full((2, m, d + 1), np.nan, dtype)
+        frame[..., :d] = whole_numbers(2 * m, d, dtype).reshape(2, m, d)
+        frame[0, 5, 0], frame[1, -1, d - 1] = np.inf, np.nan
+        y = frame[..., :d]
+        for others in y, y[:, ::-1], y[..., ::-1], np.broadcast_to(y[:, :1], y.shape):
+            assert "across packed points" in way(Linear(), x, others)
+            with np.errstate(invalid="ignore"):
+                assert_is_exact(x, others)
+                assert_is_exact(x, others, max_memory=1 << 15)
+
+
+def test_a_brief_call_is_not_sliced():
+    x, y = whole_numbers(1, 30_001), np.asfortranarray(whole_numbers(3, 30_001))
+    assert "across points in place" in way(Linear(), x, y)
+    assert "in slices" not in way(Linear(), x, y)
+    assert_is_exact(x, y)
+
+
 def test_a_batch_that_shares_one_side(across):
     x, y = whole_numbers(5 * 13, 30).reshape(5, 13, 30), whole_numbers(35, 30)
     assert_is_exact(x, y)
@@ -131,7 +176,7 @@ def test_a_set_with_itself_is_exactly_symmetric(across, order):
         (30, 30, 2000, "F", "across points in place"),
         (10, 10, 20_011, "F", "in slices"),
         (20_001, 1, 100, "C", "along the features"),
-        (512, 512, 100, "F", "products in float"),
+        (512, 512, 100, "F", "with staged rows"),
     ],
 )
 @pytest.mark.parametrize("dtype", DTYPES)
