@@ -46,7 +46,6 @@ _DOUBLE_DOTS = [LARGEST, *_DOTS]
 _DISTANCES = [
     Tiling(64, 64, 32, 32, 128, 3, 2),
     Tiling(32, 32, 16, 16, 128, 3, 3),
-    Tiling(32, 32, 32, 32, 128, 2, 8),
     Tiling(16, 128, 16, 32, 128, 4, 2),
     Tiling(128, 16, 32, 16, 128, 3, 3),
     Tiling(16, 16, 16, 16, 128, 3, 12),
@@ -73,7 +72,7 @@ _KINDS = {
 # A warp that has a quarter of a multiprocessor to itself is so much slower than that could be, and
 # waits so long for each byte of a point.
 _ALONE, _WAIT = 1.2, 2
-# A sigma for each feature raises the time of a point in a warp so much.
+# In float64, a sigma for each feature raises the time of a point in a warp so much.
 _PER_FEATURE = 2
 # Longer chunks are read in so much of the time, if a block has enough of them.
 _LONG_LINES = 0.96
@@ -114,7 +113,9 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     kind, warps, size = _kind(spec), tiling.threads // 32, ITEMSIZE[spec.working]
     warp = kind.pair * tiling.warp_rows * tiling.warp_columns
-    in_warp = kind.in_warp * (_PER_FEATURE if _is_per_feature(spec) else 1)
+    repaired = spec.params["form"] == "distance" and d <= _REPAIRED[spec.working]
+    weighed = spec.working == "float64" and _is_per_feature(spec) and not repaired
+    in_warp = kind.in_warp * (_PER_FEATURE if weighed else 1)
     warp += in_warp * (tiling.warp_rows + tiling.warp_columns)
     block = warps * warp + kind.in_block * (tiling.rows + tiling.columns)
 
@@ -127,9 +128,8 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     memory = moving(g * ((n + m) * d + n * m) * size, gpu)
     if tiling.chunk_bytes > 128:
         memory *= _LONG_LINES if cut.length * size >= 8 * tiling.chunk_bytes else 2
-    repaired = spec.params["form"] == "distance" and d <= _REPAIRED[spec.working]
     # A block that is alone has no other to hide its barriers and its ending.
-    barriers, endings = (1.06, 3) if tiling.blocks == 1 else (1, 1)
+    barriers, endings = (1.04, 3) if tiling.blocks == 1 else (1, 1)
     length = cut.length * (4 if repaired else barriers) + kind.ending * endings
     # Products and memory overlap, but not fully where they take as long.
     time = ((length * feature) ** 4 + memory**4) ** 0.25

@@ -18,6 +18,7 @@ from xkern.testing import Target
 from xkern.testing._drawing import laid_out
 from xkern.testing._pair_problems import Problem, make_problem
 from xkern_cupy_rawkernel import _pair_dots, _pair_matrix, _pair_methods, _pair_plan, _pair_slices
+from xkern_cupy_rawkernel._double_tiles import Tiling
 from xkern_cupy_rawkernel._pair_join import Cut
 
 target = cupy_pairs.target
@@ -124,9 +125,9 @@ def test_one_product_fills_just_its_result(target, monkeypatch, symmetric):
     ("form", "profile", "sizes", "dtype", "tiling", "layouts", "per_feature"),
     [
         ("matrix", GAUSSIAN, (2, 70, 37, 150, 1), "float64", 0, ("contiguous",) * 2, False),
-        ("symmetric", LAPLACIAN, (1, 133, 133, 41, 1), "float32", 3, ("transposed",) * 2, False),
+        ("symmetric", LAPLACIAN, (1, 133, 133, 41, 1), "float32", 2, ("transposed",) * 2, False),
         ("matrix", MATERN, (1, 35, 18, 299, 1), "float64", 1, ("reversed", "sliced"), True),
-        ("matrix", GAUSSIAN, (1, 130, 9, 72, 1), "float16", 4, ("contiguous", "sliced"), True),
+        ("matrix", GAUSSIAN, (1, 130, 9, 72, 1), "float16", 3, ("contiguous", "sliced"), True),
     ],
 )
 def test_distances_from_one_product(
@@ -158,6 +159,15 @@ def test_every_tiling_meets_the_bound(monkeypatch, kind, dtype, tiling):
             clouds,
             dtype,
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("stages", "blocks"), [(2, 4), (3, 2)])
+def test_a_warp_with_one_block_of_sums_waits_for_its_last_product(monkeypatch, stages, blocks):
+    cupy, tiling = pytest.importorskip("cupy"), Tiling(16, 32, 16, 8, 512, stages, blocks)
+    force(monkeypatch, lambda spec, gpu: _pair_dots.plan(spec, gpu, tiling, Cut(1, 192)))
+    y = cupy.arange(32.0 * 192).reshape(32, 192)
+    assert (xkern.kernel_matrix(Linear(), cupy.eye(192), y) == y.T).all()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

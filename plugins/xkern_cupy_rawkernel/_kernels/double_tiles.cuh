@@ -93,8 +93,6 @@ struct DoubleTile {
   static constexpr int kWarpsDown = Rows / WarpRows, kWarpsAcross = Columns / WarpColumns;
   static constexpr int kThreads = kWarpsDown * kWarpsAcross * kWarp;
   static constexpr int kDown = WarpRows / 16, kAcross = WarpColumns / 8;
-  // ptxas 13.0 lets a loop's first product start too early if it adds to the last one's sums.
-  static_assert(kDown * kAcross > 1);
 
   struct Stage {
     Slab<A, Rows, Depth> left;
@@ -160,6 +158,7 @@ struct DoubleTile {
         left = next_left, right = next_right;
       }
       reader.end_chunk(start);
+      settle();
     }
     copy_wait<0>();
   }
@@ -242,6 +241,16 @@ struct DoubleTile {
 #pragma unroll
     for (int n = 0; n < kAcross; ++n) {
       mma_f64(sums[m][n], left.at, right.at[2 * n], right.at[2 * n + 1]);
+    }
+  }
+
+  // ptxas 13.0 does not make a loop's first product wait for the last one of the pass before. That
+  // gives wrong sums if both add to the same ones, as they may where a warp has few. An addition
+  // does wait, and that of 0 is not optimised away, since it turns −0 into 0.
+  DEVICE void settle() {
+    if constexpr (kDown * kAcross <= 2) {
+#pragma unroll
+      for (int n = 0; n < kDown * kAcross; ++n) sums[n / kAcross][n % kAcross][0] += 0.0;
     }
   }
 
