@@ -1,10 +1,11 @@
 """A matrix of dot products, in vectors that run across the points of Y.
 
-X is broadcast from where it lies. Y is taken as *panels* of `VECTORS` vectors: in place if it is
-transposed and meets few points, and otherwise packed. An *item* is a tile of the rows of X against
-a range of the rows of Y. A few rows and a panel sum a *run* of features in registers, and add it
-straight to the result if its layout allows. Every pair takes its terms in order, so only the length
-of a run decides the bits, and the matrix of a set with itself is exactly symmetric.
+X is broadcast from where it lies, or if it is transposed and meets many points, from a *stage* that
+holds a few rows. Y is taken as *panels* of `VECTORS` vectors: in place if it is transposed and
+meets few points, and otherwise packed. An *item* is a tile of the rows of X against a range of the
+rows of Y. A few rows and a panel sum a *run* of features in registers, and add it straight to the
+result if its layout allows. Every pair takes its terms in order, so only the length of a run
+decides the bits, and the matrix of a set with itself is exactly symmetric.
 
 It is bound by the multiply-add units, or by memory where there are few features or X is thin.
 """
@@ -39,11 +40,13 @@ from xkern_numba_cpu._simd import (
     stack,
     store,
 )
-from xkern_numba_cpu._trace import Variable, cast, either, element, outlined, span, traced, when
+from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, traced, when
 
 HEIGHT = 3 * REGISTERS // 4 // VECTORS
 """The rows of X whose sums with a panel fit the registers."""
 STACK_BYTES = 32 << 10
+_GATHERED = 4
+"""The most features for which gathering beats transposing."""
 _AHEAD = 64
 """The elements from a vector of Y to the one that is prefetched."""
 
@@ -133,7 +136,7 @@ def _run_item(p: Any, index: Any, panels: Any, stage: Any, own_sums: Any) -> Non
 def _pack(points: _Points, length: Any, panels: Any) -> None:
     """The lanes beyond the last point hold anything."""
     (y, step, stride, count), width = points, VECTORS * lanes(panels)
-    whole, square = count - count % width, 128 // element(panels).bitwidth
+    whole = count - count % width
     with either(step == 1) as (transposed, other):
         with transposed:
             for k in span(0, length):
@@ -144,7 +147,7 @@ def _pack(points: _Points, length: Any, panels: Any) -> None:
                         store(target, j * length + at, load(source, j + at))
                 for j in span(whole, count, lanes(y)):
                     store(target, whole * (length - 1) + j, load(source, j, count - j))
-        with other, either((stride == 1) & (length >= square)) as (rows, scattered):
+        with other, either((stride == 1) & (length > _GATHERED)) as (rows, scattered):
             with rows:
                 for j in span(0, count, width):
                     some = minimum(count - j, width)

@@ -33,8 +33,8 @@ _THIN = 32
 _ROWS = 768
 # Features a multiple of this far apart fall into at most four sets of the first-level cache.
 _CROWDING_BYTES = 1024
-# The panels that repay staging X, and those if its features are so crowded.
-_PANELS, _CROWDED_PANELS = 13, 8
+# The multiply-adds for each feature of a register tile that repay staging it, and if so crowded.
+_STAGE_COST, _CROWDED_STAGE_COST = 156, 96
 # Of jumping to the next feature in a range of a transposed Y. It keeps the threads' ranges long.
 _STREAM_COST = 200
 # Of starting a row of the result afresh in each range.
@@ -165,8 +165,10 @@ class _Tiling:
     def staged(self) -> bool:
         """Whether the rows of a transposed X meet enough panels to repay copying them together."""
         sides, (step, stride) = self.sides, self.sides.strides(X)
-        panels = _CROWDED_PANELS if stride * sides.itemsize % _CROWDING_BYTES == 0 else _PANELS
-        return step == 1 and sides.is_spread(X) and self.columns >= panels * sides.width
+        crowded = stride * sides.itemsize % _CROWDING_BYTES == 0
+        work = HEIGHT * self.columns // sides.lanes
+        repaid = work >= (_CROWDED_STAGE_COST if crowded else _STAGE_COST)
+        return step == 1 and sides.is_spread(X) and repaid
 
     @property
     def buffers(self) -> list[int]:

@@ -42,7 +42,9 @@ def _dots_pay(spec: Spec) -> bool:
     reuse, vectors = n * m / (n + m), d * ITEMSIZE[spec.working] / VECTOR_BYTES
     most = 200
     if _pair_across_plan.suits(spec) and not spec.params["symmetric"]:
-        enough = 0.5 if min(n, m) == 1 else max(12, reuse**2 / 2)
+        if min(n, m) == 1:
+            return d >= 4 and vectors >= 0.5
+        enough = max(12, reuse**2 / 2)
         return reuse <= most and vectors >= min(enough, _pair_slices.LEAST_BYTES / VECTOR_BYTES)
     if sigma:
         # Differences take two operations where the expansion takes one, and three with scaling.

@@ -4,7 +4,8 @@ Nothing is transposed, and points are read where they lie unless a copy pays. An
 of the rows of X against a range of the rows of Y, over a segment of the features. A *chunk* of the
 tile's features stays in the second-level cache. `GROUP` points of Y at a time meet all of it, a
 *run* of their features staying in the first-level cache. Each pair has one vector for a run, whose
-lanes are then added to a sum in float64. So only the runs and the segments decide the bits.
+lanes are then added to a sum in float64. So only the runs and the segments decide the bits. If X is
+one point, a product with a point beyond the last whole group has `GROUP` vectors instead.
 
 It is bound by the multiply-add units, or by memory where X has under about 8 points.
 """

@@ -45,7 +45,7 @@ def across(request, monkeypatch):
     monkeypatch.setattr(_pair_choice, "_choose", plan)
     small = {"_RUN": 12, "_NEAR_BYTES": 1024, "_FAR_BYTES": 2048, "_ROWS": 20, "_THIN": 8}
     small |= {"_ROWS_IN_PLACE": 20, "_BRIEF_COST": 0, "TASK_COST": 200, "_CROWDING_BYTES": 10**9}
-    small |= {"_PANELS": 1}
+    small |= {"_STAGE_COST": 0}
     for name, value in small.items() if request.param == "cut" else ():
         monkeypatch.setattr(_pair_across_plan, name, value)
 
@@ -102,9 +102,11 @@ def test_any_strides(across, n, m, d, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("pitch", [1024, 1111])
-def test_staged_rows(pitch, dtype):
+def test_staged_rows(monkeypatch, pitch, dtype):
     """Every height of a register tile, between elements that must reach no result."""
-    y = whole_numbers(531, 300, dtype).copy("F")
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_across_plan, "_STAGE_COST", 0)
+    y = whole_numbers(731, 300, dtype).copy("F")
     for n in range(120, 128):
         frame = np.full((2, 300, pitch), np.nan, dtype).mT
         x = frame[:, -n:]
@@ -123,7 +125,7 @@ def test_staged_rows(pitch, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("d", [1, 2, 3, 4, 5, 7, 10])
 def test_short_points_are_packed_by_vectors(across, d, dtype):
-    """Under 16 bytes they are gathered, and otherwise transposed in squares that overlap."""
+    """Up to four features are gathered, and more are transposed in squares that overlap."""
     x = whole_numbers(3, d, dtype)
     for m in 191, 192, 203, 217:
         frame = np.full((2, m, d + 1), np.nan, dtype)
@@ -175,6 +177,7 @@ def test_a_set_with_itself_is_exactly_symmetric(across, order):
         (1000, 1, 2000, "F", "across points in place"),
         (30, 30, 2000, "F", "across points in place"),
         (10, 10, 20_011, "F", "in slices"),
+        (20_001, 1, 3, "C", "across packed points"),
         (20_001, 1, 100, "C", "along the features"),
         (512, 512, 100, "F", "with staged rows"),
     ],
