@@ -348,7 +348,20 @@ def BESIDE(device):
         "few-points-float64": Case(300, 300, 20_000, operation="symmetric", dtype="float64"),
         "thin-linear": Case(10, 8000, 4096, operation="matrix", kernel="Linear"),
     }
-    if device == "cuda":
+    if device == "cpu":
+        linear = functools.partial(Case, operation="matrix", kernel="Linear")
+        cases |= {
+            "narrow-linear": linear(1000, 32, 128),
+            "shallow-linear": linear(1000, 1000, 16),
+            "one-column": linear(10_000, 1, 100),
+            "one-column-transposed": linear(1000, 1, 4000, transposed=True),
+            "few-points-linear-transposed": linear(30, 30, 4000, transposed=True),
+            "thin-linear-transposed": linear(10, 8000, 4096, transposed=True),
+            "few-points-transposed": Case(100, 100, 5000, transposed=True),
+            "few-points-odd": Case(300, 200, 2000, operation="matrix"),
+            "narrow-matrix": Case(5000, 20, 20, operation="matrix"),
+        }
+    else:
         double, odd = functools.partial(Case, dtype="float64"), 8193
         cases |= {
             "float64-deep": double(4096, 4096, 2048),
