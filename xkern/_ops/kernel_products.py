@@ -35,8 +35,8 @@ def kernel_matrix(
     """`K[..., i, j] = k(x_i, y_j)`, for `x` of shape (..., n, d) and `y` of shape (..., m, d).
 
     `k` comes from `xkern.kernels`, and leading axes broadcast. Without `y`, the result is that
-    of `x` with itself: only one triangle is computed, so it is exactly symmetric, and a distance
-    kernel has exactly k(0) on the diagonal.
+    of `x` with itself. It is exactly symmetric, and a distance kernel has exactly k(0) on the
+    diagonal.
 
     The result has the library and device of the inputs, and goes into `out` if that is given.
     `xkern.options` describes the other keywords.
