@@ -32,8 +32,12 @@ _COLUMNS = 512
 _ITEMS_WANTED = 32
 # A segment has this many for each row of a tile, so that storing its sums costs little.
 _FEATURES_PER_ROW = 64
+# Fewer do if both sides are copied, because any other cut would copy one of them again.
+_COPIED_PER_ROW = 8
 # A copy of X is aligned, and falls evenly into the caches. An item this large repays it.
 _ROWS_FOR_A_COPY, _COLUMNS_FOR_A_COPY = 24, 64
+# Of gathering or converting a vector.
+_COPY_COST = 12
 _BRIEF_COST = 3 * TASK_COST
 
 
@@ -76,6 +80,12 @@ class _Tiling:
         read = min(self.columns, self.j + 1) if self.dot and self.i == 1 else self.columns
         per_vector = min((self.rows + 3) * (self.columns + 4), 3 * self.rows * read)
         return 500 + per_vector * vectors
+
+    @property
+    def copying_cost(self) -> int:
+        """Of an item's points that cannot be read in place."""
+        points = self.rows * (not self.in_place[0]) + self.columns * (not self.in_place[1])
+        return _COPY_COST * points * min(self.segment, self.k) * self.itemsize // VECTOR_BYTES
 
     @property
     def copied(self) -> tuple[bool, bool]:
@@ -126,7 +136,7 @@ def _largest(spec: Spec, exchanged: bool, budget: float) -> _Tiling:
     segments = min(
         _ITEMS_WANTED // shares,
         2 * (whole.item_cost // (3 * TASK_COST)),
-        k // (_FEATURES_PER_ROW * rows),
+        k // (_FEATURES_PER_ROW * rows) if any(in_place) else k // (_COPIED_PER_ROW * rows) & -2,
         int(min(_STORED_BYTES, budget / 4)) // whole.segment_bytes,
     )
     fewest = 1 if dot or size < 8 else ceil_div(k, _MOST_RUNS * length)
@@ -142,7 +152,7 @@ def _shared(tiling: _Tiling, threads: int) -> _Tiling:
     tiles = tiling.tiles, round_up(tiling.tiles, 2), 2 * tiling.tiles, 4 * tiling.tiles
     ranges = (tiling.ranges << n for n in range(threads.bit_length() + 2))
     finer = itertools.starmap(tiling.cut, itertools.product(tiles, ranges))
-    return min(finer, key=lambda z: duration(z.items, z.item_cost, threads))
+    return min(finer, key=lambda z: duration(z.items, z.item_cost + z.copying_cost, threads))
 
 
 def _for_the_stack(tiling: _Tiling) -> _Tiling:

@@ -33,7 +33,9 @@ _TILE_ROWS = 768
 _GROUP = BLOCK * BLOCKS_PER_FLUSH
 WORKER_BYTES = 16 << 20
 _STORED_BYTES = 4 << 20
-_ITEMS_WANTED = 64
+_ITEMS_WANTED, _FEW_ITEMS = 64, 8
+# Each segment packs its tile and samples a centre. So many points for each of those rows repay it.
+_POINTS_PER_ROW, _CENTRE_ROWS = 6, 32
 # Costs are in operations on one vector, about half a cycle each.
 TASK_COST = 100_000
 STEP_COST = 500_000_000
@@ -89,13 +91,19 @@ def _fewest_tiles(problem: Problem) -> int:
 
 def _segment(problem: Problem, budget: float) -> int:
     """A length along j that gives enough items where X has few points."""
+    rows = round_up(problem.i, problem.pitch)
+    shortest = _POINTS_PER_ROW * (rows + _CENTRE_ROWS)
     if problem.kind == pair.MATRIX:
-        return 4 * _GROUP
-    wanted = ceil_div(_ITEMS_WANTED, problem.g * _fewest_tiles(problem))
-    rows = 2 * round_up(problem.i, problem.pitch)
-    each = problem.g * rows * (problem.outputs + 1) * problem.itemsize
-    segments = min(wanted, problem.j // (2 * _GROUP), int(min(_STORED_BYTES, budget / 4)) // each)
-    return equal_part(problem.j, max(segments, 1), _GROUP)
+        return min(round_up(shortest, _GROUP), 4 * _GROUP)
+    tiles = problem.g * _fewest_tiles(problem)
+    each = 2 * problem.g * rows * (problem.outputs + 1) * problem.itemsize
+    most = min(ceil_div(_ITEMS_WANTED, tiles), int(min(_STORED_BYTES, budget / 4)) // each)
+    long = problem.j // (2 * _GROUP)
+    # Threads can share a few tiles only by segments, or else each would pack all of Y.
+    repaid = Tiling(problem, rows, problem.j).item_cost // (2 * TASK_COST)
+    short = min(math.isqrt(2 * problem.j // shortest), repaid, _FEW_ITEMS // tiles) & -2
+    segments = max(min(max(long, short), most), 1)
+    return equal_part(problem.j, segments, BLOCK if short >= long else _GROUP)
 
 
 def _tiling(problem: Problem, threads: int, budget: float) -> Tiling:
@@ -112,9 +120,11 @@ def _tiling(problem: Problem, threads: int, budget: float) -> Tiling:
     if threads == 1 or small or tiling.items >= 16 * threads:
         return tiling
 
+    centring = problem.centring_cost(min(tiling.segment, problem.j) + _CENTRE_ROWS)
+
     def duration(candidate: Tiling) -> float:
         # The fraction of an item stands for threads that start late or run slowly.
-        return (ceil_div(candidate.items, threads) + 0.15) * candidate.item_cost
+        return (ceil_div(candidate.items, threads) + 0.15) * (candidate.item_cost + centring)
 
     even = round_up(tiling.tiles, threads)
     finer = (tiling.with_tiles(even * factor) for factor in (1, 2, 4, 8))

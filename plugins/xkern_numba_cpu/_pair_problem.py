@@ -16,6 +16,8 @@ from xkern_numba_cpu._simd import SEPARATE_ADDERS, VECTOR_BYTES
 _MOST_FEATURES_BY_DIFFERENCES = 16
 _ABSENT = pair.ARRAYS
 _LINE = 64
+# The ratio of lanes computed that repays transposing a matrix as it is written.
+_WASTE = 1.25
 _BLOCK_BYTES = 128 << 10
 
 
@@ -47,7 +49,7 @@ class Problem:
 
     @property
     def pitch(self) -> int:
-        return self.lanes * (1 if self.i <= (VECTORS - 1) * self.lanes else VECTORS)
+        return _pitch(self.i, self.lanes)
 
     @property
     def block(self) -> int:
@@ -96,6 +98,12 @@ class Problem:
         )
         return per_pair * points // self.lanes + 8 * (self.k + self.outputs)
 
+    def centring_cost(self, points: int) -> int:
+        """What each tile of the expansion spends on this many points of Y before any pair."""
+        contiguous = self.matrices[pair.Y][-1] == 1
+        per_vector = (10 if contiguous else 24) * (self.method == pair.EXPANSION)
+        return per_vector * points * self.k // self.lanes
+
     def buffers(self, rows: int) -> list[int]:
         """The offset of each of a worker's buffers, and their end."""
         k, t, k_pitch, block = self.k, self.t, self.k_pitch, min(self.block, self.j)
@@ -143,15 +151,31 @@ class Problem:
         return [0, *itertools.accumulate(round_up(size, _LINE) for size in sizes)]
 
 
+def _pitch(rows: int, lanes: int) -> int:
+    return lanes * (1 if rows <= (VECTORS - 1) * lanes else VECTORS)
+
+
+def _vectors_suit_j(spec: Spec, given: bool) -> bool:
+    """Vectors run along a matrix's contiguous axis, unless that leaves many lanes empty."""
+    i, j, result = spec.sizes["i"], spec.sizes["j"], spec.results[0]
+    lanes, (_, i_stride, j_stride) = VECTOR_BYTES // ITEMSIZE[spec.working], result.strides
+    if min(i, j) < lanes:
+        return j > i
+    turns = result.dtype == spec.working and 1 in (i_stride, j_stride)
+    if turns and not given and spec.params["form"] != "dot":
+        along_i, along_j = (round_up(n, _pitch(n, lanes)) / n for n in (i, j))
+        if max(along_i, along_j) > _WASTE * min(along_i, along_j):
+            return along_j < along_i
+    return abs(j_stride) < abs(i_stride)
+
+
 def describe(spec: Spec) -> Problem:
     itemsize, params = ITEMSIZE[spec.working], spec.params
     g, i, j, k = (spec.sizes[axis] for axis in "gijk")
     matrices, products = matrices_of(spec), [False, len(spec.results) == 4]
     if spec.primitive == "pair_matrix":
-        kind, (_, i_stride, j_stride) = pair.MATRIX, spec.results[0].strides
-        # Vectors run along i, which should be the result's contiguous axis unless that is short.
-        short = min(i, j) < VECTOR_BYTES // itemsize
-        if j > i if short else abs(j_stride) < abs(i_stride):
+        kind = pair.MATRIX
+        if _vectors_suit_j(spec, matrices[pair.W][0] != _ABSENT):
             i, j = j, i
             exchange(matrices, (pair.RESULT, pair.W))
     elif spec.primitive == "pair_normal":

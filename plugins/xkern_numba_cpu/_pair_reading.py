@@ -25,6 +25,7 @@ _STAGED = 272
 """The columns of a panel that are transposed at once, within the first-level cache."""
 _STREAMS = 16
 """The features of transposed points that are read side by side."""
+_PANELS_AHEAD = 4
 
 
 @outlined
@@ -78,6 +79,8 @@ def read_panels(
     depth = select(downwards, _STREAMS, count)
     for start in span(0, count, depth):
         stop = minimum(start + depth, count)
+        # After the last features come later rows.
+        ahead = select(stop < count, _STREAMS * stride, _PANELS_AHEAD * pitch)
         for first in span(0, row_count, pitch):
             lines, panel = minimum(row_count - first, pitch), target + first * count
             index = (first_row + first) * line_stride + column * stride
@@ -87,7 +90,7 @@ def read_panels(
                     for k in span(start, stop):
                         with either(in_place & (lines == pitch)) as (copy, convert):
                             with copy:
-                                prefetch(own, (k + _STREAMS) * stride)
+                                prefetch(own, k * stride + ahead)
                                 for at in span(0, pitch, lanes(target)):
                                     store(panel, k * pitch + at, load(own, k * stride + at))
                             with convert:

@@ -28,6 +28,8 @@ from xkern_numba_cpu._simd import pointer
 _SLICE_BYTES, LEAST_BYTES = 8 << 10, 24 << 10
 # With a side this thin, packing the other is most of the work, so slices are shorter.
 _THIN, _THIN_SLICE_BYTES, _THIN_LEAST_BYTES = 32, 1 << 10, 6 << 10
+# With so few transposed points on both sides, threads share slices of about so many features.
+_FEW, _SHORT = 320, 512
 _PARTS_BYTES = 4 << 20
 # A batch is launched once for each slice, which fewer pairs would not repay.
 _FEWEST_PAIRS = 2**14
@@ -49,11 +51,21 @@ def _pays(spec: Spec) -> bool:
     size, least = ITEMSIZE[spec.working], LEAST_BYTES
     if min(n, m) <= _THIN and not _pair_across_plan.suits(spec):
         least = _THIN_LEAST_BYTES
-    if size * d < least or (g > 1 and g * n * m < _FEWEST_PAIRS):
+    long = size * d >= least or _takes_short_slices(spec)
+    if not long or (g > 1 and g * n * m < _FEWEST_PAIRS):
         return False
     if _pair_across_plan.is_brief(spec):
         return False
     return (8 + size) * g * n * m <= min(size * g * (n + m) * d, MOST_BYTES)
+
+
+def _takes_short_slices(spec: Spec) -> bool:
+    """Whether threads had better share features than rows, whose tiles would each transpose Y."""
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    if g > 1 or spec.params["form"] == "dot" or d * ITEMSIZE[spec.working] >= LEAST_BYTES:
+        return False
+    transposed = all(z and abs(z.strides[1]) < abs(z.strides[2]) for z in spec.operands[:2])
+    return transposed and min(n, m) > _THIN and max(n, m) <= _FEW and d >= 2 * _SHORT
 
 
 @functools.cache
@@ -104,6 +116,9 @@ def _in_slices(spec: Spec) -> Plan | None:
     # The bound has room for the rounding of 2√d additions in float64.
     most = max(most, size * math.isqrt(d) // 2)
     length = min(equal_part(d, ceil_div(d * size, most), 16), d)
+    if _takes_short_slices(spec):
+        # An even number of whole slices, which leave next to nothing for a launch of its own.
+        length = d // (2 * round(d / (2 * _SHORT)))
     whole, rest = divmod(d, length)
     together = min(max(_PARTS_BYTES // (pairs * size), 1), whole) if g == 1 else 1
     # The first feature, the number of slices and their length.

@@ -272,7 +272,16 @@ def _write_block(a: Area, g: Any) -> None:
     result, width = matrix_of(a.p, RESULT, g), lanes(a.dtype)
     first_row, row_count, point, count = a.first_row, a.row_count, a.first_point, a.count
     triangle = a.symmetric != 0
-    for j in span(0, select(a.direct_rows < row_count, count, 0)):
+    # A result whose contiguous axis is j takes the block by transposing it in registers.
+    turned = ~triangle & (result.code == CODES[a.dtype.name]) & (result.stride == 1)
+    turned &= (a.direct_rows == 0) & (count >= width)
+    with when(turned):
+        pitch = result.line_stride
+        corner = pointer(result.address, a.dtype) + first_row * pitch + point
+        for first in span(0, row_count, 2 * width):
+            lines = minimum(row_count - first, 2 * width)
+            copy_transposed(a.finished + first, a.rows, count, lines, corner + first * pitch, pitch)
+    for j in span(0, select(~turned & (a.direct_rows < row_count), count, 0)):
         skipped = select(triangle, maximum(point + j - first_row, 0), a.direct_rows)
         index = (first_row + skipped) * result.line_stride + (point + j) * result.stride
         line = a.finished + j * a.rows + skipped

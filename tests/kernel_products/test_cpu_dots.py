@@ -249,3 +249,17 @@ def test_the_distances_of_few_transposed_points_go_along_the_features(form, dtyp
         problem = make_problem(np.random.default_rng(0), form, GAUSSIAN, sizes, cloud, dtype)
         problem.operands[:2] = (laid_out(z, "transposed") for z in problem.operands[:2])
         problem.verify(TARGET)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_threads_share_the_features_of_transposed_points(dtype):
+    rng = np.random.default_rng(0)
+    for cloud in "normal", "far", "nan":
+        problem = make_problem(rng, "matrix", GAUSSIAN, (1, 50, 53, 2001, 1), cloud, dtype)
+        problem.operands[:2] = (laid_out(z, "transposed") for z in problem.operands[:2])
+        problem.verify(TARGET)
+    arguments = Gaussian(40), *(rng.normal(size=(2001, n)).astype(dtype).T for n in (50, 53))
+    assert takes_dots(xkern.kernel_matrix, *arguments)
+    assert "× 2001" not in str(xkern.explain(xkern.kernel_matrix, *arguments))
+    one, seven = (xkern.kernel_matrix(*arguments, threads=n) for n in (1, 7))
+    np.testing.assert_array_equal(one, seven)

@@ -68,3 +68,26 @@ def test_threads_change_no_bit_of_a_sliced_product():
     assert "in slices" in str(xkern.explain(xkern.kernel_matmul, *arguments))
     one, three = (xkern.kernel_matmul(*arguments, threads=n) for n in (1, 3))
     np.testing.assert_array_equal(one, three)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("form", ["matrix", "symmetric", "matmul", "log"])
+@pytest.mark.parametrize(("d", "length"), [(1024, 512), (2003, 500)])
+def test_few_transposed_points_take_short_slices(d, length, form, dtype):
+    x, y = (np.zeros((n, d), dtype, "F") for n in (70, 83))
+    plan = xkern.explain(xkern.kernel_matrix, Gaussian(1), x, y)
+    assert f"in slices of {length} features" in str(plan)
+    rng = np.random.default_rng(0)
+    for cloud in "normal", "far", "duplicates", "nan":
+        problem = make_problem(rng, form, GAUSSIAN, (1, 70, 83, d, 2), cloud, dtype)
+        x, y = (laid_out(z, "transposed") for z in problem.operands[:2])
+        problem.operands[:2] = x, x if form == "symmetric" else y
+        problem.verify(TARGET)
+
+
+def test_threads_change_no_bit_of_short_slices():
+    x, y = map(np.asfortranarray, np.random.default_rng(0).normal(size=(2, 120, 1203)))
+    arguments = Gaussian(30), x, y
+    assert "in slices" in str(xkern.explain(xkern.kernel_matrix, *arguments))
+    one, seven = (xkern.kernel_matrix(*arguments, threads=n) for n in (1, 7))
+    np.testing.assert_array_equal(one, seven)

@@ -194,3 +194,33 @@ def test_an_infinite_last_row_gives_an_infinite_normal_product():
     x[2, 0] = np.inf
     got = xkern.kernel_normal_matmul(Linear(), x, y, y[:, 0], backend="numba-cpu")
     np.testing.assert_array_equal(got, [np.inf, np.inf])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("d", [3, 20])
+def test_a_narrow_matrix_is_transposed_as_it_is_written(d, dtype):
+    lanes = _simd.VECTOR_BYTES // np.dtype(dtype).itemsize
+    rng = np.random.default_rng(0)
+    for n, m in (1001, lanes + 1), (770, 2 * lanes + 1):
+        x, y = (rng.normal(size=(count, d)).astype(dtype) for count in (n, m))
+        assert f"× {m} on" in str(xkern.explain(xkern.kernel_matrix, Gaussian(3), x, y))
+        framed = np.full((n + 2, m + 2), 7, dtype)
+        xkern.kernel_matrix(Gaussian(3), x, y, out=framed[1:-1, 1:-1])
+        np.testing.assert_array_equal(framed[1:-1, 1:-1], xkern.kernel_matrix(Gaussian(3), x, y))
+        assert np.count_nonzero(framed == 7) == framed.size - n * m
+        for cloud in "normal", "duplicates", "nan":
+            make_problem(rng, "matrix", GAUSSIAN, (2, n, m, d, 1), cloud, dtype).verify(TARGET)
+
+
+@pytest.mark.parametrize("form", ["matmul", "log", "moment"])
+def test_few_rows_share_short_segments(replanned, form):
+    replanned.setattr(_pair_choice, "_dots_pay", lambda _: False)
+    rng, (n, m, d) = np.random.default_rng(0), (40, 1501, 130)
+    x, y = (rng.standard_normal((count, d), np.float32) for count in (n, m))
+    arguments = Gaussian(9), x, y, y[:, 0]
+    assert "× 768 on" in str(xkern.explain(xkern.kernel_matmul, *arguments))
+    one, seven = (xkern.kernel_matmul(*arguments, threads=count) for count in (1, 7))
+    np.testing.assert_array_equal(one, seven)
+    for cloud in "normal", "duplicates", "clusters":
+        problem = make_problem(rng, form, GAUSSIAN, (1, n, m, d, 2), cloud, offsets=form == "log")
+        problem.verify(TARGET)
