@@ -14,7 +14,7 @@ from xkern.plugin import ITEMSIZE, Plan, Spec
 from xkern_numba_cpu._pair_across import HEIGHT, STACK_BYTES, Call, worker
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import ARRAYS, RESULT, X, Y
-from xkern_numba_cpu._pair_items import BriefRun, duration, even
+from xkern_numba_cpu._pair_items import BRIEF_COST, BriefRun, duration, even, workers
 from xkern_numba_cpu._pair_plan import STEP_COST, TASK_COST, keeps_scores
 from xkern_numba_cpu._pair_problem import exchange, matrices_of
 from xkern_numba_cpu._pool import run
@@ -43,7 +43,6 @@ _ROW_COST = 200
 _PACKING_COST = 5
 # It is small because each further tile packs Y again.
 _SLACK = 0.1
-_BRIEF_COST = 3 * TASK_COST
 
 
 def suits(spec: Spec) -> bool:
@@ -100,7 +99,7 @@ class _Sides:
 
     @property
     def brief(self) -> bool:
-        return self.g * self.cost(self.i, self.j) < _BRIEF_COST
+        return self.g * self.cost(self.i, self.j) < BRIEF_COST
 
     def cost(self, rows: int, columns: int) -> int:
         vectors, (step, stride) = ceil_div(columns, self.lanes), self.strides(Y)
@@ -232,9 +231,7 @@ def plan(spec: Spec) -> Plan | None:
         return None
     tiling = tiling if brief else _shared(tiling, spec.threads)
     items, per_task, own = tiling.items, ceil_div(TASK_COST, tiling.item_cost), tiling.buffers[-1]
-    affordable = budget / own if own else math.inf
-    threads = 1 if brief else max(1, int(min(spec.threads, items // per_task, affordable)))
-    own *= own > STACK_BYTES or spec.max_memory is not None
+    threads, own = workers(spec, 1 if brief else items // per_task, own, budget, STACK_BYTES)
     task, tasks = worker(getattr(np, spec.working)), ceil_div(items, per_task)
     record = Call.bind(
         **{x: getattr(sides, x) for x in ("matrices", "i", "j", "k", "packed", "direct")},

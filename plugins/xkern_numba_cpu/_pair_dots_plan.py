@@ -14,7 +14,7 @@ import numpy as np
 from xkern.plugin import ITEMSIZE, Plan, Spec
 from xkern_numba_cpu._pair_call import ARRAYS, RESULT
 from xkern_numba_cpu._pair_dots import GROUP, STACK_BYTES, Call, height, worker
-from xkern_numba_cpu._pair_items import BriefRun, duration, even
+from xkern_numba_cpu._pair_items import BRIEF_COST, BriefRun, duration, even, workers
 from xkern_numba_cpu._pair_plan import STEP_COST, TASK_COST, is_sharp
 from xkern_numba_cpu._pair_problem import exchange, matrices_of
 from xkern_numba_cpu._pool import run
@@ -38,7 +38,6 @@ _COPIED_PER_ROW = 8
 _ROWS_FOR_A_COPY, _COLUMNS_FOR_A_COPY = 24, 64
 # Of gathering or converting a vector.
 _COPY_COST = 12
-_BRIEF_COST = 3 * TASK_COST
 
 
 @dataclass(frozen=True)
@@ -186,12 +185,11 @@ def plan(spec: Spec) -> Plan | None:
     tiling = _largest(spec, exchanged, budget)
     if tiling.buffers[-1] + tiling.stored_bytes > budget:
         return None
-    brief = tiling.items * tiling.item_cost < _BRIEF_COST and tiling.segments == 1
+    brief = tiling.items * tiling.item_cost < BRIEF_COST and tiling.segments == 1
     tiling = _for_the_stack(tiling) if brief else _shared(tiling, spec.threads)
     items, per_task, own = tiling.items, ceil_div(TASK_COST, tiling.item_cost), tiling.buffers[-1]
-    affordable = (budget - tiling.stored_bytes) / max(own, 1)
-    threads = 1 if brief else max(1, int(min(spec.threads, items // per_task, affordable)))
-    own *= own > STACK_BYTES or spec.max_memory is not None
+    room = budget - tiling.stored_bytes
+    threads, own = workers(spec, 1 if brief else items // per_task, own, room, STACK_BYTES)
     task, merges = worker(getattr(np, spec.working), tiling.dot), items // tiling.segments
     fields = _fields(spec, tiling, exchanged) | {"worker_bytes": own, "stored_at": threads * own}
     compute = Call.bind(**fields, merging=False, items=items, items_per_task=per_task)
