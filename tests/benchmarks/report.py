@@ -35,8 +35,8 @@ It was timed with `--seconds 0.7`, and the H100 and its 16-core host with 0.1 to
 runs at least five times, unless five seconds pass first. Most of the H100's rows were compiled side
 by side, and then timed with the GPU to themselves. The "scaling loop" and the "Numba loop" are
 plain loops written for this benchmark. On the two cores, C6, C7, their backward rows,
-`cpu-kernel-*` and `cpu-scan-least` show the median of five runs, or of eleven for C7 and
-`cpu-kernel-matrix-linear`.
+`cpu-kernel-*` and the scans named "least", "tiny" and "small" show the median of five runs, or of
+eleven for C7.
 
 The plot has the main rows, and of the other shapes, types and layouts those that are short.
 

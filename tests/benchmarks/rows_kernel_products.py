@@ -316,6 +316,9 @@ class Case:
             and self.kernel in ("Gaussian", "Linear")
         ):
             peers["scikit-learn"] = lambda: functools.partial(self.in_scikit_learn, *tensors[:2])
+        if device == "cpu" and (self.operation, self.kernel) == ("matrix", "Linear"):
+            x, y = (z.numpy() for z in tensors[:2])
+            peers["NumPy"] = lambda: lambda: x @ y.mT
         return Contest(
             functools.partial(self.ours, *tensors),
             verify := self.verifier(tensors),

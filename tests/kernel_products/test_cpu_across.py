@@ -44,7 +44,7 @@ def across(request, monkeypatch):
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_choice, "_choose", plan)
     small = {"_RUN": 12, "_NEAR_BYTES": 1024, "_FAR_BYTES": 2048, "_ROWS": 20, "_THIN": 8}
-    small |= {"_ROWS_IN_PLACE": 20, "_BRIEF_COST": 0, "TASK_COST": 200, "_CROWDING_BYTES": 10**9}
+    small |= {"_ROWS_IN_PLACE": 20, "BRIEF_COST": 0, "TASK_COST": 200, "_CROWDING_BYTES": 10**9}
     small |= {"_STAGE_COST": 0}
     for name, value in small.items() if request.param == "cut" else ():
         monkeypatch.setattr(_pair_across_plan, name, value)

@@ -28,7 +28,7 @@ def dots(request, monkeypatch):
     small = {"_PRODUCTS": 4, "_SQUARES": 4, "_CHUNK_BYTES": 1024, "_COLUMNS": 12}
     small |= {"_ROWS_FOR_A_COPY": 3, "_COLUMNS_FOR_A_COPY": 12}
     small |= {"_FEATURES_PER_ROW": 8, "_ITEMS_WANTED": 200}
-    for name, value in {**small, "TASK_COST": 200, "_BRIEF_COST": 0}.items():
+    for name, value in {**small, "TASK_COST": 200, "BRIEF_COST": 0}.items():
         if request.param == "cut":
             monkeypatch.setattr(_pair_dots_plan, name, value)
 
