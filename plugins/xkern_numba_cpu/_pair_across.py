@@ -20,9 +20,10 @@ from numba.core import types
 
 from xkern_numba_cpu._access import read
 from xkern_numba_cpu._pair_blocks import VECTORS, copy_transposed, gathered
-from xkern_numba_cpu._pair_call import ARRAYS, BETA, GAMMA, RESULT, X, Y
+from xkern_numba_cpu._pair_call import BETA, GAMMA, RESULT, X, Y
+from xkern_numba_cpu._pair_items import item_call, own_items
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Parameters, Task, task
+from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._rounding import ceil_div
 from xkern_numba_cpu._simd import (
     AVX512,
@@ -37,7 +38,6 @@ from xkern_numba_cpu._simd import (
     prefetch,
     select,
     splat,
-    stack,
     store,
 )
 from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, traced, when
@@ -50,14 +50,8 @@ _GATHERED = 4
 _AHEAD = 64
 """The elements from a vector of Y to the one that is prefetched."""
 
-Call = Parameters(
-    scratch=int,
-    stream=int,
-    addresses=(int, ARRAYS + 1),  # this and `matrices` are as in `_pair_call`
-    matrices=(int, (ARRAYS, 5)),
-    **dict.fromkeys(("i", "j", "k", "run", "packed", "staged", "direct"), int),
-    **dict.fromkeys(("rows", "tiles", "columns", "ranges", "items", "items_per_task"), int),
-    worker_bytes=int,  # 0 for the stack
+Call = item_call(
+    **dict.fromkeys(("packed", "staged", "direct"), int),
     buffers=(int, 3),  # a worker's panels, staged rows and sums, as offsets in bytes
 )
 
@@ -88,10 +82,7 @@ def worker(dtype: Any) -> Task:
 
     @traced
     def take(p: Any, index: Any, thread: Any, like: Any) -> None:
-        own = pointer(p.scratch + thread * p.worker_bytes, types.uint8)
-        memory = select(p.worker_bytes == 0, stack(STACK_BYTES, types.uint8), own)
-        first = index * p.items_per_task
-        for item in span(first, minimum(first + p.items_per_task, p.items)):
+        for item, memory in own_items(p, index, thread, STACK_BYTES):
             _run_item(p, item, *(pointer(memory + p.buffers[n], like) for n in range(3)))
 
     @task(Call)

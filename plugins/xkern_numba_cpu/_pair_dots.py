@@ -20,11 +20,12 @@ from typing import Any
 from numba.core import types
 
 from xkern_numba_cpu._access import read, read_row, write_row
-from xkern_numba_cpu._pair_call import ARRAYS, BETA, GAMMA, RESULT, SIGMA, X, Y
+from xkern_numba_cpu._pair_call import BETA, GAMMA, RESULT, SIGMA, X, Y
+from xkern_numba_cpu._pair_items import item_call, own_items
 from xkern_numba_cpu._pair_packing import is_moderate
 from xkern_numba_cpu._pair_reading import read_rows
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Parameters, Task, task
+from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._simd import (
     REGISTERS,
     address_of,
@@ -68,18 +69,12 @@ _SHORT_BYTES = 1024
 _SCATTERED = 32
 """The cache lines of a result that are written side by side."""
 
-Call = Parameters(
-    scratch=int,
-    stream=int,
-    addresses=(int, ARRAYS + 1),  # this and `matrices` are as in `_pair_call`
-    matrices=(int, (ARRAYS, 5)),
+Call = item_call(
     itemsizes=(int, 2),  # of X and Y
     copied=(int, 2),
     buffers=(int, 4),  # a worker's sums, X, Y and 1 / sigma, as offsets in bytes
-    **dict.fromkeys(("i", "j", "k", "symmetric", "sharp", "merging"), int),
-    **dict.fromkeys(("rows", "tiles", "columns", "ranges", "segment", "segments"), int),
-    **dict.fromkeys(("items", "items_per_task", "run", "chunk", "chunk_pitch", "sums_pitch"), int),
-    worker_bytes=int,  # 0 for the stack
+    **dict.fromkeys(("symmetric", "sharp", "merging", "segment", "segments"), int),
+    **dict.fromkeys(("chunk", "chunk_pitch", "sums_pitch"), int),
     stored_at=int,  # where in scratch the sums of segments wait
 )
 
@@ -95,10 +90,7 @@ def worker(dtype: Any, dot: bool) -> Task:
 
     @traced
     def take(p: Any, index: Any, thread: Any, like: Any) -> None:
-        own = pointer(p.scratch + thread * p.worker_bytes, types.uint8)
-        memory = select(p.worker_bytes == 0, stack(STACK_BYTES, types.uint8), own)
-        first = index * p.items_per_task
-        for item in span(first, minimum(first + p.items_per_task, p.items)):
+        for item, memory in own_items(p, index, thread, STACK_BYTES):
             _Item(p, item, memory, like, dot).trace()
 
     @task(Call)
