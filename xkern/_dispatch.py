@@ -31,7 +31,7 @@ Learn = Callable[[NativeCall, Options], None]
 
 CACHE_LIMIT = 1024
 _NATIVE_CALLS = 4
-"""How many are kept for one operation and shape. `repeat` tries them in turn, the newest first."""
+"""How many are kept for one operation and shape. They are tried in turn, the newest first."""
 
 _runners: dict[Hashable, Any] = {}
 """A runner for each call, and what else this module has learnt about calls."""
@@ -93,6 +93,11 @@ def _keep(key: Hashable, entry: object) -> None:
         _runners[key] = entry
 
 
+def keep_newest(key: Hashable, entry: object) -> None:
+    """Put it first in the short tuple under `key`."""
+    _keep(key, (entry, *_runners.get(key, ()))[:_NATIVE_CALLS])
+
+
 def remember(name: Hashable, call: Call, operands: Operands, like: Array, options: Options) -> None:
     """Let `repeat` know that the operation `name`, on operands like these, is just `call`.
 
@@ -105,13 +110,12 @@ def remember(name: Hashable, call: Call, operands: Operands, like: Array, option
     if seen := library.glance(operands):
         layouts = library.scan(operands)[0]
         if runner := _runners.get((call, options, library, layouts, None)):
-            native = runner.for_numpy(operands) if library is NUMPY else None
+            make_native = runner.native_maker()
             # Python calls a bound method in half the time that it takes to call an instance.
-            entry = call, runner.__call__, type(runner) is PointerRunner, native
+            entry = call, runner.__call__, type(runner) is PointerRunner, make_native
             _keep((name, options, library, seen[0]), entry)
-            if native:
-                key = name, options, like.shape
-                _keep(key, (native, *_runners.get(key, ()))[:_NATIVE_CALLS])
+            if make_native and library is NUMPY:
+                keep_newest((name, options, like.shape), make_native(operands))
 
 
 def repeat(
@@ -139,20 +143,15 @@ def repeat(
     entry = _runners.get((name, options, library, layouts))
     if entry is None:
         return None
-    call, runner, is_kernel, native = entry
-    if learn and native:
-        learn(native, options)
+    call, runner, is_kernel, make_native = entry
     if not recorded:
+        if learn and make_native:
+            learn(make_native(operands), options)
         return runner(operands, addresses, like, None)
     if not is_kernel:
         return library.run_intercepted(call, operands, options)
     # The kernel starts first, so that a GPU is busy while the host records the call.
     return library.record(call, operands, runner(operands, addresses, like, None), options)
-
-
-def has_native(name: Hashable, like: Array, options: Options) -> bool:
-    """Whether `repeat` has a native function to try."""
-    return (name, options, like.shape) in _runners
 
 
 def remember_on_numbers(
@@ -163,18 +162,27 @@ def remember_on_numbers(
     runner = _runners.get((call, options, library, library.scan(operands)[0], None))
     seen = library.glance(arrays)
     if seen and isinstance(runner, PointerRunner) and (found := runner.on_numbers()):
-        _keep((name, options, library, seen[0]), found.__call__)
+        has_native = library.dtype(arrays[0]) == call.working and runner.native_maker() is not None
+        _keep((name, options, library, seen[0]), (found.__call__, has_native))
 
 
 def repeat_on_numbers(
-    name: Hashable, library: Library, arrays: Operands, numbers: Sequence[float], options: Options
+    name: Hashable,
+    library: Library,
+    arrays: Operands,
+    numbers: Sequence[float],
+    options: Options,
+    learn: Learn | None,
 ) -> Sequence[Array] | None:
-    """As `repeat`, if the runner has `on_numbers`. The numbers follow the first two arrays."""
+    """As `repeat`, if the runner has `on_numbers`. The numbers follow the first two arrays.
+
+    It leaves the call to `repeat` if that has a native function for `learn`.
+    """
     seen = library.glance(arrays)
     if seen is None or seen[2]:
         return None
-    runner = _runners.get((name, options, library, seen[0]))
-    if runner is None:
+    runner, has_native = _runners.get((name, options, library, seen[0]), (None, False))
+    if runner is None or (learn and has_native):
         return None
     addresses: list[Any] = seen[1]
     addresses[2:2] = numbers

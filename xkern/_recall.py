@@ -1,4 +1,4 @@
-"""Recognises a known call on NumPy arrays by the user's own arguments, in one native function.
+"""Recognises a known call on host arrays by the user's own arguments, in one native function.
 
 For a short sequence, even resolving the options and `repeat` take longer than the kernel does.
 """
@@ -13,6 +13,7 @@ import numpy as np
 
 from xkern import _dispatch, _dynamo
 from xkern._entry import enter
+from xkern._interop import PLAIN_TENSORS
 from xkern._options import Options, current_scope, environment, resolve
 
 _T = TypeVar("_T")
@@ -30,10 +31,26 @@ _find: Callable[..., Any] = _find_nothing
 """Becomes the `find` of the first native call that has one. A miss gives an integer."""
 
 
-def enter_numpy(
+def tensors_key(x: Any, y: Any, *numbers: Any) -> int | None:
+    """A setting that tells layouts apart, or None if `enter_host` may not take these operands.
+
+    Its checks end the process on a tensor that has no shape or strides, so no other may reach them.
+    """
+    if _dynamo.is_loaded() and (_dynamo.is_reading() or _dynamo.is_watching()):
+        return None
+    plain = type(x) in PLAIN_TENSORS and x.is_cpu and type(y) in PLAIN_TENSORS
+    if not plain or not PLAIN_TENSORS.isdisjoint(map(type, numbers)):
+        return None
+    try:
+        return hash((x.shape, x.stride(), y.shape, y.stride()))
+    except RuntimeError:
+        return None
+
+
+def enter_host(
     body: Callable[..., _T], keywords: Mapping[str, Any], operands: _Values, settings: _Values
 ) -> _T:
-    """As `enter(body, keywords, *operands, *settings)`, for a dict and NumPy arrays.
+    """As `enter(body, keywords, *operands, *settings)`, for a dict, and NumPy arrays or tensors.
 
     `body` takes one more, optional argument, to pass to `repeat`. It gives `repeat` the operands,
     with any numbers as 0-d arrays, and returns its results: a tuple, or the only one.
@@ -45,7 +62,8 @@ def enter_numpy(
     found = _find(_dispatch._runners, operands, settings, context, keywords)
     if type(found) is not int:
         return found
-    if _dynamo.is_watching():
+    constant = _CONSTANTS.issuperset(map(type, (*settings, *keywords.values())))
+    if _dynamo.is_watching() or not constant:
         return enter(body, keywords, *operands, *settings)
     learn = functools.partial(_learn, operands, settings, context, keywords)
     return body(resolve(keywords), *operands, *settings, learn)
@@ -65,9 +83,7 @@ def _learn(
         _find = getattr(native, "find", _find_nothing)
     if getattr(native, "find", None) is not _find:
         return
-    if not _CONSTANTS.issuperset(map(type, (*settings, *keywords.values()))):
-        return
     # Another thread may have changed a variable since the call resolved its options.
     if (watched := environment()) and resolve(keywords) == options:
         given = operands, settings, context, keywords
-        _dispatch._keep(_find({}, *given), native.entry(*given, watched))
+        _dispatch.keep_newest(_find({}, *given), native.entry(*given, watched))

@@ -15,6 +15,7 @@ from xkern._contract import Array, ArrayPlan, Plan, Spec
 from xkern._dtypes import ITEMSIZE
 from xkern._interop import streams
 from xkern._interop.library import Library, numpy_dtype
+from xkern._interop.numpy_arrays import LIBRARY as NUMPY
 from xkern._interop.numpy_arrays import address_of
 from xkern._options import Stream
 from xkern._progress import with_progress
@@ -36,8 +37,8 @@ class Runner(abc.ABC):
     ) -> Sequence[Array]:
         """The results, in `out` if given. `like` is an operand, and tells the device."""
 
-    def for_numpy(self, operands: Operands) -> NativeCall | None:
-        """The whole call as one function, if its backend has one for NumPy arrays like these."""
+    def native_maker(self) -> Callable[[Operands], NativeCall] | None:
+        """What makes the whole call one function for some host operands, if its backend can."""
         return None
 
 
@@ -93,12 +94,20 @@ class PointerRunner(Runner):
             streams.wait(self._spec.device, current, self._stream.handle)
         return out
 
-    def for_numpy(self, operands: Operands) -> NativeCall | None:
-        make = getattr(self.launch, "for_numpy", None)
-        if make is None or self.scratch_bytes:
+    def native_maker(self) -> Callable[[Operands], NativeCall] | None:
+        make = getattr(self.launch, "for_arrays", None)
+        if make is None:
             return None
-        views = (array.view for array in self._wiring.results)
-        return make(operands, tuple((view.shape, numpy_dtype(view.dtype)) for view in views))
+        views = [array.view for array in self._wiring.results]
+        accessor = self._library.accessor(views)
+        if accessor is None and self._library is not NUMPY:
+            return None
+
+        def make_native(operands: Operands) -> NativeCall:
+            results = tuple((view.shape, numpy_dtype(view.dtype)) for view in views)
+            return make(operands, results, self.scratch_bytes, accessor and accessor(operands))
+
+        return make_native
 
     def on_numbers(self) -> PointerRunner | None:
         """The same with `run.on_numbers`, if there is one. It needs only the first operand."""

@@ -3,9 +3,10 @@
 X is broadcast from where it lies, or if it is transposed and meets many points, from a *stage* that
 holds a few rows. Y is taken as *panels* of `VECTORS` vectors: in place if it is transposed and
 meets few points, and otherwise packed. An *item* is a tile of the rows of X against a range of the
-rows of Y. A few rows and a panel sum a *run* of features in registers, and add it straight to the
-result if its layout allows. Every pair takes its terms in order, so only the length of a run
-decides the bits, and the matrix of a set with itself is exactly symmetric.
+rows of Y, over a *segment* of the features. A few rows and a panel sum a *run* of features in
+registers, and add it straight to the result if there is one segment and its layout allows. Every
+pair takes its terms in order, so only the runs and the segments decide the bits, and the matrix of
+a set with itself is exactly symmetric.
 
 It is bound by the multiply-add units, or by memory where there are few features or X is thin.
 """
@@ -39,6 +40,7 @@ from xkern_numba_cpu._simd import (
     select,
     splat,
     store,
+    vectors,
 )
 from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, traced, when
 
@@ -47,11 +49,10 @@ HEIGHT = 3 * REGISTERS // 4 // VECTORS
 STACK_BYTES = 32 << 10
 _GATHERED = 4
 """The most features for which gathering beats transposing."""
-_AHEAD = 64
-"""The elements from a vector of Y to the one that is prefetched."""
 
 Call = item_call(
     **dict.fromkeys(("packed", "staged", "direct"), int),
+    ahead=int,  # the elements from a vector of Y to the one that is prefetched
     buffers=(int, 3),  # a worker's panels, staged rows and sums, as offsets in bytes
 )
 
@@ -63,6 +64,7 @@ class _Points(NamedTuple):
     step: Any
     stride: Any
     count: Any
+    ahead: Any = 0
 
 
 class _Sums(NamedTuple):
@@ -93,40 +95,59 @@ def worker(dtype: Any) -> Task:
 
 
 def _run_item(p: Any, index: Any, panels: Any, stage: Any, own_sums: Any) -> None:
-    g, width = index // p.ranges // p.tiles, VECTORS * lanes(panels)
+    merging, rest, width = p.merging != 0, index // p.ranges // p.tiles, VECTORS * lanes(panels)
+    segment, g = select(merging, 0, rest % p.segments), select(merging, rest, rest // p.segments)
     row, point = index % p.tiles * p.rows, index // p.tiles % p.ranges * p.columns
     rows, count = minimum(p.i - row, p.rows), minimum(p.j - point, p.columns)
     x, y, result = (matrix_of(p, which, g) for which in (X, Y, RESULT))
     corner = pointer(result.address, panels) + row * result.line_stride + point * result.stride
-    direct, packed = p.direct != 0, p.packed != 0
-    target, pitch = select(direct, corner, own_sums), select(direct, result.line_stride, p.columns)
+    direct, packed, partial = p.direct != 0, p.packed != 0, (p.segments > 1) & ~merging
+    stored = pointer(p.scratch + p.stored_at, panels) + point
+    stored += ((g * p.segments + segment) * p.i + row) * p.sums_pitch
+    target = select(partial, stored, select(direct, corner, own_sums))
+    pitch = select(partial, p.sums_pitch, select(direct, result.line_stride, p.columns))
     gamma, beta = (read(*matrix_of(p, which, g)[:2], 0, panels) for which in (GAMMA, BETA))
-    for k in span(0, p.k, p.run):
-        length = minimum(p.k - k, p.run)
+    scaled = ~partial & ((gamma != 1) | (beta != 0))
+    start = segment * p.segment
+    stop = select(merging, 0, minimum(start + p.segment, p.k))
+    for k in span(start, stop, p.run):
+        length = minimum(stop - k, p.run)
         left = pointer(x.address, panels) + row * x.line_stride + k * x.stride
         right = pointer(y.address, panels) + point * y.line_stride + k * y.stride
         with when(packed):
             _pack(_Points(right, y.line_stride, y.stride, count), length, panels)
         steps = select(packed, width * length, width), select(packed, width, y.stride)
-        others = _Points(select(packed, panels, right), *steps, count)
-        scaling = (k + length == p.k) & ((gamma != 1) | (beta != 0))
-        sums = _Sums(target, pitch, k > 0, scaling, gamma, beta)
+        others = _Points(select(packed, panels, right), *steps, count, p.ahead)
+        sums = _Sums(target, pitch, k > start, scaled & (k + length == stop), gamma, beta)
         own = _Points(left, x.line_stride, x.stride, rows)
         _add_run(own, others, length, sums, p.staged != 0, stage)
-    with when(~direct), either(result.line_stride == 1) as (transposed, scattered):
+    for line in span(0, select(merging, rows, 0)):
+        for j, some in vectors(count, panels):
+            parts = stored + line * p.sums_pitch
+            total = Variable(load(parts, j, some))
+            for other in span(1, p.segments):
+                total.value += load(parts + other * p.i * p.sums_pitch, j, some)
+            total.value = select(scaled, fma(total.value, gamma, beta), total.value)
+            store(target + line * pitch, j, total.value, some)
+    with when(~direct & ~partial):
+        _write(own_sums, p.columns, rows, count, corner, result)
+
+
+def _write(sums: Any, pitch: Any, rows: Any, count: Any, corner: Any, result: Any) -> None:
+    with either(result.line_stride == 1) as (transposed, scattered):
         with transposed:
-            copy_transposed(own_sums, p.columns, rows, count, corner, result.stride)
+            copy_transposed(sums, pitch, rows, count, corner, result.stride)
         with scattered:
             for line in span(0, rows):
-                start, sums = corner + line * result.line_stride, own_sums + line * p.columns
+                target, source = corner + line * result.line_stride, sums + line * pitch
                 for j in span(0, count):
-                    start[j * result.stride] = sums[j]
+                    target[j * result.stride] = source[j]
 
 
 @outlined
 def _pack(points: _Points, length: Any, panels: Any) -> None:
     """The lanes beyond the last point hold anything."""
-    (y, step, stride, count), width = points, VECTORS * lanes(panels)
+    (y, step, stride, count, _), width = points, VECTORS * lanes(panels)
     whole = count - count % width
     with either(step == 1) as (transposed, other):
         with transposed:
@@ -219,7 +240,7 @@ def _add_tile(
     for _ in span(0, length):
         panels = [points.value + n * y.step for n in range(ceil_div(len(counts), VECTORS))]
         for start in panels:
-            prefetch(start, _AHEAD)
+            prefetch(start, y.ahead)
         right = [
             load(panels[n // VECTORS], n % VECTORS * width, count) for n, count in enumerate(counts)
         ]

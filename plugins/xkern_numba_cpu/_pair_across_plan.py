@@ -1,11 +1,10 @@
-"""Plans `_pair_across`. The length of a run never depends on the number of threads."""
+"""Plans `_pair_across`. The runs and segments never depend on the number of threads."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,11 +12,18 @@ import numpy as np
 from xkern.plugin import ITEMSIZE, Plan, Spec
 from xkern_numba_cpu._pair_across import HEIGHT, STACK_BYTES, Call, worker
 from xkern_numba_cpu._pair_blocks import VECTORS
-from xkern_numba_cpu._pair_call import ARRAYS, RESULT, X, Y
-from xkern_numba_cpu._pair_items import BRIEF_COST, BriefRun, duration, even, workers
-from xkern_numba_cpu._pair_plan import STEP_COST, TASK_COST, keeps_scores
+from xkern_numba_cpu._pair_call import RESULT, X, Y
+from xkern_numba_cpu._pair_items import (
+    SHARE_COST,
+    duration,
+    even,
+    job,
+    launcher,
+    threads_for,
+    workers,
+)
+from xkern_numba_cpu._pair_plan import STEP_COST, keeps_scores
 from xkern_numba_cpu._pair_problem import exchange, matrices_of
-from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import VECTOR_BYTES
 
@@ -43,6 +49,16 @@ _ROW_COST = 200
 _PACKING_COST = 5
 # It is small because each further tile packs Y again.
 _SLACK = 0.1
+# Of reading a vector in place that is beyond the second-level cache, however few rows meet it.
+_READING_COST = 5
+# The elements that are prefetched ahead. A range of Y in place that is shorter than so many bytes
+# ends before the processor has learnt to follow it, so there it is the next run that is prefetched.
+_AHEAD, _SHORT_BYTES = 64, 8 << 10
+# Points are shared out at little cost in tiles and in ranges this large, or in long ranges.
+_SHARED_ROWS, _SHARED_COLUMNS, _ITEMS_WANTED = 96, 64, 32
+# The fewest features that repay storing a segment's sums, for each row up to `_SEGMENT_ROWS`.
+_SEGMENT, _SEGMENT_ROWS = 128, 4
+_STORED_BYTES = 2 << 20
 
 
 def suits(spec: Spec) -> bool:
@@ -98,21 +114,33 @@ class _Sides:
         return self.strides(RESULT)[1] == 1 or self.j == 1
 
     @property
-    def brief(self) -> bool:
-        return self.g * self.cost(self.i, self.j) < BRIEF_COST
+    def distant(self) -> bool:
+        """Whether Y is read in place from beyond the second-level cache."""
+        return not self.packed and self.g * self.j * self.k * self.itemsize > 2 * _FAR_BYTES
 
-    def cost(self, rows: int, columns: int) -> int:
+    @property
+    def pitch(self) -> int:
+        """Of the stored sums of a segment."""
+        return round_up(self.j, _LINE // self.itemsize)
+
+    @property
+    def segment_bytes(self) -> int:
+        return self.g * self.i * self.pitch * self.itemsize
+
+    @property
+    def whole_cost(self) -> int:
+        return self.g * self.cost(self.i, self.j, self.k)
+
+    def cost(self, rows: int, columns: int, k: int) -> int:
         vectors, (step, stride) = ceil_div(columns, self.lanes), self.strides(Y)
         # A lone vector waits for its sums.
-        total = (rows + 1) * (vectors + 0.4 * (vectors % VECTORS == 1)) * (self.k + 6)
+        per_vector = max(rows + 1, _READING_COST * self.distant)
+        total = per_vector * (vectors + 0.4 * (vectors % VECTORS == 1)) * (k + 6)
         if self.packed:
-            total += (
-                vectors
-                * self.k
-                * (_PACKING_COST + (0 if step == 1 else 1 if stride == 1 else self.lanes))
-            )
+            moving = 0 if step == 1 else 1 if stride == 1 else self.lanes
+            total += vectors * k * (_PACKING_COST + moving)
         elif columns < self.j:
-            total += _STREAM_COST * self.k
+            total += _STREAM_COST * k
         if columns < self.j:
             total += rows * _ROW_COST
         if not self.direct:
@@ -120,13 +148,8 @@ class _Sides:
         if self.is_spread(X):
             # Each feature is a cache line of its own, which memory is slow to bring.
             distant = self.i * self.k * self.itemsize > 4 * _FAR_BYTES
-            total += rows * self.k * (self.itemsize if distant else 0.25)
+            total += rows * k * (self.itemsize if distant else 0.25)
         return 200 + int(total)
-
-
-def is_brief(spec: Spec) -> bool:
-    """Whether the call `suits`, and is too short to share between threads."""
-    return suits(spec) and _cheaper_sides(spec).brief
 
 
 def _cheaper_sides(spec: Spec) -> _Sides:
@@ -134,7 +157,7 @@ def _cheaper_sides(spec: Spec) -> _Sides:
     matrices, size = matrices_of(spec), ITEMSIZE[spec.working]
     given = _Sides(g, i, j, k, size, tuple(matrices))
     exchange(matrices, (RESULT,))
-    return min(given, _Sides(g, j, i, k, size, tuple(matrices)), key=lambda z: z.cost(z.i, z.j))
+    return min(given, _Sides(g, j, i, k, size, tuple(matrices)), key=lambda z: z.whole_cost)
 
 
 @dataclass(frozen=True)
@@ -143,6 +166,21 @@ class _Tiling:
     rows: int
     columns: int
     run: int
+    segment: int
+
+    @property
+    def segments(self) -> int:
+        return ceil_div(self.sides.k, self.segment)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.segments * self.sides.segment_bytes * (self.segments > 1)
+
+    @property
+    def ahead(self) -> int:
+        sides = self.sides
+        short = min(self.columns, sides.j) * sides.itemsize <= _SHORT_BYTES
+        return self.run * sides.strides(Y)[1] if sides.distant and short else _AHEAD
 
     @property
     def tiles(self) -> int:
@@ -154,11 +192,11 @@ class _Tiling:
 
     @property
     def items(self) -> int:
-        return self.sides.g * self.tiles * self.ranges
+        return self.sides.g * self.tiles * self.ranges * self.segments
 
     @property
     def item_cost(self) -> int:
-        return self.sides.cost(self.rows, min(self.columns, self.sides.j))
+        return self.sides.cost(self.rows, min(self.columns, self.sides.j), self.segment)
 
     @property
     def staged(self) -> bool:
@@ -186,10 +224,23 @@ class _Tiling:
         return dataclasses.replace(self, rows=rows, columns=columns)
 
 
+def _segments(sides: _Sides, budget: float) -> int:
+    """Threads share the features of few points, and each then reads only its own part of them."""
+    columns = _SHARED_COLUMNS if sides.packed else _SHORT_BYTES // sides.itemsize
+    shares = sides.g * ceil_div(sides.i, _SHARED_ROWS) * ceil_div(sides.j, columns)
+    most = min(
+        _ITEMS_WANTED // shares,
+        sides.whole_cost // SHARE_COST,
+        sides.k // (_SEGMENT * min(sides.i, _SEGMENT_ROWS)),
+        int(min(_STORED_BYTES, budget / 4)) // sides.segment_bytes,
+    )
+    return 1 << max(most.bit_length() - 1, 0)
+
+
 def _largest(sides: _Sides, budget: float) -> _Tiling:
     """The largest items that suit the caches and the budget."""
     i, j, k, width = sides.i, sides.j, sides.k, sides.width
-    cache = _NEAR_BYTES if sides.brief or i <= _THIN else _FAR_BYTES
+    cache = _NEAR_BYTES if sides.whole_cost < 2 * SHARE_COST or i <= _THIN else _FAR_BYTES
     room = min(cache, budget / 4) / sides.itemsize
     if sides.packed:
         length = min(even(k, min(_RUN, room / width), 4), k)
@@ -204,7 +255,8 @@ def _largest(sides: _Sides, budget: float) -> _Tiling:
     if not sides.direct:
         columns = min(even(j, max(room / i, 2 * width), width), columns)
         rows = min(even(i, room / columns, 2 * HEIGHT), rows)
-    tiling = _Tiling(sides, rows, columns, length)
+    segment = min(equal_part(k, _segments(sides, budget), length), k)
+    tiling = _Tiling(sides, rows, columns, length, segment)
     # Ctrl-C is heard between items.
     tiling = tiling.cut(tiling.tiles * ceil_div(tiling.item_cost, STEP_COST), tiling.ranges)
     return tiling.cut(tiling.tiles, tiling.ranges * ceil_div(tiling.item_cost, STEP_COST))
@@ -224,33 +276,34 @@ def plan(spec: Spec) -> Plan | None:
     if not suits(spec):
         return None
     budget, sides = math.inf if spec.max_memory is None else spec.max_memory, _cheaper_sides(spec)
-    brief, tiling = sides.brief, _largest(sides, budget)
-    # A term is rounded within its run and then with each later run. The bound allows 16√k times.
-    roundings = tiling.run + ceil_div(sides.k, tiling.run) - 1
-    if tiling.buffers[-1] > budget or roundings > 16 * math.sqrt(sides.k):
+    tiling, cost = _largest(sides, budget), sides.whole_cost
+    # A term is rounded within its run, with each later run of its segment, and with each later
+    # segment. The bound allows 16√k times.
+    roundings = tiling.run + ceil_div(tiling.segment, tiling.run) + tiling.segments - 2
+    room = budget - tiling.stored_bytes
+    if tiling.buffers[-1] > room or roundings > 16 * math.sqrt(sides.k):
         return None
-    tiling = tiling if brief else _shared(tiling, spec.threads)
-    items, per_task, own = tiling.items, ceil_div(TASK_COST, tiling.item_cost), tiling.buffers[-1]
-    threads, own = workers(spec, 1 if brief else items // per_task, own, budget, STACK_BYTES)
-    task, tasks = worker(getattr(np, spec.working)), ceil_div(items, per_task)
-    record = Call.bind(
+    threads = threads_for(spec, cost)
+    tiling = _shared(tiling, threads)
+    threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, STACK_BYTES)
+    names = "run", "rows", "tiles", "columns", "ranges", "segment", "segments", "staged", "ahead"
+    fields = {
         **{x: getattr(sides, x) for x in ("matrices", "i", "j", "k", "packed", "direct")},
-        **{x: getattr(tiling, x) for x in ("run", "rows", "tiles", "columns", "ranges", "staged")},
-        items=items,
-        items_per_task=per_task,
-        buffers=tiling.buffers[:-1],
-        worker_bytes=own,
-    )
-    zeros = (0,) * (ARRAYS - len(spec.operands))
-
-    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        run(task, record(scratch, stream, *addresses, *zeros), tasks, threads)
-
+        **{x: getattr(tiling, x) for x in names},
+        "buffers": tiling.buffers[:-1],
+        "worker_bytes": own,
+        "stored_at": threads * own,
+        "sums_pitch": sides.pitch,
+    }
+    task, columns = worker(getattr(np, spec.working)), min(tiling.columns, sides.j)
+    jobs = [job(task, Call, fields, tiling.items, tiling.item_cost, False)]
+    if tiling.segments > 1:
+        merging_cost = 100 + tiling.segments * tiling.rows * columns
+        jobs.append(job(task, Call, fields, tiling.items // tiling.segments, merging_cost, True))
     description = (
         f"products across {'packed points' if sides.packed else 'points in place'} in "
         f"{spec.working}{', with staged rows' * tiling.staged}, "
-        f"{items} tiles of up to {tiling.rows} × {min(tiling.columns, sides.j)} "
+        f"{tiling.items} tiles of up to {tiling.rows} × {columns} × {tiling.segment} "
         f"on {threads} thread{'s' * (threads > 1)}"
     )
-    blank = record(*[0] * (ARRAYS + 3))
-    return Plan(BriefRun(task, tasks, blank) if brief else launch, threads * own, description)
+    return Plan(launcher(jobs, cost, threads), threads * own + tiling.stored_bytes, description)

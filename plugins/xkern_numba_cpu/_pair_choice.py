@@ -24,7 +24,7 @@ def plan(spec: Spec) -> Plan | Decline:
 def _choose(spec: Spec) -> Plan | Decline:
     by_dots = _by_dots(spec) if _dots_pay(spec) else None
     return (
-        by_dots or _pair_slices.plan(spec) or _pair_across_plan.plan(spec) or _pair_plan.plan(spec)
+        by_dots or _pair_across_plan.plan(spec) or _pair_slices.plan(spec) or _pair_plan.plan(spec)
     )
 
 

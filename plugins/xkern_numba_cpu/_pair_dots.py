@@ -73,9 +73,7 @@ Call = item_call(
     itemsizes=(int, 2),  # of X and Y
     copied=(int, 2),
     buffers=(int, 4),  # a worker's sums, X, Y and 1 / sigma, as offsets in bytes
-    **dict.fromkeys(("symmetric", "sharp", "merging", "segment", "segments"), int),
-    **dict.fromkeys(("chunk", "chunk_pitch", "sums_pitch"), int),
-    stored_at=int,  # where in scratch the sums of segments wait
+    **dict.fromkeys(("symmetric", "sharp", "chunk", "chunk_pitch"), int),
 )
 
 
@@ -86,7 +84,7 @@ def height(dot: bool) -> int:
 
 @functools.cache
 def worker(dtype: Any, dot: bool) -> Task:
-    """The task that runs items. With segments, a second run with `merging` set joins them."""
+    """The task that runs items."""
 
     @traced
     def take(p: Any, index: Any, thread: Any, like: Any) -> None:

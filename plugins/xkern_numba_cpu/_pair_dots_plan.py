@@ -5,19 +5,25 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from xkern.plugin import ITEMSIZE, Plan, Spec
-from xkern_numba_cpu._pair_call import ARRAYS, RESULT
+from xkern_numba_cpu._pair_call import RESULT
 from xkern_numba_cpu._pair_dots import GROUP, STACK_BYTES, Call, height, worker
-from xkern_numba_cpu._pair_items import BRIEF_COST, BriefRun, duration, even, workers
+from xkern_numba_cpu._pair_items import (
+    SHARE_COST,
+    duration,
+    even,
+    job,
+    launcher,
+    threads_for,
+    workers,
+)
 from xkern_numba_cpu._pair_plan import STEP_COST, TASK_COST, is_sharp
 from xkern_numba_cpu._pair_problem import exchange, matrices_of
-from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import VECTOR_BYTES
 
@@ -185,32 +191,21 @@ def plan(spec: Spec) -> Plan | None:
     tiling = _largest(spec, exchanged, budget)
     if tiling.buffers[-1] + tiling.stored_bytes > budget:
         return None
-    brief = tiling.items * tiling.item_cost < BRIEF_COST and tiling.segments == 1
-    tiling = _for_the_stack(tiling) if brief else _shared(tiling, spec.threads)
-    items, per_task, own = tiling.items, ceil_div(TASK_COST, tiling.item_cost), tiling.buffers[-1]
-    room = budget - tiling.stored_bytes
-    threads, own = workers(spec, 1 if brief else items // per_task, own, room, STACK_BYTES)
-    task, merges = worker(getattr(np, spec.working), tiling.dot), items // tiling.segments
+    cost = tiling.items * tiling.item_cost
+    threads = threads_for(spec, cost)
+    brief = cost < 2 * SHARE_COST and tiling.segments == 1
+    tiling = _for_the_stack(tiling) if brief else _shared(tiling, threads)
+    items, room = tiling.items, budget - tiling.stored_bytes
+    threads, own = workers(spec, min(threads, items), tiling.buffers[-1], room, STACK_BYTES)
     fields = _fields(spec, tiling, exchanged) | {"worker_bytes": own, "stored_at": threads * own}
-    compute = Call.bind(**fields, merging=False, items=items, items_per_task=per_task)
-    per_merge = ceil_div(TASK_COST, 100 + tiling.segments * tiling.rows * tiling.columns)
-    merge = Call.bind(**fields, merging=True, items=merges, items_per_task=per_merge)
-    zeros = (0,) * (ARRAYS - len(spec.operands))
-
-    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        run(task, compute(scratch, stream, *addresses, *zeros), ceil_div(items, per_task), threads)
-        if tiling.stored_bytes:
-            record = merge(scratch, stream, *addresses, *zeros)
-            run(task, record, ceil_div(merges, per_merge), threads)
-
-    blank = compute(*[0] * (ARRAYS + 3))
+    task = worker(getattr(np, spec.working), tiling.dot)
+    jobs = [job(task, Call, fields, items, tiling.item_cost, False)]
+    if tiling.segments > 1:
+        merging_cost = 100 + tiling.segments * tiling.rows * tiling.columns
+        jobs.append(job(task, Call, fields, items // tiling.segments, merging_cost, True))
     description = (
         f"{'products' if tiling.dot else 'differences'} along the features in {spec.working}, "
         f"{items} tiles of up to {tiling.rows} × {min(tiling.columns, tiling.j)} × "
         f"{min(tiling.segment, tiling.k)} on {threads} thread{'s' * (threads > 1)}"
     )
-    return Plan(
-        BriefRun(task, ceil_div(items, per_task), blank) if brief else launch,
-        threads * own + tiling.stored_bytes,
-        description,
-    )
+    return Plan(launcher(jobs, cost, threads), threads * own + tiling.stored_bytes, description)

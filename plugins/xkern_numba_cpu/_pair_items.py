@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from numba.core import types
 
 from xkern.plugin import Spec
-from xkern_numba_cpu._brief import Brief
+from xkern_numba_cpu._brief import SharedBrief
+from xkern_numba_cpu._jobs import Job, packed
 from xkern_numba_cpu._pair_call import ARRAYS
-from xkern_numba_cpu._pair_plan import TASK_COST
-from xkern_numba_cpu._pool import Parameters, Task
+from xkern_numba_cpu._pool import Parameters, Task, run
 from xkern_numba_cpu._rounding import ceil_div, equal_part
 from xkern_numba_cpu._simd import minimum, pointer, select, stack
 from xkern_numba_cpu._trace import span
 
-BRIEF_COST = 3 * TASK_COST
-"""Less work than this stays on the calling thread."""
+SHARE_COST = 60_000
+"""The least work for which a thread is woken."""
+_NATIVE_COST = 10_000_000
+"""For each thread: a few milliseconds, which need no look for Ctrl-C."""
 
 
 def item_call(**more: Any) -> Parameters:
-    """The record of a call that is cut into items, with `more` fields."""
+    """The record of a call that is cut into items, with `more` fields.
+
+    If the features are cut into segments, a second job with `merging` set joins their sums.
+    """
     return Parameters(
         scratch=int,
         stream=int,
         addresses=(int, ARRAYS + 1),  # this and `matrices` are as in `_pair_call`
         matrices=(int, (ARRAYS, 5)),
         **dict.fromkeys(("i", "j", "k", "run", "rows", "tiles", "columns", "ranges"), int),
+        **dict.fromkeys(("segment", "segments", "merging", "sums_pitch"), int),
+        stored_at=int,  # where in scratch the sums of segments wait
         items=int,
         items_per_task=int,
         worker_bytes=int,  # 0 for the stack
@@ -55,23 +61,35 @@ def duration(items: int, item_cost: int, threads: int, slack: float = 0.3) -> fl
     return (ceil_div(items, threads) + slack) * item_cost
 
 
-def workers(spec: Spec, tasks: int, own: int, room: float, stack_bytes: int) -> tuple[int, int]:
-    """How many threads to take, and the scratch of each.
+def threads_for(spec: Spec, cost: int) -> int:
+    return max(min(spec.threads, cost // SHARE_COST), 1)
+
+
+def workers(spec: Spec, wanted: int, own: int, room: float, stack_bytes: int) -> tuple[int, int]:
+    """How many of the `wanted` threads to take, and the scratch of each.
 
     Each needs `own` bytes of the `room`. Without a budget, up to `stack_bytes` lie on its stack.
     """
-    threads = max(1, int(min(spec.threads, tasks, room / own if own else tasks)))
+    threads = max(1, int(min(wanted, room / own if own else wanted)))
     return threads, own if own > stack_bytes or spec.max_memory is not None else 0
 
 
-class BriefRun:
-    """A `Brief` that is compiled at need, so that `explain` compiles nothing."""
+def launcher(jobs: Sequence[Job], cost: int, threads: int) -> Callable[..., None]:
+    """The `Plan.run` of jobs on records of `item_call`, which take that `cost` between them."""
+    if cost <= _NATIVE_COST * threads:
+        return SharedBrief(jobs, 2, threads)
 
-    def __init__(self, task: Task, tasks: int, record: bytes) -> None:
-        self._brief = functools.cache(lambda: Brief.of(task, tasks, record, 2, False))
+    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        head = packed((scratch, stream, *addresses))
+        for work, tasks, record in jobs:
+            run(work, head + record[len(head) :], tasks, threads)
 
-    def __call__(self, addresses: Sequence[int], scratch: int, stream: int) -> None:
-        self._brief()(addresses, scratch, stream)
+    return launch
 
-    def for_numpy(self, *arguments: Any) -> Callable[[Any], Any]:
-        return self._brief().for_numpy(*arguments)
+
+def job(
+    work: Task, call: Parameters, fields: dict[str, Any], items: int, item_cost: int, merging: bool
+) -> Job:
+    per_task = ceil_div(SHARE_COST // 2, item_cost)
+    pack = call.bind(**fields, merging=merging, items=items, items_per_task=per_task)
+    return Job(work, ceil_div(items, per_task), pack(*[0] * (ARRAYS + 3)))

@@ -48,13 +48,9 @@ def plan(spec: Spec) -> Plan | None:
 def _pays(spec: Spec) -> bool:
     """The sums may not take more memory than the points do."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    size, least = ITEMSIZE[spec.working], LEAST_BYTES
-    if min(n, m) <= _THIN and not _pair_across_plan.suits(spec):
-        least = _THIN_LEAST_BYTES
+    size, least = ITEMSIZE[spec.working], _THIN_LEAST_BYTES if min(n, m) <= _THIN else LEAST_BYTES
     long = size * d >= least or _takes_short_slices(spec)
     if not long or (g > 1 and g * n * m < _FEWEST_PAIRS):
-        return False
-    if _pair_across_plan.is_brief(spec):
         return False
     return (8 + size) * g * n * m <= min(size * g * (n + m) * d, MOST_BYTES)
 

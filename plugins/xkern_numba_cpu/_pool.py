@@ -27,7 +27,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -124,10 +124,12 @@ def invoke(function: Any, record: Any, index: Any, worker: Any) -> Any:
 
 @intrinsic
 def data_address(context: Any, holder: Any) -> Any:
-    """The address of the contents of a record, an array, bytes or a bytearray."""
+    """The address of the contents of a record, an array, bytes or a bytearray; or an address."""
 
     def lower(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
         data = arguments[0]
+        if isinstance(holder, types.Integer):
+            return data
         if not isinstance(holder, types.Record):
             data = cgutils.create_struct_proxy(holder)(context, b, value=data).data
         return b.ptrtoint(data, ir.IntType(64))
@@ -273,6 +275,20 @@ def _drive(
     return job[_OUTCOME]
 
 
+@traced
+def _new_job() -> Any:
+    job = stack(_JOB_SIZE, types.int64)
+    for index in range(_JOB_SIZE):
+        job[index] = 0
+    return address_of(job)
+
+
+@task(Parameters(function=int, tasks=int, board=int, helpers=int))
+def share(p: Any, record: int, worker: int) -> None:
+    """Lets native code `run` a task with a `Crew`. It does not look for Ctrl-C."""
+    _drive(p.board, _new_job(), p.function, record, p.tasks, p.helpers, p.tasks + 1)
+
+
 def _held_lock() -> int:
     allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
     prototype = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
@@ -333,15 +349,40 @@ def _driver() -> Callable[..., int]:
     return _drive.compile((types.int64, state, types.int64, record, *[types.int64] * 3))
 
 
-def _recruit(tasks: int, threads: int) -> tuple[int, int]:
+class Crew(NamedTuple):
+    """The address of some workers' mailboxes, and how many of them may help a caller."""
+
+    board: int
+    helpers: int
+
+
+ALONE = Crew(0, 0)
+
+
+def recruit(threads: int) -> Crew:
+    """Workers that make up so many threads with the caller, as far as its cores allow."""
+    if threads <= 1:
+        return ALONE
     cores = _allowed_cores()
-    helpers = min(tasks, threads, len(cores), MAX_THREADS) - 1
+    helpers = min(threads, len(cores), MAX_THREADS) - 1
     if helpers <= 0:
-        return 0, 0
+        return ALONE
     pool = _pools.get(cores) or _pools.setdefault(cores, _Pool())
     if helpers > pool.size:
         pool.grow(helpers)
-    return pool.address, helpers
+    return Crew(pool.address, helpers)
+
+
+def crew_probes(threads: int) -> tuple[tuple[Callable[[], object], object], ...]:
+    """Built-in functions, each with the value that it returns while `recruit` gives the same."""
+    if threads <= 1 or not hasattr(os, "sched_getaffinity"):
+        return ()
+    cores = _allowed_cores()
+    affinity, pool = (
+        functools.partial(os.sched_getaffinity, 0),
+        functools.partial(_pools.get, cores),
+    )
+    return (affinity, cores), (pool, pool())
 
 
 def run(work: Task, record: bytes, tasks: int, threads: int, resume: bool = False) -> bool:
@@ -356,7 +397,7 @@ def run(work: Task, record: bytes, tasks: int, threads: int, resume: bool = Fals
     drive, state = _driver(), bytearray(8 * _JOB_SIZE)
     if resume:
         state[8 * _RESUME] = 1
-    board, helpers = _recruit(tasks, threads) if threads > 1 and tasks > 1 else (0, 0)
+    board, helpers = recruit(min(threads, tasks))
     status, quota = _UNFINISHED, _FIRST_QUOTA
     try:
         status = drive(board, state, work.address, record, tasks, helpers, quota)

@@ -11,6 +11,7 @@ from xkern.plugin import ITEMSIZE
 from xkern_numba_cpu import _scan_call as call
 from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._brief import Brief
+from xkern_numba_cpu._jobs import Job
 from xkern_numba_cpu._pool import Task, run
 from xkern_numba_cpu._scan_pass import CONSTANTS_ADDRESS, Pass, constant
 from xkern_numba_cpu._scan_steps import Kind, stepper
@@ -32,8 +33,8 @@ def launcher(
     """
     if min(threads, tasks) == 1 and values <= _BRIEF_VALUES:
         head = struct.pack("3q", 0, 0, CONSTANTS_ADDRESS)
-        keeps_gil = values <= _GIL_VALUES
-        return Brief.of(work, tasks, head + record[len(head) :], -call.SCRATCH, keeps_gil)
+        job = Job(work, tasks, head + record[len(head) :])
+        return Brief.of([job], -call.SCRATCH, values <= _GIL_VALUES)
     # Only the addresses that are in use are packed anew in each call.
     layout = struct.Struct(f"{addresses - call.SCRATCH}q")
     pack, tail = layout.pack, record[layout.size :]

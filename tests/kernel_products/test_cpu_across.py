@@ -16,7 +16,7 @@ from xkern.testing import Target
 from xkern.testing._drawing import laid_out
 from xkern.testing._pair_oracle import Pairs
 from xkern.testing._pair_problems import make_problem
-from xkern_numba_cpu import _pair_across_plan, _pair_choice, _pair_slices
+from xkern_numba_cpu import _pair_across_plan, _pair_choice, _pair_items, _pair_slices
 
 LINEAR = Profile("polynomial", 1)
 TARGET = Target("numba-cpu", "numpy", "cpu")
@@ -44,10 +44,12 @@ def across(request, monkeypatch):
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_choice, "_choose", plan)
     small = {"_RUN": 12, "_NEAR_BYTES": 1024, "_FAR_BYTES": 2048, "_ROWS": 20, "_THIN": 8}
-    small |= {"_ROWS_IN_PLACE": 20, "BRIEF_COST": 0, "TASK_COST": 200, "_CROWDING_BYTES": 10**9}
-    small |= {"_STAGE_COST": 0}
-    for name, value in small.items() if request.param == "cut" else ():
-        monkeypatch.setattr(_pair_across_plan, name, value)
+    small |= {"_ROWS_IN_PLACE": 20, "SHARE_COST": 200, "_CROWDING_BYTES": 10**9}
+    small |= {"_STAGE_COST": 0, "_SEGMENT": 8}
+    if request.param == "cut":
+        monkeypatch.setattr(_pair_items, "SHARE_COST", 200)
+        for name, value in small.items():
+            monkeypatch.setattr(_pair_across_plan, name, value)
 
 
 def way(*arguments, **options):
@@ -176,7 +178,7 @@ def test_a_set_with_itself_is_exactly_symmetric(across, order):
         (300, 900, 300, "F", "across packed points"),
         (1000, 1, 2000, "F", "across points in place"),
         (30, 30, 2000, "F", "across points in place"),
-        (10, 10, 20_011, "F", "in slices"),
+        (10, 10, 20_011, "F", "across points in place"),
         (20_001, 1, 3, "C", "across packed points"),
         (20_001, 1, 100, "C", "along the features"),
         (512, 512, 100, "F", "with staged rows"),
@@ -230,7 +232,6 @@ def test_only_a_light_symmetric_matrix_takes_both_triangles():
 def test_terms_that_round_one_way(monkeypatch, m, run, d):
     """Each `run` of terms adds just under half a unit to the first, and the last cancels that."""
     monkeypatch.setattr("xkern._dispatch._runners", {})
-    monkeypatch.setattr(_pair_slices, "_pays", lambda _: False)  # As in a small budget.
     x = np.full((1, d), 0.499 * np.finfo(np.float32).eps / run, np.float32)
     x[0, 0], x[0, -1] = 1, -1
     y = np.ones((d, m), np.float32).T
@@ -242,6 +243,7 @@ def test_terms_that_round_one_way(monkeypatch, m, run, d):
 def test_more_runs_than_the_bound_allows_go_another_way(monkeypatch):
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_slices, "_pays", lambda _: False)
+    monkeypatch.setattr(_pair_across_plan, "_ITEMS_WANTED", 1)
     monkeypatch.setattr(_pair_across_plan, "_RUN", 4)
     x, y = (np.asfortranarray(whole_numbers(n, 5000)) for n in (9, 10))
     assert "across" in way(Linear(), x[:, :4000], y[:, :4000])
@@ -250,6 +252,27 @@ def test_more_runs_than_the_bound_allows_go_another_way(monkeypatch):
 
 def test_threads_keep_long_ranges_of_points_in_place():
     x, y = whole_numbers(1, 2000), np.asfortranarray(whole_numbers(960, 2000))
-    assert "1 × 960" in way(Linear(), x, y, threads=1)
-    found = re.search(r"(\d+) tiles", way(Linear(), x, y, threads=2))
-    assert int(found[1]) <= 2
+    for threads in 1, 2:
+        assert "1 × 960" in way(Linear(), x, y, threads=threads)
+
+
+def segment_of(*arguments, **options):
+    return int(re.search(r"× (\d+) on", way(*arguments, **options))[1])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("n", "m", "d"), [(1, 1001, 4001), (9, 10, 20_011), (33, 19, 9000)])
+def test_few_points_share_out_their_features(n, m, d, dtype):
+    x, y = (whole_numbers(z, d, dtype).copy("F") for z in (n, m))
+    assert segment_of(Linear(), x, y) < d
+    for name in "rows", "columns", "backwards", "spaced":
+        assert_is_exact(x, y, out=LAYOUTS[name](np.full((n, m), np.nan, dtype)))
+    batch = np.stack([x.T, -x.T, x.T + 1]).mT
+    assert_is_exact(batch, y)
+    x[0, -1], y[-1, 0] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        assert_is_exact(x, y)
+    x = np.random.default_rng(0).standard_normal((d, 21)).astype(dtype).T
+    assert segment_of(Linear(), x) < d
+    got = xkern.kernel_matrix(Linear(0.3, 0.1), x)
+    np.testing.assert_array_equal(got, got.T)

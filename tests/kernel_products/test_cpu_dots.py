@@ -14,7 +14,7 @@ from xkern.testing import Target
 from xkern.testing._drawing import laid_out
 from xkern.testing._pair_oracle import Pairs
 from xkern.testing._pair_problems import make_problem
-from xkern_numba_cpu import _pair_choice, _pair_dots_plan
+from xkern_numba_cpu import _pair_choice, _pair_dots_plan, _pair_items
 
 GAUSSIAN, LAPLACIAN, LINEAR = Profile("gaussian"), Profile("laplacian"), Profile("polynomial", 1)
 TARGET = Target("numba-cpu", "numpy", "cpu")
@@ -28,8 +28,9 @@ def dots(request, monkeypatch):
     small = {"_PRODUCTS": 4, "_SQUARES": 4, "_CHUNK_BYTES": 1024, "_COLUMNS": 12}
     small |= {"_ROWS_FOR_A_COPY": 3, "_COLUMNS_FOR_A_COPY": 12}
     small |= {"_FEATURES_PER_ROW": 8, "_ITEMS_WANTED": 200}
-    for name, value in {**small, "TASK_COST": 200, "BRIEF_COST": 0}.items():
-        if request.param == "cut":
+    if request.param == "cut":
+        monkeypatch.setattr(_pair_items, "SHARE_COST", 200)
+        for name, value in {**small, "TASK_COST": 200, "SHARE_COST": 0}.items():
             monkeypatch.setattr(_pair_dots_plan, name, value)
 
 
@@ -258,8 +259,8 @@ def test_threads_share_the_features_of_transposed_points(dtype):
         problem = make_problem(rng, "matrix", GAUSSIAN, (1, 50, 53, 2001, 1), cloud, dtype)
         problem.operands[:2] = (laid_out(z, "transposed") for z in problem.operands[:2])
         problem.verify(TARGET)
-    arguments = Gaussian(40), *(rng.normal(size=(2001, n)).astype(dtype).T for n in (50, 53))
+    arguments = Gaussian(40), *(rng.normal(size=(9001, n)).astype(dtype).T for n in (30, 33))
     assert takes_dots(xkern.kernel_matrix, *arguments)
-    assert "× 2001" not in str(xkern.explain(xkern.kernel_matrix, *arguments))
+    assert "× 9001" not in str(xkern.explain(xkern.kernel_matrix, *arguments))
     one, seven = (xkern.kernel_matrix(*arguments, threads=n) for n in (1, 7))
     np.testing.assert_array_equal(one, seven)

@@ -55,7 +55,7 @@ def test_slices_meet_the_bound(short_slices, form, profile, clouds, batch):
 @pytest.mark.parametrize("points", [5, 37])
 def test_slices_of_whole_numbers_are_exact(points):
     x, y = (np.random.default_rng(n).integers(-9, 10, (20_011, n)).T for n in (points, 50))
-    arguments = Linear(2, 3), x.astype(np.float32), y.astype(np.float32)
+    arguments = Linear(2, 3), x.astype(np.float32), y.astype(np.float16)
     assert "in slices" in str(xkern.explain(xkern.kernel_matrix, *arguments))
     np.testing.assert_array_equal(xkern.kernel_matrix(*arguments), 2 * x @ y.T + 3)
     tight = xkern.explain(xkern.kernel_matrix, *arguments, max_memory=1 << 20)

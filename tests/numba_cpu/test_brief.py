@@ -145,9 +145,15 @@ def test_settings_and_options_are_read_in_every_call(monkeypatch):
             check(gate, x)
 
 
-def test_a_call_of_several_launches_or_with_scratch_is_not_native():
+def test_a_call_with_scratch_is_native():
     gate, x = arrays((9, 16), (9, 16))
-    check(gate.astype(np.float16), x, max_memory=20_000)
+    gate = gate.astype(np.float16)
+    assert xkern.explain(xkern.linear_scan, gate, x, axis=0, max_memory=20_000).scratch_bytes
+    check(gate, x, max_memory=20_000)
+    assert natives()
+
+
+def test_a_call_of_several_launches_is_not_native():
     check(*(a[:, :2, :2, :2, :2, :8] for a in arrays(*[(2, 3, 3, 3, 3, 9)] * 2)))
     assert not natives()
 
@@ -179,8 +185,11 @@ def test_errors_reach_the_caller():
     for addresses in None, ["0"] * 4:
         with pytest.raises(TypeError):
             run(addresses, 0, 0)
+    operands, small, huge = (gate, x, None), ((1,), x.dtype), ((2**62,), x.dtype)
     with pytest.raises(ValueError, match="too big"):
-        run.for_numpy((gate, x, None), (((1,), x.dtype), ((2**62,), x.dtype)))((gate, x, None))
+        run.for_arrays(operands, (small, huge), 0, None)(operands)
+    with pytest.raises(MemoryError):
+        run.for_arrays(operands, (small,), 2**62, None)(operands)
 
 
 @pytest.mark.parametrize("shape", [(70, 99), (9, 16)], ids=["without the GIL", "with it"])

@@ -117,6 +117,28 @@ def test_children_forked_while_other_threads_plan_and_compute():
     """)
 
 
+@linux_only
+@two_cores
+def test_a_native_call_follows_the_affinity_and_a_fork():
+    scenario("""
+        x, y = np.ones((3000, 100), np.float32), np.ones((8, 100), np.float32)
+
+        def threaded():
+            for _ in range(4):
+                assert (xkern.kernel_matrix(xkern.kernels.Linear(), x, y, threads=2) == 100).all()
+            return bool(workers())
+
+        cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {min(cores)})
+        assert not threaded()
+        os.sched_setaffinity(0, cores)
+        assert threaded()
+        if not (child := os.fork()):
+            os._exit(not threaded())
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
 def test_forked_and_spawned_workers_after_a_first_call():
     scenario("""
         import multiprocessing

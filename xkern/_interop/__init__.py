@@ -22,6 +22,8 @@ _ADAPTERS = {
 
 BY_TYPE: dict[type, Library] = {np.ndarray: numpy_arrays.LIBRARY}
 """The types of array seen so far that need no conversion."""
+PLAIN_TENSORS: set[type] = set()
+"""torch's own classes of tensor, once its adapter is loaded."""
 
 
 def find_library(x: object) -> Library | None:

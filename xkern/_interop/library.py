@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,18 @@ from xkern._wiring import MAX_ALIGNMENT, View
 if TYPE_CHECKING:
     from xkern._call import Call, Shape
     from xkern._options import Options
+
+
+class Access(NamedTuple):
+    """Built-in functions by which native code handles the host arrays of one call."""
+
+    checks: tuple[Callable[[object], bool] | None, ...]
+    """For each operand, whether an object is laid out like it and as plain. Alignment is aside."""
+    address: Callable[[Array], int]
+    makers: tuple[Callable[[], Array], ...]
+    """Of the results."""
+    probes: tuple[tuple[Callable[[], object], object], ...]
+    """Each returns its value while nothing would record, trace or transform the call."""
 
 
 class Library:
@@ -96,6 +108,12 @@ class Library:
 
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array] | None:
         """A faster `empty` for a contiguous `view`, if any. Its `like` must have that type too."""
+        return None
+
+    def accessor(
+        self, results: Sequence[View]
+    ) -> Callable[[Sequence[Array | None]], Access] | None:
+        """What makes the `Access` for host operands that `glance` takes and nothing records."""
         return None
 
     def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:

@@ -18,7 +18,8 @@ from torch.autograd import forward_ad
 
 from xkern._contract import Array, Device
 from xkern._dtypes import ITEMSIZE
-from xkern._interop.library import Library, alignment_of
+from xkern._interop import PLAIN_TENSORS
+from xkern._interop.library import Access, Library, alignment_of
 from xkern._wiring import View
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _HUGE_PAGE = 2**21
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS.update(_PLAIN)
 _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
@@ -38,6 +40,11 @@ _is_zero, _is_neg, _is_conj = torch.Tensor._is_zerotensor, torch.Tensor.is_neg, 
 # What the code of `torch.compile` allocates with. They skip the dispatcher and its device guard.
 _empty_on_host = torch._C._dynamo.guards._empty_strided_cpu
 _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
+# And what guards that code. It compares a tensor's class, dispatch keys, type, device, shape,
+# strides and `requires_grad`, and keeps no tensor alive.
+_guards = functools.partial(
+    torch._C._dynamo.guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None
+)
 
 
 class Torch(Library):
@@ -115,9 +122,8 @@ class Torch(Library):
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array] | None:
         shape, strides, dtype = tuple(view.shape), tuple(view.strides), getattr(torch, view.dtype)
         if device.kind == "cpu":
-            if math.prod(shape) * ITEMSIZE[view.dtype] >= 2 * _HUGE_PAGE:
-                return None
-            return lambda like: _empty_on_host(shape, strides, dtype)
+            make = _host_maker(view)
+            return make and (lambda like: make())
         # It takes no keywords, and parsing those is a third of the time of `torch.empty`.
         anywhere = operator.methodcaller("new_empty_strided", shape, strides)
         if device.kind != "cuda":
@@ -130,6 +136,12 @@ class Torch(Library):
             return anywhere(like)
 
         return on_gpu
+
+    def accessor(
+        self, results: Sequence[View]
+    ) -> Callable[[Sequence[Array | None]], Access] | None:
+        makers: Any = tuple(map(_host_maker, results))
+        return functools.partial(_access, makers) if all(makers) else None
 
     def number(self, value: float, like: Array) -> Array:
         return like.new_full((), value)
@@ -239,6 +251,27 @@ def _autograd() -> Any:
     from xkern._interop import torch_autograd
 
     return torch_autograd
+
+
+def _host_maker(view: View) -> Callable[[], Array] | None:
+    """None for an array that is to have huge pages."""
+    if math.prod(view.shape) * ITEMSIZE[view.dtype] >= 2 * _HUGE_PAGE:
+        return None
+    layout = tuple(view.shape), tuple(view.strides), getattr(torch, view.dtype)
+    return functools.partial(_empty_on_host, *layout)
+
+
+def _access(makers: tuple[Callable[[], Array], ...], operands: Sequence[Array | None]) -> Access:
+    probes: list[tuple[Callable[[], object], object]] = [
+        (_transforms_active, False),
+        (_dispatch_modes, 0),
+        (_jit_tracing, False),
+        (functools.partial(vars(forward_ad).get, "_current_level"), -1),
+    ]
+    if any(x is not None and x.requires_grad for x in operands):
+        probes.append((_is_grad_enabled, False))
+    checks = tuple(None if x is None else _guards(x).check for x in operands)
+    return Access(checks, _address, makers, tuple(probes))
 
 
 def _ask_for_huge_pages(x: Array) -> None:

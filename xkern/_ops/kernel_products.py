@@ -17,7 +17,7 @@ from xkern._ops.shapes import cached_by_shape
 from xkern._options import OptionKeywords, Options
 from xkern._output import deliver
 from xkern._primitives.pairs import Profile, matmul_call, matrix_call
-from xkern._recall import enter_numpy
+from xkern._recall import enter_host, tensors_key
 from xkern.kernels import Kernel, Linear
 
 if TYPE_CHECKING:
@@ -41,10 +41,12 @@ def kernel_matrix(
     The result has the library and device of the inputs, and goes into `out` if that is given.
     `xkern.options` describes the other keywords.
     """
-    if type(x) is ndarray and type(k) is Linear and out is None:
+    if type(k) is Linear and out is None:
         other = x if y is None else y
-        operands = x, other, None, k.gamma, k.beta, None, None
-        return enter_numpy(_linear_matrix, options, operands, (other is x,))
+        key = 0 if type(x) is ndarray else tensors_key(x, other, k.gamma, k.beta)
+        if key is not None:
+            operands = x, other, None, k.gamma, k.beta, None, None
+            return enter_host(_linear_matrix, options, operands, (other is x, key))
     return enter(_matrix, options, k, x, y, out)
 
 
@@ -99,8 +101,8 @@ def kernel_operator(
 
 
 def _linear_matrix(options: Options, *given: Any) -> Array:
-    """Takes the primitive's operands, whether y is x, and perhaps the `Learn` of `enter_numpy`."""
-    x, y, _, gamma, beta, _, _, symmetric, *recall = given
+    """Takes the primitive's operands, whether y is x, a key, and perhaps a `Learn`."""
+    x, y, _, gamma, beta, _, _, symmetric, _, *recall = given
     return _matrix(options, Linear(gamma, beta), x, None if symmetric else y, None, *recall)
 
 

@@ -15,14 +15,7 @@ import numpy as np
 from xkern._arguments import Arguments
 from xkern._call import Call
 from xkern._contract import Array
-from xkern._dispatch import (
-    Learn,
-    has_native,
-    remember,
-    remember_on_numbers,
-    repeat,
-    repeat_on_numbers,
-)
+from xkern._dispatch import Learn, remember, remember_on_numbers, repeat, repeat_on_numbers
 from xkern._dtypes import FLOATS
 from xkern._interop import BY_TYPE
 from xkern._interop.library import Library
@@ -44,9 +37,7 @@ def known_result(
         return None
     y = x if y is None else y
     name, arrays, numbers = _name(k, x, y, vectors), (x, y, *vectors), _numbers(k)
-    # Only `repeat` finds the native call that `recall` waits for.
-    by_value = None if recall and has_native(name, x, options) else numbers
-    if by_value and (results := repeat_on_numbers(name, library, arrays, by_value, options)):
+    if numbers and (results := repeat_on_numbers(name, library, arrays, numbers, options, recall)):
         return results[0]
     if not library.glance((x,)) or library.dtype(x) not in _WORKING:
         return None

@@ -22,7 +22,7 @@ from xkern._options import OptionKeywords, Options
 from xkern._output import deliver
 from xkern._primitives.scan import RRNN, SCAN
 from xkern._primitives.scan_semirings import SEMIRINGS
-from xkern._recall import enter_numpy
+from xkern._recall import enter_host
 
 _SCAN_NAMES = ("gate", "x", "initial")
 _RRNN_NAMES = ("u", "initial", "epsilon")
@@ -62,7 +62,7 @@ def linear_scan(
     """
     if type(x) is ndarray and out is None:
         settings = axis, reverse, semiring, out
-        return enter_numpy(_linear_scan, options, (gate, x, initial), settings)
+        return enter_host(_linear_scan, options, (gate, x, initial), settings)
     return enter(_linear_scan, options, gate, x, initial, axis, reverse, semiring, out)
 
 
@@ -90,7 +90,7 @@ def rrnn(
     describes the other keywords.
     """
     if type(u) is ndarray:
-        return enter_numpy(_rrnn, options, (u, initial, epsilon), (axis, reverse, semiring))
+        return enter_host(_rrnn, options, (u, initial, epsilon), (axis, reverse, semiring))
     return enter(_rrnn, options, u, initial, epsilon, axis, reverse, semiring)
 
 
