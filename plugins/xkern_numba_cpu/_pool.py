@@ -377,12 +377,7 @@ def crew_probes(threads: int) -> tuple[tuple[Callable[[], object], object], ...]
     """Built-in functions, each with the value that it returns while `recruit` gives the same."""
     if threads <= 1 or not hasattr(os, "sched_getaffinity"):
         return ()
-    cores = _allowed_cores()
-    affinity, pool = (
-        functools.partial(os.sched_getaffinity, 0),
-        functools.partial(_pools.get, cores),
-    )
-    return (affinity, cores), (pool, pool())
+    return ((functools.partial(os.sched_getaffinity, 0), _allowed_cores()),)
 
 
 def run(work: Task, record: bytes, tasks: int, threads: int, resume: bool = False) -> bool:
