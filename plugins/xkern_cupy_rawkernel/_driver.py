@@ -42,6 +42,8 @@ class LaunchConfig(ctypes.Structure):
 
 COOPERATIVE = (c_uint * 18)(2, 0, 1)
 """The `CUlaunchAttribute` of a cooperative launch."""
+EARLY = (c_uint * 18)(6, 0, 1)
+"""That of a programmatic dependent launch."""
 
 
 @functools.cache

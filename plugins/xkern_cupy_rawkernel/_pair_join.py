@@ -18,6 +18,8 @@ from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch
 
 _THREADS = 256
 _WIDEST = 64
+# The pairs of a thread, if there are enough. Finding its place takes longer than one does.
+_EACH = 4
 _SHORTEST = 128
 _MOST_BYTES = 256 << 20
 
@@ -55,8 +57,9 @@ def bind(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> Launch:
     pairs = batches * window.rows * window.columns
     most = min(4096 * gpu.multiprocessors // pairs, cut.slices // 2)
     lanes = next((x for x in (32, 8) if x <= most), 1)
-    kernel = Kernel("pair_join.cu", f"pair_join<{profile_of(spec)}, {lanes}>")
+    each = _EACH if lanes == 1 and pairs >= _EACH * _THREADS * gpu.multiprocessors else 1
+    kernel = Kernel("pair_join.cu", f"pair_join<{profile_of(spec)}, {lanes}, {each}>")
     width = min(power_of_two_above(window.columns), _THREADS // lanes, _WIDEST)
-    sweep = Sweep(kernel, _THREADS, 0, _THREADS // lanes // width, width)
+    sweep = Sweep(kernel, _THREADS, 0, _THREADS // lanes // width * each, width)
     problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), window, None).problem
     return bind_to(gpu, problem, kernel, problem.blocks(sweep), _THREADS, *cut)

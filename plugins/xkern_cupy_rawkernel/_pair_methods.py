@@ -52,6 +52,9 @@ _ROWS_SEGMENT = 8192
 _TILE_SEGMENT = 4096
 DOUBLE_SEGMENT = 2048
 _BAND = 4
+PACK_THREADS = 256
+# A block packs 16 float64 points. With so many features they may be few, so it has more warps.
+_LONG_POINTS = 1024
 
 
 class Sweep(NamedTuple):
@@ -76,6 +79,7 @@ class Expansion(NamedTuple):
     survey: tuple[Kernel, Kernel] | None
     """The kernel that samples the clouds, and the one that joins its slices."""
     packs: tuple[Kernel, Kernel]
+    pack_threads: int = PACK_THREADS
 
 
 class Method(NamedTuple):
@@ -306,8 +310,12 @@ def on_double_cores(spec: Spec, sink: Sink, columns: int, chunk: int) -> Method:
     if is_exact(spec) and not dot:
         sweeps.append(_differences(spec, sink, 32))
     survey = None if dot else _survey(spec)
-    packs = [preparing(f"pair_pack_doubles<{dtype}, {str(dot).lower()}>") for dtype in (x, y)]
-    expansion = Expansion(chunk, padded, padded == chunk, False, survey, (packs[0], packs[1]))
+    threads = PACK_THREADS * (2 if padded >= _LONG_POINTS else 1)
+    pack_x, pack_y = (
+        preparing(f"pair_pack_doubles<{dtype}, {str(dot).lower()}, {threads // 32}>")
+        for dtype in (x, y)
+    )
+    expansion = Expansion(chunk, padded, padded == chunk, False, survey, (pack_x, pack_y), threads)
     cost = BLOCK_COST if sink.vector_pack else min(BLOCK_COST, 64 / padded)
     name = "float64 products on tensor cores"
     return _expanding(name, sweeps, DOUBLE_SEGMENT, sink, expansion, cost)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from xkern.plugin import Decline, Plan, Spec
-from xkern_cupy_rawkernel._pair_methods import Method, methods, repays_preparing
+from xkern_cupy_rawkernel._pair_methods import PACK_THREADS, Method, methods, repays_preparing
 from xkern_cupy_rawkernel._pair_problem import SURVEY_PAIRS, Arrangement, Problem, arrange, widths
 from xkern_cupy_rawkernel._pair_specs import SIGMA, C, W, is_log
 from xkern_cupy_rawkernel._rounding import ceil_div
@@ -19,7 +19,6 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, gpu_for
 _WINDOW_FIELDS = 17
 _AS_FLOATS, _AS_BITS = struct.Struct("3d").pack, struct.Struct("3Q").unpack
 _SURVEY_THREADS = 1024
-_PACK_THREADS = 256
 _PACK_POINTS = {"float32": 64, "float64": 16}
 _MERGE_THREADS = 256
 
@@ -69,6 +68,7 @@ def bind_to(
         constants=(problem, *more),
         shared=shared,
         record=True,
+        early=True,
     )
 
 
@@ -101,19 +101,19 @@ def launches(spec: Spec, gpu: Gpu, method: Method, problem: Problem) -> tuple[li
             for_batches.append(bind(survey, window.batches * slices, _SURVEY_THREADS, limit))
             if slices > 1 and limit >= 0:
                 for_batches.append(bind(verdict, window.batches, _SURVEY_THREADS, limit))
-        pack_x, pack_y = expansion.packs
+        (pack_x, pack_y), threads = expansion.packs, expansion.pack_threads
         x, y = (window.batches * z.points // _PACK_POINTS[spec.working] for z in problem.packed)
         layout = expansion.chunk, int(expansion.levels)
         whole = window.rows >= spec.sizes["i"] and window.columns == spec.sizes["j"]
         if whole and pack_x == pack_y:
-            for_batches.append(bind(pack_x, x + y, _PACK_THREADS, x, *layout))
+            for_batches.append(bind(pack_x, x + y, threads, x, *layout))
         else:
-            for_rows.append(bind(pack_x, x, _PACK_THREADS, x, *layout))
-            preparing_columns.append(bind(pack_y, y, _PACK_THREADS, 0, *layout))
+            for_rows.append(bind(pack_x, x, threads, x, *layout))
+            preparing_columns.append(bind(pack_y, y, threads, 0, *layout))
     if method.vector_pack:
         values = window.batches * problem.packed_columns * problem.passes * problem.pass_width
         preparing_columns.append(
-            bind(method.vector_pack, values // 4 // _PACK_THREADS, _PACK_THREADS)
+            bind(method.vector_pack, values // 4 // PACK_THREADS, PACK_THREADS)
         )
     for sweep in method.sweeps:
         grid = problem.blocks(sweep)
@@ -180,7 +180,7 @@ def taking_numbers(run: Callable[..., None]) -> Callable[..., None]:
 
     def on_numbers(given: Sequence[Any], scratch: int, stream: int) -> None:
         given = [*given]
-        given[SIGMA:C] = _AS_BITS(_AS_FLOATS(*given[SIGMA:C]))
+        given[SIGMA:C] = as_bits(*given[SIGMA:C])
         run(given, scratch, stream, 1)
 
     vars(run)["on_numbers"] = on_numbers

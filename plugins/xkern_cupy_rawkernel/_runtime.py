@@ -98,13 +98,15 @@ class Gpu:
         constants: Sequence[Any] = (),
         shared: int = 0,
         record: bool = False,
+        early: bool = False,
     ) -> Launch:
         """Compile and load a kernel, and fix all of its launch but the stream and the addresses.
 
         The kernel's first `pointers` parameters are addresses, or other unsigned 64-bit values,
         given at each launch. The others are `constants`, as `pack` lays them out. `shared` is
         the size of the dynamic shared memory. With `record`, the kernel takes the addresses as
-        one struct.
+        one struct. With `early`, it begins with `await_earlier`, and so may be started while the
+        kernel before it is still running.
         """
         raise NotImplementedError
 
@@ -137,6 +139,7 @@ class Gpu:
 class _CudaGpu(Gpu):
     context: c_void_p
     functions: dict[Kernel, c_void_p]
+    starts_early: bool
 
     def bind(
         self,
@@ -148,8 +151,11 @@ class _CudaGpu(Gpu):
         constants: Sequence[Any] = (),
         shared: int = 0,
         record: bool = False,
+        early: bool = False,
     ) -> Launch:
         config = _driver.LaunchConfig(dim3(grid), dim3(block), shared)
+        if early and self.starts_early:
+            config.attributes, config.attribute_count = ctypes.addressof(_driver.EARLY), 1
         function = self._function(kernel)
         return _launcher(kernel, function, self.context, config, pointers, constants, record)
 
@@ -273,4 +279,6 @@ def _open(ordinal: int) -> Gpu:
         # The primary context is the one that CuPy, torch, JAX and Numba all use.
         context=_driver.handle("cuDevicePrimaryCtxRetain", device),
         functions={},
+        # Older drivers cannot capture such a launch in a graph.
+        starts_early=major >= 9 and _driver.version() >= (12, 3),
     )

@@ -57,14 +57,15 @@ def gaussian(x, y, sigma):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("kind", ["scalar", "host", "one", "each"])
+@pytest.mark.parametrize("kind", ["scalar", "host", "one", "each", "wide", "half"])
 def test_a_repeated_call_takes_other_kinds_of_sigma(target, monkeypatch, kind):
     require(target)
     x, y, v = arrays = normal((5, 3), (4, 3), (4, 1), dtype="float32")
     given, options = [target.array(z) for z in arrays], {"backend": target.backend}
     for number in (1.0, 3.0):
-        sigma = number * np.array([1, 2, 4] if kind in ("host", "each") else 1.0)
-        k = Gaussian(sigma if kind in ("scalar", "host") else target.array(np.array(sigma, "f")))
+        sigma = number * np.array(1.0 if kind in ("scalar", "one") else [1, 2, 4])
+        typed = np.array(sigma, {"wide": "float64", "half": "float16"}.get(kind, "float32"))
+        k = Gaussian(sigma if kind in ("scalar", "host") else target.array(typed))
         matrix = xkern.kernel_matrix(k, *given[:2], **options)
         product = xkern.kernel_matmul(k, *given, **options)
         wanted = gaussian(x, y, sigma)

@@ -1,8 +1,8 @@
 """Repeats a kernel matrix or product without its checks, which take longer than a small kernel.
 
 A call is known by its profile, its options and the layouts of its arrays. Its sigma, gamma and
-beta are numbers, or else x has the working type and sigma is a NumPy array, or an array of x's
-library and type.
+beta are numbers, or else x has the working type and sigma is a NumPy array, or a floating array
+of x's library.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ def _sigma(k: Kernel, library: Library, x: Array) -> Array | None:
     on_host = type(sigma) is np.ndarray and sigma.dtype.char in "efd"
     if not on_host:
         plain = BY_TYPE.get(type(sigma)) is library and library.glance((sigma,))
-        if not plain or library.dtype(sigma) != working:
+        if not plain or library.dtype(sigma) not in FLOATS:
             return None
     try:
         checked = check_sigma(sigma, working)

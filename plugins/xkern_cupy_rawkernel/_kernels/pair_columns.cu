@@ -13,6 +13,7 @@ constexpr int kColumnsPeriod = 16;
 template <class P, int Features, class Out>
 __global__ void __launch_bounds__(kColumnsThreads)
     pair_columns(const __grid_constant__ Window window, const __grid_constant__ Problem problem) {
+  await_earlier();
   using T = typename P::T;
   // A row's record holds its coordinates, then its offset.
   constexpr int kFields = Features + P::kOffsets, kRun = 8;

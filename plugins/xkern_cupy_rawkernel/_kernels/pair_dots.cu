@@ -10,6 +10,7 @@
 template <class P, class Tile, class Out, int Blocks, bool Sliced, bool PerFeature>
 __global__ void __launch_bounds__(Tile::kThreads, Blocks)
     pair_dots(const __grid_constant__ Window window, const __grid_constant__ Problem problem) {
+  await_earlier();
   using T = typename P::T;
   const Task task(window, problem, Tile::kRows);
   if (task.is_empty() || (problem.symmetric && task.column + task.columns <= task.row)) return;

@@ -10,6 +10,7 @@ template <class T, bool Log, int Lanes>
 __global__ void __launch_bounds__(kMergeThreads)
     pair_merge(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 result,
                i64 width) {
+  await_earlier();
   const Partials& partials = p.partials[result];
   const u32 output = (u64(blockIdx.x) * kMergeThreads + threadIdx.x) / Lanes;
   const u32 line = output / u32(width), k = output % u32(width), lane = threadIdx.x % Lanes;
@@ -21,8 +22,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   const int count = exists ? segments * (p.passes_add ? p.passes : 1) : 0;
   const i64 step = p.window_batches * p.window_rows * partials.pitch;
   // The kernel of differences does not block its sums.
-  const bool blocked = partials.blocked && exists &&
-                       (p.verdicts < 0 || in_scratch<int>(w, p.verdicts)[batch - w.batch]);
+  const bool blocked = partials.blocked && exists && !is_declined(w, p, batch - w.batch);
   const i64 place = blocked ? (line & ~7) * partials.pitch + k / 16 * 128 + line % 8 * 16 + k % 16
                             : line * partials.pitch + k;
   const T* parts = in_scratch<T>(w, partials.parts) + place;

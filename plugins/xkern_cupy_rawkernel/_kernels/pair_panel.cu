@@ -8,6 +8,7 @@ constexpr int kPanelThreads = 256;
 template <class T, int Vectors, class E, int Warps>
 __global__ void __launch_bounds__(kPanelThreads)
     pair_panel_rows(const __grid_constant__ Window w, const __grid_constant__ Problem p) {
+  await_earlier();
   constexpr int kRows = 4, kRun = 4, kSums = kRows * Vectors, kTeam = Warps * kWarp;
   __shared__ T parts[kPanelThreads / kWarp][kSums];
   const Task task(w, p, kPanelThreads / kTeam * kRows);
@@ -63,6 +64,7 @@ __global__ void __launch_bounds__(kPanelThreads)
 template <class T, int Vectors>
 __global__ void __launch_bounds__(kPanelThreads)
     pair_panel_columns(const __grid_constant__ Window w, const __grid_constant__ Problem p) {
+  await_earlier();
   constexpr int kRun = 8;
   const Task task(w, p, kPanelThreads);
   if (task.is_empty() || threadIdx.x >= task.rows) return;

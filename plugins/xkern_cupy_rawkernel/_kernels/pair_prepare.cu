@@ -32,6 +32,7 @@ DEVICE void give_verdict(const Window& w, const Problem& p, u32 local_batch, T s
 template <class P, class X, class Y>
 __global__ void __launch_bounds__(kSurveyThreads)
     pair_survey(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 limit) {
+  await_earlier();
   using T = typename P::T;
   const u32 slices = p.survey.slices, local_batch = blockIdx.x / slices;
   const i64 batch = w.batch + local_batch;
@@ -89,6 +90,7 @@ __global__ void __launch_bounds__(kSurveyThreads)
 template <class P>
 __global__ void __launch_bounds__(kSurveyThreads)
     pair_verdict(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 limit) {
+  await_earlier();
   using T = typename P::T;
   if (w.batch + blockIdx.x >= p.batches) return;
   const int slices = p.survey.slices;
@@ -127,6 +129,7 @@ template <class E, bool Dot>
 __global__ void __launch_bounds__(kPackThreads)
     pair_pack(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 x_blocks,
               i64 chunk, i64 levels) {
+  await_earlier();
   const PackBlock own(x_blocks);
   const Slot cloud = own.cloud;
   const Packed& packed = p.packed[cloud];
@@ -134,8 +137,7 @@ __global__ void __launch_bounds__(kPackThreads)
   const u32 local_batch = place / u32(packed.points);
   const i64 batch = w.batch + local_batch;
   const i64 point = (cloud == kX ? w.row : w.column) + place % u32(packed.points);
-  if (batch >= p.batches || (p.verdicts >= 0 && !in_scratch<int>(w, p.verdicts)[local_batch]))
-    return;
+  if (batch >= p.batches || is_declined(w, p, local_batch)) return;
   const bool exists = point < (cloud == kX ? p.rows : p.columns);
   const Array points = array_of(w, p, cloud, batch);
   const int features = p.padded_features;
@@ -214,6 +216,7 @@ __global__ void __launch_bounds__(kPackThreads)
 template <class E>
 __global__ void __launch_bounds__(kPackThreads)
     pair_pack_vectors(const __grid_constant__ Window w, const __grid_constant__ Problem p) {
+  await_earlier();
   const u32 width = p.pass_width, groups = p.packed_columns / 16, passes = p.passes;
   const u32 place = blockIdx.x * kPackThreads + threadIdx.x, group = place / (4 * width);
   const i64 batch = w.batch + group / groups / passes;
@@ -235,18 +238,18 @@ __global__ void __launch_bounds__(kPackThreads)
 
 // A block takes a group of 16 points, in the layout of `pair_double_expansion.cuh`, and each warp 8
 // features at a time. A point out of range gets a norm of NaN. Memory bounds it.
-template <class E, bool Dot>
-__global__ void __launch_bounds__(kPackThreads, 2)
+template <class E, bool Dot, int Warps>
+__global__ void __launch_bounds__(Warps* kWarp, 32 / Warps)
     pair_pack_doubles(const __grid_constant__ Window w, const __grid_constant__ Problem p,
                       i64 x_blocks, i64 chunk, i64) {
-  constexpr int kWarps = kPackThreads / kWarp, kAtOnce = 4;
-  __shared__ double squares[16][kWarps];
+  await_earlier();
+  constexpr int kAtOnce = 2;
+  __shared__ double squares[16][Warps];
   const auto [cloud, block] = PackBlock(x_blocks);
   const Packed& packed = p.packed[cloud];
   const u32 groups = packed.points / 16, local_batch = block / groups;
   const i64 batch = w.batch + local_batch, place = i64(block) * 16;
-  if (batch >= p.batches || (p.verdicts >= 0 && !in_scratch<int>(w, p.verdicts)[local_batch]))
-    return;
+  if (batch >= p.batches || is_declined(w, p, local_batch)) return;
   const i64 start = (cloud == kX ? w.row : w.column) + i64(block % groups) * 16;
   const i64 last = (cloud == kX ? p.rows : p.columns) - 1;
   const Array points = array_of(w, p, cloud, batch);
@@ -261,10 +264,10 @@ __global__ void __launch_bounds__(kPackThreads, 2)
                      place % 128 * chunk + 2 * lane;
 
   double sums[2] = {}, lost[2] = {};
-  for (int first = 8 * warp; first < features; first += 8 * kWarps * kAtOnce) {
+  for (int first = 8 * warp; first < features; first += 8 * Warps * kAtOnce) {
     // Loads come from valid places and have no branch, so that they all overlap.
     double x[kAtOnce][2][2], middle[kAtOnce][2], scale[kAtOnce][2];
-    auto feature = [&](int n) { return first + n / 4 * 8 * kWarps + lane % 4 * 2 + n % 2; };
+    auto feature = [&](int n) { return first + n / 4 * 8 * Warps + lane % 4 * 2 + n % 2; };
 #pragma unroll
     for (int n = 0; n < 4 * kAtOnce; ++n) {
       const int k = min(feature(n), int(p.features) - 1);
@@ -280,7 +283,7 @@ __global__ void __launch_bounds__(kPackThreads, 2)
     double parts[2] = {};
 #pragma unroll
     for (int n = 0; n < 2 * kAtOnce; ++n) {
-      const int k = first + n / 2 * 8 * kWarps, h = n % 2, within = k & (int(chunk) - 1);
+      const int k = first + n / 2 * 8 * Warps, h = n % 2, within = k & (int(chunk) - 1);
       if (k >= features) break;
       const double (&four)[2][2] = x[n / 2];
       const double two[2] = {cloud == kX ? four[0][h] : four[h][0],
@@ -302,10 +305,10 @@ __global__ void __launch_bounds__(kPackThreads, 2)
       if (lane % 4 == 0) squares[own[h]][warp] = sum;
     }
     __syncthreads();  // Every warp has written.
-    if (threadIdx.x >= 16 * kWarps) return;
-    const double norm = warp_sum<kWarps>(squares[threadIdx.x / kWarps][threadIdx.x % kWarps]);
-    if (threadIdx.x % kWarps == 0) {
-      in_scratch<double>(w, packed.norms)[place + threadIdx.x / kWarps] =
+    if (threadIdx.x >= 16 * Warps) return;
+    const double norm = warp_sum<Warps>(squares[threadIdx.x / Warps][threadIdx.x % Warps]);
+    if (threadIdx.x % Warps == 0) {
+      in_scratch<double>(w, packed.norms)[place + threadIdx.x / Warps] =
           norm < kGreatestNorm<double> ? norm : not_a_number<double>();
     }
   }
@@ -316,6 +319,7 @@ __global__ void __launch_bounds__(kPackThreads, 2)
 template <class E>
 __global__ void __launch_bounds__(kPackThreads)
     pair_pack_double_vectors(const __grid_constant__ Window w, const __grid_constant__ Problem p) {
+  await_earlier();
   const u32 width = p.pass_width, groups = p.packed_columns / 16, passes = p.passes;
   const u32 place = blockIdx.x * kPackThreads + threadIdx.x, group = place / (4 * width);
   const i64 batch = w.batch + group / groups / passes;

@@ -83,6 +83,12 @@ DEVICE T* in_scratch(const Window& w, i64 offset) {
   return reinterpret_cast<T*>(w.scratch + offset);
 }
 
+// Whether the survey has left a problem to the other sweep: that of differences if this one
+// `expands`.
+DEVICE bool is_declined(const Window& w, const Problem& p, int local_batch, bool expands = true) {
+  return p.verdicts >= 0 && in_scratch<int>(w, p.verdicts)[local_batch] != expands;
+}
+
 // A block's share: `rows` rows from `row`, one segment of columns, and one pass over the vectors.
 struct Task {
   const Window& w;

@@ -353,6 +353,7 @@ __global__ void __launch_bounds__(kRowsThreads,
                                   RowSums<P, F, Features, Vectors, Rows, Lanes>::kMayKeepTops ? 4
                                                                                               : 0)
     pair_rows(const __grid_constant__ Window window, const __grid_constant__ Problem problem) {
+  await_earlier();
   using Sums = RowSums<P, F, Features, Vectors, Rows, Lanes>;
   __shared__ __align__(16) typename P::T records[kRowsTile * Sums::kPitch];
   const Task task(window, problem, Rows * Sums::kStride);

@@ -71,6 +71,7 @@ struct Earlier {
 template <class Source, class Drain, int Blocks, int Run = 0>
 __global__ void __launch_bounds__(kTileThreads, Blocks)
     pair_tiles(const __grid_constant__ Window window, const __grid_constant__ Problem problem) {
+  await_earlier();
   using P = typename Source::P;
   using T = typename P::T;
   constexpr int kColumns = Source::kColumns, kStages = Source::kStages;
@@ -82,11 +83,7 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
     task.columns -= min(task.row - task.column, i64(task.columns));
     task.column = task.row;
   }
-  if (task.is_empty()) return;
-  if (problem.verdicts >= 0 &&
-      in_scratch<int>(window, problem.verdicts)[task.local_batch] != Source::kExpands) {
-    return;
-  }
+  if (task.is_empty() || is_declined(window, problem, task.local_batch, Source::kExpands)) return;
 
   T* const offsets = reinterpret_cast<T*>(dynamic_shared<u8>() + kHeaderBytes);
   u8* const shared = reinterpret_cast<u8*>(offsets + (P::kOffsets ? kStages * kColumns : 0));

@@ -36,10 +36,8 @@ struct Share {
   }
 };
 
-// The survey may have left a problem to the tiles of differences.
 DEVICE bool has_work(const Task& task) {
-  const i64 verdicts = task.p.verdicts;
-  return !task.is_empty() && (verdicts < 0 || in_scratch<int>(task.w, verdicts)[task.local_batch]);
+  return !task.is_empty() && !is_declined(task.w, task.p, task.local_batch);
 }
 
 // From points where they lie, as in `pair_dots`. Tensor cores bound it.
@@ -48,6 +46,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     pair_waves_of_dots(const __grid_constant__ Window window,
                        const __grid_constant__ Problem problem,
                        const __grid_constant__ Waves waves) {
+  await_earlier();
   const Share share(waves, problem.features);
   const Task task(window, problem, kSide, share.tile);
   if (!has_work(task)) return;
@@ -73,6 +72,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     pair_waves_of_distances(const __grid_constant__ Window window,
                             const __grid_constant__ Problem problem,
                             const __grid_constant__ Waves waves) {
+  await_earlier();
   using Source = DoubleExpansion<P, kSide, 8, X, Y>;
   using Values = typename Source::Values;
   const Share share(waves, problem.padded_features);
@@ -150,6 +150,7 @@ template <class P, class X, class Y>
 __global__ void __launch_bounds__(kTileThreads)
     pair_waves_join(const __grid_constant__ Window window, const __grid_constant__ Problem problem,
                     const __grid_constant__ Waves waves) {
+  await_earlier();
   const u32 line = blockIdx.x * (kTileThreads / kWarp) + threadIdx.x / kWarp;
   const int tile = line / kSide, row = line % kSide, lane = threadIdx.x % kWarp;
   const Task task(window, problem, kSide, waves.whole + tile);

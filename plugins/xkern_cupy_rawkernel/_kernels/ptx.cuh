@@ -76,6 +76,14 @@ DEVICE T* pinned_shared(T* p) {
   return static_cast<T*>(__cvta_shared_to_generic(u32(pinned(shared_address(p)))));
 }
 
+// Waits until the stream's earlier kernels have ended. A kernel that is bound as `early` may have
+// started before that, and must call this before anything else.
+DEVICE void await_earlier() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // A barrier, numbered 1 to 15, among `threads` threads in whole warps.
 DEVICE void named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

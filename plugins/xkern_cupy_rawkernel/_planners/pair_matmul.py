@@ -36,7 +36,7 @@ KERNELS = [
     Kernel(
         "pair_tiles.cu", "pair_tiles<Kept<32, true>, DoubleProducts<Identity, 32, 8>, 2>", since=80
     ),
-    Kernel("pair_prepare.cu", "pair_pack_doubles<double, false>", since=80),
+    Kernel("pair_prepare.cu", "pair_pack_doubles<double, false, 16>", since=80),
     Kernel("pair_prepare.cu", "pair_pack_double_vectors<double>", since=80),
     Kernel("pair_prepare.cu", f"pair_survey<{_GAUSSIAN}, float, Half>", since=80),
     Kernel("pair_prepare.cu", f"pair_verdict<{_GAUSSIAN}>", since=80),

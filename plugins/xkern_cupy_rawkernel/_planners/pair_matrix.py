@@ -29,7 +29,8 @@ KERNELS = [
         "pair_waves.cu", f"pair_waves_of_distances<{_GAUSSIAN}, double, float, double>", since=80
     ),
     Kernel("pair_waves.cu", f"pair_waves_join<{_GAUSSIAN}, double, float>", since=80),
-    Kernel("pair_join.cu", "pair_join<Profile<float, kLaplacian>, 8>"),
+    Kernel("pair_join.cu", "pair_join<Profile<float, kLaplacian>, 8, 1>"),
+    Kernel("pair_join.cu", "pair_join<Profile<double, kTanh>, 1, 4>"),
     Kernel("pair_columns.cu", f"pair_columns<{_POLYNOMIAL}, 2, double>"),
     Kernel(
         "pair_tiles.cu",

@@ -136,6 +136,7 @@ class EmulatedGpu(Gpu):
         constants: Sequence[Any] = (),
         shared: int = 0,
         record: bool = False,
+        early: bool = False,
         together: bool = False,
     ) -> Launch:
         blocks, threads = _runtime.dim3(grid), _runtime.dim3(block)

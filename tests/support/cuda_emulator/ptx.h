@@ -33,6 +33,8 @@ inline unsigned long long load_acquiring(const unsigned long long* counter) {
   return *counter;
 }
 
+inline void await_earlier() {}
+
 inline void named_barrier(int id, int threads) { emulator::barrier(id, threads, false); }
 
 template <int Bytes = 16>
