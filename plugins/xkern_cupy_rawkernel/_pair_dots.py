@@ -41,7 +41,13 @@ _DOTS = [
 ]
 LARGEST = Tiling(128, 128, 64, 32, 128, 4, 1)
 _SINGLE_DOTS = [Tiling(64, 64, 32, 32, 128, 3, 3), *_DOTS]
-_DOUBLE_DOTS = [LARGEST, *_DOTS]
+_DOUBLE_DOTS = [
+    LARGEST,
+    Tiling(96, 128, 48, 32, 128, 4, 1),
+    Tiling(96, 96, 48, 24, 128, 4, 1),
+    Tiling(64, 96, 32, 48, 128, 4, 2),
+    *_DOTS,
+]
 # These take more registers.
 _DISTANCES = [
     Tiling(64, 64, 32, 32, 128, 3, 2),
@@ -74,6 +80,8 @@ _KINDS = {
 _ALONE, _WAIT = 1.2, 2
 # In float64, a sigma for each feature raises the time of a point in a warp so much.
 _PER_FEATURE = 2
+# A block that is alone and under the largest takes so much longer over transposed points.
+_TRANSPOSED = 1.05
 # Longer chunks are read in so much of the time, if a block has enough of them.
 _LONG_LINES = 0.96
 
@@ -109,6 +117,10 @@ def _is_per_feature(spec: Spec) -> bool:
     return bool(sigma and sigma.strides[-1])
 
 
+def _is_transposed(spec: Spec) -> bool:
+    return not all(Reading.of(z).along_depth for z in spec.operands[:SIGMA] if z)
+
+
 def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     kind, warps, size = _kind(spec), tiling.threads // 32, ITEMSIZE[spec.working]
@@ -130,6 +142,8 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
         memory *= _LONG_LINES if cut.length * size >= 8 * tiling.chunk_bytes else 2
     # A block that is alone has no other to hide its barriers and its ending.
     barriers, endings = (1.04, 3) if tiling.blocks == 1 else (1, 1)
+    if tiling.blocks == 1 and tiling != LARGEST and _is_transposed(spec):
+        barriers *= _TRANSPOSED
     length = cut.length * (4 if repaired else barriers) + kind.ending * endings
     # Products and memory overlap, but not fully where they take as long.
     time = ((length * feature) ** 4 + memory**4) ** 0.25

@@ -49,7 +49,7 @@ def most_slices(spec: Spec, batches: int, share: float) -> int:
 
 def time(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> float:
     """With that of allocating and storing the parts."""
-    return 2 * LAUNCH + moving(batches * (cut.slices + 2) * part_bytes(spec) * 1.5, gpu)
+    return 2 * LAUNCH + moving(batches * (cut.slices + 2) * part_bytes(spec), gpu)
 
 
 def bind(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> Launch:

@@ -30,8 +30,10 @@ _FEWEST = 1024
 # So many counts of slices are offered, each of which nearly fills one more wave.
 _CHOICES = 4
 _BAND = 12
-# The nanoseconds that a block takes for each feature, and beside them.
-_TIMES = {"dot": (74.5, 6000), "distance": (80, 10_000)}
+# The columns of a tile.
+_WIDTHS = {"dot": (TILE_ROWS,), "distance": (TILE_ROWS, 112, 96, 80, 64)}
+# The nanoseconds that a block takes for a feature, for a feature of a column, and once.
+_TIMES = {"dot": (74.5, 0, 6000), "distance": (16, 0.5, 8000)}
 
 
 class Waves(NamedTuple):
@@ -54,9 +56,13 @@ class Waves(NamedTuple):
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
     if spec.working != "float64" or spec.params["symmetric"] or spec.sizes["k"] < _FEWEST:
         return
-    method = _method(spec, gpu)
-    if not has_double_cores(gpu) or method.sweeps[0].shared > gpu.max_shared:
-        return
+    for width in _WIDTHS[spec.params["form"]]:
+        method = _method(spec, gpu, width)
+        if has_double_cores(gpu) and method.sweeps[0].shared <= gpu.max_shared:
+            yield from _ways(spec, gpu, method)
+
+
+def _ways(spec: Spec, gpu: Gpu, method: Method) -> Iterator[Way]:
     # The other half of a budget is for the slices.
     halved = dataclasses.replace(spec, max_memory=spec.max_memory and spec.max_memory // 2)
     found = arrange(halved, method, gpu.multiprocessors)
@@ -69,7 +75,7 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
             yield Way(_time(spec, gpu, found, waves), plan)
 
 
-def _method(spec: Spec, gpu: Gpu) -> Method:
+def _method(spec: Spec, gpu: Gpu, width: int) -> Method:
     """The usual one, with this module's kernel as its first sweep."""
     out = CTYPE[spec.results[0].dtype]
     if spec.params["form"] == "dot":
@@ -79,11 +85,11 @@ def _method(spec: Spec, gpu: Gpu) -> Method:
     else:
         usual = on_double_cores(spec, plain_sink(spec, gpu), TILE_ROWS, _CHUNK)
         entry = f"pair_waves_of_distances<{_clouds(spec)}, {out}>"
-    sweep, *others = usual.sweeps
+    (sweep, *others), kernel = usual.sweeps, Kernel("pair_waves.cu", entry, since=80)
     return usual._replace(
         name="whole waves of float64 products on tensor cores",
-        sweeps=(sweep._replace(kernel=Kernel("pair_waves.cu", entry, since=80)), *others),
-        longest_segment=TILE_ROWS,
+        sweeps=(sweep._replace(kernel=kernel, columns=width), *others),
+        longest_segment=width,
         band=_BAND,
     )
 
@@ -105,7 +111,8 @@ def _sharings(spec: Spec, gpu: Gpu, tiles: int, parts: int) -> Iterator[Waves]:
 
 
 def _time(spec: Spec, gpu: Gpu, found: Arrangement, waves: Waves) -> float:
-    (feature, ending), d = _TIMES[spec.params["form"]], spec.sizes["k"]
+    (feature, column, ending), d = _TIMES[spec.params["form"]], spec.sizes["k"]
+    feature += column * found.problem.segment_length
     time: float = LAUNCH + sum(
         ceil_div(blocks, gpu.multiprocessors) * (features * feature + ending)
         for blocks, features in ((waves.whole, d), (waves.rest * waves.slices, waves.length))

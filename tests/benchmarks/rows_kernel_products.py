@@ -396,6 +396,11 @@ def BESIDE(device):
             "float64-matrix-linear-few-tiles": double(
                 700, 700, 2048, operation="matrix", kernel="Linear"
             ),
+            "float64-matrix-medium": double(1000, 1000, 3000, operation="matrix"),
+            "float64-matrix-ragged": double(1200, 1200, 12_000, operation="matrix"),
+            "float64-matrix-linear-ragged": double(
+                1200, 1200, 12_000, operation="matrix", kernel="Linear", transposed=True
+            ),
             "one-row": Case(1, 100_000, 768, operation="matrix", kernel="Linear"),
             "linear-deep": Case(4097, 4097, 2048, kernel="Linear"),
         }

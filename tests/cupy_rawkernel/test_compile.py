@@ -53,6 +53,15 @@ def test_every_kernel_is_listed():
     assert defined <= {kernel.entry.partition("<")[0] for kernel in KERNELS}
 
 
+def test_every_kernel_that_may_start_early_begins_by_waiting():
+    """`_pair_plan.bind_to` launches each kernel that takes a `Window` in that way."""
+    pattern = re.compile(r"(\w+)\(const __grid_constant__ Window [^{]*\{\s*([^;]*);")
+    texts = (path.read_text(encoding="utf-8") for path in _compiler.KERNEL_FOLDER.glob("*.cu*"))
+    first_statements = dict(found for text in texts for found in pattern.findall(text))
+    pair_kernels = {k.entry.partition("<")[0] for k in KERNELS if k.entry.startswith("pair_")}
+    assert first_statements == dict.fromkeys(pair_kernels - {"pair_total"}, "await_earlier()")
+
+
 def test_every_source_is_listed():
     sources = {path.name for path in _compiler.KERNEL_FOLDER.glob("*.cu")}
     assert sources <= {kernel.source for kernel in KERNELS}

@@ -97,6 +97,20 @@ def test_a_matrix_of_dot_products_is_one_product(target, monkeypatch, form, size
     assert made
 
 
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+@pytest.mark.parametrize("dtypes", ["dd", "fd", "dB"])
+def test_tiles_whose_side_is_no_power_of_two(target, monkeypatch, dtypes, orders):
+    made, rng = force_product(monkeypatch, 2), np.random.default_rng(0)
+    assert _pair_dots._DOUBLE_DOTS[2][:2] == (96, 96)
+    x, y = (rng.integers(0, 99, (count, 48)).astype(float) for count in (208, 112))
+    arrays = [np.array(z, t, order=o) for z, t, o in zip((x, y), dtypes, orders, strict=True)]
+    np.testing.assert_array_equal(target.call(xkern.kernel_matrix, Linear(), *arrays), x @ y.T)
+    if dtypes == "dd":
+        got = target.call(xkern.kernel_matrix, Linear(), arrays[0])
+        np.testing.assert_array_equal(got, x @ x.T)
+    assert made
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC"])
 @pytest.mark.parametrize("dtypes", ["dd", "df", "fd"])

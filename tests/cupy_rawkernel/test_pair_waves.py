@@ -23,7 +23,7 @@ target = cupy_pairs.target
 REAL = Target("cupy-rawkernel", "cupy", "cuda")
 
 
-def force_waves(monkeypatch, multiprocessors=None, sliced=True, repairs=True):
+def force_waves(monkeypatch, multiprocessors=None, sliced=True, repairs=True, width=128):
     """It takes the fewest slices. With `repairs`, nothing is left to the tiles of differences."""
 
     def plan(spec, gpu):
@@ -33,6 +33,7 @@ def force_waves(monkeypatch, multiprocessors=None, sliced=True, repairs=True):
             plans, key=lambda plan: (sliced and not plan.args[-1].rest, plan.args[-1].slices)
         )()
 
+    monkeypatch.setitem(_pair_waves._WIDTHS, "distance", (width,))
     if repairs:
         monkeypatch.setattr(_pair_plan, "_repair_limit", lambda _: 256)
     return force(monkeypatch, plan)
@@ -67,6 +68,19 @@ def test_whole_and_sliced_tiles_meet_the_bound(
         problem.operands[:2] = (laid_out(z, layouts) for z in problem.operands[:2])
         problem.verify(target)
     assert "with 1 tiles in" in made[0].description
+
+
+@pytest.mark.parametrize("sliced", [False, True])
+@pytest.mark.parametrize("width", _pair_waves._WIDTHS["distance"][1:])
+def test_narrow_tiles_meet_the_bound(target, monkeypatch, few_features, width, sliced):
+    """Some lie in two packed tiles, and the last ends within a group of points."""
+    made = force_waves(monkeypatch, 11, sliced, width=width)
+    for cloud in ("far", "duplicates", "nan"):
+        drawn("matrix", GAUSSIAN, (2, 19, 2 * width + 37, 256, 1), cloud).verify(target)
+    assert ("slices" in made[0].description) == sliced
+    problem = drawn("matrix", GAUSSIAN, (1, 5, 500, 256, 1), "duplicates")
+    dataclasses.replace(problem, max_memory=1_800_000).verify(target)
+    assert "windows" in made[-1].description
 
 
 @pytest.mark.parametrize("repairs", [False, True])
@@ -165,7 +179,7 @@ def test_large_matrices_match_differences_and_repeat_their_bits(sizes, words):
 )
 def test_a_nearly_empty_wave_is_sliced_if_there_is_room(monkeypatch, gpu, kernel, budget, taken):
     monkeypatch.setattr(type(gpu), "bind", lambda *_, **__: None)
-    x, y = np.empty((2, 1500, 4096))
-    with emulating(dataclasses.replace(gpu, multiprocessors=132)) as name:
+    x, y = np.empty((2, 1408, 4096))
+    with emulating(dataclasses.replace(gpu, multiprocessors=114)) as name:
         found = xkern.explain(xkern.kernel_matrix, kernel, x, y, backend=name, max_memory=budget)
-    assert ("with 12 tiles in" in str(found)) == taken
+    assert ("with 7 tiles in" in str(found)) == taken

@@ -40,14 +40,13 @@ struct Slab {
   // Starts to copy the chunk from `start` on, with zeros beyond `depth` and the last line.
   template <int Threads>
   DEVICE void fetch(const Lines& from, i64 start, i64 depth) {
-    constexpr int kRuns = kInner / How::kRun, kAbreast = kRuns < Threads ? kRuns : Threads;
-    constexpr int kDown = Threads / kAbreast;
+    constexpr int kRuns = kInner / How::kRun, kEven = kRuns & -kRuns;
+    constexpr int kAbreast = kEven < Threads ? kEven : Threads, kDown = Threads / kAbreast;
     const int lines = min(from.count, i64(Count)), left = min(depth - start, i64(Depth));
     const int inners = How::kAlongDepth ? left : lines, outers = How::kAlongDepth ? lines : left;
     const i64 near = How::kRun > 1 ? 1 : How::kAlongDepth ? from.along : from.across;
     const i64 far = How::kAlongDepth ? from.across : from.along;
     const int outer = threadIdx.x / kAbreast;
-    if (kDown > kOuter && outer >= kOuter) return;
 #pragma unroll
     for (int part = 0; part < kRuns; part += kAbreast) {
       const int inner = (part + threadIdx.x % kAbreast) * How::kRun;
@@ -56,6 +55,7 @@ struct Slab {
                         start * (How::kAlongDepth ? near : far);
 #pragma unroll
       for (int n = 0; n < kOuter; n += kDown, source += kDown * far) {
+        if (n + kDown > kOuter && outer + n >= kOuter) break;
         T* const to = at + (kDown % 4 ? place(outer + n, inner) : place(outer, inner) + n * kPitch);
         if constexpr (How::kRun * sizeof(T) < 4) {
           *to = n < valid ? *source : T{};

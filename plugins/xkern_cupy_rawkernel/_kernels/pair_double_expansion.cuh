@@ -55,6 +55,20 @@ struct DoubleExpansion {
     }
   }
 
+  // The same for a block's only tile, which may start at any group and so lie in two packed ones.
+  DEVICE void fetch_groups(const Tile<double>& tile, int chunk, int slot) const {
+    if (!makes_bulk_copies()) return;
+    const int count = (tile.count + 15) & -16;
+    const int near = min(count, kTileRows - int(packed_place(task, kY, tile.first) % kTileRows));
+    copy_bulk(staged.y[slot], points(kY, tile.first, chunk), 8 * kChunk * near);
+    if (near < count) {
+      copy_bulk(staged.y[slot] + kChunk * near, points(kY, tile.first + near, chunk),
+                8 * kChunk * (count - near));
+    }
+    copy_bulk(staged.x, points(kX, task.row, chunk), sizeof(staged.x));
+    if (chunk == 0) copy_bulk(staged.norms[0], packed_norms(task, kY, tile.first), 8 * count);
+  }
+
   // Comes once this thread has awaited a chunk, and before the barrier that frees its place.
   DEVICE void hold_rows() {
     publish_bulk();

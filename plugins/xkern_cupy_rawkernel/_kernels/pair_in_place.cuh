@@ -23,7 +23,7 @@ DEVICE void write_tile(const double* sums, const Task& task, F value, Out* corne
   constexpr int kInner = Down ? Tile::kRows : Tile::kColumns, kStep = Tile::kThreads / kInner;
   constexpr int kPitch = Tile::kColumns + 1;
   const int inner = threadIdx.x % kInner, first = threadIdx.x / kInner;
-  if (inner >= (Down ? task.rows : task.columns)) return;
+  if (inner >= (Down ? task.rows : task.columns) || first >= kStep) return;
   const int start = Down ? max(inner + least, 0) : 0;
   const int end = Down ? task.columns : min(task.rows, inner - least + 1);
   const i64 far = Down ? column : row;

@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
 }
 
 // From centred points, as in `pair_tiles`. A block that has one tile has the registers for chunks
-// twice as long, which halves the additions that hold up the tensor cores.
+// twice as long, which halves the additions that hold up the tensor cores. Its tile may be narrower
+// by groups of 16 columns, and then takes less time.
 template <class P, class X, class Y, class Out>
 __global__ void __launch_bounds__(kTileThreads, 1)
     pair_waves_of_distances(const __grid_constant__ Window window,
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     Source source(task, profile, shared);
     const int first = share.first / Source::kChunk, chunks = share.most / Source::kChunk;
     auto fetch = [&](int chunk) {
-      source.fetch(tile, first + chunk, chunk % 2, true);
+      source.fetch_groups(tile, first + chunk, chunk % 2);
       copy_commit(), commit_bulk();
     };
     source.begin(tile);
@@ -105,7 +106,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   if (share.is_slice) {
     double* const part = share.part(window, waves);
     Values::each([&](int r, int n) {
-      if (n % 2) return;
+      if (n % 2 || Values::column(n) >= task.columns) return;
       const double two[2] = {s(r, n), s(r, n + 1)};
       store_vector(part + own_row(r) * kSide + Values::column(n), two);
     });
@@ -128,7 +129,7 @@ DEVICE void expand(double (&s)[kPerLane], const Task& task, i64 i) {
   u32 marked = 0;
 #pragma unroll
   for (int n = 0; n < kPerLane; ++n) {
-    const double y = packed_norms(task, kY, task.column)[n * kWarp + lane];
+    const double y = packed_norms(task, kY, task.column)[min(n * kWarp + lane, task.columns - 1)];
     const double found = fma(s[n], -2.0, x + y);
     const bool sound = expansion_holds<P>(found, x, y, 1.0) || surely_vanishes<P>(found, x + y);
     marked |= u32(!sound && n * kWarp + lane < task.columns) << n;
@@ -160,7 +161,8 @@ __global__ void __launch_bounds__(kTileThreads)
   for (int slice = 0; slice < waves.slices; ++slice) {
     const double* const from = waves.part(window, slice, tile) + row * kSide + lane;
 #pragma unroll
-    for (int n = 0; n < kPerLane; ++n) sums[n] += from[n * kWarp];
+    for (int n = 0; n < kPerLane; ++n)
+      sums[n] += n * kWarp + lane < task.columns ? from[n * kWarp] : 0;
   }
   const i64 i = task.row + row;
   if constexpr (!P::kDot) expand<P, X, Y>(sums, task, i);
