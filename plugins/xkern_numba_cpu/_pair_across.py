@@ -29,6 +29,7 @@ from xkern_numba_cpu._rounding import ceil_div
 from xkern_numba_cpu._simd import (
     AVX512,
     REGISTERS,
+    VECTOR_BYTES,
     fma,
     halves,
     lanes,
@@ -47,6 +48,8 @@ from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, trace
 HEIGHT = 3 * REGISTERS // 4 // VECTORS
 """The rows of X whose sums with a panel fit the registers."""
 STACK_BYTES = 32 << 10
+_PREFETCHED = 32
+"""The fewest features in a run that repay prefetching the result."""
 _GATHERED = 4
 """The most features for which gathering beats transposing."""
 
@@ -237,10 +240,16 @@ def _add_tile(
     width = lanes(y.start)
     totals = [[Variable(splat(0, y.start)) for _ in counts] for _ in rows]
     points, index = Variable(y.start + panel * y.step), Variable(cast(0, types.int64))
+    corner = sums.start + first * sums.pitch + panel * (VECTORS * width)
+    targets = [corner + minimum(n, present - 1) * sums.pitch for n in range(len(rows))]
+    with when(length >= _PREFETCHED):
+        for target in targets:
+            for n in range(len(counts)):
+                prefetch(target, n * width)
     for _ in span(0, length):
         panels = [points.value + n * y.step for n in range(ceil_div(len(counts), VECTORS))]
-        for start in panels:
-            prefetch(start, y.ahead)
+        for n in range(0, len(counts), max(64 // VECTOR_BYTES, 1)):
+            prefetch(panels[n // VECTORS] + n % VECTORS * width, y.ahead)
         right = [
             load(panels[n // VECTORS], n % VECTORS * width, count) for n, count in enumerate(counts)
         ]
@@ -250,8 +259,6 @@ def _add_tile(
                 total.value = fma(left, vector, total.value)
         points.value += y.stride
         index.value += stride
-    corner = sums.start + first * sums.pitch + panel * (VECTORS * width)
-    targets = [corner + minimum(n, present - 1) * sums.pitch for n in range(len(rows))]
     places = [
         (total, target + n * width, count)
         for target, line in zip(targets, totals, strict=True)

@@ -25,14 +25,14 @@ from xkern_numba_cpu._pair_items import (
 from xkern_numba_cpu._pair_plan import STEP_COST, keeps_scores
 from xkern_numba_cpu._pair_problem import exchange, matrices_of
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
-from xkern_numba_cpu._simd import VECTOR_BYTES
+from xkern_numba_cpu._simd import AVX512, VECTOR_BYTES
 
 _LINE = 64
 _RUN = 256
 # The most rows that meet a transposed Y where it lies.
 _ROWS_IN_PLACE = 96
 # What stays in the first-level cache, and in the second.
-_NEAR_BYTES, _FAR_BYTES = 16 << 10, 192 << 10
+_NEAR_BYTES, _FAR_BYTES = 16 << 10, (512 if AVX512 else 192) << 10
 # So few rows would not repay panels that have left the first-level cache.
 _THIN = 32
 # The rows of a tile whose sums are read again by each run.
@@ -40,7 +40,7 @@ _ROWS = 768
 # Features a multiple of this far apart fall into at most four sets of the first-level cache.
 _CROWDING_BYTES = 1024
 # The multiply-adds for each feature of a register tile that repay staging it, and if so crowded.
-_STAGE_COST, _CROWDED_STAGE_COST = 156, 96
+_STAGE_COST, _CROWDED_STAGE_COST = (48, 24) if AVX512 else (156, 96)
 # Of jumping to the next feature in a range of a transposed Y. It keeps the threads' ranges long.
 _STREAM_COST = 200
 # Of starting a row of the result afresh in each range.
@@ -54,6 +54,7 @@ _READING_COST = 5
 # The elements that are prefetched ahead. A range of Y in place that is shorter than so many bytes
 # ends before the processor has learnt to follow it, so there it is the next run that is prefetched.
 _AHEAD, _SHORT_BYTES = 64, 8 << 10
+_PANEL_AHEAD = 8 if AVX512 else 0
 # Points are shared out at little cost in tiles and in ranges this large, or in long ranges.
 _SHARED_ROWS, _SHARED_COLUMNS, _ITEMS_WANTED = 96, 64, 32
 # The fewest features that repay storing a segment's sums, for each row up to `_SEGMENT_ROWS`.
@@ -179,6 +180,8 @@ class _Tiling:
     @property
     def ahead(self) -> int:
         sides = self.sides
+        if sides.packed and _PANEL_AHEAD:
+            return _PANEL_AHEAD * sides.width
         short = min(self.columns, sides.j) * sides.itemsize <= _SHORT_BYTES
         return self.run * sides.strides(Y)[1] if sides.distant and short else _AHEAD
 

@@ -11,7 +11,11 @@ from xkern_numba_cpu._pair_call import GAMMA, C
 from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
 from xkern_numba_cpu._pair_numbers import offer_numbers
 from xkern_numba_cpu._rounding import round_up
-from xkern_numba_cpu._simd import SEPARATE_ADDERS, VECTOR_BYTES
+from xkern_numba_cpu._simd import AVX512, SEPARATE_ADDERS, VECTOR_BYTES
+
+
+# With AVX-512, vectors across the points multiply faster, once they are more than so many.
+_FEW = 24
 
 
 def plan(spec: Spec) -> Plan | Decline:
@@ -41,6 +45,8 @@ def _dots_pay(spec: Spec) -> bool:
     # The pairs for each point.
     reuse, vectors = n * m / (n + m), d * ITEMSIZE[spec.working] / VECTOR_BYTES
     most = 200
+    if AVX512 and spec.params["form"] == "dot" and min(n, m) > _FEW:
+        return False
     if _pair_across_plan.suits(spec) and not spec.params["symmetric"]:
         if min(n, m) == 1:
             return d >= 4 and vectors >= 0.5

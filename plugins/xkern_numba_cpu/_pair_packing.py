@@ -9,7 +9,7 @@ from numba.core import types
 
 from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._math import format_of
-from xkern_numba_cpu._pair_blocks import SHORT_RUN, LongSum, fill, sum_along
+from xkern_numba_cpu._pair_blocks import SHORT_RUN, LongSum, fill, panel_lanes, sum_along
 from xkern_numba_cpu._pair_call import (
     BETA,
     BLOCK,
@@ -39,13 +39,13 @@ from xkern_numba_cpu._simd import (
     fma,
     lanes,
     load,
-    maximum,
     minimum,
     pointer,
     reduce_sum,
     select,
     splat,
     store,
+    vectors,
 )
 from xkern_numba_cpu._trace import Variable, cast, either, span, when
 
@@ -105,28 +105,32 @@ def is_moderate(inverse: Any) -> Any:
 def _invert_sigma(a: Area, g: Any) -> None:
     read_rows(matrix_of(a.p, SIGMA, g), 0, 1, a.k, a.inverse, a.k)
     moderate, equal = (Variable(cast(True, types.boolean)) for _ in range(2))
-    for k in span(0, a.k):
-        a.inverse[k] = inverse = 1 / a.inverse[k]
-        moderate.value &= is_moderate(inverse)
-        equal.value &= inverse == a.inverse[0]
+    first = a.inverse[0]
+    for k, rest in vectors(a.k, a.dtype):
+        inverse = 1 / load(a.inverse, k, rest, first)
+        store(a.inverse, k, inverse, rest)
+        moderate.value &= all_lanes(is_moderate(inverse))
+        equal.value &= all_lanes(inverse == 1 / first)
     a.set(moderate=moderate.value, uniform=moderate.value & equal.value)
 
 
 def _choose_centre(a: Area, g: Any) -> None:
-    """The mean of the finite coordinates of a few points, which is the same for every tile."""
-    counts = a.y_centred
-    fill(a.centre, a.k, 0)
-    fill(counts, a.k, 0)
+    """About the mean of the finite coordinates of a few points. It is the same for every tile."""
+    taken = Variable(cast(0, a.dtype))
+    fill(a.centre, a.k, math.nan)
     for which, length in ((X, a.i), (Y, a.j)):
         points, sample = matrix_of(a.p, which, g), minimum(length, _CENTRE_SAMPLE)
         for n in span(0, sample):
             read_rows(points, (2 * n + 1) * length // (2 * sample), 1, a.k, a.y_rows, a.k)
-            for k in span(0, a.k, lanes(counts)):
+            taken.value += 1
+            share = 1 / taken.value
+            for k in span(0, a.k, lanes(a.dtype)):
                 point, mean = load(a.y_rows, k), load(a.centre, k)
-                finite = abs(point) < math.inf
-                count = load(counts, k) + select(finite, splat(1, point), 0)
-                store(a.centre, k, select(finite, mean + (point - mean) / maximum(count, 1), mean))
-                store(counts, k, count)
+                moved = select(mean == mean, fma(point - mean, share, mean), point)
+                store(a.centre, k, select(abs(point) < math.inf, moved, mean))
+    for k in span(0, a.k, lanes(a.dtype)):
+        mean = load(a.centre, k)
+        store(a.centre, k, select(mean == mean, mean, 0))
 
 
 # A point too far out to be expanded gets a limit or slack that flags its pairs, and coordinates
@@ -134,26 +138,37 @@ def _choose_centre(a: Area, g: Any) -> None:
 
 
 def _centre_tile(a: Area) -> None:
-    width, tiny = lanes(a.dtype), format_of(a.dtype).tiny
-    for at in span(0, (a.row_count + a.pitch - 1) // a.pitch * a.pitch, width):
-        start = at // a.pitch * a.pitch * a.k + at % a.pitch
-        source = target = a.x_centred + start
-        norm, surplus = LongSum(source), LongSum(source)
-        for run in span(0, a.k, SHORT_RUN):
-            part = Variable(splat(0, source))
-            for k in span(run, minimum(run + SHORT_RUN, a.k)):
-                x = (load(source, k * a.pitch) - a.centre[k]) * a.inverse[k]
-                store(target, k * a.pitch, x)
+    for across in panel_lanes(a.pitch, a.dtype):
+        for first in span(0, a.row_count, across.stop):
+            _centre_panel(a, first, across)
+
+
+def _centre_panel(a: Area, first: Any, across: range) -> None:
+    panel, pitch, tiny = a.x_centred + first * a.k, across.stop, format_of(a.dtype).tiny
+    centre, inverse = a.centre, a.inverse
+    norms, surpluses = ({at: LongSum(panel) for at in across} for _ in range(2))
+    for run in span(0, a.k, SHORT_RUN):
+        parts = {at: Variable(splat(0, panel)) for at in across}
+        for k in span(run, minimum(run + SHORT_RUN, a.k)):
+            middle, scale = centre[k], inverse[k]
+            for at, part in parts.items():
+                x = (load(panel, k * pitch + at) - middle) * scale
+                store(panel, k * pitch + at, x)
                 part.value = fma(x, x, part.value)
-            norm.add(part.value)
+        for at, part in parts.items():
+            norms[at].add(part.value)
+        if len(across) == 2:
             stop = minimum(run + SHORT_RUN, a.paired)
-            surplus.add(surplus_of_rows(target, a.pitch, at % a.pitch // width, run, stop))
-        usable = norm.value < largest_s(source)
-        store(a.x_norms, at, select(usable, norm.value - surplus.value, 0))
-        store(a.x_limits, at, select(usable, fma(norm.value, 0.5, 2 * tiny), math.inf))
+            for turn, at in enumerate(across):
+                surpluses[at].add(surplus_of_rows(panel + at, pitch, turn, run, stop))
+    for at in across:
+        norm = norms[at].value
+        usable = norm < largest_s(panel)
+        store(a.x_norms, first + at, select(usable, norm - surpluses[at].value, 0))
+        store(a.x_limits, first + at, select(usable, fma(norm, 0.5, 2 * tiny), math.inf))
         with when(~all_lanes(usable), likely=False):
-            for k in span(0, a.k * a.pitch, a.pitch):
-                store(target, k, select(usable, load(target, k), 0))
+            for k in span(at, a.k * pitch, pitch):
+                store(panel, k, select(usable, load(panel, k), 0))
 
 
 def pack_block(a: Area, g: Any) -> None:

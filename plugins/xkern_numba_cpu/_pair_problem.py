@@ -11,14 +11,14 @@ from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import BLOCK
 from xkern_numba_cpu._rounding import ceil_div, round_up
-from xkern_numba_cpu._simd import SEPARATE_ADDERS, VECTOR_BYTES
+from xkern_numba_cpu._simd import AVX512, SEPARATE_ADDERS, VECTOR_BYTES
 
 _MOST_FEATURES_BY_DIFFERENCES = 16
 _ABSENT = pair.ARRAYS
 _LINE = 64
 # The ratio of lanes computed that repays transposing a matrix as it is written.
 _WASTE = 1.25
-_BLOCK_BYTES = 128 << 10
+_BLOCK_BYTES = 128 << 10 if not AVX512 else 400 << 10
 
 
 @dataclass(frozen=True)

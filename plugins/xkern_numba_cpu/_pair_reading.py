@@ -16,8 +16,10 @@ from xkern_numba_cpu._simd import (
     pointer,
     prefetch,
     select,
+    splat,
     stack,
     store,
+    vectors,
 )
 from xkern_numba_cpu._trace import either, element, outlined, span, when
 
@@ -107,8 +109,9 @@ def read_panels(
                         copy_transposed(strip, strip_pitch, lines, length, panel + k * pitch, pitch)
             with when(lines < pitch):
                 for k in span(start * pitch, stop * pitch, pitch):
-                    for line in span(lines, pitch):
-                        panel[k + line] = panel[k + lines - 1]
+                    last = splat(panel[k + lines - 1], panel)
+                    for at, rest in vectors(pitch - lines, panel):
+                        store(panel + k + lines, at, last, rest)
 
 
 def _is_native(source: Matrix, like: Any) -> Any:

@@ -156,8 +156,14 @@ def _expansion(a: Area, first: Any, paired: bool) -> None:
     a.set(repaired=0)
     with when(~dense.value):
         passed = Variable(cast(False, types.boolean))
-        for across in panel_lanes(a.pitch, a.dtype):
+        width = lanes(a.dtype)
+        # Paired sums have both vectors in their norms.
+        needed = a.pitch if paired else select(a.row_count - first <= width, width, a.pitch)
+        for across in panel_lanes(needed, a.dtype):
             passed.value = _expand(a, first, across, paired and len(across) == 2)
+        for line in span(0, select(needed < a.pitch, count * a.pitch, 0), a.pitch):
+            for at in span(width, a.pitch, width):
+                store(a.scores, line + at, splat(a.scores[line + width - 1], a.dtype))
         with when(~passed.value):
             # A point's distance from itself needs repair only if the point is out of range.
             _set_diagonal(a, first, math.inf)
@@ -183,8 +189,12 @@ def _set_diagonal(a: Area, first: Any, s: float) -> None:
 
 
 def _expand(a: Area, first: Any, across: range, paired: bool) -> Any:
-    """Fill the scores from the product. Returns whether every pair passes the test."""
-    x, count, width, margins = a.x_centred + first * a.k, a.count, across.stop, a.staging
+    """Fill the scores from the product. Returns whether every pair passes the test.
+
+    A single vector may be the first of a wide panel.
+    """
+    x, count, margins = a.x_centred + first * a.k, a.count, a.staging
+    width = across.stop if len(across) > 1 else a.pitch
     tiny, zero = format_of(x).tiny, splat(0, x)
 
     def passes(margin: Any) -> Any:
@@ -199,6 +209,8 @@ def _expand(a: Area, first: Any, across: range, paired: bool) -> Any:
     # Only below S = s₀/2 does the bound leave room for the rounding of a long run.
     roomy = passes(lambda _: splat(a.y_slack[BLOCK] - cast(a.p.s0 / 4, a.dtype), x))
     run = select(roomy, cast(_pair_winograd.RUN if paired else RUN, types.int64), SHORT_RUN)
+    if not paired:
+        run = run * select(a.k >= 2 * _LONG_RUN, 4, select(a.k >= _LONG_RUN, 2, 1))
     for at in across:
         store(margins, at, splat(math.inf, x))
     for start in span(0, a.k, run):

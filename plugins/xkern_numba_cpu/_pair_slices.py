@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numba.core import types
 
 from xkern.plugin import ITEMSIZE, FrozenMap, Layout, Plan, Spec
 from xkern_numba_cpu import _pair_across_plan, _pair_plan
@@ -22,14 +23,25 @@ from xkern_numba_cpu._pair_call import GAMMA
 from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
 from xkern_numba_cpu._pool import Parameters, Task, run, task
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
-from xkern_numba_cpu._simd import pointer
+from xkern_numba_cpu._simd import (
+    AVX512,
+    convert,
+    load,
+    load_like,
+    minimum,
+    pointer,
+    select,
+    store,
+    vectors,
+)
+from xkern_numba_cpu._trace import Variable, span, traced
 
 # Of one point.
 _SLICE_BYTES, LEAST_BYTES = 8 << 10, 24 << 10
 # With a side this thin, packing the other is most of the work, so slices are shorter.
 _THIN, _THIN_SLICE_BYTES, _THIN_LEAST_BYTES = 32, 1 << 10, 6 << 10
-# With so few transposed points on both sides, threads share slices of about so many features.
-_FEW, _SHORT = 320, 512
+# With so few points on both sides, threads may share slices of about so many features.
+_FEW, _SHORT = 512 if AVX512 else 320, 512
 _PARTS_BYTES = 4 << 20
 # A batch is launched once for each slice, which fewer pairs would not repay.
 _FEWEST_PAIRS = 2**14
@@ -56,27 +68,33 @@ def _pays(spec: Spec) -> bool:
 
 
 def _takes_short_slices(spec: Spec) -> bool:
-    """Whether threads had better share features than rows, whose tiles would each transpose Y."""
+    """Whether threads had better share features than rows, whose tiles would each read all of Y.
+
+    That costs most if Y is transposed. With AVX-512, few rows also make unequal tiles.
+    """
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     if g > 1 or spec.params["form"] == "dot" or d * ITEMSIZE[spec.working] >= LEAST_BYTES:
         return False
     transposed = all(z and abs(z.strides[1]) < abs(z.strides[2]) for z in spec.operands[:2])
-    return transposed and min(n, m) > _THIN and max(n, m) <= _FEW and d >= 2 * _SHORT
+    return (transposed or AVX512) and min(n, m) > _THIN and max(n, m) <= _FEW and d >= 2 * _SHORT
 
 
 @functools.cache
 def _adder(dtype: Any) -> Task:
+    @traced
+    def add(p: Any, index: Any, like: Any) -> None:
+        first = index * _ADDED
+        sums, parts = pointer(p.sums, types.float64) + first, pointer(p.parts, like) + first
+        for at, rest in vectors(minimum(p.pairs - first, _ADDED), sums):
+            total = Variable(select(p.is_first != 0, 0, load(sums, at, rest)))
+            narrow = convert(total.value, parts)
+            for n in span(0, p.slices):
+                total.value += convert(load_like(narrow, parts, n * p.pairs + at, rest), sums)
+            store(sums, at, total.value, rest)
+
     @task(_Adding)
     def add_parts(p: Any, index: int, thread: int) -> None:
-        first = index * _ADDED
-        count, sums = min(p.pairs - first, _ADDED), pointer(p.sums + 8 * first, np.float64)
-        if p.is_first:
-            for at in range(count):
-                sums[at] = 0
-        parts = pointer(p.parts, dtype)
-        for n in range(p.slices):
-            for at in range(count):
-                sums[at] += parts[n * p.pairs + first + at]
+        add(p, index, dtype)
 
     return add_parts
 
