@@ -13,7 +13,6 @@ from xkern_numba_cpu._pair_numbers import offer_numbers
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import AVX512, SEPARATE_ADDERS, VECTOR_BYTES
 
-
 # With AVX-512, vectors across the points multiply faster, once they are more than so many.
 _FEW = 24
 

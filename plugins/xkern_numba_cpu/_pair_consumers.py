@@ -15,7 +15,7 @@ from typing import Any
 from xkern_numba_cpu._math import format_of
 from xkern_numba_cpu._pair_blocks import accumulate, fill, panel_lanes, product, set_bits
 from xkern_numba_cpu._pair_call import DENSE, MATMUL, RESULT, Area, stage
-from xkern_numba_cpu._pair_profiles import largest_s
+from xkern_numba_cpu._pair_profiles import evaluate, largest_s
 from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
@@ -41,23 +41,29 @@ def consumer(kind: int, dtype: Any, dot: bool = False, power: int = 1) -> Task:
 
 
 @functools.cache
-def keeper(dtype: Any, linear: bool) -> Task:
-    """The consumer of a matrix. With `linear` it takes the scores, and so needs no profile."""
-    return stage(_keep, dtype, linear)
+def keeper(dtype: Any, linear: bool, name: str | None = None) -> Task:
+    """The consumer of a matrix. With `linear` it takes the scores, and so needs no profile.
+
+    Nor does it with the `name` of one, which it then evaluates while it waits for memory.
+    """
+    return stage(_keep, dtype, linear, name)
 
 
-def _keep(a: Area, first: Any, linear: bool) -> None:
+def _keep(a: Area, first: Any, linear: bool, name: str | None) -> None:
     """Whole panels go straight to a result that takes them as they are, and others wait."""
     result, count = matrix_of(a.p, RESULT, a.problem), a.count
-    values, direct = a.scores if linear else a.values, first + a.pitch <= a.direct_rows
+    values, direct = a.scores if linear or name else a.values, first + a.pitch <= a.direct_rows
     start = pointer(result.address, a.dtype) + a.first_point * result.stride + a.first_row
     target = select(direct, start, a.finished) + first
     pitch = select(direct, result.stride, a.rows)
     for across in panel_lanes(a.pitch, a.dtype):
         for j in span(0, count):
             for at in across:
-                store(target, j * pitch + at, load(values, j * across.stop + at))
-            prefetch(target, j * pitch + 3 * across.stop - 1)
+                value = load(values, j * across.stop + at)
+                value = evaluate(a, name, False, value, None) if name else value
+                store(target, j * pitch + at, value)
+            for at in range(0, across.stop, 512 // a.dtype.bitwidth):
+                prefetch(target, j * pitch + 3 * across.stop - 1 - at)
 
 
 def multiply(a: Area, first: Any) -> None:

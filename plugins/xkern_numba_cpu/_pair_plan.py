@@ -22,7 +22,7 @@ from xkern_numba_cpu._pair_columns import both_moments, side_product
 from xkern_numba_cpu._pair_consumers import consumer, keeper
 from xkern_numba_cpu._pair_normal import keep_and_multiply
 from xkern_numba_cpu._pair_problem import Problem, describe
-from xkern_numba_cpu._pair_profiles import log_sums, profile, user_profile, weighted_sums
+from xkern_numba_cpu._pair_profiles import SIDE_BY_SIDE, log_sums, profile, user_profile, weighted_sums
 from xkern_numba_cpu._pair_scores import given_scores, scores
 from xkern_numba_cpu._pair_tiles import worker
 from xkern_numba_cpu._pool import Task, run
@@ -38,6 +38,8 @@ _ITEMS_WANTED, _FEW_ITEMS = 64, 8
 _POINTS_PER_ROW, _CENTRE_ROWS = 6, 32
 # Costs are in operations on one vector, about half a cycle each.
 TASK_COST = 100_000
+# Of starting a line of a matrix afresh in each tile, before the processor has learnt to follow it.
+_LINE_COST = 200
 STEP_COST = 500_000_000
 
 
@@ -62,7 +64,8 @@ class Tiling:
     @property
     def item_cost(self) -> int:
         points = min(self.segment, self.problem.j)
-        return 1000 + self.rows * self.problem.row_cost(points) + points * self.problem.k
+        each = self.problem.k + _LINE_COST * (self.problem.kind == pair.MATRIX)
+        return 1000 + self.rows * self.problem.row_cost(points) + points * each
 
     @functools.cached_property
     def worker_bytes(self) -> int:
@@ -145,6 +148,8 @@ def _stages(spec: Spec, problem: Problem, dtype: Any) -> list[Task]:
         second = user_profile(params["function"], dtype)
     elif problem.kind == pair.MATMUL and problem.t == 1 and not _has_offsets(spec):
         return [first, weighted_sums(params["profile"], dtype)]
+    elif problem.kind == pair.MATRIX and SIDE_BY_SIDE == 1 and not _has_offsets(spec):
+        return [first, keeper(dtype, False, params["profile"])]
     else:
         second = profile(params["profile"], moment, _has_offsets(spec), dtype)
     if problem.kind == pair.MATRIX:

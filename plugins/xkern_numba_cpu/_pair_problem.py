@@ -13,7 +13,7 @@ from xkern_numba_cpu._pair_call import BLOCK
 from xkern_numba_cpu._rounding import ceil_div, round_up
 from xkern_numba_cpu._simd import AVX512, SEPARATE_ADDERS, VECTOR_BYTES
 
-_MOST_FEATURES_BY_DIFFERENCES = 16
+_MOST_FEATURES_BY_DIFFERENCES = 10 if AVX512 else 16
 _ABSENT = pair.ARRAYS
 _LINE = 64
 # The ratio of lanes computed that repays transposing a matrix as it is written.

@@ -35,7 +35,7 @@ from xkern_numba_cpu._trace import Variable, Vector, cast, element, span, traced
 from xkern_numba_cpu._user_code import callable_form, compiled
 
 # An exponential is one long chain, so several vectors go through it side by side.
-_SIDE_BY_SIDE = 1 if AVX512 else 4
+SIDE_BY_SIDE = 1 if AVX512 else 4
 _RATES = {"laplacian": 1.0, "laplacian_cost": 1.0, "matern32": 3**0.5, "matern52": 5**0.5}
 
 
@@ -84,19 +84,19 @@ def _flat(p: Any, address: Any, like: Any) -> Any:
 
 
 def _built_in(a: Area, first: Any, name: str, slope: bool, offsets: bool) -> None:
-    count, wide = a.count, cast(0, Vector(a.dtype, _SIDE_BY_SIDE * lanes(a.dtype)))
+    count, wide = a.count, cast(0, Vector(a.dtype, SIDE_BY_SIDE * lanes(a.dtype)))
     if offsets:
         for j in span(0, count):
             for at in span(0, a.pitch, lanes(a.dtype)):
                 store(a.values, j * a.pitch + at, load(a.d_offsets, first + at) + a.c_offsets[j])
     for at in span(0, count * a.pitch, lanes(wide)):
         offset = load_like(wide, a.values, at) if offsets else None
-        store(a.values, at, _evaluate(a, name, slope, load_like(wide, a.scores, at), offset))
+        store(a.values, at, evaluate(a, name, slope, load_like(wide, a.scores, at), offset))
 
 
 def _weighted_sums(a: Area, first: Any, name: str) -> None:
     count, width = a.count, lanes(a.dtype)
-    side = min(_SIDE_BY_SIDE, 2)  # Registers are left for the sums.
+    side = min(SIDE_BY_SIDE, 2)  # Registers are left for the sums.
     wide = cast(0, Vector(a.dtype, side * width))
     for across in panel_lanes(a.pitch, a.dtype):
         points = side // math.gcd(side, len(across))
@@ -111,7 +111,7 @@ def _weighted_sums(a: Area, first: Any, name: str) -> None:
                 v = [splat(a.v_rows[j + r], a.dtype) for r, _ in places[n : n + side]]
                 while len(v) > 1:
                     v = list(map(join, v[::2], v[1::2]))
-                total.value = fma(_evaluate(a, name, False, s, None), v[0], total.value)
+                total.value = fma(evaluate(a, name, False, s, None), v[0], total.value)
         sums = [total.value for total in totals.values()]
         while len(sums) < len(places):
             sums = [half for x in sums for half in halves(x)]
@@ -120,7 +120,7 @@ def _weighted_sums(a: Area, first: Any, name: str) -> None:
             store(a.partial, first + at, load(a.partial, first + at) + total)
 
 
-def _evaluate(a: Area, name: str, slope: bool, s: Any, offset: Any) -> Any:
+def evaluate(a: Area, name: str, slope: bool, s: Any, offset: Any) -> Any:
     if name == "polynomial":
         return _power(s, a.degree - 1) * a.degree if slope else _power(s, a.degree)
     return _tanh(s, slope) if name == "tanh" else _of_distance(name, slope, s, offset)
