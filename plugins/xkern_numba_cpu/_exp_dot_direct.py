@@ -24,6 +24,7 @@ from xkern_numba_cpu._simd import (
     all_lanes,
     any_lane,
     bundles,
+    columns_of,
     fma,
     lanes,
     load,
@@ -43,13 +44,14 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
-from xkern_numba_cpu._trace import Variable, cast, outlined, span, when
+from xkern_numba_cpu._trace import Variable, cast, element, outlined, span, when
 
 Line = tuple[Any, Any]
 _RUN = 64
 SWEEP_STEPS = 8
 """Steps along k that `sweep` reads at once: the ways of a cache, as all may fall in one set."""
 _HEADROOM = 16
+_STACK_AHEAD = 1024
 MAX_ACROSS = _RUN
 """The most steps along k that `across_lines` takes."""
 
@@ -151,6 +153,38 @@ def across_lines(
         later = pointer(a.address, gathered) + ((first + done + some) * a.line_stride + start)
         sums = found[0] + done, found[1] + done
         _sum_across(x, gathered, pitch, some, count, right.sign, later, sums)
+
+
+@outlined
+def across_stack(
+    x: Line, right: Factors, problems: Any, lines: Any, count: Any, found: Line
+) -> None:
+    """`across_lines` for several problems, whose `x`, lines and sums each lie end to end.
+
+    `right` has the working type, and `count` is at least 4. Whole vectors are read and written.
+    """
+    width, at_once = lanes(x[0]), 128 // element(x[0]).bitwidth
+    a, gathered = pointer(right.exponent.address, x[0]), stack(MAX_ACROSS * width, x[0])
+    scale = splat(right.sign * LOG2E, a)
+    for problem in span(0, problems):
+        mantissas, exponents = (part + problem * count for part in x)
+
+        def power(k: Any, exponents: Any = exponents) -> Any:
+            return fma(load(gathered, k * width), scale, exponents[k])
+
+        for j in span(problem * lines, (problem + 1) * lines, width):
+            corner = a + j * count
+            for done in span(0, count, at_once):
+                k = minimum(done, count - at_once)
+                for n, column in enumerate(columns_of(corner + k, count)):
+                    store(gathered, (k + n) * width, column)
+            top, total = rint(interleaved_max(power, 0, count, 1, a)), Variable(splat(0, a))
+            for k in span(0, count):
+                prefetch(corner, _STACK_AHEAD + k * width)
+                term = _term(load(gathered, k * width), scale, mantissas[k], exponents[k] - top)
+                total.value = fma(*term, total.value)
+            store(found[0], j, total.value)
+            store(found[1], j, top)
 
 
 @outlined

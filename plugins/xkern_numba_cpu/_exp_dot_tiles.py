@@ -8,7 +8,7 @@
     "outer"    k = 1                      j              reading the outer matrix, and writing
 
 With a single row, or a few very short ones, the middle three first try the shorter way of
-`_exp_dot_direct`. Many tiny problems go to `_exp_dot_batches` instead.
+`_exp_dot_direct`. Many small problems go to `_exp_dot_batches` or `_exp_dot_stacks` instead.
 
 A long k is cut into segments, which are tasks of their own. Their sums are stored, and `merger`
 adds them in order. The arithmetic of an output does not depend on the tile that it falls in.

@@ -22,7 +22,13 @@ from xkern_numba_cpu._pair_columns import both_moments, side_product
 from xkern_numba_cpu._pair_consumers import consumer, keeper
 from xkern_numba_cpu._pair_normal import keep_and_multiply
 from xkern_numba_cpu._pair_problem import Problem, describe
-from xkern_numba_cpu._pair_profiles import SIDE_BY_SIDE, log_sums, profile, user_profile, weighted_sums
+from xkern_numba_cpu._pair_profiles import (
+    SIDE_BY_SIDE,
+    log_sums,
+    profile,
+    user_profile,
+    weighted_sums,
+)
 from xkern_numba_cpu._pair_scores import given_scores, scores
 from xkern_numba_cpu._pair_tiles import worker
 from xkern_numba_cpu._pool import Task, run

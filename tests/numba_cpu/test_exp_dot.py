@@ -29,6 +29,8 @@ SHAPES = [
     ((3, 100, 300), "transposed", "fused strips"),
     ((300, 700, 1), "", "outer product"),
     ((9001, 3, 5), "per-problem", "fused batches"),
+    ((301, 16, 16), "per-problem", "fused stacks"),
+    ((203, 21, 37), "per-problem", "fused stacks"),
 ]
 each_method = pytest.mark.parametrize(("shape", "layout", "method"), SHAPES)
 
@@ -154,3 +156,17 @@ def test_a_processor_without_wide_vectors():
         """,
         env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("n", "m"), [(16, 16), (5, 19), (23, 6)])
+def test_an_odd_problem_of_a_stack_leaves_its_neighbours_alone(n, m, dtype):
+    rng = np.random.default_rng(0)
+    a, c, d, u = (rng.normal(size=(150, *s)).astype(dtype) for s in ((n, m), (m,), (n,), (m,)))
+    a[3, 0, 0], a[9, -1, -1], a[20, 1], a[21, 2, 3], a[-1, 0, 1] = np.nan, -np.inf, np.inf, -4e6, 90
+    c[50], c[90, 1], c[120, 2], u[60], u[61, 0], d[70, 0] = -np.inf, np.nan, 3e38, 0, 0, -np.inf
+    assert "fused stacks" in str(xkern.explain(xkern.exp_matmul, a, c, d, u))
+    Problem("exp_matmul", a, c, d, u).verify(TARGET)
+    Problem("log_exp_matmul", a, c).verify(TARGET)
+    for others in (c[:1], d, u), (c[::-1], d, u), (c, d[:, ::-1], u), (c, d, u[:, :1]):
+        Problem("exp_matmul", a, *others).verify(TARGET)

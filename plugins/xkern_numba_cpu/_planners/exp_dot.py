@@ -16,9 +16,10 @@ import numpy as np
 from xkern.plugin import ITEMSIZE, Decline, Layout, Plan, Spec
 from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._exp_dot_batches import batch_worker
-from xkern_numba_cpu._exp_dot_call import RESULT, RIGHT, Call
+from xkern_numba_cpu._exp_dot_call import LEFT, OUTER, RESULT, RIGHT, Call
 from xkern_numba_cpu._exp_dot_direct import MAX_ACROSS, SWEEP_STEPS
 from xkern_numba_cpu._exp_dot_exact import exact
+from xkern_numba_cpu._exp_dot_stacks import stack_worker
 from xkern_numba_cpu._exp_dot_tiles import STACK_BYTES, merger, worker
 from xkern_numba_cpu._extended import MASKED, VANISHED
 from xkern_numba_cpu._panels import strip_elements
@@ -35,6 +36,9 @@ _EXACT_TERMS_PER_TASK = 2**18
 # glibc reuses blocks below 32 MiB. A larger scratch is mapped and faulted in anew by every call.
 _REUSED_BYTES = 31 << 20
 _FAULT_COST = 200
+# The most lines of a problem in a stack.
+_STACK_LINES = 128
+_WHOLE_PROBLEMS = {"batches": batch_worker, "stacks": stack_worker}
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class _Problem:
     matrices: tuple[tuple[int, ...], ...]
     signs: tuple[int, ...]
     itemsize: int
+    right_weights: bool
 
     @property
     def lanes(self) -> int:
@@ -91,7 +96,8 @@ def _orient(spec: Spec, itemsize: int) -> _Problem:
         in_bytes = problem_stride * ITEMSIZE[layout.dtype]
         matrices.append((slot, CODES[layout.dtype], in_bytes, *strides, problem_stride))
     signs = (*(spec.params["signs"][slot] for slot in order[:3]), spec.params["sign"])
-    return _Problem(g, *((j, i) if swap else (i, j)), k, tuple(matrices), signs, itemsize)
+    sizes, weights = (j, i) if swap else (i, j), layouts[order[RIGHT + 3]]
+    return _Problem(g, *sizes, k, tuple(matrices), signs, itemsize, weights is not None)
 
 
 class _Tiling:
@@ -156,6 +162,23 @@ class _Batches(_Tiling):
         return _PACK_COST * problem.i * problem.j * (problem.k + 1) * self.shape[1] // problem.lanes
 
 
+class _Stacks(_Tiling):
+    """Items of `count` whole problems, whose sums make one line."""
+
+    def __init__(self, problem: _Problem, count: int) -> None:
+        super().__init__(problem, "stacks", problem.k, 1, 1)
+        lanes = problem.lanes
+        pitch = round_up(count * problem.j, lanes) + lanes
+        self.shape, self.items = (count, pitch), ceil_div(problem.g, count)
+        left = 2 * round_up(count * problem.k, lanes)
+        self.areas = 2 * pitch, left, strip_elements(problem.k, lanes)
+
+    @property
+    def item_cost(self) -> int:
+        problem = self.problem
+        return _PACK_COST * self.shape[0] * ceil_div(problem.j, problem.lanes) * problem.k
+
+
 def _units(method: str, lanes: int) -> tuple[int, int]:
     if method == "product":
         return max(ROWS, lanes), VECTORS * lanes
@@ -166,6 +189,17 @@ def _is_tiny(problem: _Problem) -> bool:
     """Whether a problem's elements take less time to gather than its own tile takes to set up."""
     i, j, k = problem.i, problem.j, problem.k
     return k <= 32 and (i + j) * k + 2 * i * j <= 48 + 16 * i
+
+
+def _stacks_up(problem: _Problem) -> bool:
+    """Whether each of its problems is small, and starts in every array where the last one ends."""
+    j, k, matrices = problem.j, problem.k, problem.matrices
+    small = problem.i == 1 and 4 <= k <= MAX_ACROSS and problem.lanes <= 4 * j <= 4 * _STACK_LINES
+    _, code, _, *strides = matrices[RIGHT]
+    native = code == CODES[f"float{8 * problem.itemsize}"] and strides == [k, 1, j * k]
+    lengths = {LEFT: k, LEFT + 3: k, OUTER: j, OUTER + 3: j, RESULT: j}
+    flat = all(matrices[which][5] == n * matrices[which][4] for which, n in lengths.items())
+    return small and native and flat and not problem.right_weights
 
 
 def _method(problem: _Problem) -> str:
@@ -184,6 +218,8 @@ def _tilings(problem: _Problem) -> Iterator[_Tiling]:
     method, lanes = _method(problem), problem.lanes
     if problem.g >= 2 * lanes and _is_tiny(problem):
         yield from (_Batches(problem, count) for count in (128, lanes))
+    elif problem.g >= 8 and _stacks_up(problem):
+        yield _Stacks(problem, _STACK_LINES * 4 // max(problem.j, problem.k))
     while True:
         rows, columns, chunk = {
             # A long k gets narrower tiles, as Ctrl-C waits for the tiles in progress.
@@ -220,7 +256,7 @@ def _spread(tiling: _Tiling, threads: int) -> _Tiling:
     """Cut tiles further where that shortens the longest thread's work."""
     if (
         threads == 1
-        or tiling.method == "batches"
+        or tiling.method in _WHOLE_PROBLEMS
         or tiling.items >= 16 * threads
         or tiling.items * tiling.item_cost < 2 * _TASK_COST
     ):
@@ -276,8 +312,8 @@ def _assemble(
     problem, items, cut = tiling.problem, tiling.items, tiling.segments > 1
     sums, left, right = tiling.areas
     own_sums = 0 if cut else sums
-    batches = tiling.method == "batches"
-    on_stack = not (cut or batches) and tiling.scratch_bytes(1, 1) <= STACK_BYTES
+    own_worker = _WHOLE_PROBLEMS.get(tiling.method)
+    on_stack = not (cut or own_worker) and tiling.scratch_bytes(1, 1) <= STACK_BYTES
     bind = functools.partial(
         Call.bind,
         matrices=[matrix[:5] for matrix in problem.matrices],
@@ -304,7 +340,7 @@ def _assemble(
         left_at=own_sums,
         right_at=own_sums + left,
     )
-    compute = batch_worker(dtype) if batches else worker(tiling.method, dtype)
+    compute = own_worker(dtype) if own_worker else worker(tiling.method, dtype)
     pack, tasks = bind(items_per_task=per_task), ceil_div(items, per_task)
 
     def recompute(addresses: Sequence[int]) -> None:
