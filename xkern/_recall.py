@@ -42,7 +42,7 @@ def tensors_key(x: Any, y: Any, *numbers: Any) -> int | None:
     if not plain or not PLAIN_TENSORS.isdisjoint(map(type, numbers)):
         return None
     try:
-        return hash((x.shape, x.stride(), y.shape, y.stride()))
+        return hash((x.numel(), x.stride(), y.numel(), y.stride()))
     except RuntimeError:
         return None
 

@@ -19,6 +19,7 @@ from xkern_numba_cpu._pair_items import (
     even,
     job,
     launcher,
+    per_task,
     threads_for,
     workers,
 )
@@ -299,10 +300,10 @@ def plan(spec: Spec) -> Plan | None:
         "sums_pitch": sides.pitch,
     }
     task, columns = worker(getattr(np, spec.working)), min(tiling.columns, sides.j)
-    jobs = [job(task, Call, fields, tiling.items, tiling.item_cost, False)]
+    jobs = [job(task, Call, fields, tiling.items, per_task(tiling.item_cost), False)]
     if tiling.segments > 1:
-        merging_cost = 100 + tiling.segments * tiling.rows * columns
-        jobs.append(job(task, Call, fields, tiling.items // tiling.segments, merging_cost, True))
+        each = per_task(100 + tiling.segments * tiling.rows * columns)
+        jobs.append(job(task, Call, fields, tiling.items // tiling.segments, each, True))
     description = (
         f"products across {'packed points' if sides.packed else 'points in place'} in "
         f"{spec.working}{', with staged rows' * tiling.staged}, "

@@ -27,6 +27,7 @@ from xkern_numba_cpu._pair_reading import read_rows
 from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._simd import (
+    AVX512,
     REGISTERS,
     address_of,
     convert,
@@ -189,10 +190,10 @@ class _Item:
         short = (length * p.itemsizes[Y] <= _SHORT_BYTES) & (length <= p.run)
         for j in span(0, select(short, count, 0), GROUP):
             add(j, 0, length, 2 * GROUP * pitch)
-        # The processor prefetches long points better by itself.
+        # Processors without AVX-512 prefetch long points better by themselves.
         for j in span(0, select(short, 0, count), GROUP):
             for first in span(0, length, p.run):
-                add(j, first, minimum(length - first, p.run), None)
+                add(j, first, minimum(length - first, p.run), 16 * lanes(x) if AVX512 else None)
         return count
 
     def _address(self, which: int, point: Any, k: Any) -> Any:

@@ -19,6 +19,7 @@ from xkern_numba_cpu._pair_items import (
     even,
     job,
     launcher,
+    per_task,
     threads_for,
     workers,
 )
@@ -34,6 +35,8 @@ _PRODUCTS, _SQUARES = 96, 64
 _MOST_RUNS = 1024
 _CHUNK_BYTES = 224 << 10
 _STORED_BYTES = 4 << 20
+# Of so many bytes, a core's own cache keeps a good part.
+_CACHED = 2 << 20
 _COLUMNS = 512
 _ITEMS_WANTED = 32
 # A segment has this many for each row of a tile, so that storing its sums costs little.
@@ -44,6 +47,8 @@ _COPIED_PER_ROW = 8
 _ROWS_FOR_A_COPY, _COLUMNS_FOR_A_COPY = 24, 64
 # Of gathering or converting a vector.
 _COPY_COST = 12
+# Of a vector that meets one point. Reading bounds it.
+_READING_COST = 3 * VECTOR_BYTES // 16
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ class _Tiling:
     def item_cost(self) -> int:
         vectors = min(self.segment, self.k) * self.itemsize // VECTOR_BYTES + 4
         read = min(self.columns, self.j + 1) if self.dot and self.i == 1 else self.columns
-        per_vector = min((self.rows + 3) * (self.columns + 4), 3 * self.rows * read)
+        per_vector = min((self.rows + 3) * (self.columns + 4), _READING_COST * self.rows * read)
         return 500 + per_vector * vectors
 
     @property
@@ -199,10 +204,13 @@ def plan(spec: Spec) -> Plan | None:
     threads, own = workers(spec, min(threads, items), tiling.buffers[-1], room, STACK_BYTES)
     fields = _fields(spec, tiling, exchanged) | {"worker_bytes": own, "stored_at": threads * own}
     task = worker(getattr(np, spec.working), tiling.dot)
-    jobs = [job(task, Call, fields, items, tiling.item_cost, False)]
+    # With one task each, threads mostly find their points where they left them in the last call.
+    cached = tiling.i == 1 and tiling.g * tiling.j * tiling.k * tiling.itemsize <= threads * _CACHED
+    each = ceil_div(items, threads) if cached else per_task(tiling.item_cost)
+    jobs = [job(task, Call, fields, items, each, False)]
     if tiling.segments > 1:
-        merging_cost = 100 + tiling.segments * tiling.rows * tiling.columns
-        jobs.append(job(task, Call, fields, items // tiling.segments, merging_cost, True))
+        each = per_task(100 + tiling.segments * tiling.rows * tiling.columns)
+        jobs.append(job(task, Call, fields, items // tiling.segments, each, True))
     description = (
         f"{'products' if tiling.dot else 'differences'} along the features in {spec.working}, "
         f"{items} tiles of up to {tiling.rows} × {min(tiling.columns, tiling.j)} × "

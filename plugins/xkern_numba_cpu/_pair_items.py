@@ -87,9 +87,13 @@ def launcher(jobs: Sequence[Job], cost: int, threads: int) -> Callable[..., None
     return launch
 
 
+def per_task(item_cost: int) -> int:
+    return ceil_div(SHARE_COST // 2, item_cost)
+
+
 def job(
-    work: Task, call: Parameters, fields: dict[str, Any], items: int, item_cost: int, merging: bool
+    work: Task, call: Parameters, fields: dict[str, Any], items: int, each: int, merging: bool
 ) -> Job:
-    per_task = ceil_div(SHARE_COST // 2, item_cost)
-    pack = call.bind(**fields, merging=merging, items=items, items_per_task=per_task)
-    return Job(work, ceil_div(items, per_task), pack(*[0] * (ARRAYS + 3)))
+    """Its tasks have `each` items."""
+    pack = call.bind(**fields, merging=merging, items=items, items_per_task=each)
+    return Job(work, ceil_div(items, each), pack(*[0] * (ARRAYS + 3)))

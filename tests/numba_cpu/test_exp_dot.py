@@ -168,5 +168,10 @@ def test_an_odd_problem_of_a_stack_leaves_its_neighbours_alone(n, m, dtype):
     assert "fused stacks" in str(xkern.explain(xkern.exp_matmul, a, c, d, u))
     Problem("exp_matmul", a, c, d, u).verify(TARGET)
     Problem("log_exp_matmul", a, c).verify(TARGET)
-    for others in (c[:1], d, u), (c[::-1], d, u), (c, d[:, ::-1], u), (c, d, np.broadcast_to(u[:, :1], u.shape)):
+    for others in (
+        (c[:1], d, u),
+        (c[::-1], d, u),
+        (c, d[:, ::-1], u),
+        (c, d, np.broadcast_to(u[:, :1], u.shape)),
+    ):
         Problem("exp_matmul", a, *others).verify(TARGET)
