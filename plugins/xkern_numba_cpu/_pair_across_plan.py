@@ -34,6 +34,8 @@ _RUN = 256
 _ROWS_IN_PLACE = 96
 # What stays in the first-level cache, and in the second.
 _NEAR_BYTES, _FAR_BYTES = 16 << 10, (512 if AVX512 else 192) << 10
+# Points in place that exceed this take longer to read than to multiply by a few rows.
+_DISTANT_BYTES = 384 << 10
 # So few rows would not repay panels that have left the first-level cache.
 _THIN = 32
 # The rows of a tile whose sums are read again by each run.
@@ -50,12 +52,13 @@ _ROW_COST = 200
 _PACKING_COST = 5
 # It is small because each further tile packs Y again.
 _SLACK = 0.1
-# Of reading a vector in place that is beyond the second-level cache, however few rows meet it.
-_READING_COST = 5
+# Of reading a vector of such points, however few rows meet it.
+_READING_COST = 5 * VECTOR_BYTES / 32
 # The elements that are prefetched ahead. A range of Y in place that is shorter than so many bytes
 # ends before the processor has learnt to follow it, so there it is the next run that is prefetched.
 _AHEAD, _SHORT_BYTES = 64, 8 << 10
-_PANEL_AHEAD = 8 if AVX512 else 0
+# With AVX-512 that is slower, but panels repay being prefetched so many features ahead.
+_PANEL_AHEAD = 8
 # Points are shared out at little cost in tiles and in ranges this large, or in long ranges.
 _SHARED_ROWS, _SHARED_COLUMNS, _ITEMS_WANTED = 96, 64, 32
 # The fewest features that repay storing a segment's sums, for each row up to `_SEGMENT_ROWS`.
@@ -117,8 +120,7 @@ class _Sides:
 
     @property
     def distant(self) -> bool:
-        """Whether Y is read in place from beyond the second-level cache."""
-        return not self.packed and self.g * self.j * self.k * self.itemsize > 2 * _FAR_BYTES
+        return not self.packed and self.g * self.j * self.k * self.itemsize > _DISTANT_BYTES
 
     @property
     def pitch(self) -> int:
@@ -149,7 +151,7 @@ class _Sides:
             total += 2.5 * rows * columns
         if self.is_spread(X):
             # Each feature is a cache line of its own, which memory is slow to bring.
-            distant = self.i * self.k * self.itemsize > 4 * _FAR_BYTES
+            distant = self.i * self.k * self.itemsize > 2 * _DISTANT_BYTES
             total += rows * k * (self.itemsize if distant else 0.25)
         return 200 + int(total)
 
@@ -181,8 +183,8 @@ class _Tiling:
     @property
     def ahead(self) -> int:
         sides = self.sides
-        if sides.packed and _PANEL_AHEAD:
-            return _PANEL_AHEAD * sides.width
+        if AVX512:
+            return _PANEL_AHEAD * sides.width if sides.packed else _AHEAD
         short = min(self.columns, sides.j) * sides.itemsize <= _SHORT_BYTES
         return self.run * sides.strides(Y)[1] if sides.distant and short else _AHEAD
 

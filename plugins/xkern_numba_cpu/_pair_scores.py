@@ -210,6 +210,7 @@ def _expand(a: Area, first: Any, across: range, paired: bool) -> Any:
     roomy = passes(lambda _: splat(a.y_slack[BLOCK] - cast(a.p.s0 / 4, a.dtype), x))
     run = select(roomy, cast(_pair_winograd.RUN if paired else RUN, types.int64), SHORT_RUN)
     if not paired:
+        # The bound grows as √d. A run and the additions of runs round no more than it does.
         run = run * select(a.k >= 2 * _LONG_RUN, 4, select(a.k >= _LONG_RUN, 2, 1))
     for at in across:
         store(margins, at, splat(math.inf, x))
