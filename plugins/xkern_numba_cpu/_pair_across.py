@@ -1,4 +1,4 @@
-"""A matrix of dot products, in vectors that run across the points of Y.
+"""A matrix of dot products or their powers, in vectors that run across the points of Y.
 
 X is broadcast from where it lies, or if it is transposed and meets many points, from a *stage* that
 holds a few rows. Y is taken as *panels* of `VECTORS` vectors: in place if it is transposed and
@@ -23,6 +23,7 @@ from xkern_numba_cpu._access import read
 from xkern_numba_cpu._pair_blocks import VECTORS, copy_transposed, gathered
 from xkern_numba_cpu._pair_call import BETA, GAMMA, RESULT, X, Y
 from xkern_numba_cpu._pair_items import item_call, own_items
+from xkern_numba_cpu._pair_profiles import whole_power
 from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._rounding import ceil_div
@@ -54,7 +55,7 @@ _GATHERED = 4
 """The most features for which gathering beats transposing."""
 
 Call = item_call(
-    **dict.fromkeys(("packed", "staged", "direct"), int),
+    **dict.fromkeys(("packed", "staged", "direct", "degree"), int),
     ahead=int,  # the elements from a vector of Y to the one that is prefetched
     buffers=(int, 3),  # a worker's panels, staged rows and sums, as offsets in bytes
 )
@@ -132,6 +133,10 @@ def _run_item(p: Any, index: Any, panels: Any, stage: Any, own_sums: Any) -> Non
                 total.value += load(parts + other * p.i * p.sums_pitch, j, some)
             total.value = select(scaled, fma(total.value, gamma, beta), total.value)
             store(target + line * pitch, j, total.value, some)
+    for line in span(0, select(~partial & (p.degree > 1), rows, 0)):
+        for j, some in vectors(count, panels):
+            power = whole_power(load(target + line * pitch, j, some), p.degree)
+            store(target + line * pitch, j, power, some)
     with when(~direct & ~partial):
         _write(own_sums, p.columns, rows, count, corner, result)
 

@@ -23,7 +23,7 @@ from xkern_numba_cpu._pair_items import (
     threads_for,
     workers,
 )
-from xkern_numba_cpu._pair_plan import STEP_COST, keeps_scores
+from xkern_numba_cpu._pair_plan import STEP_COST
 from xkern_numba_cpu._pair_problem import exchange, matrices_of
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import AVX512, VECTOR_BYTES
@@ -64,16 +64,20 @@ _SHARED_ROWS, _SHARED_COLUMNS, _ITEMS_WANTED = 96, 64, 32
 # The fewest features that repay storing a segment's sums, for each row up to `_SEGMENT_ROWS`.
 _SEGMENT, _SEGMENT_ROWS = 128, 4
 _STORED_BYTES = 2 << 20
+# Points of so many vectors repay a pass over the result that raises it to a power.
+_POWER_VECTORS = 16
 
 
 def suits(spec: Spec) -> bool:
-    """Whether it is a matrix of dot products, with points and result in the working type.
+    """Whether it is a polynomial kernel's matrix, with points and result in the working type.
 
     A symmetric one must be so light that its second triangle costs less than mirroring the first.
     """
-    if spec.primitive != "pair_matrix" or spec.params["form"] != "dot" or not keeps_scores(spec):
+    if spec.primitive != "pair_matrix" or spec.params["profile"] != "polynomial":
         return False
     n, vectors = spec.sizes["i"], spec.sizes["k"] * ITEMSIZE[spec.working] / VECTOR_BYTES
+    if spec.params["degree"] != 1 and (spec.params["degree"] < 1 or vectors < _POWER_VECTORS):
+        return False
     if spec.params.get("symmetric") and n > 48 and vectors > max(4, 2**18 / n**2):
         return False
     return all(z and z.dtype == spec.working for z in (*spec.operands[:2], *spec.results))
@@ -300,6 +304,7 @@ def plan(spec: Spec) -> Plan | None:
         "worker_bytes": own,
         "stored_at": threads * own,
         "sums_pitch": sides.pitch,
+        "degree": spec.params["degree"],
     }
     task, columns = worker(getattr(np, spec.working)), min(tiling.columns, sides.j)
     jobs = [job(task, Call, fields, tiling.items, per_task(tiling.item_cost), False)]

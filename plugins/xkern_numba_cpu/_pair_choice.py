@@ -44,9 +44,9 @@ def _dots_pay(spec: Spec) -> bool:
     # The pairs for each point.
     reuse, vectors = n * m / (n + m), d * ITEMSIZE[spec.working] / VECTOR_BYTES
     most = 200
-    if AVX512 and spec.params["form"] == "dot" and min(n, m) > _FEW:
+    if AVX512 and min(n, m) > _FEW and _can_go_across(spec):
         return False
-    if _pair_across_plan.suits(spec) and not spec.params["symmetric"]:
+    if _pair_across_plan.suits(spec) and _is_one_call(spec) and not spec.params["symmetric"]:
         if min(n, m) == 1:
             return d >= 4 and vectors >= 0.5
         enough = max(12, reuse**2 / 2)
@@ -57,6 +57,12 @@ def _dots_pay(spec: Spec) -> bool:
         most = 50 if free else 16
     enough = max(8, reuse, reuse**2 / 50) if _is_one_call(spec) else max(32, 4 * reuse)
     return reuse <= most and vectors >= min(enough, 384)
+
+
+def _can_go_across(spec: Spec) -> bool:
+    """Without computing both triangles of a symmetric matrix."""
+    whole = not spec.params.get("symmetric")
+    return whole and (_pair_across_plan.suits(spec) or _pair_slices.go_across(spec))
 
 
 def _gathers(spec: Spec) -> bool:

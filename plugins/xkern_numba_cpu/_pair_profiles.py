@@ -122,7 +122,7 @@ def _weighted_sums(a: Area, first: Any, name: str) -> None:
 
 def evaluate(a: Area, name: str, slope: bool, s: Any, offset: Any) -> Any:
     if name == "polynomial":
-        return _power(s, a.degree - 1) * a.degree if slope else _power(s, a.degree)
+        return whole_power(s, a.degree - 1) * a.degree if slope else whole_power(s, a.degree)
     return _tanh(s, slope) if name == "tanh" else _of_distance(name, slope, s, offset)
 
 
@@ -150,7 +150,7 @@ def _of_distance(name: str, slope: bool, s: Any, offset: Any) -> Any:
     return of_decay / r if name in _RATES else of_decay
 
 
-def _power(s: Any, degree: Any) -> Any:
+def whole_power(s: Any, degree: Any) -> Any:
     result, base = Variable(splat(1, s)), Variable(s)
     left, rounds = Variable(degree), Variable(degree)
     for _ in span(0, rounds):

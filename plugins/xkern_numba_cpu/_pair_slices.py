@@ -42,6 +42,8 @@ _SLICE_BYTES, LEAST_BYTES = 8 << 10, 24 << 10
 _THIN, _THIN_SLICE_BYTES, _THIN_LEAST_BYTES = 32, 1 << 10, 6 << 10
 # With so few points on both sides, threads may share slices of about so many features.
 _FEW, _SHORT = 512 if AVX512 else 320, 512
+# With AVX-512 and more points than these, short slices of dot products repay their two more passes.
+_SOME = 128
 _PARTS_BYTES = 4 << 20
 # A batch is launched once for each slice, which fewer pairs would not repay.
 _FEWEST_PAIRS = 2**14
@@ -57,10 +59,21 @@ def plan(spec: Spec) -> Plan | None:
     return _in_slices(spec) if _pays(spec) else None
 
 
+def go_across(spec: Spec) -> bool:
+    """Whether slices pay, and each of them suits `_pair_across`."""
+    return _pays(spec) and _suit_across(spec)
+
+
+def _suit_across(spec: Spec) -> bool:
+    return _pair_across_plan.suits(_parts(spec, 1, spec.sizes["k"], None))
+
+
 def _pays(spec: Spec) -> bool:
     """The sums may not take more memory than the points do."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     size, least = ITEMSIZE[spec.working], _THIN_LEAST_BYTES if min(n, m) <= _THIN else LEAST_BYTES
+    if AVX512 and g == 1 and _SOME < min(n, m) <= max(n, m) <= _FEW and _suit_across(spec):
+        least = _THIN_LEAST_BYTES
     long = size * d >= least or _takes_short_slices(spec)
     if not long or (g > 1 and g * n * m < _FEWEST_PAIRS):
         return False
@@ -125,8 +138,7 @@ def _in_slices(spec: Spec) -> Plan | None:
     """None if the sums and parts would take more than half of the budget."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     pairs, size = g * n * m, ITEMSIZE[spec.working]
-    across = _pair_across_plan.suits(_parts(spec, 1, d, None))
-    most = _SLICE_BYTES if min(n, m) > _THIN or across else _THIN_SLICE_BYTES
+    most = _SLICE_BYTES if min(n, m) > _THIN or _suit_across(spec) else _THIN_SLICE_BYTES
     # The bound has room for the rounding of 2√d additions in float64.
     most = max(most, size * math.isqrt(d) // 2)
     length = min(equal_part(d, ceil_div(d * size, most), 16), d)

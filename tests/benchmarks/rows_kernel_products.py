@@ -362,6 +362,9 @@ def BESIDE(device):
             "thin-linear-transposed": linear(10, 8000, 4096, transposed=True),
             "few-points-transposed": Case(100, 100, 5000, transposed=True),
             "few-points-odd": Case(300, 200, 2000, operation="matrix"),
+            "few-features-matrix": Case(2000, 2000, 3, operation="matrix"),
+            "few-points-polynomial": Case(100, 100, 5000, operation="matrix", kernel="Polynomial"),
+            "matrix-linear-transposed": linear(1000, 1000, 256, transposed=True),
             "narrow-matrix": Case(5000, 20, 20, operation="matrix"),
         }
     else:

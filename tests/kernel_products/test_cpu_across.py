@@ -211,6 +211,17 @@ def test_slices_of_any_dot_product_kernel_go_across():
     np.testing.assert_array_equal(xkern.kernel_matmul(k, x, y, v), (2 * x @ y.T + 3) ** 2 @ v)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("n", "m", "d"), [(37, 150, 300), (26, 29, 9001)])
+def test_powers(across, n, m, d, dtype):
+    x, y = (np.sign(whole_numbers(z, d, dtype)) for z in (n, m))
+    for degree, name in (2, "rows"), (3, "columns"), (5, "spaced"):
+        out = LAYOUTS[name](np.full((n, m), np.nan, dtype))
+        xkern.kernel_matrix(Polynomial(degree, 0.25, -3), x, y, out=out)
+        wanted = (x.astype(float) @ y.T / 4 - 3) ** degree
+        np.testing.assert_allclose(out, wanted, rtol=4 * np.finfo(dtype).eps)
+
+
 def test_other_types_go_another_way():
     x = whole_numbers(20, 10)
     assert "across" not in way(Linear(), x, x[:7].astype(float))

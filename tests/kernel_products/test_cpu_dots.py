@@ -34,6 +34,13 @@ def dots(request, monkeypatch):
             monkeypatch.setattr(_pair_dots_plan, name, value)
 
 
+@pytest.fixture
+def as_with_avx2(monkeypatch):
+    """With AVX-512, fewer points take dots."""
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_choice, "_FEW", 10**9)
+
+
 def takes_dots(operation, *arguments, **options):
     return "along the features" in str(xkern.explain(operation, *arguments, **options))
 
@@ -76,7 +83,7 @@ def test_every_edge_of_a_tile(dots):
 
 
 @pytest.mark.parametrize(("n", "m", "d"), [(2, 2, 4001), (701, 5, 1030), (130, 141, 9001)])
-def test_whole_numbers_are_exact_within_any_budget(n, m, d):
+def test_whole_numbers_are_exact_within_any_budget(as_with_avx2, n, m, d):
     x, y = whole_numbers(n, d), whole_numbers(m, d)[::-1]
     arguments, wanted = (Linear(2, 3), x, y), 2 * x.astype(float) @ y.T + 3
     for budget in (None, None, 1 << 20, 1 << 16):
@@ -107,7 +114,7 @@ def test_a_repeated_brief_call_reads_its_own_numbers():
     ],
     ids=str,
 )
-def test_threads_change_no_bit(k, n, m):
+def test_threads_change_no_bit(as_with_avx2, k, n, m):
     rng = np.random.default_rng(0)
     x, y = (rng.standard_normal((count, 12_001), np.float32) for count in (n, m))
     assert takes_dots(xkern.kernel_matrix, k, x, y)

@@ -14,7 +14,7 @@ from xkern.kernels import Gaussian, Linear
 from xkern.testing import Target
 from xkern.testing._drawing import laid_out
 from xkern.testing._pair_oracle import Pairs
-from xkern.testing._pair_problems import make_problem
+from xkern.testing._pair_problems import Problem, make_problem
 from xkern_numba_cpu import _pair_choice, _pair_plan, _pair_problem, _simd
 from xkern_numba_cpu._planners import pair_gradient, pair_normal
 
@@ -26,6 +26,32 @@ TARGET = Target("numba-cpu", "numpy", "cpu")
 def replanned(monkeypatch):
     monkeypatch.setattr("xkern._dispatch._runners", {})
     return monkeypatch
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("d", [511, 512, 1024])
+@pytest.mark.parametrize("size", [1.01, 65])
+def test_the_longest_runs_of_the_expansion_keep_the_bound(size, d, dtype):
+    """Each `run` of products is lost beside a pair's large ones. The centre is 0."""
+    large = np.sqrt([0.7502 * size, 0.2501 * size])
+    lost = 0.49 * np.spacing(np.array(large @ (large * [1, -1]), dtype))
+    x, y = np.zeros((2, 1, 600, d), dtype)
+    for row, run in enumerate((1, 16, 32, 64, 128, 256)):
+        x[0, row] = y[0, row] = np.sqrt(lost / run)
+        x[0, row, :2], y[0, row, :2] = large, large * [1, -1]
+    assert "expansion" in str(xkern.explain(xkern.kernel_matrix, Gaussian(1), x, y))
+    operands = [x, y, np.ones((1, 1), dtype), *[None] * 7]
+    Problem("matrix", GAUSSIAN, operands, dtype, dtype).verify(TARGET, list(range(6)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("rows", [49, 64, 65])
+def test_a_last_panel_with_few_rows(replanned, rows, dtype):
+    replanned.setattr(_pair_choice, "_dots_pay", lambda _: False)
+    rng = np.random.default_rng(0)
+    for form in "matrix", "symmetric", "matmul", "log":
+        for cloud in "far", "duplicates", "nan":
+            make_problem(rng, form, GAUSSIAN, (1, rows, rows, 530, 2), cloud, dtype).verify(TARGET)
 
 
 @pytest.mark.parametrize("d", [3, 66])
