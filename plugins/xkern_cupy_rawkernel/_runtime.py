@@ -263,6 +263,11 @@ def gpu_for(device: Device) -> Gpu:
         return GPUS[device]
 
 
+def _can_start_early() -> bool:
+    """An older driver cannot capture such a launch, and an older NVRTC would leave out the wait."""
+    return _driver.version() >= (12, 3) and _compiler.nvrtc_version() >= (12, 0)
+
+
 def _open(ordinal: int) -> Gpu:
     _driver.call("cuInit", 0)
     device = _driver.query("cuDeviceGet", ordinal)
@@ -279,6 +284,5 @@ def _open(ordinal: int) -> Gpu:
         # The primary context is the one that CuPy, torch, JAX and Numba all use.
         context=_driver.handle("cuDevicePrimaryCtxRetain", device),
         functions={},
-        # Older drivers cannot capture such a launch in a graph.
-        starts_early=major >= 9 and _driver.version() >= (12, 3),
+        starts_early=major >= 9 and _can_start_early(),
     )

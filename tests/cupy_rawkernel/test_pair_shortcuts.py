@@ -17,7 +17,14 @@ from xkern.kernels import Gaussian, Laplacian, Linear
 from xkern.testing import Target
 from xkern.testing._drawing import laid_out
 from xkern.testing._pair_problems import Problem, make_problem
-from xkern_cupy_rawkernel import _pair_dots, _pair_matrix, _pair_methods, _pair_plan, _pair_slices
+from xkern_cupy_rawkernel import (
+    _pair_dots,
+    _pair_join,
+    _pair_matrix,
+    _pair_methods,
+    _pair_plan,
+    _pair_slices,
+)
 from xkern_cupy_rawkernel._double_tiles import Tiling
 from xkern_cupy_rawkernel._pair_join import Cut
 
@@ -125,7 +132,7 @@ def test_large_matrices_of_whole_numbers_are_exact(sizes, dtypes, orders):
 
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_one_product_fills_just_its_result(target, monkeypatch, symmetric):
-    force_product(monkeypatch, 1)
+    force_product(monkeypatch, 3)
     x = np.random.default_rng(0).integers(-9, 9, (200, 70)).astype(float)
     points, whole = target.array(x), target.array(np.zeros((201, 403)))
     other = None if symmetric else points.copy()
@@ -214,6 +221,40 @@ def test_a_budget_too_small_for_slices_needs_none():
     x = np.ones((1, 50_000), np.float32)
     with emulating(TURING) as name:
         assert xkern.kernel_matrix(Linear(), x, backend=name, max_memory=300) == 50_000
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_a_join_of_several_pairs_to_a_thread(target, monkeypatch, symmetric):
+    force_product(monkeypatch, -1, 32)
+    entries, bind = [], _pair_join.bind_to
+    monkeypatch.setattr(_pair_join, "bind_to", lambda *a: entries.append(a[2].entry) or bind(*a))
+    n = 403 if target.device == "cuda" else 71
+    x = np.random.default_rng(0).integers(-9, 9, (n, 70)).astype(float)
+    y = x if symmetric else x[:-2] + 1
+    got = target.call(xkern.kernel_matrix, Linear(2, 3), x, None if symmetric else y)
+    np.testing.assert_array_equal(got, 2 * x @ y.T + 3)
+    assert entries[0].endswith("1, 4>")
+
+
+@pytest.mark.gpu
+def test_kernels_that_start_early_see_what_came_before_them():
+    """Each call reads what a slow kernel has just written, also in a graph."""
+    torch = pytest.importorskip("torch")
+    x = torch.randn(1000, 3000, dtype=torch.float64, device="cuda") / 50
+
+    def chain():
+        z = x
+        for _ in range(3):
+            z = xkern.kernel_matrix(Laplacian(3), z, z[:900]) @ x[:900] / 30
+            yield xkern.kernel_matmul(Laplacian(3), z, z, z[:, :2])
+
+    wanted = [(result, torch.cuda.synchronize())[0] for result in chain()]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = list(chain())
+    for _ in range(20):
+        graph.replay()
+        assert all(map(torch.equal, [*chain(), *captured], wanted * 2))
 
 
 def test_one_cloud_on_both_sides_has_an_exact_diagonal(target, monkeypatch):

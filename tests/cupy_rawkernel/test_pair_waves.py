@@ -78,9 +78,16 @@ def test_narrow_tiles_meet_the_bound(target, monkeypatch, few_features, width, s
     for cloud in ("far", "duplicates", "nan"):
         drawn("matrix", GAUSSIAN, (2, 19, 2 * width + 37, 256, 1), cloud).verify(target)
     assert ("slices" in made[0].description) == sliced
-    problem = drawn("matrix", GAUSSIAN, (1, 5, 500, 256, 1), "duplicates")
+
+
+@pytest.mark.parametrize("repairs", [False, True])
+@pytest.mark.parametrize("width", [80, 112])
+def test_narrow_tiles_in_windows(target, monkeypatch, few_features, width, repairs):
+    """These widths end halfway through a tile of differences."""
+    made = force_waves(monkeypatch, 5, repairs=repairs, width=width)
+    problem = drawn("matrix", LAPLACIAN, (1, 5, 2 * width + 260, 256, 1), "clusters")
     dataclasses.replace(problem, max_memory=1_800_000).verify(target)
-    assert "windows" in made[-1].description
+    assert "windows, with" in made[0].description
 
 
 @pytest.mark.parametrize("repairs", [False, True])

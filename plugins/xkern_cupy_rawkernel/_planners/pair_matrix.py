@@ -10,6 +10,7 @@ _TILE = "Reading<float, true, true>, Reading<double, false, false>, 64, 64, 32, 
 _GAUSSIAN = "Profile<double, kGaussian>"
 _THIN = "Reading<Half, true, false>, Reading<u8, false, true>, 16, 16, 16, 16, 16, 3"
 _LARGE = "Reading<double, true, true>, Reading<float, true, false>, 128, 128, 64, 32, 16, 4"
+_UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32, 48, 16, 4"
 
 KERNELS = [
     Kernel(
@@ -29,6 +30,11 @@ KERNELS = [
         "pair_waves.cu", f"pair_waves_of_distances<{_GAUSSIAN}, double, float, double>", since=80
     ),
     Kernel("pair_waves.cu", f"pair_waves_join<{_GAUSSIAN}, double, float>", since=80),
+    Kernel(
+        "pair_dots.cu",
+        f"pair_dots<{_POLYNOMIAL}, DoubleTile<{_UNEVEN}>, double, 2, true, false>",
+        since=80,
+    ),
     Kernel("pair_join.cu", "pair_join<Profile<float, kLaplacian>, 8, 1>"),
     Kernel("pair_join.cu", "pair_join<Profile<double, kTanh>, 1, 4>"),
     Kernel("pair_columns.cu", f"pair_columns<{_POLYNOMIAL}, 2, double>"),
