@@ -18,7 +18,9 @@ _ABSENT = pair.ARRAYS
 _LINE = 64
 # The ratio of lanes computed that repays transposing a matrix as it is written.
 _WASTE = 1.25
-_BLOCK_BYTES = 128 << 10 if not AVX512 else 400 << 10
+_BLOCK_BYTES = 128 << 10
+# Processors with AVX-512 have a larger second-level cache. Blocks fill it within a large budget.
+_LARGE_BLOCK_BYTES, _LARGE_BUDGET = 400 << 10, 64 << 20
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Problem:
     t: int
     matrices: tuple[tuple[int, ...], ...]
     itemsize: int
+    block_bytes: int
     row_product: bool = False
     column_product: bool = False
     """Whether a gradient also multiplies K by V, or Kᵀ by G."""
@@ -57,7 +60,7 @@ class Problem:
         if self.kind >= pair.MOMENT:
             return BLOCK
         unit = 20 if self.paired else 24
-        return min(max(_BLOCK_BYTES // (unit * self.k * self.itemsize), 1) * unit, BLOCK)
+        return min(max(self.block_bytes // (unit * self.k * self.itemsize), 1) * unit, BLOCK)
 
     @property
     def y_in_place(self) -> bool:
@@ -195,7 +198,9 @@ def describe(spec: Spec) -> Problem:
     else:
         expand = k > _MOST_FEATURES_BY_DIFFERENCES and min(i, j) > 16
         method = pair.EXPANSION if expand else pair.DIFFERENCES
-    return Problem(kind, method, g, i, j, k, t, tuple(matrices), itemsize, *products)
+    large = AVX512 and (spec.max_memory is None or spec.max_memory >= _LARGE_BUDGET)
+    block_bytes = _LARGE_BLOCK_BYTES if large else _BLOCK_BYTES
+    return Problem(kind, method, g, i, j, k, t, tuple(matrices), itemsize, block_bytes, *products)
 
 
 def matrices_of(spec: Spec) -> list[tuple[int, ...]]:

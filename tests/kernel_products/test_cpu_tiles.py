@@ -44,6 +44,12 @@ def test_the_longest_runs_of_the_expansion_keep_the_bound(size, d, dtype):
     Problem("matrix", GAUSSIAN, operands, dtype, dtype).verify(TARGET, list(range(6)))
 
 
+def test_a_small_budget_keeps_the_expansion_of_many_features():
+    x = np.zeros((2000, 1000), np.float32)
+    found = xkern.explain(xkern.kernel_matmul, Gaussian(1), x, x, x[:, 0], max_memory=10**6)
+    assert "expansion" in str(found)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("rows", [49, 64, 65])
 def test_a_last_panel_with_few_rows(replanned, rows, dtype):
