@@ -51,6 +51,8 @@ HEIGHT = 3 * REGISTERS // 4 // VECTORS
 STACK_BYTES = 32 << 10
 _PREFETCHED = 32
 """The fewest features in a run that repay prefetching the result."""
+_MOST_PANELS = 2 if AVX512 else 4
+"""Of one register tile. Memory brings longer pieces of a few streams more slowly."""
 _GATHERED = 4
 """The most features for which gathering beats transposing."""
 
@@ -196,7 +198,7 @@ def _add_run(x: _Points, y: _Points, length: Any, sums: _Sums, staged: Any, stag
         rows = [pinned(start + minimum(n, present - 1) * x.step) for n in range(height)]
         tile = functools.partial(_add_tile, rows, stride, y, length, sums, first, present)
         # Few rows take several panels, so that there are enough sums to hide the latency.
-        together = max(4 // height, 1)
+        together = min(max(4 // height, 1), _MOST_PANELS)
         wide = whole - whole % together
         for panel in span(0, wide, together):
             tile(panel, [None] * (together * VECTORS))
