@@ -135,3 +135,11 @@ def run_row(row, seconds, skipped=lambda name: False):
     if contest.bytes_moved:
         record["gb_per_s"] = round(contest.bytes_moved / record["xkern"]["median"] / 1e6, 1)
     return record
+
+
+def median_run(records):
+    """Of several records of one row, that with the middle ratio, or the lower of two."""
+    if len(records) == 1 or any("ratio" not in record for record in records):
+        return records[0]
+    ordered = sorted(records, key=lambda record: record["ratio"])
+    return ordered[(len(ordered) - 1) // 2] | {"ratios": [r["ratio"] for r in ordered]}

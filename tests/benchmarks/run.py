@@ -20,7 +20,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 sys.path.insert(0, str(FOLDER.parent))
 
 from benchmarks import report  # noqa: E402
-from benchmarks.harness import all_rows, run_row  # noqa: E402
+from benchmarks.harness import all_rows, median_run, run_row  # noqa: E402
 from xkern._interop.streams import device_names  # noqa: E402
 from xkern._options import usable_cores  # noqa: E402
 
@@ -59,6 +59,7 @@ def summary(row, record):
     others = record["peers"] | record.get("floors", {})
     times = ", ".join(f"{name} {t.get('median', t.get('failed'))}" for name, t in others.items())
     ratio = f"{record['ratio']}× (target {row.target}×)" if "ratio" in record else "no peer"
+    ratio += f" of {record['ratios']}" if "ratios" in record else ""
     return f"{row.name}: {ratio}; ms: xkern {record['xkern']['median']}, {times}"
 
 
@@ -66,6 +67,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="rows or patterns, as C1 or 'G*'; none lists them")
     parser.add_argument("--seconds", type=float, default=1.0, help="least time for each contender")
+    parser.add_argument("--repeats", type=int, default=1, help="runs, of which the median counts")
     parser.add_argument("--quick", action="store_true", help="leave out the slow peers")
     parser.add_argument("--no-peers", action="store_true", help="time xkern alone")
     parser.add_argument("--record", action="store_true", help="write the results")
@@ -79,9 +81,13 @@ def main():
             parser.error(f"no row is named {name}")
     failed = False
     for row in (r for r in rows if any(fnmatch.fnmatch(r.name, name) for name in args.names)):
-        slow = row.slow_peers if args.quick else ()
+
+        def skipped(name, row=row):
+            return args.no_peers or (args.quick and name in row.slow_peers)
+
+        repeats = range(1 if row.target is None else args.repeats)
         try:
-            record = run_row(row, args.seconds, lambda name, s=slow: args.no_peers or name in s)
+            record = median_run([run_row(row, args.seconds, skipped) for _ in repeats])
         except Exception:
             failed = True
             print(f"{row.name} FAILED\n{traceback.format_exc()}", flush=True)
