@@ -29,14 +29,16 @@ python tests/benchmarks/run.py 'G*' 'gpu-*' --record
 ```
 
 `--record` updates this machine's file in `tests/benchmarks/results`, which has quartiles too, and
-generates this page. `--quick` leaves out the slowest peers, which are then listed as not timed. The
-two-core CPU is a virtual Zen 3 with AVX2, on which a row's ratio can halve or double between runs.
-It was timed with `--seconds 0.7`, and the H100 and its 16-core host with 0.1 to 0.3. A contender
-runs at least five times, unless five seconds pass first. Most of the H100's rows were compiled side
-by side, and then timed with the GPU to themselves. The "scaling loop" and the "Numba loop" are
-plain loops written for this benchmark. On the two cores, C6, C7, their backward rows,
-`cpu-kernel-*` and the scans named "least", "tiny" and "small" show the median of five runs, or of
-eleven for C7.
+generates this page. `--quick` leaves out the slowest peers, which are then listed as not timed. A
+contender runs at least five times, unless five seconds pass first. The "scaling loop" and the
+"Numba loop" are plain loops written for this benchmark.
+
+With `--repeats`, a row shows the run with the median ratio, and the range of all runs. The two-core
+CPU is a virtual Zen 5 with AVX-512, on which a ratio can halve or double between runs. It was timed
+with `--seconds 0.5` and, but for the slowest rows, `--repeats 5`. C8 has 25 repeats, as the time
+that this machine takes to fault in its result swings fourfold. The H100 and its 16-core host were
+timed with 0.1 to 0.3 seconds. Most of the H100's rows were compiled side by side, and then timed
+with the GPU to themselves.
 
 The plot has the main rows, and of the other shapes, types and layouts those that are short.
 
@@ -72,6 +74,8 @@ def cells(name, record):
     ratio = f"{record['ratio']:g}×" if "ratio" in record else "no peer"
     if is_short(record):
         ratio = f"**{ratio}**"
+    if runs := record.get("ratios"):
+        ratio += f" ({runs[0]:g}–{runs[-1]:g})"
     ours = f"{record['xkern']['median']:,g}"
     if "gb_per_s" in record:
         ours += f" ({record['gb_per_s']:,.0f} GB/s)"
