@@ -29,12 +29,15 @@ from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._rounding import ceil_div
 from xkern_numba_cpu._simd import (
     AVX512,
+    BUNDLE,
     REGISTERS,
     VECTOR_BYTES,
+    bundles,
     fma,
     halves,
     lanes,
     load,
+    load_like,
     minimum,
     pinned,
     pointer,
@@ -135,12 +138,22 @@ def _run_item(p: Any, index: Any, panels: Any, stage: Any, own_sums: Any) -> Non
                 total.value += load(parts + other * p.i * p.sums_pitch, j, some)
             total.value = select(scaled, fma(total.value, gamma, beta), total.value)
             store(target + line * pitch, j, total.value, some)
-    for line in span(0, select(~partial & (p.degree > 1), rows, 0)):
-        for j, some in vectors(count, panels):
-            power = whole_power(load(target + line * pitch, j, some), p.degree)
-            store(target + line * pitch, j, power, some)
+    with when(~partial & (p.degree > 1)):
+        _raise(target, pitch, rows, count, p.degree)
     with when(~direct & ~partial):
         _write(own_sums, p.columns, rows, count, corner, result)
+
+
+def _raise(sums: Any, pitch: Any, rows: Any, count: Any, degree: Any) -> None:
+    """Raise the sums to a power in place. Rows that adjoin count as one, which fills vectors."""
+    adjoining = pitch == count
+    for line in span(0, select(adjoining, 1, rows)):
+        start, length = sums + line * pitch, select(adjoining, rows * count, count)
+        bundled = length & -(BUNDLE * lanes(sums))
+        for j, like in bundles(bundled, sums):
+            store(start, j, whole_power(load_like(like, start, j), degree))
+        for j, some in vectors(length - bundled, sums):
+            store(start, bundled + j, whole_power(load(start, bundled + j, some), degree), some)
 
 
 def _write(sums: Any, pitch: Any, rows: Any, count: Any, corner: Any, result: Any) -> None:

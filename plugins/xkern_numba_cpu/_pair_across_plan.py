@@ -30,7 +30,8 @@ from xkern_numba_cpu._simd import AVX512, VECTOR_BYTES
 
 _LINE = 64
 _RUN = 256
-# The most rows that meet a transposed Y where it lies.
+# The most rows that meet a transposed Y where it lies. With AVX-512 it is a half of that in float32
+# and a third in float64, unless the features are enough for segments.
 _ROWS_IN_PLACE = 96
 # What stays in the first-level cache, and in the second.
 _NEAR_BYTES, _FAR_BYTES = 16 << 10, (512 if AVX512 else 192) << 10
@@ -64,8 +65,6 @@ _SHARED_ROWS, _SHARED_COLUMNS, _ITEMS_WANTED = 96, 64, 32
 # The fewest features that repay storing a segment's sums, for each row up to `_SEGMENT_ROWS`.
 _SEGMENT, _SEGMENT_ROWS = 128, 4
 _STORED_BYTES = 2 << 20
-# Points of so many vectors repay a pass over the result that raises it to a power.
-_POWER_VECTORS = 16
 
 
 def suits(spec: Spec) -> bool:
@@ -75,9 +74,9 @@ def suits(spec: Spec) -> bool:
     """
     if spec.primitive != "pair_matrix" or spec.params["profile"] != "polynomial":
         return False
-    n, vectors = spec.sizes["i"], spec.sizes["k"] * ITEMSIZE[spec.working] / VECTOR_BYTES
-    if spec.params["degree"] != 1 and (spec.params["degree"] < 1 or vectors < _POWER_VECTORS):
+    if spec.params["degree"] < 1:
         return False
+    n, vectors = spec.sizes["i"], spec.sizes["k"] * ITEMSIZE[spec.working] / VECTOR_BYTES
     if spec.params.get("symmetric") and n > 48 and vectors > max(4, 2**18 / n**2):
         return False
     return all(z and z.dtype == spec.working for z in (*spec.operands[:2], *spec.results))
@@ -114,9 +113,15 @@ class _Sides:
         return self.near_features(which) < min(self.k, _RUN // 4)
 
     @property
+    def rows_in_place(self) -> int:
+        if AVX512 and self.k < 2 * _SEGMENT * _SEGMENT_ROWS:
+            return _ROWS_IN_PLACE // (2 if self.itemsize == 4 else 3)
+        return _ROWS_IN_PLACE
+
+    @property
     def packed(self) -> bool:
         transposed = self.strides(Y)[0] == 1 or self.j == 1
-        return not transposed or (self.is_spread(Y) and self.i > _ROWS_IN_PLACE)
+        return not transposed or (self.is_spread(Y) and self.i > self.rows_in_place)
 
     @property
     def direct(self) -> bool:

@@ -365,6 +365,8 @@ def BESIDE(device):
             "few-features-matrix": Case(2000, 2000, 3, operation="matrix"),
             "few-points-polynomial": Case(100, 100, 5000, operation="matrix", kernel="Polynomial"),
             "matrix-linear-transposed": linear(1000, 1000, 256, transposed=True),
+            "thin-polynomial": Case(4, 3000, 12, operation="matrix", kernel="Polynomial"),
+            "short-linear-transposed": linear(96, 700, 400, transposed=True),
             "narrow-matrix": Case(5000, 20, 20, operation="matrix"),
         }
     else:

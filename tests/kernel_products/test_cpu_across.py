@@ -212,7 +212,7 @@ def test_slices_of_any_dot_product_kernel_go_across():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("n", "m", "d"), [(37, 150, 300), (26, 29, 9001)])
+@pytest.mark.parametrize(("n", "m", "d"), [(37, 150, 300), (26, 29, 9001), (301, 5, 3)])
 def test_powers(across, n, m, d, dtype):
     x, y = (np.sign(whole_numbers(z, d, dtype)) for z in (n, m))
     for degree, name in (2, "rows"), (3, "columns"), (5, "spaced"):
@@ -220,6 +220,19 @@ def test_powers(across, n, m, d, dtype):
         xkern.kernel_matrix(Polynomial(degree, 0.25, -3), x, y, out=out)
         wanted = (x.astype(float) @ y.T / 4 - 3) ** degree
         np.testing.assert_allclose(out, wanted, rtol=4 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("margin", [0, 1])
+def test_powers_of_short_rows_stay_within_the_result(across, margin, dtype):
+    """Without a margin the rows adjoin, and are raised as one."""
+    for n, m in itertools.product([1, 2, 13, 45], [*range(1, 19), 47, 64, 65, 150]):
+        x, y = (np.sign(whole_numbers(z, 3, dtype)) for z in (n, m))
+        frame = np.full((2, n + 2, m + margin), 0.5, dtype)
+        out = frame[:, 1:-1, :m]
+        xkern.kernel_matrix(Polynomial(3, 2, 1), np.stack([x, -x]), y, out=out)
+        np.testing.assert_array_equal(out, (2 * np.stack([x, -x]) @ y.T + 1) ** 3)
+        assert np.count_nonzero(frame == 0.5) == frame.size - out.size
 
 
 def test_other_types_go_another_way():
