@@ -99,6 +99,16 @@ DEVICE void prepare_bulk_copies() {
 // Whether this warp has a part in bulk copies. The others need not work out their addresses.
 DEVICE bool makes_bulk_copies() { return threadIdx.x / kWarp == kCopyingThread / kWarp; }
 
+// Lets the next bulk copies overwrite what this thread has read. Only the warp that makes them
+// waits for the others, so that those drift apart and fill one another's pauses.
+DEVICE void free_stage() {
+  if (makes_bulk_copies()) {
+    named_barrier(1, kTileThreads);
+  } else {
+    asm volatile("bar.arrive 1, %0;" ::"n"(kTileThreads) : "memory");
+  }
+}
+
 // Starts to copy a multiple of 16 bytes. Every thread that `makes_bulk_copies` must call it.
 DEVICE void copy_bulk(void* shared, const void* global, int bytes) {
   if (threadIdx.x != kCopyingThread) return;
@@ -240,6 +250,7 @@ DEVICE void commit_bulk() {}
 DEVICE void await_bulk(int) {}
 DEVICE void publish_bulk() { __syncthreads(); }
 DEVICE bool makes_bulk_copies() { return true; }
+DEVICE void free_stage() { __syncthreads(); }
 
 DEVICE void copy_bulk(void* shared, const void* global, int bytes) {
   for (int n = 16 * threadIdx.x; n < bytes; n += 16 * kTileThreads) {

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     for (int chunk = 0; chunk < chunks; ++chunk) {
       copy_wait<0>(), await_bulk(chunk % 2);
       source.hold_rows();
-      __syncthreads();  // This stage is whole, and everyone has left the next.
+      free_stage();
       if (chunk + 1 < chunks) fetch(chunk + 1);
       source.add_more(s, chunk % 2);
     }
