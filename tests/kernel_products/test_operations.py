@@ -162,7 +162,9 @@ def test_scratch_does_not_grow_with_the_number_of_pairs():
         x = np.broadcast_to(np.float32(0), (n, 64))
         return xkern.explain(xkern.kernel_matmul, Gaussian(1), x, x, x, threads=2).scratch_bytes
 
-    assert scratch(10**8) <= scratch(10**6) <= 4 * 2**20
+    # With AVX-512, 10**5 points do not yet run in steps, and so need less.
+    assert scratch(10**5) <= 4 * 2**20
+    assert max(scratch(10**7), scratch(10**8)) <= scratch(10**6) <= 4 * 2**20
 
 
 def test_built_in_and_jitted_functions_serve_as_kernels():
