@@ -33,9 +33,9 @@ class Brief(functools.partial[None]):
 class SharedBrief:
     """A `Brief` for the calling thread's workers. It is compiled at need, and not for `explain`."""
 
-    def __init__(self, jobs: Sequence[Job], first: int, threads: int) -> None:
+    def __init__(self, jobs: Sequence[Job], first: int, keeps_gil: bool, threads: int) -> None:
         self._threads = threads
-        self._brief = functools.cache(functools.partial(Brief.of, jobs, first, False))
+        self._brief = functools.cache(functools.partial(Brief.of, jobs, first, keeps_gil))
 
     def __call__(self, addresses: Sequence[int], scratch: int, stream: int) -> None:
         self._brief(recruit(self._threads))(addresses, scratch, stream)

@@ -14,13 +14,14 @@ It is bound by the multiply-add units, or by memory where there are few features
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from numba.core import types
 
 from xkern_numba_cpu._access import read
-from xkern_numba_cpu._pair_blocks import VECTORS, copy_transposed, gathered
+from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import BETA, GAMMA, RESULT, X, Y
 from xkern_numba_cpu._pair_items import item_call, own_items
 from xkern_numba_cpu._pair_profiles import whole_power
@@ -38,6 +39,7 @@ from xkern_numba_cpu._simd import (
     lanes,
     load,
     load_like,
+    maximum,
     minimum,
     pinned,
     pointer,
@@ -47,10 +49,21 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
-from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, traced, when
+from xkern_numba_cpu._trace import (
+    Variable,
+    cast,
+    either,
+    outlined,
+    span,
+    traced,
+    when,
+)
+from xkern_numba_cpu._transposes import copy_transposed, gathered
 
 HEIGHT = 3 * REGISTERS // 4 // VECTORS
 """The rows of X whose sums with a panel fit the registers."""
+FEW_SUMS = 4
+"""So few vectors of sums would each wait for their last term."""
 STACK_BYTES = 32 << 10
 _PREFETCHED = 32
 """The fewest features in a run that repay prefetching the result."""
@@ -58,15 +71,17 @@ _MOST_PANELS = 2 if AVX512 else 4
 """Of one register tile. Memory brings longer pieces of a few streams more slowly."""
 _GATHERED = 4
 """The most features for which gathering beats transposing."""
+_FLAT = 12
+"""The most features for which points that adjoin are transposed as a whole, and not in panels."""
 
 Call = item_call(
-    **dict.fromkeys(("packed", "staged", "direct", "degree"), int),
+    **dict.fromkeys(("packed", "staged", "direct", "degree", "interleaved"), int),
     ahead=int,  # the elements from a vector of Y to the one that is prefetched
     buffers=(int, 3),  # a worker's panels, staged rows and sums, as offsets in bytes
 )
 
 
-class _Points(NamedTuple):
+class Points(NamedTuple):
     """A run of some points. `step` leads to the next point, or to the next panel of them."""
 
     start: Any
@@ -76,7 +91,7 @@ class _Points(NamedTuple):
     ahead: Any = 0
 
 
-class _Sums(NamedTuple):
+class Sums(NamedTuple):
     """Where a run goes. The last one is also scaled, unless that would change nothing."""
 
     start: Any
@@ -123,13 +138,22 @@ def _run_item(p: Any, index: Any, panels: Any, stage: Any, own_sums: Any) -> Non
         length = minimum(stop - k, p.run)
         left = pointer(x.address, panels) + row * x.line_stride + k * x.stride
         right = pointer(y.address, panels) + point * y.line_stride + k * y.stride
-        with when(packed):
-            _pack(_Points(right, y.line_stride, y.stride, count), length, panels)
-        steps = select(packed, width * length, width), select(packed, width, y.stride)
-        others = _Points(select(packed, panels, right), *steps, count, p.ahead)
-        sums = _Sums(target, pitch, k > start, scaled & (k + length == stop), gamma, beta)
-        own = _Points(left, x.line_stride, x.stride, rows)
-        _add_run(own, others, length, sums, p.staged != 0, stage)
+        # Panels of few features would each take a copy that is too short to repay its start.
+        flat = packed & (y.stride == 1) & (y.line_stride == length) & (length <= _FLAT)
+        with when(flat):
+            copy_transposed(right, y.line_stride, count, length, panels, p.columns)
+        with when(packed & ~flat):
+            _pack(Points(right, y.line_stride, y.stride, count), length, panels)
+        stride = select(flat, p.columns, select(packed, width, y.stride))
+        steps = select(packed & ~flat, width * length, width), stride
+        others = Points(select(packed, panels, right), *steps, count, p.ahead)
+        sums = Sums(target, pitch, k > start, scaled & (k + length == stop), gamma, beta)
+        own = Points(left, x.line_stride, x.stride, rows)
+        whole = select(p.interleaved != 0, count - count % width, count)
+        with when(whole > 0):
+            _add_run(own, others._replace(count=whole), length, sums, p.staged != 0, stage)
+        with when(whole < count):
+            _add_interleaved(own, others, length, sums)
     for line in span(0, select(merging, rows, 0)):
         for j, some in vectors(count, panels):
             parts = stored + line * p.sums_pitch
@@ -139,12 +163,12 @@ def _run_item(p: Any, index: Any, panels: Any, stage: Any, own_sums: Any) -> Non
             total.value = select(scaled, fma(total.value, gamma, beta), total.value)
             store(target + line * pitch, j, total.value, some)
     with when(~partial & (p.degree > 1)):
-        _raise(target, pitch, rows, count, p.degree)
+        raise_in_place(target, pitch, rows, count, p.degree)
     with when(~direct & ~partial):
         _write(own_sums, p.columns, rows, count, corner, result)
 
 
-def _raise(sums: Any, pitch: Any, rows: Any, count: Any, degree: Any) -> None:
+def raise_in_place(sums: Any, pitch: Any, rows: Any, count: Any, degree: Any) -> None:
     """Raise the sums to a power in place. Rows that adjoin count as one, which fills vectors."""
     adjoining = pitch == count
     for line in span(0, select(adjoining, 1, rows)):
@@ -168,7 +192,7 @@ def _write(sums: Any, pitch: Any, rows: Any, count: Any, corner: Any, result: An
 
 
 @outlined
-def _pack(points: _Points, length: Any, panels: Any) -> None:
+def _pack(points: Points, length: Any, panels: Any) -> None:
     """The lanes beyond the last point hold anything."""
     (y, step, stride, count, _), width = points, VECTORS * lanes(panels)
     whole = count - count % width
@@ -199,16 +223,22 @@ def _pack(points: _Points, length: Any, panels: Any) -> None:
 
 
 @outlined
-def _add_run(x: _Points, y: _Points, length: Any, sums: _Sums, staged: Any, stage: Any) -> None:
+def _add_run(x: Points, y: Points, length: Any, sums: Sums, staged: Any, stage: Any) -> None:
     width = VECTORS * lanes(y.start)
     whole, rest = y.count // width, y.count % width
-    for first, height, present in _register_tiles(x.count):
+    # With less than a panel, a tile has so little to do that its preparation counts.
+    done = select((whole == 0) & ~staged, maximum(x.count // HEIGHT - 1, 0) * HEIGHT, 0)
+    for counts in _last_panel(select(done > 0, rest, 0), y.start):
+        for first in span(0, done, HEIGHT):
+            rows = [*walk(x.start + first * x.step, x.step, HEIGHT, HEIGHT)]
+            _add_tile(rows, x.stride, y, length, sums, first, HEIGHT, 0, counts)
+    for later, height, present in _register_tiles(x.count - done):
+        first = done + later
         start = x.start + first * x.step
         with when(staged):
-            _stage(_Points(start, 1, x.stride, present), length, stage)
+            _stage(Points(start, 1, x.stride, present), length, stage)
         start, stride = select(staged, stage, start), select(staged, HEIGHT, x.stride)
-        # The last row repeats to fill the registers.
-        rows = [pinned(start + minimum(n, present - 1) * x.step) for n in range(height)]
+        rows = [*walk(start, x.step, height, present)]
         tile = functools.partial(_add_tile, rows, stride, y, length, sums, first, present)
         # Few rows take several panels, so that there are enough sums to hide the latency.
         together = min(max(4 // height, 1), _MOST_PANELS)
@@ -217,14 +247,45 @@ def _add_run(x: _Points, y: _Points, length: Any, sums: _Sums, staged: Any, stag
             tile(panel, [None] * (together * VECTORS))
         for panel in span(wide, whole) if together > 1 else ():
             tile(panel, [None] * VECTORS)
-        for full in range(VECTORS):
-            last = rest - full * lanes(y.start)
-            with when((last > 0) & (last <= lanes(y.start))):
-                tile(whole, [*[None] * full, last])
+        for counts in _last_panel(rest, y.start):
+            tile(whole, counts)
 
 
 @outlined
-def _stage(x: _Points, length: Any, stage: Any) -> None:
+def _add_interleaved(x: Points, y: Points, length: Any, sums: Sums) -> None:
+    """The partial panel, with at most `FEW_SUMS` sums. Sets of them take the features in turn."""
+    width = VECTORS * lanes(y.start)
+    for height in (1, 2, FEW_SUMS):
+        with when((x.count > height // 2) & (x.count <= height)):
+            rows = [*walk(x.start, x.step, height, x.count)]
+            for counts in _last_panel(y.count % width, y.start, FEW_SUMS // height):
+                ways = 4 if height * len(counts) <= 2 else 2
+                _add_tile(
+                    rows, x.stride, y, length, sums, 0, x.count, y.count // width, counts, ways
+                )
+
+
+def walk(start: Any, step: Any, height: int, present: Any) -> Iterator[Any]:
+    """The rows of a register tile, each computed when it is needed. An absent last one repeats."""
+    for n in range(height):
+        if n:
+            start += (
+                step if n < height - 1 else select(cast(present, types.int64) == height, step, 0)
+            )
+        start = pinned(start, here=True)
+        yield start
+
+
+def _last_panel(rest: Any, like: Any, most: int = VECTORS) -> Iterator[list[Any]]:
+    """Trace the loop's body for each number of vectors, given their `counts`. One of them runs."""
+    for full in range(min(most, VECTORS)):
+        last = rest - full * lanes(like)
+        with when((last > 0) & (last <= lanes(like))):
+            yield [*[None] * full, last]
+
+
+@outlined
+def _stage(x: Points, length: Any, stage: Any) -> None:
     """Copy a few transposed rows, with their features `HEIGHT` apart. It overruns by a vector."""
     for k in span(0, length):
         for at in range(0, HEIGHT, lanes(stage)):
@@ -234,10 +295,14 @@ def _stage(x: _Points, length: Any, stage: Any) -> None:
 def _register_tiles(rows: Any) -> Iterator[tuple[Any, int, Any]]:
     """A run-time loop over (first row, height, rows present). Under 4 rows wait for their sums."""
     left = rows % HEIGHT
-    shared = (rows > HEIGHT) & (left > 0) & (left + HEIGHT <= 8)
-    tall = select(left > 4, rows, rows - left - select(shared, HEIGHT, 0))
+    shared = (rows > HEIGHT) & ((left == 2) | (left == 1) & (HEIGHT == 6))
+    tall = select(left > min(HEIGHT - 2, 6), rows, rows - left - select(shared, HEIGHT, 0))
     for first in span(0, tall, HEIGHT):
         yield first, HEIGHT, minimum(rows - first, HEIGHT)
+    if HEIGHT > 6:
+        with when(rows - tall > 4):
+            yield tall, 6, minimum(rows - tall, 6)
+        tall = select(rows - tall > 4, minimum(tall + 6, rows), tall)
     for first in span(tall, select(rows - tall > 2, rows, 0), 4):
         yield first, 4, minimum(rows - first, 4)
     for height in (2, 1):
@@ -248,25 +313,27 @@ def _register_tiles(rows: Any) -> Iterator[tuple[Any, int, Any]]:
 def _add_tile(
     rows: list[Any],
     stride: Any,
-    y: _Points,
+    y: Points,
     length: Any,
-    sums: _Sums,
+    sums: Sums,
     first: Any,
     present: Any,
     panel: Any,
     counts: list[Any],
+    ways: int = 1,
 ) -> None:
     """Some rows against a panel, whose vectors have these `counts` of lanes, or None for all."""
     width = lanes(y.start)
-    totals = [[Variable(splat(0, y.start)) for _ in counts] for _ in rows]
+    sets = [[[Variable(splat(0, y.start)) for _ in counts] for _ in rows] for _ in range(ways)]
     points, index = Variable(y.start + panel * y.step), Variable(cast(0, types.int64))
     corner = sums.start + first * sums.pitch + panel * (VECTORS * width)
-    targets = [corner + minimum(n, present - 1) * sums.pitch for n in range(len(rows))]
+    targets = functools.partial(walk, corner, sums.pitch, len(rows), present)
     with when(length >= _PREFETCHED):
-        for target in targets:
+        for target in targets():
             for n in range(len(counts)):
                 prefetch(target, n * width)
-    for _ in span(0, length):
+
+    def add(totals: list[list[Variable]]) -> None:
         panels = [points.value + n * y.step for n in range(ceil_div(len(counts), VECTORS))]
         for n in range(0, len(counts), max(64 // VECTOR_BYTES, 1)):
             prefetch(panels[n // VECTORS] + n % VECTORS * width, y.ahead)
@@ -279,30 +346,35 @@ def _add_tile(
                 total.value = fma(left, vector, total.value)
         points.value += y.stride
         index.value += stride
-    places = [
-        (total, target + n * width, count)
-        for target, line in zip(targets, totals, strict=True)
-        for n, (total, count) in enumerate(zip(line, counts, strict=True))
-    ]
+
+    totals, *others = sets
+    for _ in span(0, length // ways) if others else ():
+        for each in sets:
+            add(each)
+    for _ in span(0, length % ways if others else maximum(length, 1)):
+        add(totals)
+    for total, *parts in zip(*(itertools.chain(*each) for each in sets), strict=True):
+        total.value = sum((part.value for part in parts), total.value)
     with when(sums.adding):
-        for total, target, count in places:
-            total.value += load(target, 0, count)
+        for target, line in zip(targets(), totals, strict=True):
+            for n, (total, count) in enumerate(zip(line, counts, strict=True)):
+                total.value += load(target, n * width, count)
     with when(sums.scaling):
-        for total, _, _ in places:
+        for total in itertools.chain(*totals):
             total.value = fma(total.value, sums.gamma, sums.beta)
-    for total, target, count in places:
-        if count is None:
-            store(target, 0, total.value)
-    if counts[-1] is not None:
-        _store_first([(z.value, at) for z, at, count in places if count is not None], counts[-1])
+    parts = []
+    for target, line in zip(targets(), totals, strict=True):
+        for n, (total, count) in enumerate(zip(line, counts, strict=True)):
+            if count is None or AVX512:
+                store(target, n * width, total.value, count)
+            else:
+                parts.append((total.value, target + n * width))
+    if parts:
+        _store_first(parts, counts[-1])
 
 
 def _store_first(places: list[tuple[Any, Any]], count: Any) -> None:
     """Store `count` lanes of each vector. Before AVX-512, halves are faster than a masked store."""
-    if AVX512:
-        for vector, target in places:
-            store(target, 0, vector, count)
-        return
     width = lanes(places[0][0])
     with either(count == width) as (whole, part):
         with whole:

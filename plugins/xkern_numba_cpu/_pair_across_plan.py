@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xkern.plugin import ITEMSIZE, Plan, Spec
-from xkern_numba_cpu._pair_across import HEIGHT, STACK_BYTES, Call, worker
+from xkern.plugin import Plan, Spec
+from xkern_numba_cpu._pair_across import FEW_SUMS, HEIGHT, STACK_BYTES, Call, worker
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import RESULT, X, Y
 from xkern_numba_cpu._pair_items import (
@@ -24,12 +24,15 @@ from xkern_numba_cpu._pair_items import (
     workers,
 )
 from xkern_numba_cpu._pair_plan import STEP_COST
-from xkern_numba_cpu._pair_problem import exchange, matrices_of
+from xkern_numba_cpu._pair_sides import Sides, suits
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import AVX512, VECTOR_BYTES
+from xkern_numba_cpu._transposes import MOST_ZIPPED
 
 _LINE = 64
 _RUN = 256
+# The features of light points in place that are read side by side.
+_LIGHT_RUN = 64
 # The most rows that meet a transposed Y where it lies. With AVX-512 it is a half of that in float32
 # and a third in float64, unless the features are enough for segments.
 _ROWS_IN_PLACE = 96
@@ -41,8 +44,9 @@ _DISTANT_BYTES = 384 << 10
 _THIN = 32
 # The rows of a tile whose sums are read again by each run.
 _ROWS = 768
-# Features a multiple of this far apart fall into at most four sets of the first-level cache.
-_CROWDING_BYTES = 1024
+# Features a multiple of this far apart fall into at most four sets of the first-level cache, each
+# of so many lines.
+_CROWDING_BYTES, _WAYS = 1024, 8
 # The multiply-adds for each feature of a register tile that repay staging it, and if so crowded.
 _STAGE_COST, _CROWDED_STAGE_COST = (48, 24) if AVX512 else (156, 96)
 # Of jumping to the next feature in a range of a transposed Y. It keeps the threads' ranges long.
@@ -67,39 +71,7 @@ _SEGMENT, _SEGMENT_ROWS = 128, 4
 _STORED_BYTES = 2 << 20
 
 
-def suits(spec: Spec) -> bool:
-    """Whether it is a polynomial kernel's matrix, with points and result in the working type.
-
-    A symmetric one must be so light that its second triangle costs less than mirroring the first.
-    """
-    if spec.primitive != "pair_matrix" or spec.params["profile"] != "polynomial":
-        return False
-    if spec.params["degree"] < 1:
-        return False
-    n, vectors = spec.sizes["i"], spec.sizes["k"] * ITEMSIZE[spec.working] / VECTOR_BYTES
-    if spec.params.get("symmetric") and n > 48 and vectors > max(4, 2**18 / n**2):
-        return False
-    return all(z and z.dtype == spec.working for z in (*spec.operands[:2], *spec.results))
-
-
-@dataclass(frozen=True)
-class _Sides:
-    """A call, with either of its sets of points as Y."""
-
-    g: int
-    i: int
-    j: int
-    k: int
-    itemsize: int
-    matrices: tuple[tuple[int, ...], ...]
-
-    def strides(self, which: int) -> tuple[int, ...]:
-        return self.matrices[which][3:]
-
-    @property
-    def lanes(self) -> int:
-        return VECTOR_BYTES // self.itemsize
-
+class _Sides(Sides):
     @property
     def width(self) -> int:
         return VECTORS * self.lanes
@@ -112,6 +84,22 @@ class _Sides:
         """Whether a short run of transposed points reaches beyond that."""
         return self.near_features(which) < min(self.k, _RUN // 4)
 
+    def is_crowded(self, which: int) -> bool:
+        return self.strides(which)[1] * self.itemsize % _CROWDING_BYTES == 0
+
+    def is_light(self, which: int) -> bool:
+        """Whether the second-level cache serves transposed points as fast as a copy of them."""
+        crowded = self.is_crowded(which) and self.k > _WAYS
+        return self.bytes_of(which) <= 2 * _FAR_BYTES and not crowded
+
+    def repays_a_copy(self, which: int) -> bool:
+        return self.is_spread(which) and not self.is_light(which)
+
+    @property
+    def interleaved(self) -> bool:
+        sums = (1 << (self.i - 1).bit_length()) * ceil_div(self.j % self.width, self.lanes)
+        return 0 < sums <= FEW_SUMS
+
     @property
     def rows_in_place(self) -> int:
         if AVX512 and self.k < 2 * _SEGMENT * _SEGMENT_ROWS:
@@ -121,7 +109,7 @@ class _Sides:
     @property
     def packed(self) -> bool:
         transposed = self.strides(Y)[0] == 1 or self.j == 1
-        return not transposed or (self.is_spread(Y) and self.i > self.rows_in_place)
+        return not transposed or (self.repays_a_copy(Y) and self.i > self.rows_in_place)
 
     @property
     def direct(self) -> bool:
@@ -129,7 +117,7 @@ class _Sides:
 
     @property
     def distant(self) -> bool:
-        return not self.packed and self.g * self.j * self.k * self.itemsize > _DISTANT_BYTES
+        return not self.packed and self.bytes_of(Y) > _DISTANT_BYTES
 
     @property
     def pitch(self) -> int:
@@ -147,7 +135,7 @@ class _Sides:
     def cost(self, rows: int, columns: int, k: int) -> int:
         vectors, (step, stride) = ceil_div(columns, self.lanes), self.strides(Y)
         # A lone vector waits for its sums.
-        per_vector = max(rows + 1, _READING_COST * self.distant)
+        per_vector = max(rows + 1, _READING_COST * (self.distant and not self.is_light(Y)), 3)
         total = per_vector * (vectors + 0.4 * (vectors % VECTORS == 1)) * (k + 6)
         if self.packed:
             moving = 0 if step == 1 else 1 if stride == 1 else self.lanes
@@ -157,7 +145,7 @@ class _Sides:
         if columns < self.j:
             total += rows * _ROW_COST
         if not self.direct:
-            total += 2.5 * rows * columns
+            total += (1 if rows <= MOST_ZIPPED and columns >= self.lanes else 2) * rows * columns
         if self.is_spread(X):
             # Each feature is a cache line of its own, which memory is slow to bring.
             distant = self.i * self.k * self.itemsize > 2 * _DISTANT_BYTES
@@ -166,11 +154,12 @@ class _Sides:
 
 
 def _cheaper_sides(spec: Spec) -> _Sides:
-    g, i, j, k = (spec.sizes[axis] for axis in "gijk")
-    matrices, size = matrices_of(spec), ITEMSIZE[spec.working]
-    given = _Sides(g, i, j, k, size, tuple(matrices))
-    exchange(matrices, (RESULT,))
-    return min(given, _Sides(g, j, i, k, size, tuple(matrices)), key=lambda z: z.whole_cost)
+    return min(_Sides.both(spec), key=lambda z: z.whole_cost)
+
+
+def cost(spec: Spec) -> int:
+    """Of a call that `suits`."""
+    return _cheaper_sides(spec).whole_cost
 
 
 @dataclass(frozen=True)
@@ -192,6 +181,8 @@ class _Tiling:
     @property
     def ahead(self) -> int:
         sides = self.sides
+        if not sides.packed and sides.is_light(Y):
+            return 0
         if AVX512:
             return _PANEL_AHEAD * sides.width if sides.packed else _AHEAD
         short = min(self.columns, sides.j) * sides.itemsize <= _SHORT_BYTES
@@ -216,11 +207,10 @@ class _Tiling:
     @property
     def staged(self) -> bool:
         """Whether the rows of a transposed X meet enough panels to repay copying them together."""
-        sides, (step, stride) = self.sides, self.sides.strides(X)
-        crowded = stride * sides.itemsize % _CROWDING_BYTES == 0
+        sides = self.sides
         work = HEIGHT * self.columns // sides.lanes
-        repaid = work >= (_CROWDED_STAGE_COST if crowded else _STAGE_COST)
-        return step == 1 and sides.is_spread(X) and repaid
+        repaid = work >= (_CROWDED_STAGE_COST if sides.is_crowded(X) else _STAGE_COST)
+        return sides.strides(X)[0] == 1 and sides.repays_a_copy(X) and repaid
 
     @property
     def buffers(self) -> list[int]:
@@ -263,9 +253,12 @@ def _largest(sides: _Sides, budget: float) -> _Tiling:
     else:
         # Memory serves few streams best, but arithmetic needs longer runs.
         streams = 8 if i <= 2 else 16 if i <= 2 * HEIGHT else 32
+        streams = _LIGHT_RUN if sides.is_light(Y) else streams
         length = even(k, min(max(sides.near_features(Y), streams, math.isqrt(k) // 8), _RUN), 1)
         # The first-level cache holds the sums between runs, or else all of a short Y.
         columns = even(j, _NEAR_BYTES / sides.itemsize / min(i, k, 4), width)
+        if length == k and sides.is_light(Y):
+            columns = round_up(j, width)
     rows = i if k == length else min(even(i, _ROWS, HEIGHT), i)
     if not sides.direct:
         columns = min(even(j, max(room / i, 2 * width), width), columns)
@@ -304,6 +297,7 @@ def plan(spec: Spec) -> Plan | None:
     names = "run", "rows", "tiles", "columns", "ranges", "segment", "segments", "staged", "ahead"
     fields = {
         **{x: getattr(sides, x) for x in ("matrices", "i", "j", "k", "packed", "direct")},
+        "interleaved": sides.interleaved,
         **{x: getattr(tiling, x) for x in names},
         "buffers": tiling.buffers[:-1],
         "worker_bytes": own,

@@ -11,12 +11,9 @@ from numba.core import types
 
 from xkern_numba_cpu._simd import (
     REGISTERS,
-    columns_of,
     fma,
-    join,
     lanes,
     load,
-    load_like,
     minimum,
     pinned,
     select,
@@ -26,14 +23,11 @@ from xkern_numba_cpu._simd import (
 )
 from xkern_numba_cpu._trace import (
     Variable,
-    Vector,
     call,
     cast,
     either,
-    element,
     outlined,
     span,
-    when,
 )
 
 VECTORS = 2 if REGISTERS == 16 else 3
@@ -160,43 +154,6 @@ def product(
             adding=adding,
             run=run,
         )
-
-
-@outlined
-def copy_transposed(
-    source: Any, source_pitch: Any, lines: Any, count: Any, target: Any, target_pitch: Any
-) -> None:
-    """`target[k, line] = source[line, k]` for k below `count`.
-
-    Ragged edges are moved as whole vectors that overlap the ones before.
-    """
-    width, square = lanes(source), 128 // element(source).bitwidth
-
-    def move(line: Any, k: Any) -> None:
-        for r, column in enumerate(columns_of(source + line * source_pitch + k, source_pitch)):
-            store(target, (k + r) * target_pitch + line, column)
-
-    with either((lines >= width) & (count >= square)) as (by_vectors, by_numbers):
-        with by_vectors:
-            for first in span(0, lines, width):
-                line = minimum(first, lines - width)
-                for k in span(0, count & -square, square):
-                    move(line, k)
-                with when(count & (square - 1) != 0):
-                    move(line, count - square)
-        with by_numbers:
-            for k in span(0, count):
-                for line in span(0, lines):
-                    target[k * target_pitch + line] = source[line * source_pitch + k]
-
-
-def gathered(source: Any, stride: Any) -> Any:
-    """The vector of elements that lie `stride` apart."""
-    one = cast(0, Vector(element(source), 1))
-    parts = [load_like(one, source, n * stride) for n in range(lanes(source))]
-    while len(parts) > 1:
-        parts = list(map(join, parts[::2], parts[1::2]))
-    return parts[0]
 
 
 def fill(target: Any, count: Any, value: float) -> None:

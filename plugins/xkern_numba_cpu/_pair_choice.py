@@ -5,16 +5,25 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from xkern.plugin import ITEMSIZE, Decline, Plan, Spec
-from xkern_numba_cpu import _pair_across_plan, _pair_dots_plan, _pair_plan, _pair_slices
+from xkern.plugin import ITEMSIZE, Decline, Layout, Plan, Spec
+from xkern_numba_cpu import (
+    _pair_across_plan,
+    _pair_dots_plan,
+    _pair_plan,
+    _pair_slices,
+    _pair_thin_plan,
+)
 from xkern_numba_cpu._pair_call import GAMMA, C
 from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
 from xkern_numba_cpu._pair_numbers import offer_numbers
+from xkern_numba_cpu._pair_sides import suits
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import AVX512, SEPARATE_ADDERS, VECTOR_BYTES
 
 # With AVX-512, vectors across the points multiply faster, once they are more than so many.
 _FEW = 24
+# So many transposed points make better use of vectors as they lie than after a copy.
+_SOME = 5
 
 
 def plan(spec: Spec) -> Plan | Decline:
@@ -25,6 +34,8 @@ def plan(spec: Spec) -> Plan | Decline:
 
 
 def _choose(spec: Spec) -> Plan | Decline:
+    if thin := _pair_thin_plan.plan(spec):
+        return thin
     by_dots = _by_dots(spec) if _dots_pay(spec) else None
     return (
         by_dots or _pair_across_plan.plan(spec) or _pair_slices.plan(spec) or _pair_plan.plan(spec)
@@ -37,18 +48,19 @@ def _dots_pay(spec: Spec) -> bool:
     The numbers are where both ways take equally long with AVX2.
     """
     (x, y, sigma), (n, m, d) = spec.operands[:GAMMA], (spec.sizes[axis] for axis in "ijk")
-    longer = x if n > m else y
-    assert longer
-    if abs(longer.strides[1]) < abs(longer.strides[2]) and not _gathers(spec):
+    longer, shorter = (x, y) if n > m else (y, x)
+    if _is_transposed(longer) and not _gathers(spec):
         return False
     # The pairs for each point.
     reuse, vectors = n * m / (n + m), d * ITEMSIZE[spec.working] / VECTOR_BYTES
     most = 200
     if AVX512 and min(n, m) > _FEW and _can_go_across(spec):
         return False
-    if _pair_across_plan.suits(spec) and _is_one_call(spec) and not spec.params["symmetric"]:
+    if suits(spec) and _is_one_call(spec) and not spec.params["symmetric"]:
         if min(n, m) == 1:
             return d >= 4 and vectors >= 0.5
+        if min(n, m) >= _SOME and _is_transposed(shorter):
+            return False
         enough = max(12, reuse**2 / 2)
         return reuse <= most and vectors >= min(enough, _pair_slices.LEAST_BYTES / VECTOR_BYTES)
     if sigma:
@@ -59,16 +71,21 @@ def _dots_pay(spec: Spec) -> bool:
     return reuse <= most and vectors >= min(enough, 384)
 
 
+def _is_transposed(points: Layout | None) -> bool:
+    assert points
+    return abs(points.strides[1]) < abs(points.strides[2])
+
+
 def _can_go_across(spec: Spec) -> bool:
     """Without computing both triangles of a symmetric matrix."""
     whole = not spec.params.get("symmetric")
-    return whole and (_pair_across_plan.suits(spec) or _pair_slices.go_across(spec))
+    return whole and (suits(spec) or _pair_slices.go_across(spec))
 
 
 def _gathers(spec: Spec) -> bool:
     """Whether dots pay although they must gather the longer side's features one by one."""
     fewer, more = sorted(spec.sizes[axis] for axis in "ij")
-    if _pair_across_plan.suits(spec):
+    if suits(spec):
         return fewer + more <= 3
     return more <= 8 or (spec.params["form"] != "dot" and more <= min(2 * fewer, 64))
 

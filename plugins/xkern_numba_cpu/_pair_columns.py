@@ -19,7 +19,6 @@ from typing import Any
 from xkern_numba_cpu._pair_blocks import (
     accumulate,
     add_exactly,
-    copy_transposed,
     fill,
     panel_lanes,
     product,
@@ -40,6 +39,7 @@ from xkern_numba_cpu._simd import (
     vectors,
 )
 from xkern_numba_cpu._trace import Variable, either, span, when
+from xkern_numba_cpu._transposes import copy_transposed
 
 STRIP_VECTORS = 2
 

@@ -13,7 +13,6 @@ It is bound by the multiply-add units, or by memory where X has under about 8 po
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +32,7 @@ from xkern_numba_cpu._simd import (
     convert,
     fma,
     halves,
-    join,
+    lane_sums,
     lanes,
     load,
     load_like,
@@ -47,7 +46,6 @@ from xkern_numba_cpu._simd import (
     splat,
     stack,
     store,
-    transposed_squares,
     vectors,
 )
 from xkern_numba_cpu._trace import (
@@ -184,7 +182,7 @@ class _Item:
                     if ahead is not None:
                         prefetch(point + ahead, at)
                     total.value = fma(left, load(point, at, rest), total.value)
-            total = convert(_lane_sums([part.value for part in totals]), types.float64)
+            total = convert(lane_sums([part.value for part in totals]), types.float64)
             store(self.sums, j, load_like(total, self.sums, j) + total)
 
         short = (length * p.itemsizes[Y] <= _SHORT_BYTES) & (length <= p.run)
@@ -288,7 +286,7 @@ def _add_run(x: Any, y: Any, run: Any, sums: Any, ahead: Any, scale: Any, *, ter
                         a = b = a - b if term == "square" else (a - b) * load(scale, k, rest)
                     line[n].value = fma(a, b, line[n].value)
         for line, parts in zip(lines, totals, strict=True):
-            total = _lane_sums([part.value for part in parts])
+            total = lane_sums([part.value for part in parts])
             total = convert(total * scale if term == "square" else total, types.float64)
             store(sums, line * pitch, load_like(total, sums, line * pitch) + total)
 
@@ -303,7 +301,7 @@ def _lone_product(x: Any, y: Any, length: Any, run: Any) -> Any:
             left, right = (load_like(wide, z + first, at, rest) for z in (x, y))
             part.value = fma(left, right, part.value)
         quarters = [quarter for half in halves(part.value) for quarter in halves(half)]
-        total.value += convert(_lane_sums(quarters), types.float64)
+        total.value += convert(lane_sums(quarters), types.float64)
     return reduce_sum(total.value)
 
 
@@ -318,17 +316,3 @@ def _register_tiles(rows: Any, tall: int) -> Iterator[list[Any]]:
         for first in span(done, stop, size):
             yield [first + n for n in range(size)]
         done = stop
-
-
-def _lane_sums(parts: list[Any]) -> Any:
-    """The sum of each vector's lanes, by the same tree for all."""
-    n, pieces = 128 // element(parts[0]).bitwidth, []
-    for at in range(0, len(parts), n):
-        columns = transposed_squares(parts[at : at + n])
-        while len(columns) > 1:
-            columns = list(map(operator.add, columns[::2], columns[1::2]))
-        total = columns[0]
-        while lanes(total) > n:
-            total = operator.add(*halves(total))
-        pieces.append(total)
-    return functools.reduce(join, pieces)

@@ -20,6 +20,8 @@ SHARE_COST = 60_000
 """The least work for which a thread is woken."""
 _NATIVE_COST = 10_000_000
 """For each thread: a few milliseconds, which need no look for Ctrl-C."""
+_GIL_COST = 20_000
+"""A few microseconds, for which it is not worth handing the GIL over."""
 
 
 def item_call(**more: Any) -> Parameters:
@@ -77,7 +79,7 @@ def workers(spec: Spec, wanted: int, own: int, room: float, stack_bytes: int) ->
 def launcher(jobs: Sequence[Job], cost: int, threads: int) -> Callable[..., None]:
     """The `Plan.run` of jobs on records of `item_call`, which take that `cost` between them."""
     if cost <= _NATIVE_COST * threads:
-        return SharedBrief(jobs, 2, threads)
+        return SharedBrief(jobs, 2, cost <= _GIL_COST, threads)
 
     def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
         head = packed((scratch, stream, *addresses))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from xkern_numba_cpu._access import CODES, read_row
-from xkern_numba_cpu._pair_blocks import copy_transposed, gathered
 from xkern_numba_cpu._pair_call import BLOCK
 from xkern_numba_cpu._panels import Matrix
 from xkern_numba_cpu._simd import (
@@ -22,6 +21,7 @@ from xkern_numba_cpu._simd import (
     vectors,
 )
 from xkern_numba_cpu._trace import either, element, outlined, span, when
+from xkern_numba_cpu._transposes import copy_transposed, gathered
 
 _STAGED = 272
 """The columns of a panel that are transposed at once, within the first-level cache."""

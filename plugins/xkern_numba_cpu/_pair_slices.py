@@ -21,6 +21,7 @@ from xkern.plugin import ITEMSIZE, FrozenMap, Layout, Plan, Spec
 from xkern_numba_cpu import _pair_across_plan, _pair_plan
 from xkern_numba_cpu._pair_call import GAMMA
 from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
+from xkern_numba_cpu._pair_sides import suits
 from xkern_numba_cpu._pool import Parameters, Task, run, task
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import (
@@ -65,7 +66,7 @@ def go_across(spec: Spec) -> bool:
 
 
 def _suit_across(spec: Spec) -> bool:
-    return _pair_across_plan.suits(_parts(spec, 1, spec.sizes["k"], None))
+    return suits(_parts(spec, 1, spec.sizes["k"], None))
 
 
 def _pays(spec: Spec) -> bool:

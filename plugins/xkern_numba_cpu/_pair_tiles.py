@@ -10,7 +10,7 @@ from numba.core import types
 
 from xkern_numba_cpu._access import CODES, write_row
 from xkern_numba_cpu._math import LN2, exp2_factors, format_of, log
-from xkern_numba_cpu._pair_blocks import add_exactly, copy_transposed, fill, settled
+from xkern_numba_cpu._pair_blocks import add_exactly, fill, settled
 from xkern_numba_cpu._pair_call import (
     BLOCK,
     BLOCKS_PER_FLUSH,
@@ -42,6 +42,7 @@ from xkern_numba_cpu._simd import (
     store,
 )
 from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, traced, when
+from xkern_numba_cpu._transposes import copy_transposed
 
 
 @functools.cache

@@ -16,6 +16,7 @@ and AVX-512 but a branch per lane elsewhere, so keep them to the tails of hot lo
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -107,10 +108,13 @@ def address_of(p: Any) -> Any:
     return Value(types.int64, builder().ptrtoint(p.ir, ir.IntType(64)))
 
 
-def pinned(p: Any) -> Any:
-    """For traced code: the pointer in a register of its own, which LLVM derives from no other."""
+def pinned(p: Any, *, here: bool = False) -> Any:
+    """For traced code: the pointer in a register of its own, which LLVM derives from no other.
+
+    With `here`, LLVM cannot compute it any earlier either, and so has no need to spill it.
+    """
     prototype = ir.FunctionType(p.ir.type, [p.ir.type])
-    return Value(p.type, builder().asm(prototype, "", "=r,0", [p.ir], False))
+    return Value(p.type, builder().asm(prototype, "", "=r,0", [p.ir], here))
 
 
 @traced
@@ -284,6 +288,13 @@ def join(low: Any, high: Any) -> Any:
     return shuffle(low, high, range(2 * low.type.lanes))
 
 
+def joined(parts: list[Any]) -> Any:
+    """For traced code: the vector of these equal parts, of which there are a power of two."""
+    while len(parts) > 1:
+        parts = list(map(join, parts[::2], parts[1::2]))
+    return parts[0]
+
+
 @traced
 def reverse(x: Any) -> Any:
     """The lanes in the opposite order."""
@@ -311,21 +322,44 @@ def columns_of(p: Any, pitch: Any) -> list[Any]:
     width, n = lanes(p), 128 // element(p).bitwidth
     piece, rows = cast(0, Vector(element(p), n)), []
     for first in range(n):
-        parts = [load_like(piece, p, row * pitch) for row in range(first, width, n)]
-        while len(parts) > 1:
-            parts = list(map(join, parts[::2], parts[1::2]))
-        rows += parts
+        rows.append(joined([load_like(piece, p, row * pitch) for row in range(first, width, n)]))
     return transposed_squares(rows)
 
 
 def transposed_squares(rows: list[Any]) -> list[Any]:
     """For traced code: transpose each run of `len(rows)` lanes as a square of its own."""
-    width, n = lanes(rows[0]), len(rows)
-    low = [lane - lane % n + lane % n // 2 + lane % 2 * width for lane in range(width)]
-    orders = low, [lane + n // 2 for lane in low]
+    n = len(rows)
     for _ in range(n.bit_length() - 1):
-        rows = [shuffle(rows[i], rows[i + n // 2], o) for i in range(n // 2) for o in orders]
+        rows = [z for i in range(n // 2) for z in _interleaved(rows[i], rows[i + n // 2], n)]
     return rows
+
+
+def _interleaved(x: Any, y: Any, n: int) -> tuple[Any, Any]:
+    """The lower halves of each run of `n` lanes of `x` and `y` in turn, and the upper halves."""
+    low = [lane - lane % n + lane % n // 2 + lane % 2 * lanes(x) for lane in range(lanes(x))]
+    return shuffle(x, y, low), shuffle(x, y, [lane + n // 2 for lane in low])
+
+
+def lane_sums(parts: list[Any]) -> Any:
+    """For traced code: the sum of each of two or four vectors' lanes, by the same tree for all."""
+    n, pieces = 128 // element(parts[0]).bitwidth, []
+    if len(parts) < n:
+        return halves(lane_sums(parts * 2))[0]
+    for at in range(0, len(parts), n):
+        rows = parts[at : at + n]
+        while half := len(rows) // 2:
+            rows = [operator.add(*_interleaved(rows[i], rows[i + half], n)) for i in range(half)]
+        pieces += rows
+    if len(pieces) == 2 and lanes(pieces[0]) > n:
+        # Each pair of lanes of the one comes to lie beside that of the other.
+        width = lanes(pieces[0])
+        low = [lane // 4 * 2 + lane % 2 + lane // 2 % 2 * width for lane in range(width)]
+        x, y = pieces
+        pieces = [shuffle(x, y, low) + shuffle(x, y, [lane + width // 2 for lane in low])]
+    total = joined(pieces)
+    while lanes(total) > len(parts):
+        total = operator.add(*halves(total))
+    return total
 
 
 def _reduce(x: Any, combine: Any) -> Any:

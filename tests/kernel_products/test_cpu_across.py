@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("hypothesis")
 
 import xkern
-from xkern._primitives.pairs import Profile
+from support.linear import DTYPES, LAYOUTS, LINEAR, assert_is_exact, way, whole_numbers
 from xkern.kernels import Linear, Polynomial
 from xkern.testing import Target
 from xkern.testing._drawing import laid_out
@@ -18,18 +18,7 @@ from xkern.testing._pair_oracle import Pairs
 from xkern.testing._pair_problems import make_problem
 from xkern_numba_cpu import _pair_across_plan, _pair_choice, _pair_items, _pair_slices
 
-LINEAR = Profile("polynomial", 1)
 TARGET = Target("numba-cpu", "numpy", "cpu")
-DTYPES = ["float32", "float64"]
-LAYOUTS = {
-    "rows": np.ascontiguousarray,
-    "columns": np.asfortranarray,
-    "backwards": lambda x: np.ascontiguousarray(x[::-1, ::-1])[::-1, ::-1],
-    "features backwards": lambda x: np.asfortranarray(x[:, ::-1])[:, ::-1],
-    "spaced": lambda x: np.repeat(x, 2, axis=1)[:, ::2],
-    "one point": lambda x: np.broadcast_to(x[:1], x.shape),
-    "one feature": lambda x: np.broadcast_to(x[:, :1].copy(), x.shape),
-}
 
 
 @pytest.fixture(params=["whole", "cut"])
@@ -52,19 +41,6 @@ def across(request, monkeypatch):
             monkeypatch.setattr(_pair_across_plan, name, value)
 
 
-def way(*arguments, **options):
-    return str(xkern.explain(xkern.kernel_matrix, *arguments, **options))
-
-
-def whole_numbers(n, d, dtype="float32"):
-    return np.random.default_rng(n).integers(-9, 10, (n, d)).astype(dtype)
-
-
-def assert_is_exact(x, y, **options):
-    wanted = 2 * x.astype(float) @ y.astype(float).mT - 3
-    np.testing.assert_array_equal(xkern.kernel_matrix(Linear(2, -3), x, y, **options), wanted)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("sizes", [(1, 23, 138, 331, 1), (3, 117, 2, 37, 1)], ids=str)
 @pytest.mark.parametrize("cloud", ["normal", "nan"])
@@ -84,7 +60,7 @@ def test_it_meets_the_bound(across, cloud, sizes, dtype):
 def test_every_edge_of_a_tile(across, order, dtype):
     """The result lies within a larger array, whose other elements must not be written."""
     columns = *range(1, 19), 24, 31, 33, 47, 48, 49, 65, 200, 215
-    for n, m in itertools.product(range(1, 19), columns):
+    for n, m in itertools.product([*range(1, 19), 24, 25, 26, 29, 47], columns):
         x, y = (whole_numbers(z, 1 + (n + m) % 19, dtype).copy(order) for z in (n, m))
         frame = np.full((n + 2, m + 2), 0.5, dtype)
         assert_is_exact(x, y, out=frame[1:-1, 1:-1])
@@ -108,6 +84,7 @@ def test_staged_rows(monkeypatch, pitch, dtype):
     """Every height of a register tile, between elements that must reach no result."""
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_across_plan, "_STAGE_COST", 0)
+    monkeypatch.setattr(_pair_across_plan._Sides, "is_light", lambda *_: False)
     y = whole_numbers(731, 300, dtype).copy("F")
     for n in range(120, 128):
         frame = np.full((2, 300, pitch), np.nan, dtype).mT
@@ -141,8 +118,28 @@ def test_short_points_are_packed_by_vectors(across, d, dtype):
                 assert_is_exact(x, others, max_memory=1 << 15)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("d", [2, 3, 4, 5, 12, 13])
+def test_short_points_that_adjoin_are_transposed_as_a_whole(across, d, dtype):
+    for n, m in itertools.product([1, 3, 9], [*range(1, 35), 47, 191, 1203]):
+        x, y = whole_numbers(n, d, dtype), whole_numbers(m, d, dtype)
+        assert_is_exact(x, y)
+        assert_is_exact(y, x)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("d", [1, 2, 3, 4, 5, 7, 70, 301])
+def test_few_sums_take_the_features_in_turn(across, d, dtype):
+    for n, m in itertools.product(range(1, 6), [*range(1, 20), 31, 33, 47, 49, 64, 100]):
+        assert_is_exact(whole_numbers(n, d, dtype), whole_numbers(m, d, dtype).copy("F"))
+    for n in range(2, 10):
+        x = np.random.default_rng(n).standard_normal((d, n)).astype(dtype).T
+        got = xkern.kernel_matrix(Linear(), x)
+        np.testing.assert_array_equal(got, got.T)
+
+
 def test_a_brief_call_is_not_sliced():
-    x, y = whole_numbers(1, 30_001), np.asfortranarray(whole_numbers(3, 30_001))
+    x, y = whole_numbers(1, 30_001), np.asfortranarray(whole_numbers(7, 30_001))
     assert "across points in place" in way(Linear(), x, y)
     assert "in slices" not in way(Linear(), x, y)
     assert_is_exact(x, y)
@@ -173,14 +170,16 @@ def test_a_set_with_itself_is_exactly_symmetric(across, order):
 @pytest.mark.parametrize(
     ("n", "m", "d", "order", "expected"),
     [
-        (10, 10, 10, "C", "across packed points"),
+        (30, 40, 5, "C", "across packed points"),
         (1000, 32, 128, "C", "across packed points"),
         (300, 900, 300, "F", "across packed points"),
         (1000, 1, 2000, "F", "across points in place"),
         (30, 30, 2000, "F", "across points in place"),
         (10, 10, 20_011, "F", "across points in place"),
-        (20_001, 1, 3, "C", "across packed points"),
-        (20_001, 1, 100, "C", "along the features"),
+        (20_001, 4, 2, "C", "across packed points"),
+        (5001, 1, 100, "C", "thin products"),
+        (4, 58, 213, "C", "thin products"),
+        (30_001, 1, 100, "C", "along the features"),
         (512, 512, 100, "F", "with staged rows"),
     ],
 )

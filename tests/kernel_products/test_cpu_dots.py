@@ -8,22 +8,29 @@ import pytest
 pytest.importorskip("hypothesis")
 
 import xkern
+from support.linear import whole_numbers
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Gaussian, Linear, Radial
 from xkern.testing import Target
 from xkern.testing._drawing import laid_out
 from xkern.testing._pair_oracle import Pairs
 from xkern.testing._pair_problems import make_problem
-from xkern_numba_cpu import _pair_choice, _pair_dots_plan, _pair_items
+from xkern_numba_cpu import _pair_choice, _pair_dots_plan, _pair_items, _pair_thin_plan
 
 GAUSSIAN, LAPLACIAN, LINEAR = Profile("gaussian"), Profile("laplacian"), Profile("polynomial", 1)
 TARGET = Target("numba-cpu", "numpy", "cpu")
 
 
-@pytest.fixture(params=["whole", "cut"])
-def dots(request, monkeypatch):
-    """Any call takes them. Cut, it has several runs, chunks, segments, tiles and ranges."""
+@pytest.fixture
+def never_thin(monkeypatch):
+    """`_pair_thin` would take the small `Linear` matrices."""
     monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_thin_plan, "plan", lambda _: None)
+
+
+@pytest.fixture(params=["whole", "cut"])
+def dots(request, monkeypatch, never_thin):
+    """Any call takes them. Cut, it has several runs, chunks, segments, tiles and ranges."""
     monkeypatch.setattr(_pair_choice, "_dots_pay", lambda _: True)
     small = {"_PRODUCTS": 4, "_SQUARES": 4, "_CHUNK_BYTES": 1024, "_COLUMNS": 12}
     small |= {"_ROWS_FOR_A_COPY": 3, "_COLUMNS_FOR_A_COPY": 12}
@@ -35,18 +42,13 @@ def dots(request, monkeypatch):
 
 
 @pytest.fixture
-def as_with_avx2(monkeypatch):
+def as_with_avx2(monkeypatch, never_thin):
     """With AVX-512, fewer points take dots."""
-    monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_choice, "_FEW", 10**9)
 
 
 def takes_dots(operation, *arguments, **options):
     return "along the features" in str(xkern.explain(operation, *arguments, **options))
-
-
-def whole_numbers(n, d, dtype="float32"):
-    return np.random.default_rng(n).integers(-9, 10, (n, d)).astype(dtype)
 
 
 @pytest.mark.parametrize("sizes", [(1, 23, 38, 331, 3), (2, 17, 2, 333, 1)], ids=str)

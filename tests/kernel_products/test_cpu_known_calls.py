@@ -19,6 +19,8 @@ def forgetful(monkeypatch):
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 @pytest.mark.parametrize("shape", [(5, 3), (3, 900), (40, 7001)], ids=str)
 def test_numbers_are_passed_by_value(monkeypatch, shape, library, dtype):
+    """As where no whole call can be kept, because of an option's type."""
+    monkeypatch.setattr(_recall, "_CONSTANTS", frozenset())
     convert = pytest.importorskip(library).asarray
     x, y, v = normal(shape, shape, (shape[0], 2), dtype=dtype)
     x, y, v = map(convert, (x / 16, np.asfortranarray(y / 16), v))
@@ -55,6 +57,21 @@ def test_a_small_linear_matrix_is_one_native_call(monkeypatch, shape, dtype):
             np.testing.assert_array_equal(xkern.kernel_matrix(k, x, other), wanted, strict=True)
 
 
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_small_polynomial_matrix_is_one_native_call(monkeypatch, library):
+    x, y = (np.rint(z) for z in normal((5, 7), (6, 7), dtype="float64"))
+    points, k = [*map(pytest.importorskip(library).asarray, (x, y))], Polynomial(1)
+    for k.degree in (1, 2, 3) * 2:
+        xkern.kernel_matrix(k, *points)
+    for k.degree, error in (2.5, ValueError), (0, ValueError), (True, TypeError), ([2], TypeError):
+        with pytest.raises(error, match="degree"):
+            xkern.kernel_matrix(k, *points)
+    monkeypatch.setattr(_recall, "resolve", None)
+    for k.degree, k.gamma, k.beta in (3, 2.0, 0.5), (1, 0.5, 0.0), (2, 1.0, -1.0):
+        wanted = (k.gamma * x @ y.T + k.beta) ** k.degree
+        np.testing.assert_array_equal(xkern.kernel_matrix(k, *points), wanted)
+
+
 def test_a_known_linear_matrix_is_not_taken_for_another():
     x, y = (np.rint(4 * z) for z in normal((6, 6), (6, 6), dtype="float32"))
     for _ in range(3):
@@ -73,7 +90,7 @@ def test_a_compiled_function_takes_numpy_points():
     x, y = (np.rint(4 * z) for z in normal((6, 3), (6, 3), dtype="float32"))
 
     def both(x, y):
-        return xkern.kernel_matrix(Linear(2.0), x) + xkern.kernel_matrix(Linear(), x, y)
+        return xkern.kernel_matrix(Linear(2.0), x) + xkern.kernel_matrix(Polynomial(2), x, y)
 
     for function in both, both, both, torch.compile(both, backend="eager"):
-        np.testing.assert_array_equal(function(x, y), 2 * x @ x.T + x @ y.T)
+        np.testing.assert_array_equal(function(x, y), 2 * x @ x.T + (x @ y.T) ** 2)

@@ -18,7 +18,7 @@ from xkern._options import OptionKeywords, Options
 from xkern._output import deliver
 from xkern._primitives.pairs import Profile, matmul_call, matrix_call
 from xkern._recall import enter_host, tensors_key
-from xkern.kernels import Kernel, Linear
+from xkern.kernels import Kernel, Linear, Polynomial
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -41,12 +41,13 @@ def kernel_matrix(
     The result has the library and device of the inputs, and goes into `out` if that is given.
     `xkern.options` describes the other keywords.
     """
-    if type(k) is Linear and out is None:
+    if (type(k) is Linear or type(k) is Polynomial) and out is None:
         other = x if y is None else y
         key = 0 if type(x) is ndarray else tensors_key(x, other, k.gamma, k.beta)
         if key is not None:
             operands = x, other, None, k.gamma, k.beta, None, None
-            return enter_host(_linear_matrix, options, operands, (other is x, key))
+            settings = k.degree if type(k) is Polynomial else 1, other is x, key
+            return enter_host(_polynomial_matrix, options, operands, settings)
     return enter(_matrix, options, k, x, y, out)
 
 
@@ -100,10 +101,11 @@ def kernel_operator(
     return enter(make_operator, options, k, x, y)
 
 
-def _linear_matrix(options: Options, *given: Any) -> Array:
-    """Takes the primitive's operands, whether y is x, a key, and perhaps a `Learn`."""
-    x, y, _, gamma, beta, _, _, symmetric, _, *recall = given
-    return _matrix(options, Linear(gamma, beta), x, None if symmetric else y, None, *recall)
+def _polynomial_matrix(options: Options, *given: Any) -> Array:
+    """Takes the primitive's operands, the degree, whether y is x, a key, and perhaps a `Learn`."""
+    x, y, _, gamma, beta, _, _, degree, symmetric, _, *recall = given
+    k = Polynomial(degree, gamma, beta)
+    return _matrix(options, k, x, None if symmetric else y, None, *recall)
 
 
 def _matrix(

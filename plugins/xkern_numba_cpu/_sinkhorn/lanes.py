@@ -16,7 +16,6 @@ from numba.core import types
 
 from xkern_numba_cpu._access import row
 from xkern_numba_cpu._math import exp, format_of
-from xkern_numba_cpu._pair_blocks import copy_transposed
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import (
     VECTOR_BYTES,
@@ -57,6 +56,7 @@ from xkern_numba_cpu._sinkhorn.state import (
 )
 from xkern_numba_cpu._sinkhorn.turns import Machine
 from xkern_numba_cpu._trace import Variable, cast, either, span, when
+from xkern_numba_cpu._transposes import copy_transposed
 
 LONGEST = 4 * RUN
 """The most points on a side. So few runs of a sum are added in the working type."""

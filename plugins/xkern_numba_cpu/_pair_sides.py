@@ -1,0 +1,56 @@
+"""The matrices that `_pair_across` and `_pair_thin` take, with either set of points as Y."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Self
+
+from xkern.plugin import ITEMSIZE, Spec
+from xkern_numba_cpu._pair_call import RESULT, X
+from xkern_numba_cpu._pair_problem import exchange, matrices_of
+from xkern_numba_cpu._simd import VECTOR_BYTES
+
+
+def suits(spec: Spec) -> bool:
+    """Whether it is a polynomial kernel's matrix, with points and result in the working type.
+
+    A symmetric one must be so light that its second triangle costs less than mirroring the first.
+    """
+    if spec.primitive != "pair_matrix" or spec.params["profile"] != "polynomial":
+        return False
+    if spec.params["degree"] < 1:
+        return False
+    n, vectors = spec.sizes["i"], spec.sizes["k"] * ITEMSIZE[spec.working] / VECTOR_BYTES
+    if spec.params.get("symmetric") and n > 48 and vectors > max(4, 2**18 / n**2):
+        return False
+    return all(z and z.dtype == spec.working for z in (*spec.operands[:2], *spec.results))
+
+
+@dataclass(frozen=True)
+class Sides:
+    """A call, with either of its sets of points as Y."""
+
+    g: int
+    i: int
+    j: int
+    k: int
+    itemsize: int
+    matrices: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def both(cls, spec: Spec) -> tuple[Self, Self]:
+        g, i, j, k = (spec.sizes[axis] for axis in "gijk")
+        matrices, size = matrices_of(spec), ITEMSIZE[spec.working]
+        given = cls(g, i, j, k, size, tuple(matrices))
+        exchange(matrices, (RESULT,))
+        return given, cls(g, j, i, k, size, tuple(matrices))
+
+    def bytes_of(self, which: int) -> int:
+        return self.g * (self.i if which == X else self.j) * self.k * self.itemsize
+
+    def strides(self, which: int) -> tuple[int, ...]:
+        return self.matrices[which][3:]
+
+    @property
+    def lanes(self) -> int:
+        return VECTOR_BYTES // self.itemsize

@@ -1,0 +1,139 @@
+"""Plans `_pair_thin`. The runs never depend on the number of threads."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from xkern.plugin import Plan, Spec
+from xkern_numba_cpu import _pair_across_plan
+from xkern_numba_cpu._pair_call import RESULT, X, Y
+from xkern_numba_cpu._pair_items import (
+    SHARE_COST,
+    even,
+    job,
+    launcher,
+    per_task,
+    threads_for,
+    workers,
+)
+from xkern_numba_cpu._pair_sides import Sides, suits
+from xkern_numba_cpu._pair_thin import GROUP, HEIGHT, STACK_BYTES, Call, worker
+from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
+from xkern_numba_cpu._simd import AVX512
+
+_LINE = 64
+# Points that take more than this repay the prefetching of `_pair_dots`.
+_MOST_BYTES = 8 << 20
+# Work that threads may share has at most so many rows, and groups for up to so many threads.
+_SHARED_ROWS, _SHARES = 24, 16
+# The terms that a lane takes in a row.
+_TERMS = 1024
+# Of the copied rows that are in registers together, and of a range of Y that meets several tiles.
+_NEAR_BYTES, _FAR_BYTES = 24 << 10, 192 << 10
+# A copy of X is aligned. It has at most so many rows, and so many columns repay it.
+_COPIED_ROWS, _COLUMNS_FOR_A_COPY = 64, 32
+# Of reading a vector that is not aligned, of copying one, and of adding up a group's lanes.
+_LOAD_COST, _COPY_COST, _END_COST = (2, 8, 7) if AVX512 else (1.5, 5, 8)
+
+
+class _Sides(Sides):
+    @property
+    def possible(self) -> bool:
+        readable = self.strides(X)[1] == 1 or (self.strides(X)[0] == 1 and self.i <= _COPIED_ROWS)
+        return readable and self.strides(Y)[1] == 1 and 1 in self.strides(RESULT)
+
+    @property
+    def small_or_thin(self) -> bool:
+        shares = min(self.cost // (2 * SHARE_COST) + 1, _SHARES)
+        thin = self.i <= _SHARED_ROWS and self.g * ceil_div(self.j, GROUP) >= shares
+        return self.bytes_of(X) + self.bytes_of(Y) <= _MOST_BYTES and (thin or shares == 1)
+
+    @property
+    def rows(self) -> int:
+        """Of a register tile."""
+        return even(self.i, HEIGHT, 1)
+
+    @property
+    def copied(self) -> bool:
+        repaid = self.j >= _COLUMNS_FOR_A_COPY and self.k > 4 * self.lanes
+        return self.strides(X)[1] != 1 or (repaid and self.i <= _COPIED_ROWS)
+
+    @property
+    def run(self) -> int:
+        # The bound allows 16√k roundings of a term.
+        most = min(_TERMS, 8 * math.sqrt(self.k)) * self.lanes
+        if self.copied:
+            room = min(_NEAR_BYTES / self.rows, STACK_BYTES / self.i - 2 * _LINE)
+            most = min(most, room / self.itemsize)
+        return even(self.k, most, self.lanes)
+
+    @property
+    def block(self) -> int:
+        """Stays in a cache while it meets all rows: in the first level, if they fit it too."""
+        if self.i <= HEIGHT:
+            return round_up(self.j, GROUP)
+        line = self.run * self.itemsize
+        return even(
+            self.j, (_NEAR_BYTES / 2 if self.i * line <= _NEAR_BYTES else _FAR_BYTES) / line, GROUP
+        )
+
+    @property
+    def copy_pitch(self) -> int:
+        """An odd number of cache lines, or 0."""
+        lines = ceil_div(self.run * self.itemsize, _LINE) | 1
+        return lines * _LINE // self.itemsize * self.copied
+
+    @property
+    def cost(self) -> int:
+        tiles, groups = ceil_div(self.i, self.rows), ceil_div(self.j, GROUP)
+        points, apart = round_up(self.j, GROUP // 2), self.strides(RESULT)[1] != 1
+        loads = points * tiles + self.i * groups * (0.5 if self.copied else 1)
+        per_vector = max(self.i * points, _LOAD_COST * loads) + loads / 2
+        per_vector += _COPY_COST * self.i * (self.copied + (self.strides(X)[1] != 1) / 2)
+        per_run = self.i * (_END_COST * groups + points * apart) + tiles * (4 * groups + 50)
+        vectors, runs = ceil_div(self.k, self.lanes), ceil_div(self.k, self.run)
+        halved = AVX512 and self.i == 1 and self.lanes // 4 < self.k <= self.lanes // 2
+        return self.g * int(150 + (vectors * per_vector + runs * per_run) / (1 + halved))
+
+
+def _cheaper_sides(spec: Spec) -> _Sides | None:
+    """None if another method does better."""
+    fitting = (sides for sides in _Sides.both(spec) if sides.possible and sides.small_or_thin)
+    sides = min(fitting, key=lambda z: z.cost, default=None)
+    return sides if sides and sides.cost < _pair_across_plan.cost(spec) else None
+
+
+def plan(spec: Spec) -> Plan | None:
+    """None unless the call `suits`, gains by this method, and fits the budget."""
+    if not suits(spec) or not (sides := _cheaper_sides(spec)):
+        return None
+    budget = math.inf if spec.max_memory is None else spec.max_memory
+    own, cost = sides.i * sides.copy_pitch * sides.itemsize, sides.cost
+    if own > budget:
+        return None
+    threads = threads_for(spec, cost)
+    columns = equal_part(sides.j, ceil_div(threads, sides.g), GROUP)
+    ranges = ceil_div(sides.j, columns)
+    items = sides.g * ranges
+    threads, own = workers(spec, min(threads, items), own, budget, STACK_BYTES)
+    fields = {
+        **{
+            x: getattr(sides, x)
+            for x in ("matrices", "i", "j", "k", "run", "rows", "copy_pitch", "block")
+        },
+        **dict.fromkeys(("tiles", "segment", "segments", "sums_pitch", "stored_at"), 0),
+        "columns": columns,
+        "ranges": ranges,
+        "worker_bytes": own,
+        "degree": spec.params["degree"],
+    }
+    task = worker(getattr(np, spec.working))
+    jobs = [job(task, Call, fields, items, per_task(ceil_div(cost, items)), False)]
+    description = (
+        f"thin products in {spec.working}{', with copied rows' * sides.copied}, "
+        f"{items} tiles of up to {sides.i} × {min(columns, sides.j)} × {sides.k} "
+        f"on {threads} thread{'s' * (threads > 1)}"
+    )
+    return Plan(launcher(jobs, cost, threads), threads * own, description)
