@@ -24,9 +24,9 @@ from xkern_numba_cpu._pair_items import (
     workers,
 )
 from xkern_numba_cpu._pair_plan import STEP_COST
-from xkern_numba_cpu._pair_sides import Sides, suits
+from xkern_numba_cpu._pair_sides import DISTANT_BYTES, READING_COST, Sides, suits
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
-from xkern_numba_cpu._simd import AVX512, VECTOR_BYTES
+from xkern_numba_cpu._simd import AVX512
 from xkern_numba_cpu._transposes import MOST_ZIPPED
 
 _LINE = 64
@@ -38,8 +38,6 @@ _LIGHT_RUN = 64
 _ROWS_IN_PLACE = 96
 # What stays in the first-level cache, and in the second.
 _NEAR_BYTES, _FAR_BYTES = 16 << 10, (512 if AVX512 else 192) << 10
-# Points in place that exceed this take longer to read than to multiply by a few rows.
-_DISTANT_BYTES = 384 << 10
 # So few rows would not repay panels that have left the first-level cache.
 _THIN = 32
 # The rows of a tile whose sums are read again by each run.
@@ -57,8 +55,6 @@ _ROW_COST = 200
 _PACKING_COST = 5
 # It is small because each further tile packs Y again.
 _SLACK = 0.1
-# Of reading a vector of such points, however few rows meet it.
-_READING_COST = 5 * VECTOR_BYTES / 32
 # The elements that are prefetched ahead. A range of Y in place that is shorter than so many bytes
 # ends before the processor has learnt to follow it, so there it is the next run that is prefetched.
 _AHEAD, _SHORT_BYTES = 64, 8 << 10
@@ -90,7 +86,7 @@ class _Sides(Sides):
     def is_light(self, which: int) -> bool:
         """Whether the second-level cache serves transposed points as fast as a copy of them."""
         crowded = self.is_crowded(which) and self.k > _WAYS
-        return self.bytes_of(which) <= 2 * _FAR_BYTES and not crowded
+        return self.size <= 2 * _FAR_BYTES and not crowded
 
     def repays_a_copy(self, which: int) -> bool:
         return self.is_spread(which) and not self.is_light(which)
@@ -117,7 +113,7 @@ class _Sides(Sides):
 
     @property
     def distant(self) -> bool:
-        return not self.packed and self.bytes_of(Y) > _DISTANT_BYTES
+        return not self.packed and self.g * self.j * self.k * self.itemsize > DISTANT_BYTES
 
     @property
     def pitch(self) -> int:
@@ -135,7 +131,7 @@ class _Sides(Sides):
     def cost(self, rows: int, columns: int, k: int) -> int:
         vectors, (step, stride) = ceil_div(columns, self.lanes), self.strides(Y)
         # A lone vector waits for its sums.
-        per_vector = max(rows + 1, _READING_COST * (self.distant and not self.is_light(Y)), 3)
+        per_vector = max(rows + 1, READING_COST * self.distant, 3)
         total = per_vector * (vectors + 0.4 * (vectors % VECTORS == 1)) * (k + 6)
         if self.packed:
             moving = 0 if step == 1 else 1 if stride == 1 else self.lanes
@@ -148,8 +144,9 @@ class _Sides(Sides):
             total += (1 if rows <= MOST_ZIPPED and columns >= self.lanes else 2) * rows * columns
         if self.is_spread(X):
             # Each feature is a cache line of its own, which memory is slow to bring.
-            distant = self.i * self.k * self.itemsize > 2 * _DISTANT_BYTES
-            total += rows * k * (self.itemsize if distant else 0.25)
+            size = self.i * self.k * self.itemsize
+            near = 0.25 if size <= DISTANT_BYTES else READING_COST / self.lanes
+            total += rows * k * (near if size <= 2 * DISTANT_BYTES else self.itemsize)
         return 200 + int(total)
 
 

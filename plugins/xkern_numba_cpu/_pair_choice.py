@@ -47,6 +47,8 @@ def _dots_pay(spec: Spec) -> bool:
 
     The numbers are where both ways take equally long with AVX2.
     """
+    if _pair_thin_plan.applies(spec):
+        return False
     (x, y, sigma), (n, m, d) = spec.operands[:GAMMA], (spec.sizes[axis] for axis in "ijk")
     longer, shorter = (x, y) if n > m else (y, x)
     if _is_transposed(longer) and not _gathers(spec):

@@ -6,9 +6,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from xkern.plugin import ITEMSIZE, Spec
-from xkern_numba_cpu._pair_call import RESULT, X
+from xkern_numba_cpu._pair_call import RESULT
 from xkern_numba_cpu._pair_problem import exchange, matrices_of
 from xkern_numba_cpu._simd import VECTOR_BYTES
+
+DISTANT_BYTES = 384 << 10
+"""Points in place that exceed this take longer to read than to multiply by a few rows."""
+READING_COST = 5 * VECTOR_BYTES / 32
+"""Of a vector of such points, however few rows meet it."""
 
 
 def suits(spec: Spec) -> bool:
@@ -45,8 +50,10 @@ class Sides:
         exchange(matrices, (RESULT,))
         return given, cls(g, j, i, k, size, tuple(matrices))
 
-    def bytes_of(self, which: int) -> int:
-        return self.g * (self.i if which == X else self.j) * self.k * self.itemsize
+    @property
+    def size(self) -> int:
+        """The bytes of all points."""
+        return self.g * (self.i + self.j) * self.k * self.itemsize
 
     def strides(self, which: int) -> tuple[int, ...]:
         return self.matrices[which][3:]

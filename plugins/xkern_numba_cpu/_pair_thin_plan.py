@@ -18,16 +18,18 @@ from xkern_numba_cpu._pair_items import (
     threads_for,
     workers,
 )
-from xkern_numba_cpu._pair_sides import Sides, suits
+from xkern_numba_cpu._pair_sides import DISTANT_BYTES, READING_COST, Sides, suits
 from xkern_numba_cpu._pair_thin import GROUP, HEIGHT, STACK_BYTES, Call, worker
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
-from xkern_numba_cpu._simd import AVX512
+from xkern_numba_cpu._simd import AVX512, VECTOR_BYTES
 
 _LINE = 64
 # Points that take more than this repay the prefetching of `_pair_dots`.
 _MOST_BYTES = 8 << 20
 # Work that threads may share has at most so many rows, and groups for up to so many threads.
 _SHARED_ROWS, _SHARES = 24, 16
+# More points than this, of more than so many vectors, repay computing only one triangle.
+_TRIANGLE, _LONG = 8, 12
 # The terms that a lane takes in a row.
 _TERMS = 1024
 # Of the copied rows that are in registers together, and of a range of Y that meets several tiles.
@@ -46,9 +48,9 @@ class _Sides(Sides):
 
     @property
     def small_or_thin(self) -> bool:
-        shares = min(self.cost // (2 * SHARE_COST) + 1, _SHARES)
+        shares = min(self.work // (2 * SHARE_COST) + 1, _SHARES)
         thin = self.i <= _SHARED_ROWS and self.g * ceil_div(self.j, GROUP) >= shares
-        return self.bytes_of(X) + self.bytes_of(Y) <= _MOST_BYTES and (thin or shares == 1)
+        return self.size <= _MOST_BYTES and (thin or shares == 1)
 
     @property
     def rows(self) -> int:
@@ -97,20 +99,38 @@ class _Sides(Sides):
         halved = AVX512 and self.i == 1 and self.lanes // 4 < self.k <= self.lanes // 2
         return self.g * int(150 + (vectors * per_vector + runs * per_run) / (1 + halved))
 
+    @property
+    def work(self) -> int:
+        """The cost with that of memory, which is the same for any method."""
+        reading = READING_COST * self.size / VECTOR_BYTES * (self.size > DISTANT_BYTES)
+        return max(self.cost, int(reading))
+
+
+def _fitting(spec: Spec) -> list[_Sides]:
+    if not suits(spec):
+        return []
+    both = _Sides.both(spec)
+    if spec.params["symmetric"] and both[0].i > _TRIANGLE and both[0].k > _LONG * both[0].lanes:
+        return []
+    return [sides for sides in both if sides.possible and sides.small_or_thin]
+
+
+def applies(spec: Spec) -> bool:
+    """Whether this method or `_pair_across` is the fastest."""
+    return bool(_fitting(spec))
+
 
 def _cheaper_sides(spec: Spec) -> _Sides | None:
-    """None if another method does better."""
-    fitting = (sides for sides in _Sides.both(spec) if sides.possible and sides.small_or_thin)
-    sides = min(fitting, key=lambda z: z.cost, default=None)
+    sides = min(_fitting(spec), key=lambda z: z.cost, default=None)
     return sides if sides and sides.cost < _pair_across_plan.cost(spec) else None
 
 
 def plan(spec: Spec) -> Plan | None:
-    """None unless the call `suits`, gains by this method, and fits the budget."""
-    if not suits(spec) or not (sides := _cheaper_sides(spec)):
+    """None unless this method `applies`, beats `_pair_across`, and fits the budget."""
+    if not (sides := _cheaper_sides(spec)):
         return None
     budget = math.inf if spec.max_memory is None else spec.max_memory
-    own, cost = sides.i * sides.copy_pitch * sides.itemsize, sides.cost
+    own, cost = sides.i * sides.copy_pitch * sides.itemsize, sides.work
     if own > budget:
         return None
     threads = threads_for(spec, cost)

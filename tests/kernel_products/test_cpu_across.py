@@ -34,7 +34,7 @@ def across(request, monkeypatch):
     monkeypatch.setattr(_pair_choice, "_choose", plan)
     small = {"_RUN": 12, "_NEAR_BYTES": 1024, "_FAR_BYTES": 2048, "_ROWS": 20, "_THIN": 8}
     small |= {"_ROWS_IN_PLACE": 20, "SHARE_COST": 200, "_CROWDING_BYTES": 10**9}
-    small |= {"_STAGE_COST": 0, "_SEGMENT": 8, "_DISTANT_BYTES": 4096}
+    small |= {"_STAGE_COST": 0, "_SEGMENT": 8, "DISTANT_BYTES": 4096}
     if request.param == "cut":
         monkeypatch.setattr(_pair_items, "SHARE_COST", 200)
         for name, value in small.items():
@@ -178,7 +178,7 @@ def test_a_set_with_itself_is_exactly_symmetric(across, order):
         (10, 10, 20_011, "F", "across points in place"),
         (20_001, 4, 2, "C", "across packed points"),
         (5001, 1, 100, "C", "thin products"),
-        (4, 58, 213, "C", "thin products"),
+        (2, 58, 213, "C", "thin products"),
         (30_001, 1, 100, "C", "along the features"),
         (512, 512, 100, "F", "with staged rows"),
     ],

@@ -25,7 +25,7 @@ TARGET = Target("numba-cpu", "numpy", "cpu")
 def never_thin(monkeypatch):
     """`_pair_thin` would take the small `Linear` matrices."""
     monkeypatch.setattr("xkern._dispatch._runners", {})
-    monkeypatch.setattr(_pair_thin_plan, "plan", lambda _: None)
+    monkeypatch.setattr(_pair_thin_plan, "_fitting", lambda _: [])
 
 
 @pytest.fixture(params=["whole", "cut"])
