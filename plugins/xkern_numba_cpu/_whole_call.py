@@ -135,7 +135,7 @@ def _read_address(function: Any, x: Any, address: Any) -> Any:
     """Write `function(x)`, and tell whether that went without an exception."""
     found = python("PyObject_CallOneArg", function, x)
     with when(found != 0):
-        address[0] = python("PyLong_AsLongLong", found)
+        address[0] = python("PyLong_AsSsize_t", found)
         release(found)
     return python("PyErr_Occurred") == 0
 
