@@ -34,12 +34,13 @@ def packed(values: Sequence[int]) -> bytes:
 
 
 def table_of(jobs: Sequence[Job], crew: Crew, first: int, keeps_gil: bool) -> bytes:
-    """The records are equally long, and get the addresses from their word `first` on."""
-    (count,) = {len(job.record) // WORD for job in jobs}
+    """The records get the addresses from their word `first` on."""
+    count = max(len(job.record) for job in jobs) // WORD
     assert count <= MOST_WORDS
     table = packed([len(jobs), count, first, keeps_gil, crew.helpers and share.address])
     for work, tasks, record in jobs:
-        table += packed([work.address, tasks, crew.board, min(crew.helpers, tasks - 1)]) + record
+        table += packed([work.address, tasks, crew.board, min(crew.helpers, tasks - 1)])
+        table += record.ljust(count * WORD, b"\0")
     return table
 
 

@@ -25,7 +25,7 @@ from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import BETA, GAMMA, RESULT, X, Y
 from xkern_numba_cpu._pair_items import item_call, own_items
 from xkern_numba_cpu._pair_profiles import whole_power
-from xkern_numba_cpu._panels import matrix_of
+from xkern_numba_cpu._panels import Matrix, matrix_of
 from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._rounding import ceil_div
 from xkern_numba_cpu._simd import (
@@ -76,6 +76,7 @@ _FLAT = 12
 
 Call = item_call(
     **dict.fromkeys(("packed", "staged", "direct", "degree", "interleaved"), int),
+    offsets=(int, 3),  # as in `Sides`
     ahead=int,  # the elements from a vector of Y to the one that is prefetched
     buffers=(int, 3),  # a worker's panels, staged rows and sums, as offsets in bytes
 )
@@ -123,7 +124,7 @@ def _run_item(p: Any, index: Any, panels: Any, stage: Any, own_sums: Any) -> Non
     segment, g = select(merging, 0, rest % p.segments), select(merging, rest, rest // p.segments)
     row, point = index % p.tiles * p.rows, index // p.tiles % p.ranges * p.columns
     rows, count = minimum(p.i - row, p.rows), minimum(p.j - point, p.columns)
-    x, y, result = (matrix_of(p, which, g) for which in (X, Y, RESULT))
+    x, y, result = parts_of(p, g)
     corner = pointer(result.address, panels) + row * result.line_stride + point * result.stride
     direct, packed, partial = p.direct != 0, p.packed != 0, (p.segments > 1) & ~merging
     stored = pointer(p.scratch + p.stored_at, panels) + point
@@ -166,6 +167,12 @@ def _run_item(p: Any, index: Any, panels: Any, stage: Any, own_sums: Any) -> Non
         raise_in_place(target, pitch, rows, count, p.degree)
     with when(~direct & ~partial):
         _write(own_sums, p.columns, rows, count, corner, result)
+
+
+def parts_of(p: Any, g: Any) -> Iterator[Matrix]:
+    """X, Y and the result, from their `offsets` on."""
+    for n, matrix in enumerate(matrix_of(p, which, g) for which in (X, Y, RESULT)):
+        yield matrix._replace(address=matrix.address + p.offsets[n])
 
 
 def raise_in_place(sums: Any, pitch: Any, rows: Any, count: Any, degree: Any) -> None:
@@ -241,7 +248,7 @@ def _add_run(x: Points, y: Points, length: Any, sums: Sums, staged: Any, stage: 
         rows = [*walk(start, x.step, height, present)]
         tile = functools.partial(_add_tile, rows, stride, y, length, sums, first, present)
         # Few rows take several panels, so that there are enough sums to hide the latency.
-        together = min(max(4 // height, 1), _MOST_PANELS)
+        together = min(max((HEIGHT if AVX512 else 4) // height, 1), _MOST_PANELS)
         wide = whole - whole % together
         for panel in span(0, wide, together):
             tile(panel, [None] * (together * VECTORS))

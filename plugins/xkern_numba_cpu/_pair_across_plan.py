@@ -15,10 +15,10 @@ from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import RESULT, X, Y
 from xkern_numba_cpu._pair_items import (
     SHARE_COST,
+    Work,
     duration,
     even,
     job,
-    launcher,
     per_task,
     threads_for,
     workers,
@@ -67,7 +67,7 @@ _SEGMENT, _SEGMENT_ROWS = 128, 4
 _STORED_BYTES = 2 << 20
 
 
-class _Sides(Sides):
+class Across(Sides):
     @property
     def width(self) -> int:
         return VECTORS * self.lanes
@@ -142,26 +142,24 @@ class _Sides(Sides):
             total += rows * _ROW_COST
         if not self.direct:
             total += (1 if rows <= MOST_ZIPPED and columns >= self.lanes else 2) * rows * columns
-        if self.is_spread(X):
+        size = self.i * self.k * self.itemsize
+        if self.is_spread(X) and size > 2 * DISTANT_BYTES:
             # Each feature is a cache line of its own, which memory is slow to bring.
-            size = self.i * self.k * self.itemsize
-            near = 0.25 if size <= DISTANT_BYTES else READING_COST / self.lanes
-            total += rows * k * (near if size <= 2 * DISTANT_BYTES else self.itemsize)
+            total += rows * k * self.itemsize
+        elif size > DISTANT_BYTES and self.strides(X)[0] == 1:
+            total += rows * k * READING_COST / self.lanes
+        elif self.is_spread(X):
+            total += rows * k / 4
         return 200 + int(total)
 
 
-def _cheaper_sides(spec: Spec) -> _Sides:
-    return min(_Sides.both(spec), key=lambda z: z.whole_cost)
-
-
-def cost(spec: Spec) -> int:
-    """Of a call that `suits`."""
-    return _cheaper_sides(spec).whole_cost
+def cheaper_sides(spec: Spec) -> Across:
+    return min(Across.both(spec), key=lambda z: z.whole_cost)
 
 
 @dataclass(frozen=True)
 class _Tiling:
-    sides: _Sides
+    sides: Across
     rows: int
     columns: int
     run: int
@@ -226,7 +224,7 @@ class _Tiling:
         return dataclasses.replace(self, rows=rows, columns=columns)
 
 
-def _segments(sides: _Sides, budget: float) -> int:
+def _segments(sides: Across, budget: float) -> int:
     """Threads share the features of few points, and each then reads only its own part of them."""
     columns = _SHARED_COLUMNS if sides.packed else _SHORT_BYTES // sides.itemsize
     shares = sides.g * ceil_div(sides.i, _SHARED_ROWS) * ceil_div(sides.j, columns)
@@ -239,7 +237,7 @@ def _segments(sides: _Sides, budget: float) -> int:
     return 1 << max(most.bit_length() - 1, 0)
 
 
-def _largest(sides: _Sides, budget: float) -> _Tiling:
+def _largest(sides: Across, budget: float) -> _Tiling:
     """The largest items that suit the caches and the budget."""
     i, j, k, width = sides.i, sides.j, sides.k, sides.width
     cache = _NEAR_BYTES if sides.whole_cost < 2 * SHARE_COST or i <= _THIN else _FAR_BYTES
@@ -278,9 +276,12 @@ def _shared(tiling: _Tiling, threads: int) -> _Tiling:
 
 def plan(spec: Spec) -> Plan | None:
     """None unless the call `suits`, fits the budget and keeps the error bound."""
-    if not suits(spec):
-        return None
-    budget, sides = math.inf if spec.max_memory is None else spec.max_memory, _cheaper_sides(spec)
+    found = work(cheaper_sides(spec), spec) if suits(spec) else None
+    return found.plan() if found else None
+
+
+def work(sides: Across, spec: Spec) -> Work | None:
+    budget = math.inf if spec.max_memory is None else spec.max_memory
     tiling, cost = _largest(sides, budget), sides.whole_cost
     # A term is rounded within its run, with each later run of its segment, and with each later
     # segment. The bound allows 16√k times.
@@ -292,9 +293,9 @@ def plan(spec: Spec) -> Plan | None:
     tiling = _shared(tiling, threads)
     threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, STACK_BYTES)
     names = "run", "rows", "tiles", "columns", "ranges", "segment", "segments", "staged", "ahead"
+    layout = "matrices", "offsets", "i", "j", "k", "packed", "direct", "interleaved"
     fields = {
-        **{x: getattr(sides, x) for x in ("matrices", "i", "j", "k", "packed", "direct")},
-        "interleaved": sides.interleaved,
+        **{x: getattr(sides, x) for x in layout},
         **{x: getattr(tiling, x) for x in names},
         "buffers": tiling.buffers[:-1],
         "worker_bytes": own,
@@ -313,4 +314,4 @@ def plan(spec: Spec) -> Plan | None:
         f"{tiling.items} tiles of up to {tiling.rows} × {columns} × {tiling.segment} "
         f"on {threads} thread{'s' * (threads > 1)}"
     )
-    return Plan(launcher(jobs, cost, threads), threads * own + tiling.stored_bytes, description)
+    return Work(jobs, cost, threads, threads * own + tiling.stored_bytes, description)

@@ -10,6 +10,7 @@ from xkern_numba_cpu import (
     _pair_across_plan,
     _pair_dots_plan,
     _pair_plan,
+    _pair_remainder,
     _pair_slices,
     _pair_thin_plan,
 )
@@ -34,8 +35,8 @@ def plan(spec: Spec) -> Plan | Decline:
 
 
 def _choose(spec: Spec) -> Plan | Decline:
-    if thin := _pair_thin_plan.plan(spec):
-        return thin
+    if light := _pair_thin_plan.plan(spec) or _pair_remainder.plan(spec):
+        return light
     by_dots = _by_dots(spec) if _dots_pay(spec) else None
     return (
         by_dots or _pair_across_plan.plan(spec) or _pair_slices.plan(spec) or _pair_plan.plan(spec)

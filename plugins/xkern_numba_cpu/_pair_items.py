@@ -1,13 +1,13 @@
-"""How `_pair_dots` and `_pair_across` share out their items among tasks and threads."""
+"""How `_pair_dots`, `_pair_across` and `_pair_thin` share out items among tasks and threads."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba.core import types
 
-from xkern.plugin import Spec
+from xkern.plugin import Plan, Spec
 from xkern_numba_cpu._brief import SharedBrief
 from xkern_numba_cpu._jobs import Job, packed
 from xkern_numba_cpu._pair_call import ARRAYS
@@ -87,6 +87,20 @@ def launcher(jobs: Sequence[Job], cost: int, threads: int) -> Callable[..., None
             run(work, head + record[len(head) :], tasks, threads)
 
     return launch
+
+
+class Work(NamedTuple):
+    """What makes a `Plan`."""
+
+    jobs: Sequence[Job]
+    cost: int
+    threads: int
+    scratch_bytes: int
+    description: str
+
+    def plan(self) -> Plan:
+        run = launcher(self.jobs, self.cost, self.threads)
+        return Plan(run, self.scratch_bytes, self.description)
 
 
 def per_task(item_cost: int) -> int:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from xkern.plugin import ITEMSIZE, Spec
-from xkern_numba_cpu._pair_call import RESULT
+from xkern_numba_cpu._pair_call import RESULT, Y
 from xkern_numba_cpu._pair_problem import exchange, matrices_of
 from xkern_numba_cpu._simd import VECTOR_BYTES
 
@@ -41,14 +41,25 @@ class Sides:
     k: int
     itemsize: int
     matrices: tuple[tuple[int, ...], ...]
+    offsets: tuple[int, int, int] = (0, 0, 0)
+    """The bytes from the addresses of X, Y and the result to this part of them."""
 
     @classmethod
     def both(cls, spec: Spec) -> tuple[Self, Self]:
         g, i, j, k = (spec.sizes[axis] for axis in "gijk")
-        matrices, size = matrices_of(spec), ITEMSIZE[spec.working]
-        given = cls(g, i, j, k, size, tuple(matrices))
+        given = cls(g, i, j, k, ITEMSIZE[spec.working], tuple(matrices_of(spec)))
+        return given, given.exchanged()
+
+    def exchanged(self) -> Self:
+        matrices, (x, y, result) = [*self.matrices], self.offsets
         exchange(matrices, (RESULT,))
-        return given, cls(g, j, i, k, size, tuple(matrices))
+        return replace(self, i=self.j, j=self.i, matrices=tuple(matrices), offsets=(y, x, result))
+
+    def columns(self, start: int, stop: int) -> Self:
+        """The part with these points of Y."""
+        (x, y, result), skipped = self.offsets, start * self.itemsize
+        offsets = x, y + skipped * self.strides(Y)[0], result + skipped * self.strides(RESULT)[1]
+        return replace(self, j=stop - start, offsets=offsets)
 
     @property
     def size(self) -> int:

@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from xkern_numba_cpu._access import read
-from xkern_numba_cpu._pair_across import Points, Sums, raise_in_place, walk
-from xkern_numba_cpu._pair_call import BETA, GAMMA, RESULT, X, Y
+from xkern_numba_cpu._pair_across import Points, Sums, parts_of, raise_in_place, walk
+from xkern_numba_cpu._pair_call import BETA, GAMMA
 from xkern_numba_cpu._pair_items import item_call, own_items
 from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._pool import Task, task
@@ -56,6 +56,7 @@ HEIGHT = 3 * REGISTERS // 4 // GROUP
 STACK_BYTES = 32 << 10
 
 Call = item_call(
+    offsets=(int, 3),  # as in `Sides`
     degree=int,
     block=int,  # the points of Y that meet all of X in turn
     copy_pitch=int,  # 0 if X is read in place
@@ -81,7 +82,7 @@ def worker(dtype: Any) -> Task:
 def _run_item(p: Any, index: Any, copy: Any) -> None:
     g, point = index // p.ranges, index % p.ranges * p.columns
     count, copied = minimum(p.j - point, p.columns), p.copy_pitch != 0
-    x, y, result = (matrix_of(p, which, g) for which in (X, Y, RESULT))
+    x, y, result = parts_of(p, g)
     down, along = result.line_stride, result.stride
     corner = pointer(result.address, copy) + point * along
     gamma, beta = (read(*matrix_of(p, which, g)[:2], 0, copy) for which in (GAMMA, BETA))

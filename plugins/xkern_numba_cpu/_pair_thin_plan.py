@@ -11,9 +11,9 @@ from xkern_numba_cpu import _pair_across_plan
 from xkern_numba_cpu._pair_call import RESULT, X, Y
 from xkern_numba_cpu._pair_items import (
     SHARE_COST,
+    Work,
     even,
     job,
-    launcher,
     per_task,
     threads_for,
     workers,
@@ -40,7 +40,7 @@ _COPIED_ROWS, _COLUMNS_FOR_A_COPY = 64, 32
 _LOAD_COST, _COPY_COST, _END_COST = (2, 8, 7) if AVX512 else (1.5, 5, 8)
 
 
-class _Sides(Sides):
+class Thin(Sides):
     @property
     def possible(self) -> bool:
         readable = self.strides(X)[1] == 1 or (self.strides(X)[0] == 1 and self.i <= _COPIED_ROWS)
@@ -48,7 +48,7 @@ class _Sides(Sides):
 
     @property
     def small_or_thin(self) -> bool:
-        shares = min(self.work // (2 * SHARE_COST) + 1, _SHARES)
+        shares = min(self.load // (2 * SHARE_COST) + 1, _SHARES)
         thin = self.i <= _SHARED_ROWS and self.g * ceil_div(self.j, GROUP) >= shares
         return self.size <= _MOST_BYTES and (thin or shares == 1)
 
@@ -100,16 +100,19 @@ class _Sides(Sides):
         return self.g * int(150 + (vectors * per_vector + runs * per_run) / (1 + halved))
 
     @property
-    def work(self) -> int:
-        """The cost with that of memory, which is the same for any method."""
-        reading = READING_COST * self.size / VECTOR_BYTES * (self.size > DISTANT_BYTES)
-        return max(self.cost, int(reading))
+    def reading(self) -> int:
+        return int(READING_COST * self.size / VECTOR_BYTES) * (self.size > DISTANT_BYTES)
+
+    @property
+    def load(self) -> int:
+        """What threads share: the arithmetic or the reading, whichever takes longer."""
+        return max(self.cost, self.reading)
 
 
-def _fitting(spec: Spec) -> list[_Sides]:
+def _fitting(spec: Spec) -> list[Thin]:
     if not suits(spec):
         return []
-    both = _Sides.both(spec)
+    both = Thin.both(spec)
     if spec.params["symmetric"] and both[0].i > _TRIANGLE and both[0].k > _LONG * both[0].lanes:
         return []
     return [sides for sides in both if sides.possible and sides.small_or_thin]
@@ -120,17 +123,26 @@ def applies(spec: Spec) -> bool:
     return bool(_fitting(spec))
 
 
-def _cheaper_sides(spec: Spec) -> _Sides | None:
+def _cheaper_sides(spec: Spec) -> Thin | None:
     sides = min(_fitting(spec), key=lambda z: z.cost, default=None)
-    return sides if sides and sides.cost < _pair_across_plan.cost(spec) else None
+    if sides is None:
+        return None
+    across = _pair_across_plan.cheaper_sides(spec)
+    # The cost across the points includes that of memory only where they are distant.
+    cost = sides.cost + (sides.reading if across.distant else 0)
+    return sides if cost < across.whole_cost else None
 
 
 def plan(spec: Spec) -> Plan | None:
     """None unless this method `applies`, beats `_pair_across`, and fits the budget."""
-    if not (sides := _cheaper_sides(spec)):
-        return None
+    sides = _cheaper_sides(spec)
+    found = work(sides, spec) if sides else None
+    return found.plan() if found else None
+
+
+def work(sides: Thin, spec: Spec) -> Work | None:
     budget = math.inf if spec.max_memory is None else spec.max_memory
-    own, cost = sides.i * sides.copy_pitch * sides.itemsize, sides.work
+    own, cost = sides.i * sides.copy_pitch * sides.itemsize, sides.load
     if own > budget:
         return None
     threads = threads_for(spec, cost)
@@ -144,6 +156,7 @@ def plan(spec: Spec) -> Plan | None:
             for x in ("matrices", "i", "j", "k", "run", "rows", "copy_pitch", "block")
         },
         **dict.fromkeys(("tiles", "segment", "segments", "sums_pitch", "stored_at"), 0),
+        "offsets": sides.offsets,
         "columns": columns,
         "ranges": ranges,
         "worker_bytes": own,
@@ -156,4 +169,4 @@ def plan(spec: Spec) -> Plan | None:
         f"{items} tiles of up to {sides.i} × {min(columns, sides.j)} × {sides.k} "
         f"on {threads} thread{'s' * (threads > 1)}"
     )
-    return Plan(launcher(jobs, cost, threads), threads * own, description)
+    return Work(jobs, cost, threads, threads * own, description)

@@ -194,12 +194,15 @@ class Case:
     transposed: bool = False
     per_feature: bool = False
     """Whether a Gaussian's sigma is a tensor of ones."""
+    numpy: bool = False
+    """Whether xkern is given NumPy arrays, and not tensors."""
 
     def __str__(self):
         size = f"{self.batch} × " * (self.batch > 1) + f"{self.n} × {self.m}, d = {self.d}"
         what = {"matmul": "product", "normal": "normal product", "symmetric": "symmetric matrix"}
         notes = [f"t = {self.t}"] * (self.t > 1) + [self.dtype] * (self.dtype != "float32")
         notes += ["transposed"] * self.transposed + ["a sigma per feature"] * self.per_feature
+        notes += ["NumPy arrays"] * self.numpy
         return ", ".join([f"{self.kernel} {what.get(self.operation, 'matrix')}", size, *notes])
 
     def tensors(self, device):
@@ -320,7 +323,7 @@ class Case:
             x, y = (z.numpy() for z in tensors[:2])
             peers["NumPy"] = lambda: lambda: x @ y.mT
         return Contest(
-            functools.partial(self.ours, *tensors),
+            functools.partial(self.ours, *(z.numpy() if self.numpy else z for z in tensors)),
             verify := self.verifier(tensors),
             peers,
             verify_peer=functools.partial(verify, slack=10),
@@ -368,6 +371,13 @@ def BESIDE(device):
             "thin-polynomial": Case(4, 3000, 12, operation="matrix", kernel="Polynomial"),
             "short-linear-transposed": linear(96, 700, 400, transposed=True),
             "narrow-matrix": Case(5000, 20, 20, operation="matrix"),
+            "small-linear": linear(10, 118, 413, numpy=True),
+            "small-linear-deep": linear(15, 4, 2584, dtype="float64", numpy=True),
+            "small-linear-odd": linear(235, 50, 51, transposed=True, numpy=True),
+            "small-linear-shallow": linear(
+                423, 98, 7, dtype="float64", transposed=True, numpy=True
+            ),
+            "small-polynomial": Case(20, 30, 8, operation="matrix", kernel="Polynomial"),
         }
     else:
         double, odd = functools.partial(Case, dtype="float64"), 8193

@@ -84,7 +84,7 @@ def test_staged_rows(monkeypatch, pitch, dtype):
     """Every height of a register tile, between elements that must reach no result."""
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_across_plan, "_STAGE_COST", 0)
-    monkeypatch.setattr(_pair_across_plan._Sides, "is_light", lambda *_: False)
+    monkeypatch.setattr(_pair_across_plan.Across, "is_light", lambda *_: False)
     y = whole_numbers(731, 300, dtype).copy("F")
     for n in range(120, 128):
         frame = np.full((2, 300, pitch), np.nan, dtype).mT

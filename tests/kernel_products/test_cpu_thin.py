@@ -26,7 +26,7 @@ def thin(request, monkeypatch):
     size, order = request.param
 
     def sides(spec):
-        both = _pair_thin_plan._Sides.both(spec)[:: 1 if order == "given" else -1]
+        both = _pair_thin_plan.Thin.both(spec)[:: 1 if order == "given" else -1]
         return next(z for z in both if z.possible)
 
     monkeypatch.setattr("xkern._dispatch._runners", {})
