@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from xkern.plugin import ITEMSIZE, Decline, Layout, Plan, Spec
+from xkern.plugin import ITEMSIZE, Decline, Plan, Spec
 from xkern_numba_cpu import (
     _pair_across_plan,
     _pair_dots_plan,
@@ -23,8 +23,6 @@ from xkern_numba_cpu._simd import AVX512, SEPARATE_ADDERS, VECTOR_BYTES
 
 # With AVX-512, vectors across the points multiply faster, once they are more than so many.
 _FEW = 24
-# So many transposed points make better use of vectors as they lie than after a copy.
-_SOME = 5
 
 
 def plan(spec: Spec) -> Plan | Decline:
@@ -37,10 +35,19 @@ def plan(spec: Spec) -> Plan | Decline:
 def _choose(spec: Spec) -> Plan | Decline:
     if light := _pair_thin_plan.plan(spec) or _pair_remainder.plan(spec):
         return light
-    by_dots = _by_dots(spec) if _dots_pay(spec) else None
-    return (
+    by_dots = _by_dots(spec) if _dots_pay(spec) and not _pair_thin_plan.applies(spec) else None
+    found = (
         by_dots or _pair_across_plan.plan(spec) or _pair_slices.plan(spec) or _pair_plan.plan(spec)
     )
+    return found if isinstance(found, Plan) else _frugal(spec) or found
+
+
+def _frugal(spec: Spec) -> Plan | None:
+    """A slower way that may yet fit a tiny budget."""
+    if not suits(spec):
+        return None
+    across = (_pair_across_plan.work(sides, spec) for sides in _pair_across_plan.Across.both(spec))
+    return _by_dots(spec) or next((work.plan() for work in across if work), None)
 
 
 def _dots_pay(spec: Spec) -> bool:
@@ -48,11 +55,10 @@ def _dots_pay(spec: Spec) -> bool:
 
     The numbers are where both ways take equally long with AVX2.
     """
-    if _pair_thin_plan.applies(spec):
-        return False
     (x, y, sigma), (n, m, d) = spec.operands[:GAMMA], (spec.sizes[axis] for axis in "ijk")
-    longer, shorter = (x, y) if n > m else (y, x)
-    if _is_transposed(longer) and not _gathers(spec):
+    longer = x if n > m else y
+    assert longer
+    if abs(longer.strides[1]) < abs(longer.strides[2]) and not _gathers(spec):
         return False
     # The pairs for each point.
     reuse, vectors = n * m / (n + m), d * ITEMSIZE[spec.working] / VECTOR_BYTES
@@ -62,8 +68,6 @@ def _dots_pay(spec: Spec) -> bool:
     if suits(spec) and _is_one_call(spec) and not spec.params["symmetric"]:
         if min(n, m) == 1:
             return d >= 4 and vectors >= 0.5
-        if min(n, m) >= _SOME and _is_transposed(shorter):
-            return False
         enough = max(12, reuse**2 / 2)
         return reuse <= most and vectors >= min(enough, _pair_slices.LEAST_BYTES / VECTOR_BYTES)
     if sigma:
@@ -72,11 +76,6 @@ def _dots_pay(spec: Spec) -> bool:
         most = 50 if free else 16
     enough = max(8, reuse, reuse**2 / 50) if _is_one_call(spec) else max(32, 4 * reuse)
     return reuse <= most and vectors >= min(enough, 384)
-
-
-def _is_transposed(points: Layout | None) -> bool:
-    assert points
-    return abs(points.strides[1]) < abs(points.strides[2])
 
 
 def _can_go_across(spec: Spec) -> bool:

@@ -36,7 +36,7 @@ def _in_two(sides: Across, spec: Spec) -> Work | None:
         return None
     rest = sides.columns(whole, sides.j)
     thin = (Thin(*astuple(z)) for z in (rest, rest.exchanged()))
-    ways = [_pair_thin_plan.work(z, spec) for z in thin if z.possible]
+    ways: list[Work | None] = [_pair_thin_plan.work(z, spec) for z in thin if z.possible]
     ways.append(_pair_across_plan.work(rest.exchanged(), spec))
     first = _pair_across_plan.work(sides.columns(0, whole), spec)
     second = min(filter(None, ways), key=lambda z: z.cost, default=None)

@@ -163,7 +163,8 @@ def _add_groups(
         for k in span(0, whole, width):
             for at, a, b in _pairs(like, rows, points, k):
                 totals[at].value = fma(a, b, totals[at].value)
-        found = [lane_sums([totals[i, n].value for n in range(group)]) for i in range(height)]
+        # Adding 0 turns −0 into 0, as a start from zeros would.
+        found = [lane_sums([totals[i, n].value for n in range(group)]) + 0 for i in range(height)]
         corner = sums.start + j * stride
         with either((stride == 1) & (present == group)) as (together, apart):
             with together:

@@ -28,8 +28,8 @@ _LINE = 64
 _MOST_BYTES = 8 << 20
 # Work that threads may share has at most so many rows, and groups for up to so many threads.
 _SHARED_ROWS, _SHARES = 24, 16
-# More points than this, of more than so many vectors, repay computing only one triangle.
-_TRIANGLE, _LONG = 8, 12
+# Points of more than so many vectors repay computing one triangle only, if they fill several tiles.
+_LONG = 12
 # The terms that a lane takes in a row.
 _TERMS = 1024
 # Of the copied rows that are in registers together, and of a range of Y that meets several tiles.
@@ -88,6 +88,10 @@ class Thin(Sides):
         return lines * _LINE // self.itemsize * self.copied
 
     @property
+    def copy_bytes(self) -> int:
+        return self.i * self.copy_pitch * self.itemsize
+
+    @property
     def cost(self) -> int:
         tiles, groups = ceil_div(self.i, self.rows), ceil_div(self.j, GROUP)
         points, apart = round_up(self.j, GROUP // 2), self.strides(RESULT)[1] != 1
@@ -100,26 +104,24 @@ class Thin(Sides):
         return self.g * int(150 + (vectors * per_vector + runs * per_run) / (1 + halved))
 
     @property
-    def reading(self) -> int:
-        return int(READING_COST * self.size / VECTOR_BYTES) * (self.size > DISTANT_BYTES)
-
-    @property
     def load(self) -> int:
         """What threads share: the arithmetic or the reading, whichever takes longer."""
-        return max(self.cost, self.reading)
+        reading = READING_COST * self.size / VECTOR_BYTES * (self.size > DISTANT_BYTES)
+        return max(self.cost, int(reading))
 
 
 def _fitting(spec: Spec) -> list[Thin]:
     if not suits(spec):
         return []
     both = Thin.both(spec)
-    if spec.params["symmetric"] and both[0].i > _TRIANGLE and both[0].k > _LONG * both[0].lanes:
+    if spec.params["symmetric"] and both[0].i > HEIGHT and both[0].k > _LONG * both[0].lanes:
         return []
-    return [sides for sides in both if sides.possible and sides.small_or_thin]
+    budget = math.inf if spec.max_memory is None else spec.max_memory
+    return [z for z in both if z.possible and z.small_or_thin and z.copy_bytes <= budget]
 
 
 def applies(spec: Spec) -> bool:
-    """Whether this method or `_pair_across` is the fastest."""
+    """Whether the choice lies between this method and `_pair_across`."""
     return bool(_fitting(spec))
 
 
@@ -128,23 +130,21 @@ def _cheaper_sides(spec: Spec) -> Thin | None:
     if sides is None:
         return None
     across = _pair_across_plan.cheaper_sides(spec)
-    # The cost across the points includes that of memory only where they are distant.
-    cost = sides.cost + (sides.reading if across.distant else 0)
-    return sides if cost < across.whole_cost else None
+    # Both have to read the points, though only the other cost counts that.
+    reading = READING_COST * across.g * across.j * across.k / across.lanes * across.distant
+    return sides if sides.cost + reading < across.whole_cost else None
 
 
 def plan(spec: Spec) -> Plan | None:
     """None unless this method `applies`, beats `_pair_across`, and fits the budget."""
     sides = _cheaper_sides(spec)
-    found = work(sides, spec) if sides else None
-    return found.plan() if found else None
+    return work(sides, spec).plan() if sides else None
 
 
-def work(sides: Thin, spec: Spec) -> Work | None:
+def work(sides: Thin, spec: Spec) -> Work:
+    """The copy must fit the budget."""
     budget = math.inf if spec.max_memory is None else spec.max_memory
-    own, cost = sides.i * sides.copy_pitch * sides.itemsize, sides.load
-    if own > budget:
-        return None
+    own, cost = sides.copy_bytes, sides.load
     threads = threads_for(spec, cost)
     columns = equal_part(sides.j, ceil_div(threads, sides.g), GROUP)
     ranges = ceil_div(sides.j, columns)

@@ -131,3 +131,18 @@ def test_what_it_cannot_read_or_hold_goes_another_way():
     assert found.scratch_bytes <= 8192
     assert_is_exact(x.copy("F"), y, max_memory=8192)
     assert_is_exact(x, y, out=LAYOUTS["spaced"](np.empty((4, 90), np.float32)))
+
+
+@pytest.mark.parametrize(("n", "m", "d"), [(4, 64, 4096), (16, 64, 4096), (35, 2, 15_012)])
+@pytest.mark.parametrize("budget", [1024, 2048, 4096])
+def test_a_tiny_budget_needs_no_copy(budget, n, m, d):
+    x, y = whole_numbers(n, d), whole_numbers(m, d)
+    found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, max_memory=budget)
+    assert found.scratch_bytes <= budget
+    assert_is_exact(x, y, max_memory=budget)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_sum_of_negative_zeros_is_zero(thin, dtype):
+    found = xkern.kernel_matrix(Linear(), np.zeros((2, 64), dtype), -np.ones((5, 64), dtype))
+    assert not np.signbit(found).any()
