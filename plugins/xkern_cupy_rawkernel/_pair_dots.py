@@ -67,11 +67,13 @@ class _Kind(NamedTuple):
     in_block: float
     ending: float
     """What starting and storing a tile takes, in features."""
+    fetched: float = 0
+    """For a feature of a point that a multiprocessor reads from L2; 0 if it is not known."""
 
 
 _KINDS = {
     ("dot", "float32"): _Kind(_SINGLE_DOTS, 0.0039, 0, 0.032, 45),
-    ("dot", "float64"): _Kind(_DOUBLE_DOTS, 0.0035, 0, 0.045, 25),
+    ("dot", "float64"): _Kind(_DOUBLE_DOTS, 0.0035, 0, 0.045, 25, 0.16),
     ("distance", "float32"): _Kind(_DISTANCES, 0.0035, 0.030, 0.024, 100),
     ("distance", "float64"): _Kind(_DISTANCES, 0.0043, 0.027, 0.038, 60),
 }
@@ -84,6 +86,8 @@ _PER_FEATURE = 2
 _TRANSPOSED = 1.05
 # Longer chunks are read in so much of the time, if a block has enough of them.
 _LONG_LINES = 0.96
+# With so many points on each side, small tiles read each of them so often that L2 sets the pace.
+_MANY = 256
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
@@ -134,7 +138,10 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     def together(blocks: int) -> float:
         return max(block * round_up(blocks * warps, 4) / warps, 4 * _ALONE * warp + _WAIT * size)
 
-    blocks = ceil_div(count_tiles(spec, *tiling[:2]) * cut.slices, gpu.multiprocessors)
+    tiles = count_tiles(spec, *tiling[:2])
+    blocks = ceil_div(tiles * cut.slices, gpu.multiprocessors)
+    points = n / ceil_div(n, tiling.rows) + m / ceil_div(m, tiling.columns)
+    fetching = kind.fetched * tiles * points * d / gpu.multiprocessors * (min(n, m) >= _MANY)
     waves, rest = divmod(blocks, tiling.blocks)
     feature = waves * together(tiling.blocks) + (rest and together(rest))
     memory = moving(g * ((n + m) * d + n * m) * size, gpu)
@@ -146,7 +153,7 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
         barriers *= _TRANSPOSED
     length = cut.length * (4 if repaired else barriers) + kind.ending * endings
     # Products and memory overlap, but not fully where they take as long.
-    time = ((length * feature) ** 4 + memory**4) ** 0.25
+    time = ((length * feature) ** 4 + memory**4 + fetching**4) ** 0.25
     return LAUNCH + time + (cut.slices > 1) * _pair_join.time(spec, gpu, cut, g)
 
 

@@ -411,6 +411,12 @@ def BESIDE(device):
             "float64-matrix-linear-few-tiles": double(
                 700, 700, 2048, operation="matrix", kernel="Linear"
             ),
+            "float64-matrix-linear-oblong": double(
+                928, 562, 2062, operation="matrix", kernel="Linear"
+            ),
+            "float64-matrix-linear-split": double(
+                900, 900, 6000, operation="matrix", kernel="Linear", transposed=True
+            ),
             "float64-matrix-medium": double(1000, 1000, 3000, operation="matrix"),
             "float64-matrix-ragged": double(1200, 1200, 12_000, operation="matrix"),
             "float64-matrix-linear-ragged": double(

@@ -316,6 +316,20 @@ def test_the_way_suits_the_shape_and_the_card(monkeypatch, gpu, kernel, sizes, w
         assert words in str(xkern.explain(xkern.kernel_matrix, kernel, x, y, backend=name))
 
 
+@pytest.mark.cuda_toolchain
+@needs_emulator
+@pytest.mark.parametrize("sizes", [(928, 562, 2062), (315, 1215, 2026), (450, 1140, 1924)], ids=str)
+def test_many_long_float64_points_take_no_small_tiles(monkeypatch, sizes):
+    monkeypatch.setattr(type(HOPPER), "bind", lambda *_, **__: None)
+    tilings, plan = [], _pair_dots.plan
+    monkeypatch.setattr(_pair_dots, "plan", lambda *way: tilings.append(way[2]) or plan(*way))
+    x, y = (np.empty((count, sizes[2])) for count in sizes[:2])
+    with emulating(dataclasses.replace(HOPPER, multiprocessors=132)) as name:
+        xkern.explain(xkern.kernel_matrix, Linear(), x, y, backend=name)
+    (tiling,) = tilings
+    assert min(tiling.rows, tiling.columns) >= 64
+
+
 def test_a_repeated_call_in_slices_takes_new_numbers(target, in_slices):
     x, y = np.random.default_rng(0).integers(-3, 4, (2, 5, 99)).astype(np.float32)
     squares = ((x[:, None] - y) ** 2).sum(2)
