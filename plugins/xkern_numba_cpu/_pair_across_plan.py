@@ -248,7 +248,10 @@ def _largest(sides: Across, budget: float) -> _Tiling:
     else:
         # Memory serves few streams best, but arithmetic needs longer runs.
         streams = 8 if i <= 2 else 16 if i <= 2 * HEIGHT else 32
-        streams = _LIGHT_RUN if sides.is_light(Y) else streams
+        if sides.is_light(Y):
+            streams = _LIGHT_RUN
+        elif AVX512 and not sides.is_crowded(Y):
+            streams = 32
         length = even(k, min(max(sides.near_features(Y), streams, math.isqrt(k) // 8), _RUN), 1)
         # The first-level cache holds the sums between runs, or else all of a short Y.
         columns = even(j, _NEAR_BYTES / sides.itemsize / min(i, k, 4), width)

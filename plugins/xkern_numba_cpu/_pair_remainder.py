@@ -22,12 +22,12 @@ def plan(spec: Spec) -> Plan | None:
     """None unless that pays. The parts round differently, so a symmetric matrix stays whole."""
     if not suits(spec) or spec.params["symmetric"] or spec.max_memory is not None:
         return None
-    most = _SHARE * _pair_across_plan.cheaper_sides(spec).whole_cost - _START_COST
-    if most >= 2 * SHARE_COST:
+    whole = _pair_across_plan.cheaper_sides(spec).whole_cost
+    if whole >= 2 * SHARE_COST:
         return None
     found = filter(None, (_in_two(sides, spec) for sides in Across.both(spec)))
     work = min(found, key=lambda z: z.cost, default=None)
-    return work.plan() if work and work.cost < most else None
+    return work.plan() if work and work.cost + _START_COST < _SHARE * whole else None
 
 
 def _in_two(sides: Across, spec: Spec) -> Work | None:
