@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from xkern.plugin import Plan, Spec
-from xkern_numba_cpu._pair_across import FEW_SUMS, HEIGHT, STACK_BYTES, Call, worker
+from xkern_numba_cpu._pair_across import STACK_BYTES, Call, worker
+from xkern_numba_cpu._pair_across_tiles import FEW_SUMS, HEIGHT
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import RESULT, X, Y
 from xkern_numba_cpu._pair_items import (

@@ -6,8 +6,8 @@ from dataclasses import astuple
 
 from xkern.plugin import Plan, Spec
 from xkern_numba_cpu import _pair_across_plan, _pair_thin_plan
-from xkern_numba_cpu._pair_across import FEW_SUMS
 from xkern_numba_cpu._pair_across_plan import Across
+from xkern_numba_cpu._pair_across_tiles import FEW_SUMS
 from xkern_numba_cpu._pair_items import SHARE_COST, Work
 from xkern_numba_cpu._pair_sides import suits
 from xkern_numba_cpu._pair_thin_plan import Thin

@@ -17,9 +17,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from xkern_numba_cpu._access import read
-from xkern_numba_cpu._pair_across import Points, Sums, parts_of, raise_in_place, walk
 from xkern_numba_cpu._pair_call import BETA, GAMMA
 from xkern_numba_cpu._pair_items import item_call, own_items
+from xkern_numba_cpu._pair_parts import Points, Sums, parts_of, raise_in_place, walk
 from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._simd import (

@@ -36,9 +36,9 @@ contender runs at least five times, unless five seconds pass first. The "scaling
 With `--repeats`, a row shows the run with the median ratio, and the range of all runs. The two-core
 CPU is a virtual Zen 5 with AVX-512, on which a ratio can halve or double between runs. It was timed
 with `--seconds 0.5` and, but for the slowest rows, `--repeats 5`. C8 has 25 repeats, as the time
-that this machine takes to fault in its result swings fourfold. The H100 and its 16-core host were
-timed with 0.1 to 0.3 seconds. Most of the H100's rows were compiled side by side, and then timed
-with the GPU to themselves.
+that this machine takes to fault in its result swings fourfold. The small and the transposed
+`Linear` matrices have 15. The H100 and its 16-core host were timed with 0.1 to 0.3 seconds. Most of
+the H100's rows were compiled side by side, and then timed with the GPU to themselves.
 
 The plot has the main rows, and of the other shapes, types and layouts those that are short.
 
