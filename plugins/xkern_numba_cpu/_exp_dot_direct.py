@@ -24,7 +24,6 @@ from xkern_numba_cpu._simd import (
     all_lanes,
     any_lane,
     bundles,
-    columns_of,
     fma,
     lanes,
     load,
@@ -45,6 +44,7 @@ from xkern_numba_cpu._simd import (
     vectors,
 )
 from xkern_numba_cpu._trace import Variable, cast, element, outlined, span, when
+from xkern_numba_cpu._transposes import columns_of
 
 Line = tuple[Any, Any]
 _RUN = 64

@@ -32,7 +32,6 @@ from xkern_numba_cpu._simd import (
     convert,
     fma,
     halves,
-    lane_sums,
     lanes,
     load,
     load_like,
@@ -59,6 +58,7 @@ from xkern_numba_cpu._trace import (
     traced,
     when,
 )
+from xkern_numba_cpu._transposes import lane_sums
 
 GROUP = 4
 STACK_BYTES = 16 << 10

@@ -15,10 +15,10 @@ from xkern_numba_cpu._pair_call import RESULT
 from xkern_numba_cpu._pair_dots import GROUP, STACK_BYTES, Call, height, worker
 from xkern_numba_cpu._pair_items import (
     SHARE_COST,
+    Work,
     duration,
     even,
     job,
-    launcher,
     per_task,
     threads_for,
     workers,
@@ -216,4 +216,4 @@ def plan(spec: Spec) -> Plan | None:
         f"{items} tiles of up to {tiling.rows} × {min(tiling.columns, tiling.j)} × "
         f"{min(tiling.segment, tiling.k)} on {threads} thread{'s' * (threads > 1)}"
     )
-    return Plan(launcher(jobs, cost, threads), threads * own + tiling.stored_bytes, description)
+    return Work(jobs, cost, threads, threads * own + tiling.stored_bytes, description).plan()

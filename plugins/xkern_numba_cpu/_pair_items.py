@@ -76,7 +76,7 @@ def workers(spec: Spec, wanted: int, own: int, room: float, stack_bytes: int) ->
     return threads, own if own > stack_bytes or spec.max_memory is not None else 0
 
 
-def launcher(jobs: Sequence[Job], cost: int, threads: int) -> Callable[..., None]:
+def _launcher(jobs: Sequence[Job], cost: int, threads: int) -> Callable[..., None]:
     """The `Plan.run` of jobs on records of `item_call`, which take that `cost` between them."""
     if cost <= _NATIVE_COST * threads:
         return SharedBrief(jobs, 2, cost <= _GIL_COST, threads)
@@ -99,7 +99,7 @@ class Work(NamedTuple):
     description: str
 
     def plan(self) -> Plan:
-        run = launcher(self.jobs, self.cost, self.threads)
+        run = _launcher(self.jobs, self.cost, self.threads)
         return Plan(run, self.scratch_bytes, self.description)
 
 

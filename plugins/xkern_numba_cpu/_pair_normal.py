@@ -29,10 +29,10 @@ from xkern_numba_cpu._simd import (
     select,
     splat,
     store,
-    transpose,
     vectors,
 )
 from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
+from xkern_numba_cpu._transposes import transpose
 
 JOINED = 1024
 """The points of Y in one item of the run that joins the bands."""

@@ -26,7 +26,6 @@ from xkern_numba_cpu._simd import (
     AVX512,
     REGISTERS,
     fma,
-    lane_sums,
     lanes,
     load,
     load_like,
@@ -48,7 +47,7 @@ from xkern_numba_cpu._trace import (
     traced,
     when,
 )
-from xkern_numba_cpu._transposes import copy_transposed
+from xkern_numba_cpu._transposes import copy_transposed, lane_sums
 
 GROUP = 4
 HEIGHT = 3 * REGISTERS // 4 // GROUP

@@ -16,7 +16,6 @@ from xkern_numba_cpu._access import CODES, read_row
 from xkern_numba_cpu._extended import MASKED, split
 from xkern_numba_cpu._math import format_of, ldexp_above
 from xkern_numba_cpu._simd import (
-    columns_of,
     first_lanes,
     lanes,
     load,
@@ -29,7 +28,6 @@ from xkern_numba_cpu._simd import (
     splat,
     stack,
     store,
-    transpose,
     vectors,
 )
 from xkern_numba_cpu._trace import (
@@ -42,6 +40,7 @@ from xkern_numba_cpu._trace import (
     traced,
     when,
 )
+from xkern_numba_cpu._transposes import columns_of, transpose
 
 _CLOSE = 256
 """Lines this many elements apart have no whole page between them."""

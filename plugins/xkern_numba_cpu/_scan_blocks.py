@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from xkern_numba_cpu._simd import join, load_like, pinned, shuffle, splat, store, transposed_squares
+from xkern_numba_cpu._simd import joined, load_like, pinned, shuffle, splat, store
 from xkern_numba_cpu._trace import Vector, cast, element
+from xkern_numba_cpu._transposes import transposed_squares
 
 
 class Form(NamedTuple):
@@ -52,7 +53,7 @@ class Block(NamedTuple):
         for t, side in self._squares(width, depth):
             zeros = self._zeros(side)
             parts = [load_like(zeros, self.moved(n, t)._lowest(side)) for n in range(width)]
-            square = transposed_squares([_joined(parts[n::side]) for n in range(side)])
+            square = transposed_squares([joined(parts[n::side]) for n in range(side)])
             rows += square[:: self.form.step]
         return rows
 
@@ -62,7 +63,7 @@ class Block(NamedTuple):
             for t, row in enumerate(rows):
                 store(self.at, self.step * t, row)
         elif self.form.lane:
-            run = _joined(rows[:: self.step])
+            run = joined(rows[:: self.step])
             order = (t * width + n for n in range(width) for t in range(depth))
             store(self._lowest(depth), 0, shuffle(run, run, order))
         else:
@@ -87,10 +88,3 @@ class Block(NamedTuple):
         side = min(width, 128 // element(self.at).bitwidth) if self.form.step else 1
         whole = depth - depth % side
         return [(t, side) for t in range(0, whole, side)] + [(t, 1) for t in range(whole, depth)]
-
-
-def _joined(parts: Sequence[Any]) -> Any:
-    """One vector that starts with the lanes of all of them."""
-    while len(parts) > 1:
-        parts = list(map(join, parts[::2], [*parts[1::2], parts[-1]]))
-    return parts[0]

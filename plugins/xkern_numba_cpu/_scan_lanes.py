@@ -21,10 +21,10 @@ from xkern_numba_cpu._simd import (
     select,
     splat,
     store,
-    transposed_squares,
     vectors,
 )
 from xkern_numba_cpu._trace import Value, Variable, Vector, builder, cast, either, span, when
+from xkern_numba_cpu._transposes import transposed_squares
 
 STRIDED_LANES = 8
 """The most lanes of a strided vector. More would be more streams than a cache can follow."""

@@ -7,7 +7,6 @@ from typing import Any
 from xkern_numba_cpu import _scan_call as call
 from xkern_numba_cpu._access import CODES, read, read_row, write_row
 from xkern_numba_cpu._simd import (
-    columns_of,
     lanes,
     load,
     maximum,
@@ -19,9 +18,9 @@ from xkern_numba_cpu._simd import (
     shuffle,
     splat,
     store,
-    transposed_squares,
 )
 from xkern_numba_cpu._trace import Variable, element, outlined, span, when
+from xkern_numba_cpu._transposes import columns_of, transposed_squares
 
 _PIECE_BYTES = 16
 _INTERLEAVED = (2, 4, 8)

@@ -16,8 +16,7 @@ and AVX-512 but a branch per lane elsewhere, so keep them to the tails of hot lo
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llvmlite import binding, ir
@@ -288,10 +287,10 @@ def join(low: Any, high: Any) -> Any:
     return shuffle(low, high, range(2 * low.type.lanes))
 
 
-def joined(parts: list[Any]) -> Any:
-    """For traced code: the vector of these equal parts, of which there are a power of two."""
+def joined(parts: Sequence[Any]) -> Any:
+    """For traced code: one vector that starts with the lanes of all these equal parts."""
     while len(parts) > 1:
-        parts = list(map(join, parts[::2], parts[1::2]))
+        parts = list(map(join, parts[::2], [*parts[1::2], parts[-1]]))
     return parts[0]
 
 
@@ -299,67 +298,6 @@ def joined(parts: list[Any]) -> Any:
 def reverse(x: Any) -> Any:
     """The lanes in the opposite order."""
     return shuffle(x, x, reversed(range(x.type.lanes)))
-
-
-@traced
-def transpose(rows: Any) -> Any:
-    """Transpose a tuple of as many vectors as each has lanes."""
-    rows, n = list(rows), len(rows)
-    for bit in (1 << level for level in range(n.bit_length() - 1)):
-        low = [n + lane - bit if lane & bit else lane for lane in range(n)]
-        high = [n + lane if lane & bit else lane + bit for lane in range(n)]
-        for i in (i for i in range(n) if not i & bit):
-            x, y = rows[i], rows[i + bit]
-            rows[i], rows[i + bit] = shuffle(x, y, low), shuffle(x, y, high)
-    return tuple(rows)
-
-
-def columns_of(p: Any, pitch: Any) -> list[Any]:
-    """For traced code: the first 16 bytes of a vector's worth of rows, as one vector per column.
-
-    Loads do the part of the transposition that crosses 16 bytes, where shuffles are slow.
-    """
-    width, n = lanes(p), 128 // element(p).bitwidth
-    piece, rows = cast(0, Vector(element(p), n)), []
-    for first in range(n):
-        rows.append(joined([load_like(piece, p, row * pitch) for row in range(first, width, n)]))
-    return transposed_squares(rows)
-
-
-def transposed_squares(rows: list[Any]) -> list[Any]:
-    """For traced code: transpose each run of `len(rows)` lanes as a square of its own."""
-    n = len(rows)
-    for _ in range(n.bit_length() - 1):
-        rows = [z for i in range(n // 2) for z in _interleaved(rows[i], rows[i + n // 2], n)]
-    return rows
-
-
-def _interleaved(x: Any, y: Any, n: int) -> tuple[Any, Any]:
-    """The lower halves of each run of `n` lanes of `x` and `y` in turn, and the upper halves."""
-    low = [lane - lane % n + lane % n // 2 + lane % 2 * lanes(x) for lane in range(lanes(x))]
-    return shuffle(x, y, low), shuffle(x, y, [lane + n // 2 for lane in low])
-
-
-def lane_sums(parts: list[Any]) -> Any:
-    """For traced code: the sum of each of two or four vectors' lanes, by the same tree for all."""
-    n, pieces = 128 // element(parts[0]).bitwidth, []
-    if len(parts) < n:
-        return halves(lane_sums(parts * 2))[0]
-    for at in range(0, len(parts), n):
-        rows = parts[at : at + n]
-        while half := len(rows) // 2:
-            rows = [operator.add(*_interleaved(rows[i], rows[i + half], n)) for i in range(half)]
-        pieces += rows
-    if len(pieces) == 2 and lanes(pieces[0]) > n:
-        # Each pair of lanes of the one comes to lie beside that of the other.
-        width = lanes(pieces[0])
-        low = [lane // 4 * 2 + lane % 2 + lane // 2 % 2 * width for lane in range(width)]
-        x, y = pieces
-        pieces = [shuffle(x, y, low) + shuffle(x, y, [lane + width // 2 for lane in low])]
-    total = joined(pieces)
-    while lanes(total) > len(parts):
-        total = operator.add(*halves(total))
-    return total
 
 
 def _reduce(x: Any, combine: Any) -> Any:

@@ -42,10 +42,10 @@ from xkern_numba_cpu._simd import (
     splat,
     stack,
     store,
-    transpose,
     vectors,
 )
 from xkern_numba_cpu._trace import Variable, cast, either, element, outlined, span, when
+from xkern_numba_cpu._transposes import transpose
 
 CHUNK_VECTORS = 3
 """So many vectors of lines are packed at a time."""
