@@ -31,21 +31,11 @@ _find: Callable[..., Any] = _find_nothing
 """Becomes the `find` of the first native call that has one. A miss gives an integer."""
 
 
-def tensors_key(x: Any, y: Any, gamma: Any, beta: Any) -> int | None:
-    """A setting that tells layouts apart, or None if `enter_host` may not take these operands.
-
-    Its checks end the process on a tensor that has no shape or strides, so no other may reach them.
-    """
+def is_host_tensor(x: Any) -> bool:
+    """Whether `x` is a tensor that `enter_host` may take."""
     if _dynamo.is_loaded() and (_dynamo.is_reading() or _dynamo.is_watching()):
-        return None
-    if type(x) not in PLAIN_TENSORS or type(y) not in PLAIN_TENSORS or not x.is_cpu:
-        return None
-    if type(gamma) in PLAIN_TENSORS or type(beta) in PLAIN_TENSORS:
-        return None
-    try:
-        return hash((x.numel(), x.stride(), y.numel(), y.stride()))
-    except RuntimeError:
-        return None
+        return False
+    return type(x) in PLAIN_TENSORS and x.is_cpu
 
 
 def enter_host(

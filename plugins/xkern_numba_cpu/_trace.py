@@ -214,6 +214,13 @@ def call(name: str, result: Any, *arguments: Value) -> Any:
     return None if result is None else Value(result, value)
 
 
+def call_at(address: Value, result: Any, *arguments: Value) -> Any:
+    """Call the C function at that integer address."""
+    prototype = ir.FunctionType(llvm_type(result), [x.ir.type for x in arguments])
+    function = builder().inttoptr(address.ir, prototype.as_pointer())
+    return Value(result, builder().call(function, [x.ir for x in arguments]))
+
+
 class Variable:
     """A value that changes inside `span` or `when`: read and assign `.value`."""
 

@@ -1,6 +1,6 @@
 """A known call as one native function: it checks the operands, allocates, and runs the jobs.
 
-It reads the headers of NumPy arrays itself. For another library it calls the built-in functions of
+It reads the headers of NumPy arrays itself. For another library it calls the native functions of
 an `Access`, which the core makes. `_whole_find` finds such a call by the user's own arguments.
 """
 
@@ -14,9 +14,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba.core import types
 
+from xkern_numba_cpu._dlpack import READERS, Tensor, read_tensors
 from xkern_numba_cpu._jit import kernel
 from xkern_numba_cpu._jobs import MOST_WORDS, beyond, opened, packed, take_jobs
 from xkern_numba_cpu._objects import (
@@ -40,7 +40,7 @@ from xkern_numba_cpu._objects import (
     words,
 )
 from xkern_numba_cpu._simd import address_of, maximum, pointer, select, stack
-from xkern_numba_cpu._trace import Value, Variable, builder, cast, either, span, traced, when
+from xkern_numba_cpu._trace import Value, Variable, call_at, cast, either, span, traced, when
 
 LOW_BITS = 15
 """The bits of an address that decide its alignment in a `Layout`."""
@@ -56,7 +56,7 @@ _SCRATCH_ALIGNMENT = 256
 _EMPTY, _SCRATCH_BYTES, _LAYOUTS = range(3)
 # These objects come in a tuple. For NumPy, `_ADDRESS` is None and the last two hold types. For
 # another library they hold the checks and the makers of its `Access`.
-_TUPLE, _NDARRAY, _PROBES, _ADDRESS, _OPERANDS, _RESULTS = range(6)
+_TUPLE, _NDARRAY, _READERS, _PROBES, _ADDRESS, _OPERANDS, _RESULTS = range(7)
 
 
 def whole_call(
@@ -80,8 +80,10 @@ def whole_call(
         dtypes = tuple(getattr(x, "dtype", None) for x in operands)
         objects = probes, None, dtypes, tuple(dtype for _, dtype in results)
     else:
+        READERS.update({type(x): access.reader for x in operands if x is not None})
         objects = (*probes, *access.probes), access.address, access.checks, access.makers
-    return functools.partial(compiled(_run, 3), jobs + packed(rest), (tuple, np.ndarray, *objects))
+    objects = tuple, np.ndarray, READERS, *objects
+    return functools.partial(compiled(_run, 3), jobs + packed(rest), objects)
 
 
 @functools.cache
@@ -116,7 +118,9 @@ def _gives(value: Any, function: Any, *argument: Any) -> Any:
     return equal.value
 
 
-def _read_array(x: Any, expected: Any, kind: Any, objects: Any, address: Any) -> Any:
+def _read_array(
+    x: Any, tensor: Tensor, expected: Any, kind: Any, objects: Any, address: Any
+) -> Any:
     """Write the address of the object `x`, and tell whether it is what this operand must be."""
     header, rank, address_of_array = words(x), expected[0], item(objects, _ADDRESS)
     alike, address[0] = Variable((rank < 0) & (x == none())), 0
@@ -126,8 +130,8 @@ def _read_array(x: Any, expected: Any, kind: Any, objects: Any, address: Any) ->
             for axis in span(0, rank):
                 alike.value &= words(header[SHAPE])[axis] == expected[2 + axis]
                 alike.value &= words(header[STRIDES])[axis] == expected[2 + rank + axis]
-        with other, when(_gives(static("_Py_TrueStruct"), kind, x)):
-            alike.value = _read_address(address_of_array, x, address)
+        with other, when(tensor.found):
+            alike.value, address[0] = _gives(static("_Py_TrueStruct"), kind, x), tensor.address
     return alike.value & (address[0] & LOW_BITS == expected[1])
 
 
@@ -158,13 +162,11 @@ def _read_number(x: Any, expected: Any, place: Any) -> Any:
 
 
 def _read_operands(
-    expected: Variable, objects: Any, operands: Any, addresses: Any, numbers: Any
+    expected: Variable, objects: Any, operands: Any, tensors: Any, addresses: Any, numbers: Any
 ) -> Any:
     """Fill in their addresses, and tell whether all are as `expected`, which moves past them."""
     kinds, probes = item(objects, _OPERANDS), item(objects, _PROBES)
-    alike = Variable(words(operands)[TYPE] == item(objects, _TUPLE))
-    with when(alike.value):
-        alike.value = size(operands) == size(kinds)
+    alike = Variable(size(operands) == size(kinds))
     for probe in (item(probes, index) for index in span(0, size(probes))):
         with when(alike.value):
             alike.value = _gives(item(probe, 1), item(probe, 0))
@@ -172,8 +174,9 @@ def _read_operands(
         number = none() if numbers is None else item(numbers, index)
         with when(alike.value), either(number == none()) as (array, scalar):
             with array:
-                x, kind = item(operands, index), item(kinds, index)
-                alike.value = _read_array(x, expected.value, kind, objects, addresses + index)
+                x = item(operands, index), Tensor(tensors, index)
+                kind, address = item(kinds, index), addresses + index
+                alike.value = _read_array(*x, expected.value, kind, objects, address)
             with scalar:
                 # Each is aligned as well as an array can be known to be.
                 place = stack(2 * MOST_NUMBERS, types.int64) + 2 * index
@@ -209,9 +212,8 @@ def _allocate(empty: Any, shapes: Variable, objects: Any, addresses: Any) -> Any
 
 def _new_array(empty: Any, rank: Any, shape: Any, dtype: Any) -> Any:
     """Call `PyArray_Empty`, which takes over a reference to the type, for C order."""
-    arguments = [x.ir for x in (cast(rank, types.int32), shape, owned(dtype), cast(0, types.int32))]
-    prototype, b = ir.FunctionType(ir.IntType(64), [x.type for x in arguments]), builder()
-    return Value(types.int64, b.call(b.inttoptr(empty.ir, prototype.as_pointer()), arguments))
+    order = cast(0, types.int32)
+    return call_at(empty, types.int64, cast(rank, types.int32), shape, owned(dtype), order)
 
 
 def _take_with_scratch(table: Any, addresses: Any, count: Any, scratch_bytes: Any) -> Any:
@@ -228,12 +230,15 @@ def _take_with_scratch(table: Any, addresses: Any, count: Any, scratch_bytes: An
     return enough
 
 
-def call(table: Any, objects: Any, operands: Any, numbers: Any = None) -> Any:
-    """A tuple of new results; None for other operands; or 0, with an exception set."""
+def call(table: Any, objects: Any, operands: Any, tensors: Any, numbers: Any = None) -> Any:
+    """A tuple of new results; None for another tuple of operands; or 0, with an exception set.
+
+    `tensors` is what `read_tensors` gave for them.
+    """
     table, addresses = opened(table), stack(MOST_WORDS, types.int64)
     rest, results = beyond(table), Variable(cast(0, types.int64))
     layouts = Variable(rest + _LAYOUTS)
-    fitting = _read_operands(layouts, objects, operands, addresses, numbers)
+    fitting = _read_operands(layouts, objects, operands, tensors, addresses, numbers)
     with either(fitting) as (alike, different):
         with alike:
             results.value = _allocate(rest[_EMPTY], layouts, objects, addresses + size(operands))
@@ -249,7 +254,15 @@ def call(table: Any, objects: Any, operands: Any, numbers: Any = None) -> Any:
 
 @traced
 def _trace_run(*arguments: Any) -> Any:
-    return Value(OBJECT, call(*(Value(types.int64, x.ir) for x in arguments)).ir)
+    table, objects, operands = (Value(types.int64, x.ir) for x in arguments)
+    result = Variable(cast(0, types.int64))
+    with either(words(operands)[TYPE] == item(objects, _TUPLE)) as (usable, other):
+        with usable:
+            tensors = read_tensors(item(objects, _READERS), item(objects, _NDARRAY), operands)
+            result.value = call(table, objects, operands, tensors)
+        with other:
+            result.value = owned(none())
+    return Value(OBJECT, result.value.ir)
 
 
 @kernel(nogil=False)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numba.core import types
 
+from xkern_numba_cpu._dlpack import READERS, Tensor, read_tensors
 from xkern_numba_cpu._jit import kernel
 from xkern_numba_cpu._objects import (
     DATA,
@@ -56,7 +57,7 @@ def _finder() -> Callable[..., Any]:
     Otherwise it gives the key of the tuple of entries in which such a one belongs, an integer.
     """
     # A bound method passes its first argument on in less time than `partial` does.
-    return MethodType(compiled(_find, 6), np.ndarray)
+    return MethodType(compiled(_find, 6), (READERS, np.ndarray))
 
 
 def _entry(
@@ -97,22 +98,29 @@ def _flatten(settings: Any, context: Any, keywords: Any) -> tuple[Any, Any]:
     return values, stop
 
 
-def _digest(ndarray: Any, operands: Any, values: Any, count: Any) -> Any:
-    """A hash of what an entry compares. Of an array that is not NumPy's it takes only the type."""
+def _digest(ndarray: Any, operands: Any, tensors: Any, values: Any, count: Any) -> Any:
+    """A hash of what an entry compares."""
     digest = Variable(cast(0, types.int64))
 
     def mix(word: Any) -> None:
         digest.value = (digest.value ^ (digest.value >> 29) ^ word) * _MIXER
 
+    def mix_layout(kind: Any, address: Any, rank: Any, shape: Any, strides: Any) -> None:
+        mix(kind + (address & LOW_BITS))
+        for axis in span(0, rank):
+            mix(words(shape)[axis])
+            mix(words(strides)[axis])
+
     for index in span(0, size(operands)):
-        x = item(operands, index)
+        x, tensor = item(operands, index), Tensor(tensors, index)
         header = words(x)
         mix(header[TYPE])
         with when(header[TYPE] == ndarray):
-            mix(words(header[DTYPE])[TYPE] + (header[DATA] & LOW_BITS))
-            for axis in span(0, rank_of(x)):
-                mix(words(header[SHAPE])[axis])
-                mix(words(header[STRIDES])[axis])
+            kind = words(header[DTYPE])[TYPE]
+            mix_layout(kind, header[DATA], rank_of(x), header[SHAPE], header[STRIDES])
+        with when(tensor.found):
+            kind = tensor.rank_and_type
+            mix_layout(kind, tensor.address, tensor.rank, tensor.shape, tensor.strides)
     for index in span(0, count):
         hashed = python("PyObject_Hash", values[index])
         with when(hashed == -1):
@@ -139,9 +147,11 @@ def _holds(entry: Any, values: Any, count: Any) -> Any:
 
 @traced
 def _trace_find(*arguments: Any) -> Any:
-    ndarray, cache, operands, *others = (Value(types.int64, x.ir) for x in arguments)
+    own, cache, operands, *others = (Value(types.int64, x.ir) for x in arguments)
+    readers, ndarray = item(own, 0), item(own, 1)
+    tensors = read_tensors(readers, ndarray, operands)
     values, count = _flatten(*others)
-    key = python("PyLong_FromLongLong", _digest(ndarray, operands, values, count))
+    key = python("PyLong_FromLongLong", _digest(ndarray, operands, tensors, values, count))
     result, entries, left = Variable(key), *(Variable(cast(0, types.int64)) for _ in range(2))
     with when(key != 0):
         # Another thread may drop the entries from the cache while the tasks run.
@@ -151,7 +161,7 @@ def _trace_find(*arguments: Any) -> Any:
     for entry in (item(entries.value, index) for index in span(0, left)):
         with when(_holds(entry, values, count)):
             table, objects, numbers = (item(entry, n) for n in (_TABLE, _OBJECTS, _NUMBERS))
-            results = call(table, objects, operands, numbers)
+            results = call(table, objects, operands, tensors, numbers)
             with when(results != none()):
                 release(key)
                 result.value, left.value = results, 0
@@ -163,7 +173,5 @@ def _trace_find(*arguments: Any) -> Any:
 
 
 @kernel(nogil=False)
-def _find(
-    ndarray: Any, cache: Any, operands: Any, settings: Any, context: Any, keywords: Any
-) -> Any:
-    return _trace_find(ndarray, cache, operands, settings, context, keywords)
+def _find(own: Any, cache: Any, operands: Any, settings: Any, context: Any, keywords: Any) -> Any:
+    return _trace_find(own, cache, operands, settings, context, keywords)

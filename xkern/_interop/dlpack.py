@@ -1,4 +1,4 @@
-"""Reads DLPack capsules, for objects that have nothing else."""
+"""Reads DLPack capsules, for objects that have nothing else and for native code."""
 
 from __future__ import annotations
 
@@ -28,6 +28,12 @@ class _Tensor(ctypes.Structure):
     )
 
 
+class _Exchange(ctypes.Structure):
+    """The start of `DLPackExchangeAPI`."""
+
+    _fields_ = (("version", c_int32 * 2), ("others", c_void_p * 4), ("reader", c_void_p))
+
+
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -47,6 +53,15 @@ def address_in(capsule: object) -> int:
     """The address of the first element of the array that `capsule` describes."""
     tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     return int((tensor.data or 0) + tensor.byte_offset)
+
+
+def reader_of(kind: type) -> int:
+    """The address of the C function that fills a `DLTensor` for such an array; or 0."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if capsule is None:
+        return 0
+    table = _Exchange.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
+    return (table.reader or 0) if table.version[0] == 1 else 0
 
 
 def as_cuda_interface(name: str, x: Any) -> tuple[dict[str, Any], object]:

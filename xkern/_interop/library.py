@@ -18,11 +18,16 @@ if TYPE_CHECKING:
 
 
 class Access(NamedTuple):
-    """Built-in functions by which native code handles the host arrays of one call."""
+    """Native functions by which native code handles the host arrays of one call."""
 
     checks: tuple[Callable[[object], bool] | None, ...]
-    """For each operand, whether an object is laid out like it and as plain. Alignment is aside."""
+    """For each operand, whether an object is laid out like it and as plain. Alignment is aside.
+
+    It ends the process on a tensor that has no shape or strides, and which `reader` refuses.
+    """
     address: Callable[[Array], int]
+    reader: int
+    """The address of the library's `dltensor_from_py_object_no_sync`, as DLPack defines it."""
     makers: tuple[Callable[[], Array], ...]
     """Of the results."""
     probes: tuple[tuple[Callable[[], object], object], ...]

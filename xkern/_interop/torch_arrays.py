@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 
 from xkern._contract import Array, Device
 from xkern._dtypes import ITEMSIZE
-from xkern._interop import PLAIN_TENSORS
+from xkern._interop import PLAIN_TENSORS, dlpack
 from xkern._interop.library import Access, Library, alignment_of
 from xkern._wiring import View
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _HUGE_PAGE = 2**21
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 PLAIN_TENSORS.update(_PLAIN)
+_READER = dlpack.reader_of(torch.Tensor)
 _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
@@ -141,7 +142,7 @@ class Torch(Library):
         self, results: Sequence[View]
     ) -> Callable[[Sequence[Array | None]], Access] | None:
         makers: Any = tuple(map(_host_maker, results))
-        return functools.partial(_access, makers) if all(makers) else None
+        return functools.partial(_access, makers) if _READER and all(makers) else None
 
     def number(self, value: float, like: Array) -> Array:
         return like.new_full((), value)
@@ -271,7 +272,7 @@ def _access(makers: tuple[Callable[[], Array], ...], operands: Sequence[Array | 
     if any(x is not None and x.requires_grad for x in operands):
         probes.append((_is_grad_enabled, False))
     checks = tuple(None if x is None else _guards(x).check for x in operands)
-    return Access(checks, _address, makers, tuple(probes))
+    return Access(checks, _address, _READER, makers, tuple(probes))
 
 
 def _ask_for_huge_pages(x: Array) -> None:

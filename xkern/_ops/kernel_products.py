@@ -17,7 +17,7 @@ from xkern._ops.shapes import cached_by_shape
 from xkern._options import OptionKeywords, Options
 from xkern._output import deliver
 from xkern._primitives.pairs import Profile, matmul_call, matrix_call
-from xkern._recall import enter_host, tensors_key
+from xkern._recall import enter_host, is_host_tensor
 from xkern.kernels import Kernel, Linear, Polynomial
 
 if TYPE_CHECKING:
@@ -41,13 +41,12 @@ def kernel_matrix(
     The result has the library and device of the inputs, and goes into `out` if that is given.
     `xkern.options` describes the other keywords.
     """
-    if (type(k) is Linear or type(k) is Polynomial) and out is None:
+    is_polynomial = type(k) is Linear or type(k) is Polynomial
+    if is_polynomial and out is None and (type(x) is ndarray or is_host_tensor(x)):
         other = x if y is None else y
-        key = 0 if type(x) is ndarray else tensors_key(x, other, k.gamma, k.beta)
-        if key is not None:
-            operands = x, other, None, k.gamma, k.beta, None, None
-            settings = k.degree if type(k) is Polynomial else 1, other is x, key
-            return enter_host(_polynomial_matrix, options, operands, settings)
+        operands = x, other, None, k.gamma, k.beta, None, None
+        settings = k.degree if type(k) is Polynomial else 1, other is x
+        return enter_host(_polynomial_matrix, options, operands, settings)
     return enter(_matrix, options, k, x, y, out)
 
 
@@ -102,8 +101,8 @@ def kernel_operator(
 
 
 def _polynomial_matrix(options: Options, *given: Any) -> Array:
-    """Takes the primitive's operands, the degree, whether y is x, a key, and perhaps a `Learn`."""
-    x, y, _, gamma, beta, _, _, degree, symmetric, _, *recall = given
+    """Takes the primitive's operands, the degree, whether y is x, and perhaps a `Learn`."""
+    x, y, _, gamma, beta, _, _, degree, symmetric, *recall = given
     k = Polynomial(degree, gamma, beta)
     return _matrix(options, k, x, None if symmetric else y, None, *recall)
 
