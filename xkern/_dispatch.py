@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 Learn = Callable[[NativeCall, Options], None]
 
 CACHE_LIMIT = 1024
-_NATIVE_CALLS = 4
-"""How many are kept for one operation and shape. They are tried in turn, the newest first."""
+NEWEST = 4
+"""How many entries `keep_newest` keeps under a key. They are tried in turn, the newest first."""
 
 _runners: dict[Hashable, Any] = {}
 """A runner for each call, and what else this module has learnt about calls."""
@@ -82,11 +82,12 @@ def _new_runner(
     views = [None if x is None else library.view(x) for x in operands]
     results = None if out is None else [library.view(x) for x in out]
     runner = prepare(call, views, results, library, library.device(like), options)
-    _keep(key, runner)
+    keep(key, runner)
     return runner
 
 
-def _keep(key: Hashable, entry: object) -> None:
+def keep(key: Hashable, entry: object) -> None:
+    """Put it in the cache, in place of the oldest if that is full."""
     with _insertion:
         if len(_runners) >= CACHE_LIMIT and key not in _runners:
             del _runners[next(iter(_runners))]
@@ -95,7 +96,7 @@ def _keep(key: Hashable, entry: object) -> None:
 
 def keep_newest(key: Hashable, entry: object) -> None:
     """Put it first in the short tuple under `key`."""
-    _keep(key, (entry, *_runners.get(key, ()))[:_NATIVE_CALLS])
+    keep(key, (entry, *_runners.get(key, ()))[:NEWEST])
 
 
 def remember(name: Hashable, call: Call, operands: Operands, like: Array, options: Options) -> None:
@@ -113,7 +114,7 @@ def remember(name: Hashable, call: Call, operands: Operands, like: Array, option
             make_native = runner.native_maker()
             # Python calls a bound method in half the time that it takes to call an instance.
             entry = call, runner.__call__, type(runner) is PointerRunner, make_native
-            _keep((name, options, library, seen[0]), entry)
+            keep((name, options, library, seen[0]), entry)
             if make_native and library is NUMPY:
                 keep_newest((name, options, like.shape), make_native(operands))
 
@@ -154,41 +155,6 @@ def repeat(
     return library.record(call, operands, runner(operands, addresses, like, None), options)
 
 
-def remember_on_numbers(
-    name: Hashable, call: Call, operands: Operands, arrays: Operands, options: Options
-) -> None:
-    """As `remember`, for `repeat_on_numbers`. `arrays` are the operands that are the user's."""
-    library = library_of(arrays[0])
-    runner = _runners.get((call, options, library, library.scan(operands)[0], None))
-    seen = library.glance(arrays)
-    if seen and isinstance(runner, PointerRunner) and (found := runner.on_numbers()):
-        has_native = library.dtype(arrays[0]) == call.working and runner.native_maker() is not None
-        _keep((name, options, library, seen[0]), (found.__call__, has_native))
-
-
-def repeat_on_numbers(
-    name: Hashable,
-    library: Library,
-    arrays: Operands,
-    numbers: Sequence[float],
-    options: Options,
-    learn: Learn | None,
-) -> Sequence[Array] | None:
-    """As `repeat`, if the runner has `on_numbers`. The numbers follow the first two arrays.
-
-    It leaves the call to `repeat` if that has a native function for `learn`.
-    """
-    seen = library.glance(arrays)
-    if seen is None or seen[2]:
-        return None
-    runner, has_native = _runners.get((name, options, library, seen[0]), (None, False))
-    if runner is None or (learn and has_native):
-        return None
-    addresses: list[Any] = seen[1]
-    addresses[2:2] = numbers
-    return runner(arrays, addresses, arrays[0], None)
-
-
 def pull_directly(
     rule: FusedRule,
     library: Library,
@@ -210,7 +176,7 @@ def pull_directly(
     entry = _runners.get(key)
     if entry is None:
         entry = _direct_pull(rule, library, call, arrays, needed, options)
-        _keep(key, entry)
+        keep(key, entry)
     if not entry:
         return None
     pick, runner, unwanted = entry
@@ -254,7 +220,7 @@ def is_taken(call: Call, operands: Operands, options: Options) -> bool:
             run(call, operands, options._replace(explain=True))
         except Explained as explained:
             taken = explained.explanation.backend != REFERENCE
-        _keep(key, taken)
+        keep(key, taken)
     return taken
 
 

@@ -31,11 +31,11 @@ _find: Callable[..., Any] = _find_nothing
 """Becomes the `find` of the first native call that has one. A miss gives an integer."""
 
 
-def is_host_tensor(x: Any) -> bool:
-    """Whether `x` is a tensor that `enter_host` may take."""
+def is_plain_tensor(x: Any) -> bool:
+    """Whether `x` is a tensor that `enter_host` may take, if it is on the host."""
     if _dynamo.is_loaded() and (_dynamo.is_reading() or _dynamo.is_watching()):
         return False
-    return type(x) in PLAIN_TENSORS and x.is_cpu
+    return type(x) in PLAIN_TENSORS
 
 
 def enter_host(

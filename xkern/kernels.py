@@ -30,6 +30,11 @@ __all__ = [
     "Sigmoid",
 ]
 
+# Making one takes a twentieth of a small call.
+_GAUSSIAN, _LAPLACIAN, _TANH = map(_Profile, ("gaussian", "laplacian", "tanh"))
+_LINEAR = _Profile("polynomial", 1)
+# The abstract class is slow to ask.
+_REAL = int, float, _numbers.Real
 _MATERN = {0.5: "laplacian", 1.5: "matern32", 2.5: "matern52", _math.inf: "gaussian"}
 
 
@@ -61,7 +66,7 @@ class Gaussian(Kernel):
     sigma: _Any = 1.0
 
     def _profile(self) -> _Profile:
-        return _Profile("gaussian")
+        return _GAUSSIAN
 
 
 @_dataclass(eq=False)
@@ -71,7 +76,7 @@ class Laplacian(Kernel):
     sigma: _Any = 1.0
 
     def _profile(self) -> _Profile:
-        return _Profile("laplacian")
+        return _LAPLACIAN
 
 
 @_dataclass(eq=False)
@@ -90,7 +95,7 @@ class Matern(Kernel):
     nu: float = 1.5
 
     def _profile(self) -> _Profile:
-        if not isinstance(self.nu, _numbers.Real) or float(self.nu) not in _MATERN:
+        if not isinstance(self.nu, _REAL) or float(self.nu) not in _MATERN:
             raise ValueError(
                 f"nu is {self.nu!r}; expected 0.5, 1.5, 2.5 or inf: for another smoothness, "
                 "pass its formula to xkern.kernels.Radial"
@@ -106,7 +111,7 @@ class Linear(Kernel):
     beta: _Any = 0.0
 
     def _profile(self) -> _Profile:
-        return _Profile("polynomial", 1)
+        return _LINEAR
 
 
 @_dataclass(eq=False)
@@ -119,7 +124,7 @@ class Polynomial(Kernel):
 
     def _profile(self) -> _Profile:
         degree = self.degree
-        if isinstance(degree, bool) or not isinstance(degree, _numbers.Real):
+        if isinstance(degree, bool) or not isinstance(degree, _REAL):
             raise TypeError(f"degree is {degree!r}; expected a Python integer")
         if not 1 <= degree < 2**31 or degree != int(degree):
             raise ValueError(
@@ -137,7 +142,7 @@ class Sigmoid(Kernel):
     beta: _Any = 0.0
 
     def _profile(self) -> _Profile:
-        return _Profile("tanh")
+        return _TANH
 
 
 @_dataclass(eq=False)

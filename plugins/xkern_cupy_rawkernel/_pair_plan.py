@@ -167,7 +167,18 @@ def running(spec: Spec, problem: Problem, each: Sequence[list[Launch]]) -> Calla
                     for launch in for_columns:
                         launch(*head, batch, row, column)
 
-    return taking_numbers(run)
+    if not at_once:
+        return taking_numbers(run)
+    operands = f"{SIGMA}Q 3d {count - C}Q {8 * len(absent_operands)}x"
+    fields = f"{operands} {len(spec.results)}Q {8 * len(absent_results)}x 2Q 24x"
+    by_value = [gpu_for(spec.device).taking(launch, fields) for launch in at_once]
+
+    def on_numbers(given: Sequence[Any], scratch: int, stream: int) -> None:
+        for launch in by_value:
+            launch(stream, *given, scratch, 1)
+
+    vars(run)["on_numbers"] = on_numbers
+    return run
 
 
 def as_bits(sigma: float, gamma: float, beta: float) -> tuple[int, ...]:

@@ -126,6 +126,12 @@ class Gpu:
         """
         raise NotImplementedError
 
+    def taking(self, launch: Launch, fields: str) -> Launch:
+        """That launch, given the values that this `struct` format packs into its addresses."""
+        given = struct.Struct(fields)
+        as_addresses = struct.Struct(f"{given.size // 8}Q").unpack
+        return lambda stream, *values: launch(stream, *as_addresses(given.pack(*values)))
+
     def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0) -> int:
         """How many blocks of a kernel the whole device runs at once."""
         raise NotImplementedError
@@ -174,6 +180,9 @@ class _CudaGpu(Gpu):
         function = self._function(kernel)
         return _launcher(kernel, function, self.context, config, pointers, constants, False)
 
+    def taking(self, launch: Launch, fields: str) -> Launch:
+        return vars(launch)["taking"](fields)
+
     def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0) -> int:
         arguments = self._function(kernel), block, c_size_t(shared)
         with _driver.current(self.context):
@@ -212,7 +221,6 @@ def _launcher(
     record: bool,
 ) -> Launch:
     fixed = [ctypes.create_string_buffer(pack(value)) for value in constants]
-    fill = struct.Struct(f"{pointers}Q").pack_into
     get_context = _driver.library().cuCtxGetCurrent
     enqueue = _driver.library().cuLaunchKernelEx
     own_context = context.value
@@ -228,24 +236,31 @@ def _launcher(
     # thread that is inside `launch` holds a slot of its own.
     slots = [new_slot()]
 
-    def launch(stream: int, *addresses: int) -> None:
-        try:
-            slot = slots.pop()
-        except IndexError:
-            slot = new_slot()
-        values, arguments, config, config_ref, found, found_ref = slot
-        fill(values, 0, *addresses)
-        config.stream = stream
-        get_context(found_ref)
-        if found.value == own_context:
-            status = enqueue(config_ref, function, arguments, None)
-        else:
-            with _driver.current(context):
-                status = enqueue(config_ref, function, arguments, None)
-        slots.append(slot)
-        if status:
-            raise _driver.DriverError(f"launching {kernel.entry}", status)
+    def taking(fields: str) -> Launch:
+        fill = struct.Struct(fields).pack_into
 
+        def launch(stream: int, *addresses: int) -> None:
+            try:
+                slot = slots.pop()
+            except IndexError:
+                slot = new_slot()
+            values, arguments, config, config_ref, found, found_ref = slot
+            fill(values, 0, *addresses)
+            config.stream = stream
+            get_context(found_ref)
+            if found.value == own_context:
+                status = enqueue(config_ref, function, arguments, None)
+            else:
+                with _driver.current(context):
+                    status = enqueue(config_ref, function, arguments, None)
+            slots.append(slot)
+            if status:
+                raise _driver.DriverError(f"launching {kernel.entry}", status)
+
+        return launch
+
+    launch = taking(f"{pointers}Q")
+    vars(launch)["taking"] = taking
     return launch
 
 

@@ -1,4 +1,4 @@
-"""A `Linear` matrix of tensors that is repeated natively sees all that torch would."""
+"""A matrix of tensors that is repeated natively, or by a matcher, sees all that torch would."""
 
 import sys
 import weakref
@@ -13,15 +13,20 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import xkern
 from xkern import _recall
+from xkern._interop.torch_arrays import Torch
 from xkern.kernels import Linear
 
 
-@pytest.fixture(autouse=True)
-def long_ways(monkeypatch):
+@pytest.fixture(autouse=True, params=["native", "matcher"])
+def long_ways(request, monkeypatch):
     """Gets an item for each call that is not recognised."""
-    calls, resolve = [], _recall.resolve
+    calls, resolve, glance = [], _recall.resolve, Torch.glance
     monkeypatch.setattr("xkern._dispatch._runners", {})
-    monkeypatch.setattr(_recall, "resolve", lambda given: calls.append(1) or resolve(given))
+    if request.param == "native":
+        monkeypatch.setattr(_recall, "resolve", lambda given: calls.append(1) or resolve(given))
+    else:
+        monkeypatch.setattr("xkern._runners.PointerRunner.native_maker", lambda _: None)
+        monkeypatch.setattr(Torch, "glance", lambda *given: calls.append(1) or glance(*given))
     return calls
 
 

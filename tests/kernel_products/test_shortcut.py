@@ -119,3 +119,29 @@ def test_a_sigma_too_small_for_the_points_serves_in_a_wider_type():
     for _ in ("new", "repeated"):
         got = xkern.kernel_matrix(k, x, compute_dtype="float64", **OPTIONS)
         np.testing.assert_array_equal(got, x)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("at", range(3))
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_repeated_product_notices_each_tensor_that_has_changed(device, at):
+    torch = pytest.importorskip("torch")
+    known = [*torch.randint(-9, 9, (3, 4, 4), device=device).float()]
+
+    def product(change):
+        x, y, v = (change(z) if n == at else z for n, z in enumerate(known))
+        got = xkern.kernel_matmul(Linear(2.0, 3.0), x, y, v)
+        wanted = (2 * x.double() @ y.double().T + 3) @ v.double()
+        assert torch.equal(got.double(), wanted)
+        assert got.requires_grad == wanted.requires_grad
+
+    def shifted(z):
+        return torch.cat([z[0, :1], z.flatten()])[1:].view(4, 4)
+
+    kept, double = torch.Tensor.clone, torch.Tensor.double
+    for change in (kept, torch.t, torch._neg_view, shifted, double, torch.nn.Parameter, kept):
+        for _ in range(3):
+            product(change)
+    for change in (torch.Tensor.to_sparse_csr, lambda z: torch.nested.nested_tensor(list(z))):
+        with pytest.raises(TypeError, match=r"sparse|nested"):
+            product(change)

@@ -162,7 +162,7 @@ def test_few_layouts_of_one_shape_are_tried():
     gate, x = arrays((9, 32), (9, 16))
     for width in range(16, 24):
         check(gate[:, :width].copy()[:, :16], x)
-    assert len(natives()) == _dispatch._NATIVE_CALLS
+    assert len(natives()) == _dispatch.NEWEST
 
 
 def test_references_are_neither_kept_nor_lost():

@@ -89,7 +89,7 @@ def test_calls_of_one_shape_that_take_turns_are_all_recognised(known, recognised
 
 
 def test_many_layouts_of_one_shape_in_turn_are_all_recognised(recognised):
-    gates = [np.resize(GATE, (8, 8 + n))[:, :8] for n in range(3 * _dispatch._NATIVE_CALLS)]
+    gates = [np.resize(GATE, (8, 8 + n))[:, :8] for n in range(3 * _dispatch.NEWEST)]
     for gate in gates * 2:
         scan(gate)
     for gate in gates:

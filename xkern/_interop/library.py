@@ -45,6 +45,8 @@ class Library:
     """Whether kernels can reach its arrays' memory."""
     mutable = True
     has_namespace = True
+    matches = False
+    """Whether it has a `matcher`."""
     lazy = False
     """Whether its arrays are graphs of blocks, to each of which the options apply."""
 
@@ -201,6 +203,13 @@ class Library:
         except Exception:
             return None
         return key, addresses, False
+
+    def matcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], list[int] | None]:
+        """A faster `glance` for arrays like these, which it takes and which nothing records.
+
+        It gives only the addresses, and may refuse any call. Its arguments must have shapes.
+        """
+        raise NotImplementedError
 
     def record(
         self, call: Call, operands: Sequence[Array | None], made: Sequence[Array], options: Options

@@ -51,6 +51,7 @@ _guards = functools.partial(
 class Torch(Library):
     name = "torch"
     title = "torch"
+    matches = True
 
     @property
     def xp(self) -> Any:
@@ -234,6 +235,29 @@ class Torch(Library):
             # It is sparse or nested, or a wrapper without storage.
             return None
         return tuple(key), addresses, recorded
+
+    def matcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], list[int] | None]:
+        expected = [(at, _guards(x).check, _address(x) & 15) for at, x in enumerate(arrays)]
+        tracked = any(x.requires_grad for x in arrays)
+
+        def match(arrays: Sequence[Any]) -> list[int] | None:
+            if _transforms_active() or _dispatch_modes() or _jit_tracing():
+                return None
+            if forward_ad._current_level >= 0 or (tracked and _is_grad_enabled()):
+                return None
+            addresses = []
+            for at, check, low_bits in expected:
+                # What has a shape and an address also has strides, so the check can take it.
+                try:
+                    address = _address(arrays[at])
+                except (RuntimeError, TypeError):
+                    return None
+                if address & 15 != low_bits or not check(arrays[at]):
+                    return None
+                addresses.append(address)
+            return addresses
+
+        return match
 
     def record(
         self, call: Call, operands: Sequence[Array | None], made: Sequence[Array], options: Options

@@ -17,7 +17,7 @@ from xkern._ops.shapes import cached_by_shape
 from xkern._options import OptionKeywords, Options
 from xkern._output import deliver
 from xkern._primitives.pairs import Profile, matmul_call, matrix_call
-from xkern._recall import enter_host, is_host_tensor
+from xkern._recall import enter_host, is_plain_tensor
 from xkern.kernels import Kernel, Linear, Polynomial
 
 if TYPE_CHECKING:
@@ -41,8 +41,11 @@ def kernel_matrix(
     The result has the library and device of the inputs, and goes into `out` if that is given.
     `xkern.options` describes the other keywords.
     """
-    is_polynomial = type(k) is Linear or type(k) is Polynomial
-    if is_polynomial and out is None and (type(x) is ndarray or is_host_tensor(x)):
+    if (
+        (type(k) is Linear or type(k) is Polynomial)
+        and out is None
+        and (type(x) is ndarray or (getattr(x, "is_cpu", False) and is_plain_tensor(x)))
+    ):
         other = x if y is None else y
         operands = x, other, None, k.gamma, k.beta, None, None
         settings = k.degree if type(k) is Polynomial else 1, other is x

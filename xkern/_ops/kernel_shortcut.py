@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from xkern import _by_value
 from xkern._arguments import Arguments
 from xkern._call import Call
 from xkern._contract import Array
-from xkern._dispatch import Learn, remember, remember_on_numbers, repeat, repeat_on_numbers
+from xkern._dispatch import Learn, remember, repeat
 from xkern._dtypes import FLOATS
 from xkern._interop import BY_TYPE
 from xkern._interop.library import Library
@@ -33,12 +34,14 @@ def known_result(
 ) -> Array | None:
     """The result, if the call is known. A matrix has no `vectors`. `recall` goes to `repeat`."""
     library = BY_TYPE.get(type(x))
-    if library is None or not _is_plain(k, library, options):
+    if library is None or not isinstance(k, Kernel):
         return None
     y = x if y is None else y
     name, arrays, numbers = _name(k, x, y, vectors), (x, y, *vectors), _numbers(k)
-    if numbers and (results := repeat_on_numbers(name, library, arrays, numbers, options, recall)):
+    if numbers and (results := _by_value.repeat(name, library, arrays, numbers, options, recall)):
         return results[0]
+    if not _is_plain(k, library, options):
+        return None
     if not library.glance((x,)) or library.dtype(x) not in _WORKING:
         return None
     if numbers:
@@ -65,7 +68,7 @@ def learn(
         if dtype == args.working:
             remember(name, call, operands, x, args.options)
         if dtype in FLOATS and _numbers(k):
-            remember_on_numbers(name, call, operands, arrays, args.options)
+            _by_value.remember(name, call, operands, arrays, args.options)
 
 
 def _is_plain(k: Any, library: Library, options: Options) -> bool:

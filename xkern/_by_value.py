@@ -1,0 +1,65 @@
+"""Repeats a call whose parameters are numbers, without making arrays of them.
+
+Such a call has two or three arrays, and the numbers follow the first two. What is learnt lies in
+the cache of runners, and is dropped with them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from xkern import _dispatch
+from xkern._call import Call
+from xkern._contract import Array
+from xkern._interop import library_of
+from xkern._interop.library import Library
+from xkern._options import Options
+from xkern._runners import Operands, PointerRunner
+
+
+def remember(
+    name: Hashable, call: Call, operands: Operands, arrays: Operands, options: Options
+) -> None:
+    """As `_dispatch.remember`. `arrays` are the operands that are the user's."""
+    library = library_of(arrays[0])
+    runner = _dispatch._runners.get((call, options, library, library.scan(operands)[0], None))
+    seen = library.glance(arrays)
+    if seen and isinstance(runner, PointerRunner) and (found := runner.on_numbers()):
+        has_native = library.dtype(arrays[0]) == call.working and runner.native_maker() is not None
+        _dispatch.keep((name, options, library, seen[0]), (found.__call__, has_native))
+
+
+def repeat(
+    name: Hashable,
+    library: Library,
+    arrays: Sequence[Any],
+    numbers: Sequence[float],
+    options: Options,
+    learn: _dispatch.Learn | None,
+) -> Sequence[Array] | None:
+    """As `_dispatch.repeat`, to which it leaves a call that has a native function for `learn`."""
+    x, outline = arrays[0], None
+    matchers: Sequence[Any] = ()
+    if library.matches:
+        try:
+            outline = name, options, x.shape, arrays[1].shape, len(arrays) > 2 and arrays[2].shape
+            matchers = _dispatch._runners.get(outline, ())
+        except (AttributeError, RuntimeError, TypeError):
+            return None
+    for match, runner in matchers:
+        if addresses := match(arrays):
+            addresses[2:2] = numbers
+            return runner(arrays, addresses, x, None)
+
+    seen = library.glance(arrays)
+    if seen is None or seen[2]:
+        return None
+    runner, has_native = _dispatch._runners.get((name, options, library, seen[0]), (None, False))
+    if runner is None or (learn and has_native):
+        return None
+    results = runner(arrays, [*seen[1][:2], *numbers, *seen[1][2:]], x, None)
+    # Making a matcher takes as long as a call, so none displaces another.
+    if outline and not has_native and len(matchers) < _dispatch.NEWEST:
+        _dispatch.keep_newest(outline, (library.matcher(arrays), runner))
+    return results
