@@ -28,7 +28,7 @@ class Reading(NamedTuple):
     def slab_bytes(self, lines: int, depth: int) -> int:
         size = ITEMSIZE[self.dtype]
         if self.along_depth:
-            permuted = (size, depth) == (8, 16)
+            permuted = size == 8 and depth % 16 == 0
             return lines * (depth * size + (0 if permuted else max(4 * size, 16)))
         return depth * (lines * size + 32)
 

@@ -39,10 +39,10 @@ _DOTS = [
     Tiling(64, 16, 16, 16, 256, 3, 3),
     Tiling(16, 16, 16, 16, 128, 3, 12),
 ]
-LARGEST = Tiling(128, 128, 64, 32, 128, 4, 1)
+_LARGEST = Tiling(128, 128, 64, 32, 128, 4, 1)
 _SINGLE_DOTS = [Tiling(64, 64, 32, 32, 128, 3, 3), *_DOTS]
 _DOUBLE_DOTS = [
-    LARGEST,
+    _LARGEST,
     Tiling(96, 128, 48, 32, 128, 4, 1),
     Tiling(96, 96, 48, 24, 128, 4, 1),
     Tiling(64, 96, 32, 48, 128, 4, 2),
@@ -121,7 +121,7 @@ def _is_per_feature(spec: Spec) -> bool:
     return bool(sigma and sigma.strides[-1])
 
 
-def _is_transposed(spec: Spec) -> bool:
+def is_transposed(spec: Spec) -> bool:
     return not all(Reading.of(z).along_depth for z in spec.operands[:SIGMA] if z)
 
 
@@ -149,7 +149,7 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
         memory *= _LONG_LINES if cut.length * size >= 8 * tiling.chunk_bytes else 2
     # A block that is alone has no other to hide its barriers and its ending.
     barriers, endings = (1.04, 3) if tiling.blocks == 1 else (1, 1)
-    if tiling.blocks == 1 and tiling != LARGEST and _is_transposed(spec):
+    if tiling.blocks == 1 and tiling != _LARGEST and is_transposed(spec):
         barriers *= _TRANSPOSED
     length = cut.length * (4 if repaired else barriers) + kind.ending * endings
     # Products and memory overlap, but not fully where they take as long.

@@ -1,4 +1,4 @@
-"""Plans `pair_waves.cu`: a large float64 matrix with many features, in whole waves of tiles."""
+"""Plans `pair_waves.cu`: a float64 matrix of distances in many features, in whole waves."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from xkern.plugin import Plan, Spec
-from xkern_cupy_rawkernel import _pair_dots, _pair_join, _pair_plan
+from xkern_cupy_rawkernel import _pair_join, _pair_plan
 from xkern_cupy_rawkernel._pair_methods import (
     TILE_ROWS,
     Method,
@@ -31,9 +31,9 @@ _FEWEST = 1024
 _CHOICES = 4
 _BAND = 12
 # The columns of a tile.
-_WIDTHS = {"dot": (TILE_ROWS,), "distance": (TILE_ROWS, 112, 96, 80, 64)}
+_WIDTHS = TILE_ROWS, 112, 96, 80, 64
 # The nanoseconds that a block takes for a feature, for a feature of a column, and once.
-_TIMES = {"dot": (74.5, 0, 6000), "distance": (16, 0.5, 8000)}
+_FEATURE, _COLUMN, _ENDING = 16, 0.5, 8000
 
 
 class Waves(NamedTuple):
@@ -54,9 +54,9 @@ class Waves(NamedTuple):
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
-    if spec.working != "float64" or spec.params["symmetric"] or spec.sizes["k"] < _FEWEST:
+    if spec.working != "float64" or spec.params["form"] == "dot" or spec.params["symmetric"]:
         return
-    for width in _WIDTHS[spec.params["form"]]:
+    for width in _WIDTHS if spec.sizes["k"] >= _FEWEST else ():
         method = _method(spec, gpu, width)
         if has_double_cores(gpu) and method.sweeps[0].shared <= gpu.max_shared:
             yield from _ways(spec, gpu, method)
@@ -77,14 +77,8 @@ def _ways(spec: Spec, gpu: Gpu, method: Method) -> Iterator[Way]:
 
 def _method(spec: Spec, gpu: Gpu, width: int) -> Method:
     """The usual one, with this module's kernel as its first sweep."""
-    out = CTYPE[spec.results[0].dtype]
-    if spec.params["form"] == "dot":
-        usual = _pair_dots.method(spec, _pair_dots.LARGEST, sliced=False)
-        tile = _pair_dots.tile_of(spec, _pair_dots.LARGEST)[0]
-        entry = f"pair_waves_of_dots<{profile_of(spec)}, {tile}, {out}>"
-    else:
-        usual = on_double_cores(spec, plain_sink(spec, gpu), TILE_ROWS, _CHUNK)
-        entry = f"pair_waves_of_distances<{_clouds(spec)}, {out}>"
+    usual = on_double_cores(spec, plain_sink(spec, gpu), TILE_ROWS, _CHUNK)
+    entry = f"pair_waves<{_clouds(spec)}, {CTYPE[spec.results[0].dtype]}>"
     (sweep, *others), kernel = usual.sweeps, Kernel("pair_waves.cu", entry, since=80)
     return usual._replace(
         name="whole waves of float64 products on tensor cores",
@@ -100,7 +94,7 @@ def _clouds(spec: Spec) -> str:
 
 def _sharings(spec: Spec, gpu: Gpu, tiles: int, parts: int) -> Iterator[Waves]:
     d, wave = spec.sizes["k"], gpu.multiprocessors
-    fewest = 1 if spec.params["form"] == "dot" else ceil_div(d, longest_sum(_CHUNK))
+    fewest = ceil_div(d, longest_sum(_CHUNK))
     if fewest == 1:
         yield Waves(tiles, 0, 1, d, parts)
     if rest := tiles % wave if fewest == 1 else tiles:
@@ -111,16 +105,14 @@ def _sharings(spec: Spec, gpu: Gpu, tiles: int, parts: int) -> Iterator[Waves]:
 
 
 def _time(spec: Spec, gpu: Gpu, found: Arrangement, waves: Waves) -> float:
-    (feature, column, ending), d = _TIMES[spec.params["form"]], spec.sizes["k"]
-    feature += column * found.problem.segment_length
+    d, feature = spec.sizes["k"], _FEATURE + _COLUMN * found.problem.segment_length
     time: float = LAUNCH + sum(
-        ceil_div(blocks, gpu.multiprocessors) * (features * feature + ending)
+        ceil_div(blocks, gpu.multiprocessors) * (features * feature + _ENDING)
         for blocks, features in ((waves.whole, d), (waves.rest * waves.slices, waves.length))
     )
     if waves.rest:
         time += 2 * LAUNCH + moving(waves.part_bytes, gpu)
-    if spec.params["form"] != "dot":
-        time += preparing_time(spec, gpu, *found.problem.window)
+    time += preparing_time(spec, gpu, *found.problem.window)
     return time * _pair_plan.count_windows(found.problem)
 
 

@@ -321,8 +321,8 @@ def test_the_way_suits_the_shape_and_the_card(monkeypatch, gpu, kernel, sizes, w
 @pytest.mark.parametrize("sizes", [(928, 562, 2062), (315, 1215, 2026), (450, 1140, 1924)], ids=str)
 def test_many_long_float64_points_take_no_small_tiles(monkeypatch, sizes):
     monkeypatch.setattr(type(HOPPER), "bind", lambda *_, **__: None)
-    tilings, plan = [], _pair_dots.plan
-    monkeypatch.setattr(_pair_dots, "plan", lambda *way: tilings.append(way[2]) or plan(*way))
+    tilings, tile_of = set(), _pair_dots.tile_of
+    monkeypatch.setattr(_pair_dots, "tile_of", lambda *way: tilings.add(way[1]) or tile_of(*way))
     x, y = (np.empty((count, sizes[2])) for count in sizes[:2])
     with emulating(dataclasses.replace(HOPPER, multiprocessors=132)) as name:
         xkern.explain(xkern.kernel_matrix, Linear(), x, y, backend=name)

@@ -1,4 +1,4 @@
-"""Float64 matrices in whole waves of tiles, with the other tiles in slices of the features."""
+"""Float64 distances in whole waves of tiles, with the other tiles in slices of the features."""
 
 import dataclasses
 
@@ -10,9 +10,9 @@ pytest.importorskip("hypothesis")
 import xkern
 from support import cupy_pairs
 from support.cuda_emulator import AMPERE, HOPPER, emulating, needs_emulator
-from support.cupy_pairs import GAUSSIAN, LAPLACIAN, LINEAR, force
+from support.cupy_pairs import GAUSSIAN, LAPLACIAN, force
 from xkern._primitives.pairs import Profile
-from xkern.kernels import Gaussian, Laplacian, Linear
+from xkern.kernels import Gaussian, Laplacian
 from xkern.testing import Target
 from xkern.testing._drawing import laid_out
 from xkern.testing._pair_problems import Problem, make_problem
@@ -33,7 +33,7 @@ def force_waves(monkeypatch, multiprocessors=None, sliced=True, repairs=True, wi
             plans, key=lambda plan: (sliced and not plan.args[-1].rest, plan.args[-1].slices)
         )()
 
-    monkeypatch.setitem(_pair_waves._WIDTHS, "distance", (width,))
+    monkeypatch.setattr(_pair_waves, "_WIDTHS", (width,))
     if repairs:
         monkeypatch.setattr(_pair_plan, "_repair_limit", lambda _: 256)
     return force(monkeypatch, plan)
@@ -55,8 +55,6 @@ def drawn(form, profile, sizes, cloud, **more):
         ("matrix", GAUSSIAN, (2, 131, 9, 261, 1), "contiguous", ("far", "outlier", "nan")),
         ("matrix", LAPLACIAN, (1, 7, 390, 256, 1), "transposed", ("duplicates", "tiny sigma")),
         ("matmul", Profile("matern52"), (1, 129, 130, 270, 2), "reversed", ("normal",)),
-        ("matrix", LINEAR, (1, 141, 133, 258, 1), "contiguous", ("unscaled", "nan")),
-        ("matrix", Profile("tanh"), (4, 30, 37, 257, 1), "transposed", ("normal",)),
     ],
 )
 def test_whole_and_sliced_tiles_meet_the_bound(
@@ -71,7 +69,7 @@ def test_whole_and_sliced_tiles_meet_the_bound(
 
 
 @pytest.mark.parametrize("sliced", [False, True])
-@pytest.mark.parametrize("width", _pair_waves._WIDTHS["distance"][1:])
+@pytest.mark.parametrize("width", _pair_waves._WIDTHS[1:])
 def test_narrow_tiles_meet_the_bound(target, monkeypatch, few_features, width, sliced):
     """Some lie in two packed tiles, and the last ends within a group of points."""
     made = force_waves(monkeypatch, 11, sliced, width=width)
@@ -111,8 +109,9 @@ def test_points_of_other_types_and_one_cloud_on_both_sides(target, monkeypatch, 
     force_waves(monkeypatch, 2)
     x = np.random.default_rng(0).integers(0, 99, (300, 272)).astype(float)
     for y in (x[:9].astype(np.uint8), np.asfortranarray(x[:8], np.float32)):
-        got = target.call(xkern.kernel_matrix, Linear(2, 3), y, x)
-        np.testing.assert_array_equal(got, 2 * (y @ x.T) + 3)
+        got = target.call(xkern.kernel_matrix, Gaussian(900), y, x)
+        wanted = np.exp(((y[:, None] - x) ** 2).sum(-1) / (-2 * 900**2))
+        np.testing.assert_allclose(got, wanted, rtol=1e-14)
     x[3, 3] = np.inf
     points = target.array(x)
     got = xkern.kernel_matrix(Laplacian(900), points[:260], points[:19], backend=target.backend)
@@ -146,7 +145,7 @@ def test_the_longest_sums_keep_their_small_terms(target, monkeypatch, d):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("profile", "clouds"),
-    [(GAUSSIAN, ("normal", "far", "clusters")), (LAPLACIAN, ("duplicates",)), (LINEAR, ("nan",))],
+    [(GAUSSIAN, ("normal", "far", "clusters")), (LAPLACIAN, ("duplicates",))],
 )
 def test_a_large_matrix_in_waves_meets_the_bound(monkeypatch, profile, clouds):
     made = force_waves(monkeypatch, repairs=False)
@@ -179,7 +178,6 @@ def test_large_matrices_match_differences_and_repeat_their_bits(sizes, words):
     ("gpu", "kernel", "budget", "taken"),
     [
         (HOPPER, Gaussian(1), None, True),
-        (HOPPER, Linear(), None, True),
         (HOPPER, Gaussian(1), 2**20, False),
         (AMPERE, Gaussian(1), None, False),
     ],

@@ -22,13 +22,13 @@ struct Reading {
 };
 
 // One chunk of an operand in shared memory. Padding avoids bank conflicts in `read`. Lines of 16
-// float64 are permuted instead, since copies to them are faster if they stay aligned.
+// or 32 float64 are permuted instead, since copies to them are faster if they stay aligned.
 template <class How, int Count, int Depth>
 struct Slab {
   using T = typename How::T;
   static constexpr int kInner = How::kAlongDepth ? Depth : Count;
   static constexpr int kOuter = How::kAlongDepth ? Count : Depth;
-  static constexpr bool kPermuted = How::kAlongDepth && sizeof(T) == 8 && Depth == 16;
+  static constexpr bool kPermuted = How::kAlongDepth && sizeof(T) == 8 && Depth % 16 == 0;
   static constexpr int kPad = kPermuted           ? 0
                               : !How::kAlongDepth ? 32 / sizeof(T)
                               : sizeof(T) < 4     ? 16 / sizeof(T)

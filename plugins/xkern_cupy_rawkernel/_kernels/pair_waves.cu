@@ -1,9 +1,8 @@
-// A large float64 kernel matrix in whole waves of tiles, one tile to a multiprocessor.
+// A large float64 matrix of distances in whole waves of tiles, one tile to a multiprocessor.
 //
 // The tiles that would not fill a last wave are cut into slices of the features. Each slice leaves
 // its products in scratch, and `pair_waves_join` turns their sum into K.
 #include "pair_double_expansion.cuh"
-#include "pair_in_place.cuh"
 #include "pair_sinks.cuh"
 
 constexpr int kSide = kTileRows;
@@ -40,39 +39,13 @@ DEVICE bool has_work(const Task& task) {
   return !task.is_empty() && !is_declined(task.w, task.p, task.local_batch);
 }
 
-// From points where they lie, as in `pair_dots`. Tensor cores bound it.
-template <class P, class Tile, class Out>
-__global__ void __launch_bounds__(Tile::kThreads, 1)
-    pair_waves_of_dots(const __grid_constant__ Window window,
-                       const __grid_constant__ Problem problem,
-                       const __grid_constant__ Waves waves) {
-  await_earlier();
-  const Share share(waves, problem.features);
-  const Task task(window, problem, kSide, share.tile);
-  if (!has_work(task)) return;
-  Tile tile = tile_of<Tile>(task, share.first, share.most);
-  tile.multiply_ahead(typename Tile::Plain{});
-  if (share.is_slice) {
-    double* const part = share.part(window, waves);
-    tile.each_pair([&](int r, int n, double* pair) {
-      const double two[2] = {pair[0], pair[1]};
-      store_vector(part + Tile::row(r) * kSide + Tile::column(n), two);
-    });
-    return;
-  }
-  const P profile(task, false);
-  auto value = [&](double sum) { return profile.value(sum, 0); };
-  write_matrix<Out, P::kIsPolynomial>(tile, task, task[kResult], value, false);
-}
-
 // From centred points, as in `pair_tiles`. A block that has one tile has the registers for chunks
 // twice as long, which halves the additions that hold up the tensor cores. Its tile may be narrower
 // by groups of 16 columns, and then takes less time.
 template <class P, class X, class Y, class Out>
 __global__ void __launch_bounds__(kTileThreads, 1)
-    pair_waves_of_distances(const __grid_constant__ Window window,
-                            const __grid_constant__ Problem problem,
-                            const __grid_constant__ Waves waves) {
+    pair_waves(const __grid_constant__ Window window, const __grid_constant__ Problem problem,
+               const __grid_constant__ Waves waves) {
   await_earlier();
   using Source = DoubleExpansion<P, kSide, 8, X, Y>;
   using Values = typename Source::Values;
@@ -165,7 +138,7 @@ __global__ void __launch_bounds__(kTileThreads)
       sums[n] += n * kWarp + lane < task.columns ? from[n * kWarp] : 0;
   }
   const i64 i = task.row + row;
-  if constexpr (!P::kDot) expand<P, X, Y>(sums, task, i);
+  expand<P, X, Y>(sums, task, i);
   const P profile(task, false);
 #pragma unroll
   for (int n = 0; n < kPerLane; ++n) {

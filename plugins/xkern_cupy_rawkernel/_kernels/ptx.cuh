@@ -84,6 +84,18 @@ DEVICE void await_earlier() {
 #endif
 }
 
+// Sets a word of global memory, after this thread's earlier writes and those it has seen.
+DEVICE void post_word(u64* word, u64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+// Waits until a block with a lower number has posted that value.
+DEVICE void await_word(const u64* word, u64 value) {
+  for (u64 found = ~value; found != value;) {
+    asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(found) : "l"(word) : "memory");
+  }
+}
+
 // A barrier, numbered 1 to 15, among `threads` threads in whole warps.
 DEVICE void named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

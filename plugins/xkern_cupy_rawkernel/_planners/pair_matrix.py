@@ -9,7 +9,7 @@ _POLYNOMIAL = "Profile<double, kPolynomial, false, 3>"
 _TILE = "Reading<float, true, true>, Reading<double, false, false>, 64, 64, 32, 32, 32, 3"
 _GAUSSIAN = "Profile<double, kGaussian>"
 _THIN = "Reading<Half, true, false>, Reading<u8, false, true>, 16, 16, 16, 16, 16, 3"
-_LARGE = "Reading<double, true, true>, Reading<float, true, false>, 128, 128, 64, 32, 16, 4"
+_DEEP = "Reading<double, true, true>, Reading<float, true, false>, 64, 48, 16, 24, 32, 3"
 _UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32, 48, 16, 4"
 
 KERNELS = [
@@ -24,11 +24,9 @@ KERNELS = [
         since=80,
     ),
     Kernel(
-        "pair_waves.cu", f"pair_waves_of_dots<{_POLYNOMIAL}, DoubleTile<{_LARGE}>, float>", since=80
+        "pair_shares.cu", f"pair_shares<{_POLYNOMIAL}, DoubleTile<{_DEEP}>, float, 1>", since=80
     ),
-    Kernel(
-        "pair_waves.cu", f"pair_waves_of_distances<{_GAUSSIAN}, double, float, double>", since=80
-    ),
+    Kernel("pair_waves.cu", f"pair_waves<{_GAUSSIAN}, double, float, double>", since=80),
     Kernel("pair_waves.cu", f"pair_waves_join<{_GAUSSIAN}, double, float>", since=80),
     Kernel(
         "pair_dots.cu",

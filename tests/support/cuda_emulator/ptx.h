@@ -33,6 +33,11 @@ inline unsigned long long load_acquiring(const unsigned long long* counter) {
   return *counter;
 }
 
+inline void post_word(unsigned long long* word, unsigned long long value) { *word = value; }
+inline void await_word(const unsigned long long* word, unsigned long long value) {
+  if (*word != value) emulator::fail("a block waits for what no earlier one has posted");
+}
+
 inline void await_earlier() {}
 
 inline void named_barrier(int id, int threads) { emulator::barrier(id, threads, false); }
