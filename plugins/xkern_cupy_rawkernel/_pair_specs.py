@@ -6,6 +6,8 @@ from xkern.plugin import Spec
 from xkern_cupy_rawkernel._runtime import CTYPE
 
 X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W = range(10)
+# In a `Window`, the addresses of two results and of the scratch follow.
+RESULT, SCRATCH = W + 1, W + 3
 
 _KINDS = {
     "gaussian": "kGaussian",

@@ -21,6 +21,7 @@ from typing import Any, TypeAlias
 
 from xkern.plugin import Device
 from xkern_cupy_rawkernel import _compiler, _driver
+from xkern_cupy_rawkernel._boxes import Boxes, new_map
 from xkern_cupy_rawkernel._compiler import Kernel
 
 __all__ = ["CTYPE", "DTYPE_CODE", "Gpu", "Kernel", "Launch", "gpu_for"]
@@ -103,10 +104,10 @@ class Gpu:
         """Compile and load a kernel, and fix all of its launch but the stream and the addresses.
 
         The kernel's first `pointers` parameters are addresses, or other unsigned 64-bit values,
-        given at each launch. The others are `constants`, as `pack` lays them out. `shared` is
-        the size of the dynamic shared memory. With `record`, the kernel takes the addresses as
-        one struct. With `early`, it begins with `await_earlier`, and so may be started while the
-        kernel before it is still running.
+        given at each launch. The others are `constants`, as `pack` lays them out, or `Boxes`.
+        `shared` is the size of the dynamic shared memory. With `record`, the kernel takes the
+        addresses as one struct. With `early`, it begins with `await_earlier`, and so may be started
+        while the kernel before it is still running.
         """
         raise NotImplementedError
 
@@ -220,17 +221,27 @@ def _launcher(
     constants: Sequence[Any],
     record: bool,
 ) -> Launch:
-    fixed = [ctypes.create_string_buffer(pack(value)) for value in constants]
+    fixed = [x if isinstance(x, Boxes) else ctypes.create_string_buffer(pack(x)) for x in constants]
     get_context = _driver.library().cuCtxGetCurrent
-    enqueue = _driver.library().cuLaunchKernelEx
+    plain = _driver.library().cuLaunchKernelEx
     own_context = context.value
 
     def new_slot() -> tuple[Any, ...]:
         values = (c_uint64 * pointers)()
         places = [ctypes.addressof(values) + 8 * n for n in range(1 if record else pointers)]
-        places += map(ctypes.addressof, fixed)
+        maps = {x: new_map(x) for x in fixed if isinstance(x, Boxes)}
+        places += (maps[x][0] if isinstance(x, Boxes) else ctypes.addressof(x) for x in fixed)
+        arguments = (c_void_p * len(places))(*places)
         config, found = _driver.LaunchConfig.from_buffer_copy(template), c_void_p()
-        return values, (c_void_p * len(places))(*places), config, byref(config), found, byref(found)
+        moves = [(x.pointer, point_at) for x, (_, point_at) in maps.items()]
+
+        def with_maps(*given: Any) -> Any:
+            for pointer, point_at in moves:
+                point_at(values[pointer])
+            return plain(*given)
+
+        enqueue = with_maps if maps else plain
+        return values, arguments, config, byref(config), found, byref(found), enqueue
 
     # The driver copies the arguments during the call, so a slot is free again on return. Each
     # thread that is inside `launch` holds a slot of its own.
@@ -244,7 +255,7 @@ def _launcher(
                 slot = slots.pop()
             except IndexError:
                 slot = new_slot()
-            values, arguments, config, config_ref, found, found_ref = slot
+            values, arguments, config, config_ref, found, found_ref, enqueue = slot
             fill(values, 0, *addresses)
             config.stream = stream
             get_context(found_ref)

@@ -23,11 +23,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Blocks)
     Distances<P, Tile, PerFeature>(tile, task, first).measure();
   }
 
-  Array out = task[kResult];
-  if (Sliced) {
-    const i64 part = i64(task.local_batch) * problem.passes + task.pass;
-    out = {window.scratch, out.dtype, part * problem.rows * problem.columns, problem.columns, 1};
-  }
+  const Array out = Sliced ? part_of(task) : task[kResult];
   auto value = [&](double sum) { return Sliced ? T(sum) : profile.value(T(sum), 0); };
   write_matrix<Out, Sliced || P::kIsPolynomial>(tile, task, out, value,
                                                 !Sliced && problem.symmetric);

@@ -162,6 +162,13 @@ struct Task {
   }
 };
 
+// The dense matrix in scratch where a task's slice of the features leaves its sums for `pair_join`.
+DEVICE Array part_of(const Task& task) {
+  const Problem& p = task.p;
+  const i64 part = i64(task.local_batch) * p.passes + task.pass;
+  return {task.w.scratch, p.strides[kResult].dtype, part * p.rows * p.columns, p.columns, 1};
+}
+
 template <class T>
 DEVICE T largest() {
   return kSame<T, float> ? T(3.4028234663852886e38) : T(1.7976931348623157e308);

@@ -15,6 +15,7 @@
 #pragma once
 
 #include "pair_fragment.cuh"
+#include "warpgroups.cuh"
 
 constexpr int kSlab = 16 * kTileRows;
 template <int Steps>
@@ -154,18 +155,6 @@ DEVICE void await_products(float (&d)[N]) {
 }
 
 // clang-format off
-#define XKERN_8(c, n) c(d[n]), c(d[n + 1]), c(d[n + 2]), c(d[n + 3]), \
-                      c(d[n + 4]), c(d[n + 5]), c(d[n + 6]), c(d[n + 7])
-#define XKERN_16(c, n) XKERN_8(c, n), XKERN_8(c, n + 8)
-#define XKERN_32(c, n) XKERN_16(c, n), XKERN_16(c, n + 16)
-#define XKERN_64(c, n) XKERN_32(c, n), XKERN_32(c, n + 32)
-#define XKERN_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define XKERN_NAMES_16 XKERN_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define XKERN_NAMES_32 XKERN_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23" \
-                                      ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define XKERN_NAMES_64 XKERN_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42" \
-                                      ",%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53" \
-                                      ",%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 // d = a b if `fresh`, else d += a b.
 #define XKERN_WGMMA(kind, count, factors, transposes, ...)                                  \
   if (fresh) {                                                                              \

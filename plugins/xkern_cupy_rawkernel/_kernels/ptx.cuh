@@ -60,6 +60,15 @@ DEVICE u32 half_pair(float first, float second) {
 #endif
 }
 
+#if __CUDA_ARCH__ >= 800
+// Likewise for bfloat16.
+DEVICE u32 bfloat_pair(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+#endif
+
 // a * b + c, which the compiler cannot rearrange into more instructions.
 DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
   u32 d;

@@ -1,11 +1,35 @@
-// Hopper's asynchronous bfloat16 product among four warps. The emulator has its own stand-ins.
+// Hopper's asynchronous 16-bit products among four warps. The emulator has its own stand-ins.
 #pragma once
 
 #include "ptx.cuh"
 
 #ifndef XKERN_EMULATED
 
-// Lets warpgroup products see what this thread has put in shared memory. It precedes the barrier.
+// The operands of an `asm` for so many sums from d[n] on, with the constraint c, and their names.
+// clang-format off
+#define XKERN_8(c, n) c(d[n]), c(d[n + 1]), c(d[n + 2]), c(d[n + 3]), \
+                      c(d[n + 4]), c(d[n + 5]), c(d[n + 6]), c(d[n + 7])
+#define XKERN_16(c, n) XKERN_8(c, n), XKERN_8(c, n + 8)
+#define XKERN_32(c, n) XKERN_16(c, n), XKERN_16(c, n + 16)
+#define XKERN_64(c, n) XKERN_32(c, n), XKERN_32(c, n + 32)
+#define XKERN_96(c, n) XKERN_64(c, n), XKERN_32(c, n + 64)
+#define XKERN_128(c, n) XKERN_64(c, n), XKERN_64(c, n + 64)
+#define XKERN_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define XKERN_NAMES_16 XKERN_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define XKERN_NAMES_32 XKERN_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23" \
+                                      ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define XKERN_NAMES_64 XKERN_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42" \
+                                      ",%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53" \
+                                      ",%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define XKERN_NAMES_96 XKERN_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74" \
+                                      ",%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85" \
+                                      ",%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define XKERN_NAMES_128 XKERN_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106" \
+                                       ",%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117" \
+                                       ",%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+// clang-format on
+
+// Lets products and bulk copies see this thread's writes to shared memory, after a barrier.
 DEVICE void publish_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Keeps the compiler from moving uses of the sums across the start or end of their products.
@@ -47,6 +71,60 @@ DEVICE void warpgroup_bf16(float (&d)[16][4], const void* a, const void* b) {
       : "l"(describe(a)), "l"(describe(b)));
 #undef XKERN_FRAGMENTS
 #undef XKERN_FRAGMENT
+}
+
+// Starts d (64 x 2N) += a (64 x 16) b^T (16 x 2N), for descriptors of float16 or else bfloat16.
+// clang-format off
+#define XKERN_STEP(columns, count, type, rest)                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type       \
+               " {" XKERN_NAMES_##count "}," rest ";"                                      \
+               : XKERN_##count("+f", 0) : "l"(a), "l"(b), "n"(+AAcross), "n"(+BAcross))
+#define XKERN_STEPS(columns, count, rest)                                                  \
+  template <bool IsHalf, bool AAcross, bool BAcross>                                       \
+  DEVICE void multiply_step(float (&d)[count], u64 a, u64 b) {                             \
+    if constexpr (IsHalf) XKERN_STEP(columns, count, "f16", rest);                         \
+    else XKERN_STEP(columns, count, "bf16", rest);                                         \
+  }
+XKERN_STEPS(64, 32, "%32,%33,1,1,1,%34,%35")
+XKERN_STEPS(128, 64, "%64,%65,1,1,1,%66,%67")
+XKERN_STEPS(192, 96, "%96,%97,1,1,1,%98,%99")
+XKERN_STEPS(256, 128, "%128,%129,1,1,1,%130,%131")
+// clang-format on
+
+// Starts a group of products d (64 x 2N) += a (64 x 64) b^T (64 x 2N), from boxes as in
+// `boxes.cuh`. A line has a point's features. If Across, it has a feature of 64 points instead, and
+// the next 64 points have the next box.
+template <bool IsHalf, bool AAcross, bool BAcross, int N>
+DEVICE void multiply_boxes(float (&d)[N], const void* a, const void* b) {
+  // The swizzle of 128 bytes, the bytes of eight lines, and those of a box of 64.
+  constexpr u64 form = u64(1) << 62 | u64(1024 / 16) << 32 | u64(8192 / 16) << 16;
+  const u32 left = (shared_address(a) & 0x3ffff) >> 4, right = (shared_address(b) & 0x3ffff) >> 4;
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    multiply_step<IsHalf, AAcross, BAcross>(d, form | (left + k * (AAcross ? 128 : 2)),
+                                            form | (right + k * (BAcross ? 128 : 2)));
+  }
+  warpgroup_commit();
+}
+
+// Waits until at most `Pending` of those groups are unfinished.
+template <int Pending, int N>
+DEVICE void await_boxes(float (&d)[N]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+#pragma unroll
+  for (int n = 0; Pending == 0 && n < N; ++n) asm volatile("" : "+f"(d[n])::"memory");
+}
+
+// A warpgroup gives up registers, or waits until it can have more, to end with so many a thread.
+template <int Count>
+DEVICE void keep_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
 #endif  // XKERN_EMULATED

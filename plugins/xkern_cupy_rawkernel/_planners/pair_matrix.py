@@ -1,5 +1,6 @@
 """`pair_matrix`: the fastest of several ways."""
 
+from xkern_cupy_rawkernel._half_points import ALIGN
 from xkern_cupy_rawkernel._pair_matrix import plan
 from xkern_cupy_rawkernel._runtime import Kernel
 
@@ -11,8 +12,15 @@ _GAUSSIAN = "Profile<double, kGaussian>"
 _THIN = "Reading<Half, true, false>, Reading<u8, false, true>, 16, 16, 16, 16, 16, 3"
 _DEEP = "Reading<double, true, true>, Reading<float, true, false>, 64, 48, 16, 24, 32, 3"
 _UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32, 48, 16, 4"
+_WIDE = "HalfTile<BFloat16, false, true, 2, 256, 4, 2>, BFloat16, false, true"
+_SLICED = "HalfTile<Half, true, false, 1, 64, 8, 2>, float, true, false"
 
 KERNELS = [
+    ALIGN,
+    *(
+        Kernel("pair_halves.cu", f"pair_halves<Profile<float, kTanh>, {rest}>", since=90, until=90)
+        for rest in (_WIDE, _SLICED)
+    ),
     Kernel(
         "pair_dots.cu",
         f"pair_dots<{_POLYNOMIAL}, DoubleTile<{_TILE}>, Half, 2, false, false>",

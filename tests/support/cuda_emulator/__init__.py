@@ -32,6 +32,7 @@ import xkern_cupy_rawkernel
 from xkern._registry import registry
 from xkern.plugin import Backend, Device, Spec
 from xkern_cupy_rawkernel import _compiler, _runtime
+from xkern_cupy_rawkernel._boxes import Boxes
 from xkern_cupy_rawkernel._runtime import Dim, Gpu, Kernel, Launch
 
 _HERE = Path(__file__).parent
@@ -115,6 +116,12 @@ def _load(kernel: Kernel, capability: int) -> Any:
     return ctypes.CDLL(str(_build(text, flags, _compiler.sources(kernel.source))))
 
 
+def _box_map(boxes: Boxes, addresses: Sequence[int]) -> tuple[Any, ...]:
+    """`BoxMap` in `boxes.h`."""
+    start = addresses[boxes.pointer] + boxes.offset
+    return start, boxes.sizes, boxes.strides, boxes.lines, (0,) * 9
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class EmulatedGpu(Gpu):
     """A small GPU of any generation. `launched` lists the kernels that it has run."""
@@ -140,7 +147,13 @@ class EmulatedGpu(Gpu):
         together: bool = False,
     ) -> Launch:
         blocks, threads = _runtime.dim3(grid), _runtime.dim3(block)
-        fixed = [_runtime.pack(value) for value in constants]
+
+        def packed(addresses: Sequence[int]) -> list[bytes]:
+            return [
+                _runtime.pack(_box_map(x, addresses) if type(x) is Boxes else x) for x in constants
+            ]
+
+        fixed = packed([0] * pointers)
         library = _load(kernel, self.capability)
         wanted = list(itertools.takewhile(bool, map(library.emulated_size, itertools.count())))
         given = ([8 * pointers] if record else [8] * pointers) + [len(value) for value in fixed]
@@ -164,7 +177,7 @@ class EmulatedGpu(Gpu):
             if len(addresses) != pointers:
                 raise EmulationError(f"{kernel.entry} takes {pointers} addresses")
             values = [bytes(ctypes.c_uint64(address)) for address in addresses]
-            values = ([b"".join(values)] if record else values) + fixed
+            values = ([b"".join(values)] if record else values) + packed(addresses)
             arguments = (ctypes.c_char_p * len(values))(*values)
             self.launched.append(kernel)
             entry = library.emulated_entry

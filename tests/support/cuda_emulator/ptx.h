@@ -19,6 +19,14 @@ inline float half_bits_to_float(unsigned short h) { return __builtin_bit_cast(_F
 inline unsigned short half_bits(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
 inline unsigned half_pair(float a, float b) { return half_bits(a) | unsigned(half_bits(b)) << 16; }
 
+inline unsigned bfloat_pair(float a, float b) {
+  auto bits = [](float x) {
+    const unsigned all = __float_as_uint(x);
+    return x != x ? 0x7fff : (all + 0x7fff + (all >> 16 & 1)) >> 16;
+  };
+  return bits(a) | bits(b) << 16;
+}
+
 inline unsigned multiply_add(unsigned a, unsigned b, unsigned c) { return a * b + c; }
 
 inline int pinned(int x) { return x; }
@@ -209,3 +217,5 @@ inline void warpgroup_bf16(float (&d)[16][4], const void* a, const void* b) {
     }
   }
 }
+
+#include "boxes.h"

@@ -37,7 +37,7 @@ constexpr size_t kStack = 128 << 10;
 constexpr int kMaxThreads = 1024;
 constexpr size_t kGuard = 4096;
 
-enum State { kReady, kInWarp, kAtBarrier, kDone };
+enum State { kReady, kInWarp, kAtBarrier, kAsleep, kDone };
 
 struct Fiber {
   void* stack;
@@ -176,8 +176,9 @@ void run_block(Grid& grid, size_t number) {
     for (int n = 0; n < warps; ++n) run_warp(reverse ? warps - 1 - n : n, reverse);
     grid.idle_turns = 0;
     if (release_barriers(own.fibers)) continue;
-    bool done = true;
-    for (Fiber& f : own.fibers) done &= f.state == kDone;
+    bool done = true, woken = false;
+    for (Fiber& f : own.fibers) done &= f.state == kDone, woken |= f.state == kReady;
+    if (woken) continue;
     if (done || grid.error) break;
     grid.error = "deadlock: threads wait at different barriers or warp operations";
   }
@@ -201,6 +202,14 @@ void collective(unsigned mask, void* payload, Collective combine) {
   Fiber& self = *worker->running;
   self.mask = mask, self.payload = payload, self.combine = combine;
   suspend(kInWarp);
+}
+
+void sleep() { suspend(kAsleep); }
+
+void wake_sleepers() {
+  for (Fiber& f : worker->fibers) {
+    if (f.state == kAsleep) f.state = kReady;
+  }
 }
 
 void pass_turn() {

@@ -28,6 +28,9 @@ extern thread_local Place place __attribute__((tls_model("initial-exec")));
 int barrier(int id, int threads, bool vote);
 // Waits for the lanes in `mask`, and then calls `combine` once for them all.
 void collective(unsigned mask, void* payload, Collective combine);
+// Lets the other threads of the block run, until one of them calls `wake_sleepers`.
+void sleep();
+void wake_sleepers();
 // Lets the next block of a cooperative launch run.
 void pass_turn();
 void start_copy(Copy copy);

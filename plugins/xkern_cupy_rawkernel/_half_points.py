@@ -1,0 +1,82 @@
+"""How `pair_halves.cu` finds the points: where they lie, or in copies from `pair_align.cu`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from xkern.plugin import Layout, Spec
+from xkern_cupy_rawkernel import _pair_plan
+from xkern_cupy_rawkernel._boxes import LINE, Boxes
+from xkern_cupy_rawkernel._pair_problem import Problem
+from xkern_cupy_rawkernel._pair_specs import SCRATCH, X, Y
+from xkern_cupy_rawkernel._patches import Operand
+from xkern_cupy_rawkernel._rounding import ceil_div, round_up
+from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch
+
+ALIGN = Kernel("pair_align.cu", "pair_align")
+_THREADS, _RUN = 256, 8
+# Lines of a copy start on sectors.
+_PITCH = 16
+
+
+class Copy(NamedTuple):
+    """`Copy` in `pair_align.cu`."""
+
+    slot: int = 0
+    offset: int = 0
+    """In scratch."""
+    sizes: tuple[int, ...] = (0, 0, 0)
+    strides: tuple[int, ...] = (0, 0, 0)
+    """Of matrices, lines and values."""
+    pitch: int = 0
+    blocks: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return round_up(2 * self.sizes[0] * self.sizes[1] * self.pitch, 256)
+
+
+class Cloud(NamedTuple):
+    boxes: Boxes
+    across: bool
+    """Whether a line has one feature of all points, rather than one point."""
+    copy: Copy
+
+    def in_tiles(self, points: int) -> Boxes:
+        return self.boxes if self.across else self.boxes._replace(lines=points)
+
+
+class Clouds(NamedTuple):
+    x: Cloud
+    y: Cloud
+
+    @classmethod
+    def of(cls, spec: Spec, offset: int = 0) -> Clouds:
+        """Any copies lie in scratch from that offset on."""
+        x = _cloud(spec, X, offset)
+        return cls(x, _cloud(spec, Y, offset + x.copy.nbytes))
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.x.copy.nbytes + self.y.copy.nbytes
+
+    def launches(self, gpu: Gpu, problem: Problem) -> list[Launch]:
+        x, y = (cloud.copy for cloud in self)
+        blocks = x.blocks + y.blocks
+        return [_pair_plan.bind_to(gpu, problem, ALIGN, blocks, _THREADS, x, y)] if blocks else []
+
+
+def _cloud(spec: Spec, slot: int, offset: int) -> Cloud:
+    operand = Operand(spec.operands[slot])
+    across = operand.rows_are_adjacent and spec.sizes["ij"[slot]] >= _RUN
+    layout = (operand.transposed() if across else operand).layout
+    assert layout
+    if boxes := Boxes.of(slot, layout, LINE):
+        return Cloud(boxes, across, Copy())
+    g, lines, values = layout.shape
+    sizes, pitch = (g if layout.strides[0] else 1, lines, values), round_up(values, _PITCH)
+    blocks = ceil_div(sizes[0] * lines * pitch, _THREADS * _RUN)
+    boxes = Boxes.of(SCRATCH, Layout(sizes, (lines * pitch, pitch, 1), layout.dtype, 16), LINE)
+    assert boxes
+    copy = Copy(slot, offset, sizes, layout.strides, pitch, blocks)
+    return Cloud(boxes._replace(offset=offset), across, copy)

@@ -1,0 +1,74 @@
+// Hopper's copies of boxes of an array, and the barriers that they report to. The emulator has its
+// own stand-ins.
+//
+// A box has lines of 128 bytes in shared memory, and starts at a multiple of 1024.
+#pragma once
+
+#include "ptx.cuh"
+
+// Where a byte of a box lies.
+DEVICE int swizzled(int line, int byte) { return line * 128 + (byte ^ line % 8 * 16); }
+
+#ifndef XKERN_EMULATED
+
+// What `Boxes` in `_boxes.py` becomes at a launch.
+struct alignas(64) BoxMap {
+  u64 opaque[16];
+};
+
+// A barrier in shared memory. A phase ends when all arrivals and expected bytes are in.
+struct Gate {
+  u64 state;
+
+  DEVICE void prepare(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
+                 : "memory");
+  }
+
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
+                     shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Waits for the end of a phase with that parity. The one before the first counts as odd.
+  DEVICE void await(int parity) {
+    asm volatile(
+        "{\n.reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;\n}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Starts to copy the box with that corner, with zeros beyond the array's edges.
+DEVICE void load_box(void* shared, const BoxMap& map, int inner, int outer, int batch, Gate& gate) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(inner), "r"(outer), "r"(batch), "r"(shared_address(&gate))
+      : "memory");
+}
+
+// Starts to write what of a box lies within the array.
+DEVICE void store_box(const void* shared, const BoxMap& map, int inner, int outer, int batch) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];\n"
+      "cp.async.bulk.commit_group;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(inner), "r"(outer), "r"(batch)
+      : "memory");
+}
+
+// Waits until at most `Pending` of this thread's stores still read shared memory.
+template <int Pending>
+DEVICE void await_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+#endif  // XKERN_EMULATED

@@ -1,0 +1,245 @@
+// A matrix of a dot form from float16 or bfloat16 points, on Hopper's tensor cores.
+//
+// A block stays on its multiprocessor and takes tiles in turn. One thread copies chunks of 64
+// features into a ring of stages, and each of the other warpgroups multiplies 64 rows. Products are
+// exact, and sums are in float32. If Sliced, they go to scratch for `pair_join`.
+#include "boxes.cuh"
+#include "pair_profiles.cuh"
+#include "warpgroups.cuh"
+
+constexpr int kChunk = 64, kGroupThreads = 128;
+// The bytes of 64 points in a chunk, and those of a warp's 16 rows in 64 columns of the result.
+constexpr int kSquareBytes = 64 * 128, kStripBytes = 16 * 128;
+
+// Points of type E, whose neighbouring addresses are points rather than features if Across.
+template <class E, bool XAcross, bool YAcross, int Groups, int Columns, int Stages, int Strips>
+struct HalfTile {
+  using T = E;
+  static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
+  static constexpr int kGroups = Groups, kRows = 64 * Groups, kColumns = Columns;
+  static constexpr int kStages = Stages, kStrips = Strips, kThreads = (Groups + 1) * kGroupThreads;
+
+  struct Shared {
+    struct Stage {
+      u8 x[Groups * kSquareBytes], y[Columns / 64 * kSquareBytes];
+    } stages[Stages];
+    u8 strips[4 * Groups][Strips][kStripBytes];
+    Gate filled[Stages], emptied[Stages];
+  };
+
+  static DEVICE Shared& shared() { return *dynamic_shared<Shared>(); }
+};
+
+// A place in the ring, and the parity of its round.
+template <int Stages>
+struct Turn {
+  int stage = 0, parity = 0;
+
+  DEVICE void advance() {
+    if (++stage == Stages) stage = 0, parity ^= 1;
+  }
+};
+
+DEVICE int chunks_of(const Task& task) {
+  const int features = min(task.p.features - task.pass * task.p.pass_width, task.p.pass_width);
+  return (features + kChunk - 1) / kChunk;
+}
+
+DEVICE int batch_in(const Task& task, Slot slot) {
+  return task.p.strides[slot].batch ? task.batch : 0;
+}
+
+template <int Count, bool Across>
+DEVICE void load_points(u8* to, const BoxMap& map, int point, int feature, int batch, Gate& gate) {
+  if constexpr (Across) {
+#pragma unroll
+    for (int n = 0; n < Count / 64; ++n) {
+      load_box(to + n * kSquareBytes, map, point + 64 * n, feature, batch, gate);
+    }
+  } else {
+    load_box(to, map, feature, point, batch, gate);
+  }
+}
+
+template <class Tile>
+DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y,
+                      Turn<Tile::kStages>& turn) {
+  auto& shared = Tile::shared();
+  const int first = task.pass * task.p.pass_width, end = first + chunks_of(task) * kChunk;
+  const int x_batch = batch_in(task, kX), y_batch = batch_in(task, kY);
+#pragma unroll 1
+  for (int k = first; k < end; k += kChunk, turn.advance()) {
+    auto& stage = shared.stages[turn.stage];
+    Gate& filled = shared.filled[turn.stage];
+    shared.emptied[turn.stage].await(turn.parity ^ 1);
+    filled.arrive_expecting(sizeof(stage));
+    load_points<Tile::kRows, Tile::kXAcross>(stage.x, x, task.row, k, x_batch, filled);
+    load_points<Tile::kColumns, Tile::kYAcross>(stage.y, y, task.column, k, y_batch, filled);
+  }
+}
+
+// A warp's sums of 16 rows. A thread has two neighbours in each block of 8 by 8.
+template <class Tile, bool Long>
+struct Sums {
+  static constexpr int kCount = Tile::kColumns / 2;
+  const int warp;
+  float at[kCount] = {};
+
+  // Tensor cores truncate, and lose up to 4.75ε of a sum at every 16 features. So a Long sum is
+  // taken in runs of chunks, between which its leading 16 bits are set aside.
+  DEVICE void multiply(int chunks, int first_run, int run, Turn<Tile::kStages>& turn) {
+    if constexpr (Long) {
+      u32 aside[kCount / 2] = {};
+#pragma unroll 1
+      for (int next = first_run;; next = run) {
+        add(min(next, chunks), turn);
+#pragma unroll
+        for (int n = 0; n < kCount; ++n) {
+          at[n] += __uint_as_float(n % 2 ? aside[n / 2] & 0xffff0000 : aside[n / 2] << 16);
+        }
+        if ((chunks -= next) <= 0) return;
+#pragma unroll
+        for (int n = 0; n < kCount; n += 2) aside[n / 2] = split(at[n]) >> 16 | split(at[n + 1]);
+      }
+    } else {
+      add(chunks, turn);
+    }
+  }
+
+  // Straight from the registers, which give whole sectors of float32.
+  template <class F>
+  DEVICE void write_wide(const Task& task, const Array& out, F value) const {
+    const int lane = threadIdx.x % kWarp, row = 16 * warp + lane / 4, column = lane % 4 * 2;
+    float* const own =
+        static_cast<float*>(out.data) + out.index(task.row + row, task.column + column);
+    const bool paired = out.inner == 1 && (out.row | task.columns | u64(own) / 4) % 2 == 0;
+#pragma unroll
+    for (int n = 0; n < kCount; n += 2) {
+      const int i = n % 4 * 4, j = n / 4 * 8;
+      if (row + i >= task.rows || column + j >= task.columns) continue;
+      const float two[2] = {value(at[n]), value(at[n + 1])};
+      float* const place = own + i * out.row + j * out.inner;
+      if (paired) {
+        store_vector(place, two);
+      } else {
+        *place = two[0];
+        if (column + j + 1 < task.columns) place[out.inner] = two[1];
+      }
+    }
+  }
+
+  // Through strips in shared memory. With a map, they are copied out while the next tile starts.
+  template <class F>
+  DEVICE void write_narrow(const Task& task, const BoxMap* map, F value, u32& strips) const {
+    const int lane = threadIdx.x % kWarp;
+    if (16 * warp >= task.rows) return;
+#pragma unroll
+    for (int first = 0; first < Tile::kColumns; first += 64) {
+      if (first >= task.columns) break;
+      u8* const strip = Tile::shared().strips[warp][strips++ % Tile::kStrips];
+      if (lane == 0) await_stores<Tile::kStrips - 1>();
+      __syncwarp();
+#pragma unroll
+      for (int n = 0; n < 32; n += 2) {
+        const float low = value(at[first / 2 + n]), high = value(at[first / 2 + n + 1]);
+        *reinterpret_cast<u32*>(strip + swizzled(n % 4 * 4 + lane / 4, n / 4 * 16 + lane % 4 * 4)) =
+            kSame<typename Tile::T, Half> ? half_pair(low, high) : bfloat_pair(low, high);
+      }
+      publish_to_warpgroups();
+      __syncwarp();
+      if (!map) {
+        write_strip(task, strip, 16 * warp, first);
+      } else if (lane == 0) {
+        store_box(strip, *map, task.column + first, task.row + 16 * warp, batch_in(task, kResult));
+      }
+    }
+  }
+
+ private:
+  // Gives the leading 16 bits of a sum, and leaves it the rest.
+  static DEVICE u32 split(float& sum) {
+    const float leading = __uint_as_float(__float_as_uint(sum) & 0xffff0000);
+    sum = sum == leading ? 0 : sum - leading;  // It may be infinite.
+    return __float_as_uint(leading);
+  }
+
+  DEVICE void add(int chunks, Turn<Tile::kStages>& turn) {
+    auto& shared = Tile::shared();
+    auto release = [&](int stage) {
+      if (threadIdx.x % kWarp == 0) shared.emptied[stage].arrive();
+    };
+    int last = 0;
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks; ++chunk, turn.advance()) {
+      const auto& stage = shared.stages[turn.stage];
+      shared.filled[turn.stage].await(turn.parity);
+      multiply_boxes<kSame<typename Tile::T, Half>, Tile::kXAcross, Tile::kYAcross>(
+          at, stage.x + warp / 4 * kSquareBytes, stage.y);
+      await_boxes<1>(at);
+      if (chunk) release(last);
+      last = turn.stage;
+    }
+    await_boxes<0>(at);
+    release(last);
+  }
+
+  static DEVICE void write_strip(const Task& task, const u8* strip, int row, int column) {
+    const Array out = task[kResult];
+    const int lane = threadIdx.x % kWarp, rows = min(task.rows - row, 16);
+    u16* const corner =
+        static_cast<u16*>(out.data) + out.index(task.row + row, task.column + column);
+#pragma unroll 1
+    for (int j = lane; j < min(task.columns - column, 64); j += kWarp) {
+#pragma unroll 8
+      for (int i = 0; i < rows; ++i) {
+        corner[i * out.row + j * out.inner] =
+            *reinterpret_cast<const u16*>(strip + swizzled(i, 2 * j));
+      }
+    }
+  }
+};
+
+// The fields are described in `_pair_halves.py`.
+struct Course {
+  i64 tiles, run, lead, boxed;
+};
+
+template <class P, class Tile, class Out, bool Sliced, bool Long>
+__global__ void __launch_bounds__(Tile::kThreads, 1)
+    pair_halves(const __grid_constant__ Window window, const __grid_constant__ Problem problem,
+                const __grid_constant__ Course course, const __grid_constant__ BoxMap x,
+                const __grid_constant__ BoxMap y, const __grid_constant__ BoxMap result) {
+  await_earlier();
+  if (threadIdx.x < Tile::kStages) {
+    Tile::shared().filled[threadIdx.x].prepare(1);
+    Tile::shared().emptied[threadIdx.x].prepare(4 * Tile::kGroups);
+    publish_to_warpgroups();
+  }
+  __syncthreads();  // The gates exist.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - 4;
+  constexpr bool kNeedsRegisters = Tile::kGroups > 1;
+  Turn<Tile::kStages> turn;
+  if (warp < 0) {
+    if constexpr (kNeedsRegisters) keep_registers<40>();
+    for (u32 n = blockIdx.x; threadIdx.x == 0 && n < course.tiles; n += gridDim.x) {
+      load_tile<Tile>(Task(window, problem, Tile::kRows, n), x, y, turn);
+    }
+  } else {
+    if constexpr (kNeedsRegisters) take_registers<232>();
+    u32 strips = 0;
+#pragma unroll 1
+    for (u32 n = blockIdx.x; n < course.tiles; n += gridDim.x) {
+      const Task task(window, problem, Tile::kRows, n);
+      Sums<Tile, Long> sums{warp};
+      sums.multiply(chunks_of(task), course.run - warp / 4 * course.lead, course.run, turn);
+      const P profile(task, false);
+      auto value = [&](float sum) { return Sliced ? sum : profile.value(sum, 0); };
+      if constexpr (kSame<Out, float>) {
+        sums.write_wide(task, Sliced ? part_of(task) : task[kResult], value);
+      } else {
+        sums.write_narrow(task, course.boxed ? &result : nullptr, value, strips);
+      }
+    }
+    if (threadIdx.x % kWarp == 0) await_stores<0>();
+  }
+}

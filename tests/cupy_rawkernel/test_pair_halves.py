@@ -1,0 +1,191 @@
+"""Matrices of dot products from half-precision points, on Hopper's tensor cores."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+
+pytest.importorskip("hypothesis")
+
+import xkern
+from support import cupy_pairs
+from support.cuda_emulator import AMPERE, HOPPER, emulating, needs_emulator
+from support.cupy_pairs import LINEAR, force
+from xkern._primitives.pairs import Profile
+from xkern.kernels import Linear
+from xkern.testing._drawing import laid_out, rounded
+from xkern.testing._pair_problems import Problem, make_problem
+from xkern_cupy_rawkernel import _pair_halves
+from xkern_cupy_rawkernel._pair_join import Cut
+
+target = cupy_pairs.target
+
+TILINGS = _pair_halves._TILINGS
+LARGEST, SMALLEST = TILINGS[0], TILINGS[-1]
+HALVES = ["float16", "bfloat16"]
+
+
+def force_halves(monkeypatch, tiling=SMALLEST, length=None):
+    """Two blocks take all tiles, in slices of that many features."""
+
+    def plan(spec, gpu):
+        gpu, d = dataclasses.replace(gpu, multiprocessors=2), spec.sizes["k"]
+        return _pair_halves.plan(spec, gpu, tiling, Cut(-(-d // (length or d)), length or d))
+
+    return force(monkeypatch, plan)
+
+
+def drawn(sizes, dtype, cloud="normal", form="matrix", profile=LINEAR):
+    return make_problem(np.random.default_rng(0), form, profile, (*sizes, 1), cloud, dtype)
+
+
+def of_points(x, y, dtype):
+    points = (rounded(z[None], dtype) for z in (x, y))
+    numbers = (np.full(1, number, np.float32) for number in (1, 0))
+    return Problem("matrix", LINEAR, [*points, None, *numbers, *[None] * 5], dtype, "float32")
+
+
+def padded(z):
+    """Its rows are aligned, and end before a gap of NaN."""
+    wide = np.full((*z.shape[:-1], z.shape[-1] // 8 * 8 + 8), np.nan, z.dtype)
+    wide[..., : z.shape[-1]] = z
+    return wide[..., : z.shape[-1]]
+
+
+def turned(z):
+    return padded(z.mT).mT
+
+
+ARRANGEMENTS = [(padded, padded), (turned, turned), (padded, turned), (turned, padded)]
+
+
+@pytest.mark.parametrize(
+    ("tiling", "dtype", "arrangement"),
+    list(zip(TILINGS, itertools.cycle([*HALVES, HALVES[0]]), itertools.cycle(ARRANGEMENTS))),
+)
+def test_each_tiling_meets_the_bound(target, monkeypatch, tiling, dtype, arrangement):
+    """The ring goes round, and the last tile, strip and chunk are ragged."""
+    made = force_halves(monkeypatch, tiling)
+    problem = drawn((1, tiling.rows + 21, tiling.columns + 72, 4 * 64 + 11), dtype, "nan")
+    problem.operands[:2] = (f(z) for f, z in zip(arrangement, problem.operands, strict=False))
+    problem.verify(target)
+    assert made[0].scratch_bytes == 0
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "offset", "transposed", "reversed", "sliced"])
+def test_points_that_are_not_aligned_are_copied(target, monkeypatch, layout):
+    """The result's rows are not aligned either."""
+    made = force_halves(monkeypatch)
+    problem = drawn((2, 19, 77, 37), "float16")
+    problem.operands[:2] = (laid_out(z, layout) for z in problem.operands[:2])
+    problem.verify(target)
+    assert "copies" in made[0].description
+
+
+@pytest.mark.parametrize("d", [136, 131])
+@pytest.mark.parametrize(("n", "m", "length"), [(1, 72, None), (70, 1, None), (9, 67, 64)])
+def test_a_batch_shares_one_cloud_or_lies_inside_the_points(target, monkeypatch, n, m, d, length):
+    force_halves(monkeypatch, length=length)
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(-3, 4, (n, 3, d)).swapaxes(0, 1), rng.integers(-3, 4, (m, d))
+    for left, right in ((x, y), (y, x)):
+        got = target.call(
+            xkern.kernel_matrix, Linear(2, 3), *(z.astype("f2") for z in (left, right))
+        )
+        np.testing.assert_array_equal(got, 2 * left @ right.mT + 3)
+
+
+@pytest.mark.parametrize("profile", [Profile("tanh"), Profile("polynomial", 3)])
+@pytest.mark.parametrize("length", [None, 64])
+def test_the_profile_follows_the_sum(target, monkeypatch, profile, length):
+    force_halves(monkeypatch, length=length)
+    drawn((2, 20, 24, 136), "bfloat16", profile=profile).verify(target)
+
+
+def test_a_product_keeps_the_matrix_in_float32(target, monkeypatch):
+    made = force_halves(monkeypatch)
+    drawn((1, 70, 67, 256), "bfloat16", form="matmul").verify(target)
+    assert made
+
+
+@pytest.mark.parametrize(
+    "view", [lambda z: z[:20, :24], lambda z: z[1:21, 3:27], lambda z: z.T[:20, :24]]
+)
+def test_only_the_result_is_written(target, monkeypatch, view):
+    force_halves(monkeypatch)
+    x, y = (np.random.default_rng(0).integers(-3, 4, (n, 16)).astype("f2") for n in (20, 24))
+    wanted = np.full((40, 40), 7, "f2")
+    whole = target.array(wanted.copy())
+    xkern.kernel_matrix(
+        Linear(), *map(target.array, (x, y)), out=view(whole), backend=target.backend
+    )
+    view(wanted)[...] = x @ y.T
+    np.testing.assert_array_equal(target.numpy(whole), wanted)
+
+
+def test_a_long_symmetric_matrix_is_exactly_so(target, monkeypatch):
+    """Nearly all of a sum cancels, so that its roundings show in the result."""
+    force_halves(monkeypatch, TILINGS[4])
+    x = np.random.default_rng(0).uniform(1, 2, (80, 2048))
+    x[:, 1024:] = x[:, :1024] * np.resize([1, -1], (80, 1))
+    got = target.call(xkern.kernel_matrix, Linear(), x.astype("f2"))
+    np.testing.assert_array_equal(got, got.T)
+
+
+@pytest.mark.parametrize("d", [576, 4096, 20_000])
+@pytest.mark.parametrize("tiling", [SMALLEST, LARGEST])
+def test_terms_that_tensor_cores_cut_off_stay_within_the_bound(target, monkeypatch, tiling, d):
+    """A large term comes first and cancels last. Each other one is just too small to count."""
+    if tiling is LARGEST and d > 4096 and target.device == "cpu":
+        d = 1024
+    force_halves(monkeypatch, tiling)
+    x, y = np.ones((tiling.rows, d)), np.full((8, d), 0.99 * 2.0**-25)
+    y[:, 0], y[:, -1] = 1, -1
+    of_points(x, y, "bfloat16").verify(target)
+
+
+def test_a_long_sum_keeps_infinities_and_the_ends_of_the_range(target, monkeypatch):
+    force_halves(monkeypatch)
+    x, y = np.random.default_rng(0).uniform(1, 2, (2, 8, 1024))
+    x[0, 5], x[1, 5], x[2, [5, 1000]] = np.inf, -np.inf, [np.inf, -np.inf]
+    x[3] *= 2.0**-130
+    x[4] *= 2.0**100
+    y[0] *= 2.0**14
+    of_points(x, y, "bfloat16").verify(target)
+
+
+@pytest.mark.cuda_toolchain
+@needs_emulator
+@pytest.mark.parametrize(
+    ("gpu", "d", "other", "budget", "taken"),
+    [
+        (HOPPER, 1024, "f2", 0, True),
+        (HOPPER, 1023, "f2", None, True),
+        (HOPPER, 1023, "f2", 2**20, False),
+        (HOPPER, 1024, "f4", None, False),
+        (AMPERE, 1024, "f2", None, False),
+    ],
+)
+def test_it_is_taken_on_hopper_within_the_budget(monkeypatch, gpu, d, other, budget, taken):
+    monkeypatch.setattr(type(gpu), "bind", lambda *_, **__: None)
+    x, y = np.empty((2000, d), "f2"), np.empty((2000, d), other)
+    with emulating(dataclasses.replace(gpu, multiprocessors=132)) as name:
+        found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, backend=name, max_memory=budget)
+    assert ("half-precision" in found.description) == taken
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    "sizes", [(4096, 5000, 2048), (6000, 6000, 64), (1301, 1667, 1101), (200, 336, 50_000)]
+)
+def test_large_matrices_are_exact_wherever_their_arrays_lie(sizes, dtype):
+    torch, (n, m, d) = pytest.importorskip("torch"), sizes
+    x, y = (torch.randint(-3, 4, (6, count, d), device="cuda") for count in (n, m))
+    x, y = ([z.to(getattr(torch, dtype)) for z in clouds] for clouds in (x, y))
+    found = xkern.explain(xkern.kernel_matrix, Linear(), x[0], y[0])
+    assert "half-precision" in found.description
+    results = [xkern.kernel_matrix(Linear(), *pair) for pair in zip(x, y, strict=True)]
+    for got, left, right in zip(results, x, y, strict=True):
+        assert torch.equal(got, (left.double() @ right.double().T).to(got.dtype))

@@ -1,0 +1,124 @@
+// Stand-ins for boxes.cuh, and for the products of boxes in warpgroups.cuh.
+//
+// A load is done at once, and a product or a store only when it is waited for. So a stage or a strip
+// that is handed on too early gives a wrong result.
+#pragma once
+
+struct BoxMap {
+  unsigned char* address;
+  long long sizes[3], strides[2], lines, unused[9];
+
+  // Calls f(the element in shared memory, that in the array or null).
+  template <class F>
+  void each(const void* shared, int inner, int outer, int batch, F f) const {
+    if (size_t(shared) % 1024 || size_t(address) % 16) emulator::fail("a misaligned box");
+    for (int n = 0; n < 64 * lines; ++n) {
+      const long long i = outer + n / 64, j = inner + n % 64;
+      const bool within = j < sizes[0] && i < sizes[1] && batch < sizes[2];
+      unsigned char* const far = address + batch * strides[1] + i * strides[0] + 2 * j;
+      f(((unsigned short*)shared)[n ^ (n >> 3 & 0x38)], within ? (unsigned short*)far : nullptr);
+    }
+  }
+};
+
+struct Gate {
+  int bytes;
+  unsigned char arrivals, awaited, parity;
+
+  void prepare(int count) { *this = {0, (unsigned char)count, (unsigned char)count, 0}; }
+  void arrive() { --awaited, settle(); }
+  void arrive_expecting(int more) { bytes += more, arrive(); }
+  void await(int ended) {
+    while (parity == ended) emulator::sleep();
+  }
+  void settle() {
+    if (awaited == 0 && bytes == 0) awaited = arrivals, parity ^= 1, emulator::wake_sleepers();
+  }
+};
+
+inline void load_box(void* shared, const BoxMap& map, int inner, int outer, int batch, Gate& gate) {
+  map.each(shared, inner, outer, batch, [](auto& near, auto* far) { near = far ? *far : 0; });
+  gate.bytes -= 128 * map.lines, gate.settle();
+}
+
+// What a thread has started and not yet waited for.
+template <class Work>
+struct Backlog {
+  Work items[8];
+  int count;
+
+  static Backlog& own() {
+    static thread_local Backlog all[1024];
+    return all[threadIdx.x];
+  }
+
+  void push(Work work) { items[count++] = work; }
+
+  template <class F>
+  void finish(int pending, F f) {
+    for (; count > pending; memmove(items, items + 1, --count * sizeof(Work))) f(items[0]);
+  }
+};
+
+struct BoxStore {
+  const void* shared;
+  const BoxMap* map;
+  int inner, outer, batch;
+};
+
+inline void store_box(const void* shared, const BoxMap& map, int inner, int outer, int batch) {
+  Backlog<BoxStore>::own().push({shared, &map, inner, outer, batch});
+}
+
+template <int Pending>
+void await_stores() {
+  Backlog<BoxStore>::own().finish(Pending, [](BoxStore s) {
+    s.map->each(s.shared, s.inner, s.outer, s.batch, [](auto& near, auto* far) {
+      if (far) *far = near;
+    });
+  });
+}
+
+struct Factors {
+  const void* first;
+  bool is_half, across;
+
+  void read(float (&x)[64], int point) const {
+    for (int k = 0; k < 64; ++k) {
+      const int n = across ? point / 64 * 4096 + k * 64 + point % 64 : point * 64 + k;
+      const unsigned short bits = static_cast<const unsigned short*>(first)[n ^ (n >> 3 & 0x38)];
+      x[k] = is_half ? half_bits_to_float(bits) : __uint_as_float(unsigned(bits) << 16);
+    }
+  }
+};
+
+struct BoxProduct {
+  Factors a, b;
+};
+
+template <bool IsHalf, bool AAcross, bool BAcross, int N>
+void multiply_boxes(float (&)[N], const void* a, const void* b) {
+  Backlog<BoxProduct>::own().push({{a, IsHalf, AAcross}, {b, IsHalf, BAcross}});
+}
+
+template <int Pending, int N>
+void await_boxes(float (&d)[N]) {
+  const int lane = emulator::place.lane, row = emulator::place.warp % 4 * 16 + lane / 4;
+  Backlog<BoxProduct>::own().finish(Pending, [&](BoxProduct product) {
+    float x[2][64], y[64];
+    for (int half = 0; half < 2; ++half) product.a.read(x[half], row + 8 * half);
+    for (int n = 0; n < N / 2; ++n) {
+      product.b.read(y, n / 2 * 8 + lane % 4 * 2 + n % 2);
+      for (int step = 0; step < 8; ++step) {
+        float& sum = d[n / 2 * 4 + step / 4 * 2 + n % 2];
+        sum = truncating_sum(sum, x[step / 4] + step % 4 * 16, y + step % 4 * 16);
+      }
+    }
+  });
+  __syncwarp();
+}
+
+template <int Count>
+void keep_registers() {}
+template <int Count>
+void take_registers() {}
