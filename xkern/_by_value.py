@@ -45,7 +45,7 @@ def repeat(
         try:
             outline = name, options, x.shape, arrays[1].shape, len(arrays) > 2 and arrays[2].shape
             matchers = _dispatch._runners.get(outline, ())
-        except (AttributeError, RuntimeError, TypeError):
+        except Exception:
             return None
     for match, runner in matchers:
         if addresses := match(arrays):

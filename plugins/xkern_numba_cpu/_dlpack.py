@@ -40,7 +40,7 @@ class Tensor:
 
     def __init__(self, tensors: Any, index: Any) -> None:
         own = tensors + minimum(index, MOST_TENSORS - 1) * _WORDS
-        self.found = (index < MOST_TENSORS) & (own[_FOUND] != 0)
+        self.found = (index < MOST_TENSORS) & (own[_FOUND] != 0) & (own[_DATA] != 0)
         self.address, self.rank_and_type = own[_DATA] + own[_OFFSET], own[_RANK_AND_TYPE]
         self.rank = pointer(own + _RANK_AND_TYPE, types.int32)[0]
         self.shape, self.strides = own[_SHAPE], own[_STRIDES]

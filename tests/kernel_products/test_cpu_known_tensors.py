@@ -141,6 +141,21 @@ def test_what_a_first_call_refuses_is_refused(know, change):
         xkern.kernel_matrix(Linear(change(y), -3.0), x, y)
 
 
+def test_a_tensor_without_memory_is_refused(know):
+    x, y = know(points(6), points(7))
+    freed, escaped = y.clone(), []
+    freed.untyped_storage().resize_(0)
+    torch.func.functionalize(lambda z: escaped.append(z + 1) or z)(y)
+    for empty in (freed, *escaped):
+        with pytest.raises(ValueError, match="no memory"):
+            matrix(x, empty)
+
+
+def test_a_column_may_have_the_name_of_a_tensors_attribute():
+    frame = pytest.importorskip("pandas").DataFrame({"is_cpu": [1.0, 0.0], "b": [1.0, 2.0]})
+    assert xkern.kernel_matrix(Linear(), frame).tolist() == [[2, 2], [2, 4]]
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_call_learnt_without_gradients_does_not_lose_them(know, mode):
     x, y = torch.nn.Parameter(points(5)), points(7)

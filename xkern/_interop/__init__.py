@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,8 +23,8 @@ _ADAPTERS = {
 
 BY_TYPE: dict[type, Library] = {np.ndarray: numpy_arrays.LIBRARY}
 """The types of array seen so far that need no conversion."""
-PLAIN_TENSORS: set[type] = set()
-"""torch's own classes of tensor, once its adapter is loaded."""
+PLAIN_TENSORS: dict[type, Callable[[], bool]] = {}
+"""torch's own classes of tensor, once its adapter is loaded, and whether a transform is active."""
 
 
 def find_library(x: object) -> Library | None:

@@ -27,10 +27,13 @@ if TYPE_CHECKING:
     from xkern._options import Options
 
 _HUGE_PAGE = 2**21
+_NO_MEMORY = (
+    "a tensor has no memory; its storage was freed, or it has outlived torch.func.functionalize"
+)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-PLAIN_TENSORS.update(_PLAIN)
 _READER = dlpack.reader_of(torch.Tensor)
 _transforms_active = torch._C._are_functorch_transforms_active
+PLAIN_TENSORS.update(dict.fromkeys(_PLAIN, _transforms_active))
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
@@ -98,6 +101,8 @@ class Torch(Library):
                 addresses.append(0)
             else:
                 address = x.data_ptr()
+                if not address and x.numel() and _are_ordinary([x]):
+                    raise ValueError(_NO_MEMORY)
                 lazy = x.is_neg() or x.is_conj()
                 key.append((x.shape, x.stride(), x.dtype, x.device, address & 15, lazy))
                 addresses.append(address)
@@ -227,6 +232,8 @@ class Torch(Library):
                 if type(x) not in _PLAIN or x.is_meta or _is_zero(x):
                     return None
                 address, lazy = _address(x), _is_neg(x) or _is_conj(x)
+                if not address and x.numel():
+                    return None
                 key += x.shape, _strides(x), x.dtype, x.device, address & 15, lazy
                 addresses.append(address)
                 if recording and x.requires_grad:
@@ -252,7 +259,7 @@ class Torch(Library):
                     address = _address(arrays[at])
                 except (RuntimeError, TypeError):
                     return None
-                if address & 15 != low_bits or not check(arrays[at]):
+                if not address or address & 15 != low_bits or not check(arrays[at]):
                     return None
                 addresses.append(address)
             return addresses
