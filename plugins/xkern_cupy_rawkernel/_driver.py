@@ -42,8 +42,13 @@ class LaunchConfig(ctypes.Structure):
 
 COOPERATIVE = (c_uint * 18)(2, 0, 1)
 """The `CUlaunchAttribute` of a cooperative launch."""
-EARLY = (c_uint * 18)(6, 0, 1)
-"""That of a programmatic dependent launch."""
+
+
+@functools.cache
+def attributes(early: bool, cluster: int) -> ctypes.Array[Any]:
+    """Those of a programmatic dependent launch if it is `early`, and of clusters of blocks."""
+    wanted: list[Any] = [(6, 0, 1)] * early + [(4, 0, cluster, 1, 1)] * (cluster > 1)
+    return (c_uint * 18 * len(wanted))(*wanted)
 
 
 @functools.cache

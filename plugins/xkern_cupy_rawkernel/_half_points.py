@@ -10,13 +10,11 @@ from xkern_cupy_rawkernel._boxes import LINE, Boxes
 from xkern_cupy_rawkernel._pair_problem import Problem
 from xkern_cupy_rawkernel._pair_specs import SCRATCH, X, Y
 from xkern_cupy_rawkernel._patches import Operand
-from xkern_cupy_rawkernel._rounding import ceil_div, round_up
+from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above, round_up
 from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch
 
 ALIGN = Kernel("pair_align.cu", "pair_align")
 _THREADS, _RUN = 256, 8
-# Lines of a copy start on sectors.
-_PITCH = 16
 
 
 class Copy(NamedTuple):
@@ -42,8 +40,9 @@ class Cloud(NamedTuple):
     """Whether a line has one feature of all points, rather than one point."""
     copy: Copy
 
-    def in_tiles(self, points: int) -> Boxes:
-        return self.boxes if self.across else self.boxes._replace(lines=points)
+    def in_tiles(self, points: int, blocks: int) -> Boxes:
+        """For tiles with that many of its points, whose copying so many blocks share."""
+        return self.boxes._replace(lines=(LINE if self.across else points) // blocks)
 
 
 class Clouds(NamedTuple):
@@ -74,7 +73,10 @@ def _cloud(spec: Spec, slot: int, offset: int) -> Cloud:
     if boxes := Boxes.of(slot, layout, LINE):
         return Cloud(boxes, across, Copy())
     g, lines, values = layout.shape
-    sizes, pitch = (g if layout.strides[0] else 1, lines, values), round_up(values, _PITCH)
+    sizes, pitch = (
+        (g if layout.strides[0] else 1, lines, values),
+        round_up(values, min(LINE, power_of_two_above(max(values, _RUN)))),
+    )
     blocks = ceil_div(sizes[0] * lines * pitch, _THREADS * _RUN)
     boxes = Boxes.of(SCRATCH, Layout(sizes, (lines * pitch, pitch, 1), layout.dtype, 16), LINE)
     assert boxes

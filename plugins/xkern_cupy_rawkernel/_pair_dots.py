@@ -16,7 +16,7 @@ from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_methods import Method, Sweep, has_double_cores
 from xkern_cupy_rawkernel._pair_problem import MOST, Window, lay_out
 from xkern_cupy_rawkernel._pair_specs import SIGMA, profile_of
-from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, count_tiles, moving
+from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, count_tiles, moving, overlapping
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
@@ -72,7 +72,7 @@ class _Kind(NamedTuple):
 
 
 _KINDS = {
-    ("dot", "float32"): _Kind(_SINGLE_DOTS, 0.0039, 0, 0.032, 45),
+    ("dot", "float32"): _Kind(_SINGLE_DOTS, 0.0039, 0, 0.032, 45, 0.08),
     ("dot", "float64"): _Kind(_DOUBLE_DOTS, 0.0035, 0, 0.045, 25, 0.16),
     ("distance", "float32"): _Kind(_DISTANCES, 0.0035, 0.030, 0.024, 100),
     ("distance", "float64"): _Kind(_DISTANCES, 0.0043, 0.027, 0.038, 60),
@@ -152,8 +152,7 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     if tiling.blocks == 1 and tiling != _LARGEST and is_transposed(spec):
         barriers *= _TRANSPOSED
     length = cut.length * (4 if repaired else barriers) + kind.ending * endings
-    # Products and memory overlap, but not fully where they take as long.
-    time = ((length * feature) ** 4 + memory**4 + fetching**4) ** 0.25
+    time = overlapping(length * feature, memory, fetching)
     return LAUNCH + time + (cut.slices > 1) * _pair_join.time(spec, gpu, cut, g)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,16 +15,17 @@ from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_methods import Method, Sweep
 from xkern_cupy_rawkernel._pair_problem import MOST, Window, lay_out
 from xkern_cupy_rawkernel._pair_specs import RESULT, X, Y, profile_of, type_of
-from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, moving
+from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, moving, overlapping
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
 _STRIP_LINES = 16
+_COMMON = {(1, 1): "kNeither", (1, 2): "kRowsInCommon", (2, 1): "kColumnsInCommon"}
 _BAND_COLUMNS = 2048
 # A sum keeps its bound in runs of up to so many times the root of all its features. What is left of
 # the earlier runs adds to its error, so one block takes no more than so many features.
-_RUN, _LONGEST = 24, 2**18
-# The second warpgroup ends its runs so many chunks earlier, while the first keeps the cores busy.
+_RUN, _LONGEST = 24, 2**16
+# A warpgroup ends its runs so many chunks before the one above it, which keeps the cores busy.
 _LEAD = 2
 
 
@@ -34,6 +36,13 @@ class Tiling(NamedTuple):
     columns: int
     stages: int
     strips: int
+    down: int = 1
+    across: int = 1
+    """The blocks of a cluster along the rows and the columns: two at most."""
+
+    @property
+    def cluster(self) -> int:
+        return self.down * self.across
 
     @property
     def shared_bytes(self) -> int:
@@ -43,24 +52,37 @@ class Tiling(NamedTuple):
 
 _TILINGS = [
     Tiling(128, 256, 4, 2),
-    Tiling(128, 256, 3, 4),
+    Tiling(128, 256, 4, 2, down=2),
+    Tiling(192, 192, 4, 1),
+    Tiling(192, 192, 4, 1, across=2),
+    Tiling(192, 128, 4, 2),
+    Tiling(192, 128, 4, 2, across=2),
     Tiling(128, 192, 4, 3),
+    Tiling(128, 192, 4, 3, down=2),
     Tiling(128, 128, 6, 2),
+    Tiling(128, 128, 6, 2, across=2),
     Tiling(128, 64, 8, 2),
-    Tiling(64, 256, 4, 4),
     Tiling(64, 128, 8, 2),
+    Tiling(64, 128, 8, 2, across=2),
     Tiling(64, 64, 8, 2),
 ]
+# In a nanosecond, a multiprocessor multiplies a feature of so many pairs, or copies one of so many
+# points, or writes so many values.
+_MULTIPLIED, _COPIED, _WRITTEN = 3200, 43, 31
+# Copying takes so much longer if lines start at multiples of only so many bytes.
+_ASKEW = {16: 1.47, 32: 1.11, 64: 1.11, 128: 1}
+# The nanoseconds that it takes to start a tile, and once for clusters.
+_STARTING, _CLUSTERING = 500, 1000
 
 
 class Course(NamedTuple):
     """`Course` in `pair_halves.cu`."""
 
     tiles: int
-    """With each slice as one."""
+    """Those of clusters, with each slice as one."""
     run: int
     lead: int
-    """In chunks: the length of a run, and how much shorter the second warpgroup's first one is."""
+    """In chunks: the length of a run, and how much shorter each warpgroup's first one is."""
     boxed: int
     """Whether the result has a map."""
 
@@ -69,7 +91,7 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
     if not _applies(spec, gpu):
         return
     g, d = spec.sizes["g"], spec.sizes["k"]
-    copied = Clouds.of(spec).scratch_bytes
+    clouds = Clouds.of(spec)
     fewest, most = ceil_div(d, _LONGEST), max(_pair_join.most_slices(spec, g, 1), 1)
     for tiling in _TILINGS if fewest <= most else ():
         tiles = _count_tiles(spec, tiling)
@@ -77,10 +99,10 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
         for count in {min(max(x, fewest), most) for x in (1, *filling)}:
             length = round_up(ceil_div(d, count), LINE)
             cut = Cut(ceil_div(d, length), length)
-            fits = copied + _part_bytes(spec, cut) <= _pair_join.room(spec, 1)
+            fits = clouds.scratch_bytes + _part_bytes(spec, cut) <= _pair_join.room(spec, 1)
             if fits and tiles * count <= MOST and tiling.shared_bytes <= gpu.max_shared:
                 choice = spec, gpu, tiling, cut
-                yield Way(_time(*choice, copied), functools.partial(plan, *choice))
+                yield Way(_time(*choice, clouds), functools.partial(plan, *choice))
 
 
 def _applies(spec: Spec, gpu: Gpu) -> bool:
@@ -94,7 +116,8 @@ def _applies(spec: Spec, gpu: Gpu) -> bool:
 
 def _count_tiles(spec: Spec, tiling: Tiling) -> int:
     g, n, m = (spec.sizes[axis] for axis in "gij")
-    return g * ceil_div(n, tiling.rows) * ceil_div(m, tiling.columns)
+    clusters = ceil_div(n, tiling.down * tiling.rows) * ceil_div(m, tiling.across * tiling.columns)
+    return g * clusters * tiling.cluster
 
 
 def _part_bytes(spec: Spec, cut: Cut) -> int:
@@ -102,26 +125,30 @@ def _part_bytes(spec: Spec, cut: Cut) -> int:
     return round_up(parts * _pair_join.part_bytes(spec), 256)
 
 
-def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, copied: int) -> float:
+def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> float:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     waves = ceil_div(_count_tiles(spec, tiling) * cut.slices, gpu.multiprocessors)
+    x, y = (_ASKEW[math.gcd(cloud.boxes.strides[0], 128)] for cloud in clouds)
     pairs = tiling.rows * tiling.columns
-    feature = max(pairs / 2900, 2 * (tiling.rows + tiling.columns) / 71)
-    time = waves * (cut.length * feature + 300 + pairs / 50)
+    points = x * tiling.rows / tiling.across + y * tiling.columns / tiling.down
+    feature = overlapping(pairs / _MULTIPLIED, points / _COPIED)
+    products = waves * (cut.length * feature + _STARTING + pairs / _WRITTEN)
     memory = moving(g * (2 * (n + m) * d + n * m * ITEMSIZE[spec.results[0].dtype]), gpu)
-    joining = (cut.slices > 1) * _pair_join.time(spec, gpu, cut, g)
-    copying = copied and 2 * LAUNCH + moving(2 * copied, gpu)
-    return float(LAUNCH + (time**4 + memory**4) ** 0.25 + joining + copying)
+    time = LAUNCH + overlapping(products, memory) + _CLUSTERING * (tiling.cluster > 1)
+    if clouds.scratch_bytes:
+        time += LAUNCH + moving(2 * clouds.scratch_bytes, gpu)
+    return time + (cut.slices > 1) * (_pair_join.time(spec, gpu, cut, g) - LAUNCH / 2)
 
 
 def _run(spec: Spec) -> int:
     """In chunks."""
-    return max(int(_RUN * spec.sizes["k"] ** 0.5) // LINE, _LEAD + 1)
+    return max(int(_RUN * spec.sizes["k"] ** 0.5) // LINE, 2 * _LEAD + 1)
 
 
 def _kernel(spec: Spec, tiling: Tiling, cut: Cut) -> Kernel:
     across = ", ".join(str(cloud.across).lower() for cloud in Clouds.of(spec))
-    sizes = ", ".join(map(str, (tiling.rows // 64, *tiling[1:])))
+    sizes = ", ".join(map(str, (tiling.rows // 64, *tiling[1:4])))
+    sizes += ", " + _COMMON[tiling.down, tiling.across]
     tile, sliced = f"HalfTile<{type_of(spec, X)}, {across}, {sizes}>", cut.slices > 1
     out = CTYPE["float32" if sliced else spec.results[0].dtype]
     flags = f"{sliced}, {cut.length > _run(spec) * LINE}".lower()
@@ -132,21 +159,25 @@ def _kernel(spec: Spec, tiling: Tiling, cut: Cut) -> Kernel:
 def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     sliced, window = cut.slices > 1, Window(*(spec.sizes[axis] for axis in "gij"))
     kernel, threads, shared = _kernel(spec, tiling, cut), 2 * tiling.rows + 128, tiling.shared_bytes
-    sweep = Sweep(kernel, threads, shared, *tiling[:2])
-    name, band = "one product of half-precision points", _BAND_COLUMNS // tiling.columns
+    sweep = Sweep(
+        kernel, threads, shared, tiling.down * tiling.rows, tiling.across * tiling.columns
+    )
+    name, band = "one product of half-precision points", _BAND_COLUMNS // sweep.columns
     problem = lay_out(spec, Method(name, (sweep,), sweep.columns, 1, band=band), window, None)[0]
     problem = problem._replace(passes=cut.slices, pass_width=cut.length)
 
     clouds, out = Clouds.of(spec, _part_bytes(spec, cut)), spec.results[0]
-    x, y = clouds.x.in_tiles(tiling.rows), clouds.y.in_tiles(tiling.columns)
+    x = clouds.x.in_tiles(tiling.rows, tiling.across)
+    y = clouds.y.in_tiles(tiling.columns, tiling.down)
     narrow = not sliced and out.dtype != "float32" and window.columns % 8 == 0
     result = Boxes.of(RESULT, out, _STRIP_LINES) if narrow else None
     # Both halves of a symmetric matrix must round at the same features.
     lead = 0 if spec.params["symmetric"] else _LEAD
     course = Course(problem.blocks(sweep), _run(spec), lead, int(result is not None))
-    grid, constants = min(course.tiles, gpu.multiprocessors), (course, x, y, result or x)
-    launches = clouds.launches(gpu, problem)
-    launches += [_pair_plan.bind_to(gpu, problem, kernel, grid, threads, *constants, shared=shared)]
+    cluster, constants = tiling.cluster, (course, x, y, result or x)
+    grid = min(course.tiles, max(gpu.multiprocessors // cluster, 1)) * cluster
+    bind = functools.partial(_pair_plan.bind_to, gpu, problem, shared=shared, cluster=cluster)
+    launches = [*clouds.launches(gpu, problem), bind(kernel, grid, threads, *constants)]
     if clouds.scratch_bytes:
         name += ", from aligned copies"
     if sliced:

@@ -57,18 +57,21 @@ def _repair_limit(spec: Spec) -> int:
 
 
 def bind_to(
-    gpu: Gpu, problem: Problem, kernel: Kernel, grid: int, block: int, *more: Any, shared: int = 0
+    gpu: Gpu, problem: Problem, kernel: Kernel, grid: int, block: int, *more: Any, **options: Any
 ) -> Launch:
-    """A launch of a kernel that takes a `Window`, the problem and `more` constants."""
+    """A launch of a kernel that takes a `Window`, the problem and `more` constants.
+
+    `options` go to `Gpu.bind`.
+    """
     return gpu.bind(
         kernel,
         grid=grid,
         block=block,
         pointers=_WINDOW_FIELDS,
         constants=(problem, *more),
-        shared=shared,
         record=True,
         early=True,
+        **options,
     )
 
 

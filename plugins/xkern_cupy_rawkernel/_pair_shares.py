@@ -1,4 +1,4 @@
-"""Plans `pair_shares.cu`: a float64 matrix of a dot form, whose blocks have equal shares of it."""
+"""Plans `pair_shares.cu`: a matrix of a dot form, whose blocks have equal shares of it."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from xkern.plugin import Plan, Spec
+from xkern.plugin import ITEMSIZE, Plan, Spec
 from xkern_cupy_rawkernel import _pair_dots, _pair_join, _pair_plan
 from xkern_cupy_rawkernel._double_tiles import Tiling
 from xkern_cupy_rawkernel._pair_methods import TILE_ROWS, has_double_cores
 from xkern_cupy_rawkernel._pair_problem import MOST, Window, lay_out
 from xkern_cupy_rawkernel._pair_specs import SIGMA, profile_of
-from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, count_tiles, moving
+from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, count_tiles, moving, overlapping
 from xkern_cupy_rawkernel._rounding import ceil_div
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
@@ -34,15 +34,15 @@ _TILINGS = {
 """Each with the picoseconds of a multiprocessor for a feature of a pair."""
 # What a multiprocessor loses for each block that it has room for and lacks, in blocks.
 _VACANT = 0.4
-# Transposed points take so much longer.
-_TRANSPOSED = 1.03
+# Transposed points take so much longer, and so do those that are widened from float32.
+_TRANSPOSED, _WIDENED = 1.03, 1.05
 # Nanoseconds, for each tile of 128 by 128 on a multiprocessor and once: to write its values, and to
 # add a part. A tile among others also takes time to start.
 _ENDING, _ADDING, _STARTING = (3650, 250), (410, 420), 1200
 # What a call takes beside that: once, and more if it has to allocate scratch.
 _FIXED, _ALLOCATING = LAUNCH + 1000, 1000
-# Nanoseconds for a feature of a point that is read from L2, if its lines start on sectors or not.
-_FETCHED = {True: 0.105, False: 0.157}
+# Nanoseconds for a byte of a point that is read from L2, if its lines start on sectors or not.
+_FETCHED = {True: 0.0131, False: 0.0196}
 _SECTOR = 32
 # A helper's share is shorter by so many nanoseconds for each of its tiles, and the last slice is
 # longer, so that the other parts are there when it ends.
@@ -89,7 +89,7 @@ class Shares(NamedTuple):
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
     n, m, d = (spec.sizes[axis] for axis in "ijk")
-    if spec.working != "float64" or spec.params["form"] != "dot" or spec.params["symmetric"]:
+    if spec.params["form"] != "dot" or spec.params["symmetric"]:
         return
     if not has_double_cores(gpu) or min(n, m) < _FEWEST_POINTS or d < _FEWEST_FEATURES:
         return
@@ -101,13 +101,13 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
                 yield Way(_time(*choice), functools.partial(plan, *choice))
 
 
-def _depth(tiling: Tiling) -> int:
-    return tiling.chunk_bytes // 8
+def _depth(spec: Spec, tiling: Tiling) -> int:
+    return tiling.chunk_bytes // ITEMSIZE[spec.working]
 
 
-def _chunk_time(tiling: Tiling, blocks: float) -> float:
+def _chunk_time(spec: Spec, tiling: Tiling, blocks: float) -> float:
     """With that many blocks on a multiprocessor."""
-    return _TILINGS[tiling] / 1000 * tiling.rows * tiling.columns * _depth(tiling) * blocks
+    return _TILINGS[tiling] / 1000 * tiling.rows * tiling.columns * _depth(spec, tiling) * blocks
 
 
 def _sharings(spec: Spec, gpu: Gpu, tiling: Tiling) -> Iterator[Shares]:
@@ -116,7 +116,7 @@ def _sharings(spec: Spec, gpu: Gpu, tiling: Tiling) -> Iterator[Shares]:
     So only the blocks that are left over become helpers.
     """
     tiles, slots = count_tiles(spec, *tiling[:2]), tiling.blocks * gpu.multiprocessors
-    chunks = ceil_div(spec.sizes["k"], _depth(tiling))
+    chunks = ceil_div(spec.sizes["k"], _depth(spec, tiling))
     if tiles > slots:
         whole = (tiles // slots - 1) * slots
         yield Shares.of(chunks, whole, tiles - whole, slots, chunks, 0, 0)
@@ -125,7 +125,7 @@ def _sharings(spec: Spec, gpu: Gpu, tiling: Tiling) -> Iterator[Shares]:
     choices = [(most, 0), (most // 2, 0)] if most > 3 else [(most, 0)]
     if 0 < (spare := slots - most * tiles) < tiles:
         choices.append((most, spare))
-    piece, lead = (time / _chunk_time(tiling, tiling.blocks) for time in (_PIECE, _LEAD))
+    piece, lead = (time / _chunk_time(spec, tiling, tiling.blocks) for time in (_PIECE, _LEAD))
     for slices, helpers in choices:
         even = (chunks - lead + piece) / (slices + helpers / tiles)
         head = max(round(even * helpers / tiles - piece), 0)
@@ -136,15 +136,17 @@ def _sharings(spec: Spec, gpu: Gpu, tiling: Tiling) -> Iterator[Shares]:
 
 def _starts_on_sectors(spec: Spec) -> bool:
     lines = (max(z.strides[1:], key=abs) for z in spec.operands[:SIGMA] if z)
-    return all(8 * stride % _SECTOR == 0 for stride in lines)
+    return all(ITEMSIZE[spec.working] * stride % _SECTOR == 0 for stride in lines)
 
 
 def _time(spec: Spec, gpu: Gpu, tiling: Tiling, shares: Shares) -> float:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     together = min(ceil_div(shares.blocks, gpu.multiprocessors), tiling.blocks)
-    chunk = _chunk_time(tiling, together + _VACANT * (tiling.blocks - together))
+    chunk = _chunk_time(spec, tiling, together + _VACANT * (tiling.blocks - together))
     if _pair_dots.is_transposed(spec):
         chunk *= _TRANSPOSED
+    if spec.working == "float32":
+        chunk *= _WIDENED
     area = together * tiling.rows * tiling.columns / TILE_ROWS**2
     ending, adding = (each * area + once for each, once in (_ENDING, _ADDING))
 
@@ -159,10 +161,11 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, shares: Shares) -> float:
 
     points = n / ceil_div(n, tiling.rows) + m / ceil_div(m, tiling.columns)
     fetched = (shares.whole + shares.rest) * points * d / gpu.multiprocessors
-    fetching = _FETCHED[_starts_on_sectors(spec)] * fetched
-    memory = moving(8 * g * ((n + m) * d + n * m), gpu)
+    size = ITEMSIZE[spec.working]
+    fetching = _FETCHED[_starts_on_sectors(spec)] * size * fetched
+    memory = moving(size * g * ((n + m) * d + n * m), gpu)
     fixed = _FIXED + _ALLOCATING * bool(shares.parts)
-    return float(fixed + (time**4 + fetching**4 + memory**4) ** 0.25)
+    return fixed + overlapping(time, fetching, memory)
 
 
 def _scratch_bytes(tiling: Tiling, shares: Shares) -> int:

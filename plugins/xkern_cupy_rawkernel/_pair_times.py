@@ -42,6 +42,11 @@ def moving(nbytes: float, gpu: Gpu) -> float:
     return nbytes / (_BYTES * gpu.multiprocessors)
 
 
+def overlapping(*times: float) -> float:
+    """That of work which overlaps, but not fully where its parts take about as long."""
+    return float(sum(time**4 for time in times) ** 0.25)
+
+
 def count_tiles(spec: Spec, rows: int, columns: int) -> int:
     """About half of a symmetric matrix's are skipped."""
     g, n, m = (spec.sizes[axis] for axis in "gij")

@@ -100,6 +100,7 @@ class Gpu:
         shared: int = 0,
         record: bool = False,
         early: bool = False,
+        cluster: int = 1,
     ) -> Launch:
         """Compile and load a kernel, and fix all of its launch but the stream and the addresses.
 
@@ -107,7 +108,7 @@ class Gpu:
         given at each launch. The others are `constants`, as `pack` lays them out, or `Boxes`.
         `shared` is the size of the dynamic shared memory. With `record`, the kernel takes the
         addresses as one struct. With `early`, it begins with `await_earlier`, and so may be started
-        while the kernel before it is still running.
+        while the kernel before it is still running. Blocks run in clusters of `cluster`.
         """
         raise NotImplementedError
 
@@ -159,10 +160,11 @@ class _CudaGpu(Gpu):
         shared: int = 0,
         record: bool = False,
         early: bool = False,
+        cluster: int = 1,
     ) -> Launch:
         config = _driver.LaunchConfig(dim3(grid), dim3(block), shared)
-        if early and self.starts_early:
-            config.attributes, config.attribute_count = ctypes.addressof(_driver.EARLY), 1
+        attributes = _driver.attributes(early and self.starts_early, cluster)
+        config.attributes, config.attribute_count = ctypes.addressof(attributes), len(attributes)
         function = self._function(kernel)
         return _launcher(kernel, function, self.context, config, pointers, constants, record)
 

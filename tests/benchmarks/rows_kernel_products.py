@@ -249,8 +249,8 @@ class Case:
         bound = bound + torch.finfo(tensors[0].dtype).eps * np.abs(value)
 
         def verify(result, slack=1):
-            got = torch.as_tensor(result)[-1, rows].double().cpu().numpy()
-            Expected(value, slack * bound).verify(got, "float64")
+            got = torch.as_tensor(result).reshape(self.batch, len(x), -1)[-1, rows]
+            Expected(value, slack * bound).verify(got.double().cpu().numpy(), "float64")
 
         return verify
 
@@ -276,7 +276,7 @@ class Case:
         return (u / 3).sub_(1).mul_(u).add_(1).mul_(u.exp_())
 
     def in_torch(self, x, y, v, cdist=False):
-        """Products go by tiles. Half precision is widened, as it would miss the bound."""
+        """Products go by tiles. Half precision is widened, as a distance would miss the bound."""
 
         dtype = x.dtype
         x, y, v = (z if z.element_size() > 2 else z.float() for z in (x, y, v))
@@ -316,12 +316,16 @@ class Case:
             device == "cpu"
             and self.operation in ("matrix", "symmetric")
             and self.batch == 1
+            and self.dtype != "bfloat16"
             and self.kernel in ("Gaussian", "Linear")
         ):
             peers["scikit-learn"] = lambda: functools.partial(self.in_scikit_learn, *tensors[:2])
-        if device == "cpu" and (self.operation, self.kernel) == ("matrix", "Linear"):
-            x, y = (z.numpy() for z in tensors[:2])
-            peers["NumPy"] = lambda: lambda: x @ y.mT
+        if (self.operation, self.kernel) == ("matrix", "Linear"):
+            left, right = (z.squeeze(0) for z in tensors[:2])
+            peers["torch.matmul"] = lambda: lambda: left @ right.mT
+            if device == "cpu" and self.dtype != "bfloat16":
+                x, y = (z.numpy() for z in tensors[:2])
+                peers["NumPy"] = lambda: lambda: x @ y.mT
         return Contest(
             functools.partial(self.ours, *(z.numpy() if self.numpy else z for z in tensors)),
             verify := self.verifier(tensors),
@@ -354,6 +358,7 @@ def BESIDE(device):
         "few-points-float64": Case(300, 300, 20_000, operation="symmetric", dtype="float64"),
         "thin-linear": Case(10, 8000, 4096, operation="matrix", kernel="Linear"),
     }
+    half = functools.partial(Case, operation="matrix", kernel="Linear", dtype="bfloat16")
     if device == "cpu":
         linear = functools.partial(Case, operation="matrix", kernel="Linear")
         cases |= {
@@ -422,6 +427,23 @@ def BESIDE(device):
             "float64-matrix-linear-ragged": double(
                 1200, 1200, 12_000, operation="matrix", kernel="Linear", transposed=True
             ),
+            "float64-matrix-linear-small": double(
+                432, 608, 650, operation="matrix", kernel="Linear"
+            ),
+            "float64-matrix-linear-few-features": double(
+                7224, 7112, 24, operation="matrix", kernel="Linear"
+            ),
+            "matrix-linear-odd": Case(602, 928, 1230, operation="matrix", kernel="Linear"),
+            "matrix-linear-shallow": Case(2312, 2408, 16, operation="matrix", kernel="Linear"),
+            "half-linear": half(4096, 4096, 4096),
+            "half-linear-shallow": half(8192, 8192, 256, dtype="float16"),
+            "half-linear-small": half(1000, 1000, 512),
+            "half-linear-odd": half(3001, 2999, 1001),
+            "half-linear-transposed": half(4096, 2048, 1024, transposed=True),
+            "half-linear-batch": half(512, 512, 512, batch=32, dtype="float16"),
+            "half-linear-thin": half(10, 8000, 4096),
+            "half-linear-few-points": half(200, 200, 50_000),
+            "half-linear-ragged": half(280, 14_288, 7760),
             "one-row": Case(1, 100_000, 768, operation="matrix", kernel="Linear"),
             "linear-deep": Case(4097, 4097, 2048, kernel="Linear"),
         }

@@ -22,7 +22,7 @@ from xkern_cupy_rawkernel._pair_join import Cut
 target = cupy_pairs.target
 
 TILINGS = _pair_halves._TILINGS
-LARGEST, SMALLEST = TILINGS[0], TILINGS[-1]
+SMALLEST = TILINGS[-1]
 HALVES = ["float16", "bfloat16"]
 
 
@@ -71,6 +71,16 @@ def test_each_tiling_meets_the_bound(target, monkeypatch, tiling, dtype, arrange
     problem.operands[:2] = (f(z) for f, z in zip(arrangement, problem.operands, strict=False))
     problem.verify(target)
     assert made[0].scratch_bytes == 0
+
+
+@pytest.mark.parametrize("cluster", [{"down": 2}, {"across": 2}], ids=str)
+@pytest.mark.parametrize(("arrange", "length"), [(padded, None), (turned, None), (padded, 384)])
+def test_two_blocks_copy_points_for_each_other(target, monkeypatch, cluster, arrange, length):
+    """With three tiles on each side, the second block of some clusters has none."""
+    force_halves(monkeypatch, SMALLEST._replace(stages=3, **cluster), length)
+    problem = drawn((1, 130, 136, 650), "bfloat16", "nan")
+    problem.operands[:2] = map(arrange, problem.operands[:2])
+    problem.verify(target)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "offset", "transposed", "reversed", "sliced"])
@@ -126,19 +136,18 @@ def test_only_the_result_is_written(target, monkeypatch, view):
 
 def test_a_long_symmetric_matrix_is_exactly_so(target, monkeypatch):
     """Nearly all of a sum cancels, so that its roundings show in the result."""
-    force_halves(monkeypatch, TILINGS[4])
+    force_halves(monkeypatch, TILINGS[-4])
     x = np.random.default_rng(0).uniform(1, 2, (80, 2048))
     x[:, 1024:] = x[:, :1024] * np.resize([1, -1], (80, 1))
     got = target.call(xkern.kernel_matrix, Linear(), x.astype("f2"))
     np.testing.assert_array_equal(got, got.T)
 
 
-@pytest.mark.parametrize("d", [576, 4096, 20_000])
-@pytest.mark.parametrize("tiling", [SMALLEST, LARGEST])
+@pytest.mark.parametrize(
+    ("tiling", "d"), [(SMALLEST, 576), (SMALLEST, 20_000), (TILINGS[0], 2048), (TILINGS[2], 2048)]
+)
 def test_terms_that_tensor_cores_cut_off_stay_within_the_bound(target, monkeypatch, tiling, d):
     """A large term comes first and cancels last. Each other one is just too small to count."""
-    if tiling is LARGEST and d > 4096 and target.device == "cpu":
-        d = 1024
     force_halves(monkeypatch, tiling)
     x, y = np.ones((tiling.rows, d)), np.full((8, d), 0.99 * 2.0**-25)
     y[:, 0], y[:, -1] = 1, -1

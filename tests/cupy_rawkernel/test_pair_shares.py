@@ -1,4 +1,4 @@
-"""Float64 matrices of dot products whose blocks have equal shares, and hand on their parts."""
+"""Matrices of dot products whose blocks have equal shares, and hand on their parts."""
 
 import dataclasses
 import itertools
@@ -38,18 +38,21 @@ SHARINGS = {
 
 
 def force_shares(monkeypatch, tiling, name):
+    """Each call runs twice, so that it finds its own leavings in scratch."""
+
     def plan(spec, gpu):
         whole, *others = SHARINGS[name]
         assert count_tiles(spec, *tiling[:2]) == 6
-        return _pair_shares.plan(spec, gpu, tiling, Shares.of(10, whole, 6 - whole, *others))
+        once = _pair_shares.plan(spec, gpu, tiling, Shares.of(10, whole, 6 - whole, *others))
+        return dataclasses.replace(once, run=lambda *given: once.run(*given) or once.run(*given))
 
     return force(monkeypatch, plan)
 
 
-def ragged(tiling, down, across):
+def ragged(tiling, down, across, itemsize=8):
     """Points and features for that many tiles, and ten chunks."""
     n, m = (down - 1) * tiling.rows + 7, (across - 1) * tiling.columns + 10
-    return n, m, 9 * tiling.chunk_bytes // 8 + 6
+    return n, m, 9 * tiling.chunk_bytes // itemsize + 6
 
 
 def integers(n, m, d):
@@ -59,7 +62,6 @@ def integers(n, m, d):
 
 @pytest.mark.parametrize("name", SHARINGS)
 def test_each_product_is_added_once(target, monkeypatch, name):
-    """A second call may find the first one's parts in its scratch."""
     force_shares(monkeypatch, SMALLEST, name)
     x, y = integers(*ragged(SMALLEST, 2, 3))
     for points in (x, x + 1, -x):
@@ -72,11 +74,12 @@ def test_each_product_is_added_once(target, monkeypatch, name):
     list(zip(TILINGS, itertools.cycle(["contiguous", "transposed", "reversed"]))),
     ids=str,
 )
-def test_each_tiling_meets_the_bound(target, monkeypatch, tiling, layout):
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_each_tiling_meets_the_bound(target, monkeypatch, tiling, layout, dtype):
     force_shares(monkeypatch, tiling, "helpers that meet, and slices")
-    rng, sizes = np.random.default_rng(0), (1, *ragged(tiling, 3, 2), 1)
+    rng, sizes = np.random.default_rng(0), (1, *ragged(tiling, 3, 2, np.dtype(dtype).itemsize), 1)
     for cloud in ("unscaled", "nan"):
-        problem = make_problem(rng, "matrix", LINEAR, sizes, cloud, "float64")
+        problem = make_problem(rng, "matrix", LINEAR, sizes, cloud, dtype)
         problem.operands[:2] = (laid_out(z, layout) for z in problem.operands[:2])
         problem.verify(target)
 

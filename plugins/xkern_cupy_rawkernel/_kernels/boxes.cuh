@@ -30,11 +30,20 @@ struct Gate {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // At the same gate in that block of the cluster.
+  DEVICE void arrive_in(int rank) {
+    asm volatile(
+        "{\n.reg .b32 far;\nmapa.shared::cluster.u32 far, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [far];\n}" ::"r"(shared_address(this)),
+        "r"(rank)
+        : "memory");
+  }
+
   DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
-                     shared_address(this)),
-                 "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
 
   // Waits for the end of a phase with that parity. The one before the first counts as odd.
@@ -54,6 +63,28 @@ DEVICE void load_box(void* shared, const BoxMap& map, int inner, int outer, int 
       "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(shared)),
       "l"(&map), "r"(inner), "r"(outer), "r"(batch), "r"(shared_address(&gate))
       : "memory");
+}
+
+// As `load_box`, to the same places in both blocks of a cluster of two.
+DEVICE void load_box_twice(void* shared, const BoxMap& map, int inner, int outer, int batch,
+                           Gate& gate) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(inner), "r"(outer), "r"(batch), "r"(shared_address(&gate)), "h"(u16(3))
+      : "memory");
+}
+
+DEVICE void prefetch_map(const BoxMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// A barrier among all threads of a cluster, after which its blocks may use each other's gates.
+DEVICE void cluster_barrier() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster;\n"
+      "barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::
+          : "memory");
 }
 
 // Starts to write what of a box lies within the array.

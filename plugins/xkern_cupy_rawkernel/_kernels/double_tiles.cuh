@@ -248,7 +248,7 @@ struct DoubleTile {
   // gives wrong sums if both add to the same ones, as they may where a warp has few. An addition
   // does wait, and that of 0 is not optimised away, since it turns −0 into 0.
   DEVICE void settle() {
-    if constexpr (kDown * kAcross <= 2) {
+    if constexpr (kDown * kAcross <= 3) {
 #pragma unroll
       for (int n = 0; n < kDown * kAcross; ++n) sums[n / kAcross][n % kAcross][0] += 0.0;
     }

@@ -1,4 +1,5 @@
-// Copies clouds of 16-bit values to scratch, in lines that boxes can be taken from. Memory bounds it.
+// Copies clouds of 16-bit values to scratch, in lines that boxes can be taken from. Memory bounds
+// it.
 #include "pair_problem.cuh"
 
 constexpr int kAlignThreads = 256, kAlignRun = 8;

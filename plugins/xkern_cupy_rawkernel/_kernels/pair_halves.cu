@@ -11,13 +11,20 @@ constexpr int kChunk = 64, kGroupThreads = 128;
 // The bytes of 64 points in a chunk, and those of a warp's 16 rows in 64 columns of the result.
 constexpr int kSquareBytes = 64 * 128, kStripBytes = 16 * 128;
 
+// Two blocks with neighbouring tiles may have the points of X or Y in common. Each then copies half
+// of those for both, which spares L2.
+enum Common { kNeither, kRowsInCommon, kColumnsInCommon };
+
 // Points of type E, whose neighbouring addresses are points rather than features if Across.
-template <class E, bool XAcross, bool YAcross, int Groups, int Columns, int Stages, int Strips>
+template <class E, bool XAcross, bool YAcross, int Groups, int Columns, int Stages, int Strips,
+          Common C>
 struct HalfTile {
   using T = E;
   static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
   static constexpr int kGroups = Groups, kRows = 64 * Groups, kColumns = Columns;
   static constexpr int kStages = Stages, kStrips = Strips, kThreads = (Groups + 1) * kGroupThreads;
+  static constexpr Common kCommon = C;
+  static constexpr int kBlocks = C == kNeither ? 1 : 2;
 
   struct Shared {
     struct Stage {
@@ -28,6 +35,16 @@ struct HalfTile {
   };
 
   static DEVICE Shared& shared() { return *dynamic_shared<Shared>(); }
+  static DEVICE int rank() { return blockIdx.x % kBlocks; }
+
+  // This block's part of the nth tile of its cluster. It may have no rows or no columns.
+  static DEVICE Task task(const Window& w, const Problem& p, u32 n) {
+    Task own(w, p, C == kColumnsInCommon ? 2 * kRows : kRows, n);
+    const int down = (C == kColumnsInCommon) * rank(), across = (C == kRowsInCommon) * rank();
+    own.row += down * kRows, own.rows = min(own.rows - down * kRows, kRows);
+    own.column += across * Columns, own.columns = min(own.columns - across * Columns, Columns);
+    return own;
+  }
 };
 
 // A place in the ring, and the parity of its round.
@@ -49,15 +66,18 @@ DEVICE int batch_in(const Task& task, Slot slot) {
   return task.p.strides[slot].batch ? task.batch : 0;
 }
 
-template <int Count, bool Across>
+template <int Count, bool Across, bool InCommon>
 DEVICE void load_points(u8* to, const BoxMap& map, int point, int feature, int batch, Gate& gate) {
-  if constexpr (Across) {
+  const int skipped = InCommon ? blockIdx.x % 2 * (Across ? kChunk : Count) / 2 : 0;
 #pragma unroll
-    for (int n = 0; n < Count / 64; ++n) {
-      load_box(to + n * kSquareBytes, map, point + 64 * n, feature, batch, gate);
+  for (int n = 0; n < (Across ? Count / 64 : 1); ++n) {
+    const int inner = Across ? point + 64 * n : feature, outer = Across ? feature : point;
+    u8* const box = to + n * kSquareBytes;
+    if constexpr (InCommon) {
+      load_box_twice(box + skipped * 128, map, inner, outer + skipped, batch, gate);
+    } else {
+      load_box(box, map, inner, outer, batch, gate);
     }
-  } else {
-    load_box(to, map, feature, point, batch, gate);
   }
 }
 
@@ -73,8 +93,10 @@ DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y,
     Gate& filled = shared.filled[turn.stage];
     shared.emptied[turn.stage].await(turn.parity ^ 1);
     filled.arrive_expecting(sizeof(stage));
-    load_points<Tile::kRows, Tile::kXAcross>(stage.x, x, task.row, k, x_batch, filled);
-    load_points<Tile::kColumns, Tile::kYAcross>(stage.y, y, task.column, k, y_batch, filled);
+    load_points<Tile::kRows, Tile::kXAcross, Tile::kCommon == kRowsInCommon>(stage.x, x, task.row,
+                                                                             k, x_batch, filled);
+    load_points<Tile::kColumns, Tile::kYAcross, Tile::kCommon == kColumnsInCommon>(
+        stage.y, y, task.column, k, y_batch, filled);
   }
 }
 
@@ -166,7 +188,9 @@ struct Sums {
   DEVICE void add(int chunks, Turn<Tile::kStages>& turn) {
     auto& shared = Tile::shared();
     auto release = [&](int stage) {
-      if (threadIdx.x % kWarp == 0) shared.emptied[stage].arrive();
+      const int lane = threadIdx.x % kWarp;
+      if (Tile::kBlocks == 1 && lane == 0) shared.emptied[stage].arrive();
+      if (Tile::kBlocks == 2 && lane < 2) shared.emptied[stage].arrive_in(lane);
     };
     int last = 0;
 #pragma unroll 1
@@ -212,24 +236,27 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   await_earlier();
   if (threadIdx.x < Tile::kStages) {
     Tile::shared().filled[threadIdx.x].prepare(1);
-    Tile::shared().emptied[threadIdx.x].prepare(4 * Tile::kGroups);
+    Tile::shared().emptied[threadIdx.x].prepare(4 * Tile::kGroups * Tile::kBlocks);
     publish_to_warpgroups();
   }
+  if (threadIdx.x == kWarp) prefetch_map(x), prefetch_map(y), prefetch_map(result);
   __syncthreads();  // The gates exist.
+  if constexpr (Tile::kBlocks > 1) cluster_barrier();
+  const u32 first = blockIdx.x / Tile::kBlocks, step = gridDim.x / Tile::kBlocks;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - 4;
   constexpr bool kNeedsRegisters = Tile::kGroups > 1;
   Turn<Tile::kStages> turn;
   if (warp < 0) {
-    if constexpr (kNeedsRegisters) keep_registers<40>();
-    for (u32 n = blockIdx.x; threadIdx.x == 0 && n < course.tiles; n += gridDim.x) {
-      load_tile<Tile>(Task(window, problem, Tile::kRows, n), x, y, turn);
+    if constexpr (kNeedsRegisters) keep_registers<Tile::kGroups == 2 ? 40 : 32>();
+    for (u32 n = first; threadIdx.x == 0 && n < course.tiles; n += step) {
+      load_tile<Tile>(Tile::task(window, problem, n), x, y, turn);
     }
   } else {
-    if constexpr (kNeedsRegisters) take_registers<232>();
+    if constexpr (kNeedsRegisters) take_registers<Tile::kGroups == 2 ? 232 : 160>();
     u32 strips = 0;
 #pragma unroll 1
-    for (u32 n = blockIdx.x; n < course.tiles; n += gridDim.x) {
-      const Task task(window, problem, Tile::kRows, n);
+    for (u32 n = first; n < course.tiles; n += step) {
+      const Task task = Tile::task(window, problem, n);
       Sums<Tile, Long> sums{warp};
       sums.multiply(chunks_of(task), course.run - warp / 4 * course.lead, course.run, turn);
       const P profile(task, false);
@@ -242,4 +269,5 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     }
     if (threadIdx.x % kWarp == 0) await_stores<0>();
   }
+  if constexpr (Tile::kBlocks > 1) cluster_barrier();  // The other block is done with these gates.
 }

@@ -3,7 +3,8 @@
 The `.cu` files are built with g++, and each CUDA thread is a fiber. Deadlocks, misaligned
 accesses, wrong argument sizes and launches beyond the device's limits raise `EmulationError`.
 Dynamic shared memory and unfinished asynchronous copies read as NaN. The blocks of a launch
-run one after another, in order; those of a cooperative one take turns whenever one waits.
+run one after another, in order; those of a cooperative one or of clusters take turns whenever one
+waits.
 """
 
 from __future__ import annotations
@@ -144,6 +145,7 @@ class EmulatedGpu(Gpu):
         shared: int = 0,
         record: bool = False,
         early: bool = False,
+        cluster: int = 1,
         together: bool = False,
     ) -> Launch:
         blocks, threads = _runtime.dim3(grid), _runtime.dim3(block)
@@ -163,6 +165,7 @@ class EmulatedGpu(Gpu):
             f"has a grid of {blocks}": min(blocks) < 1
             or blocks[0] >= 2**31
             or max(blocks[1:]) > 65_535,
+            f"has no whole clusters of {cluster}": blocks[0] % cluster,
             f"has blocks of {threads}": not 1 <= math.prod(threads) <= 1024,
             f"has {shared} bytes of shared memory": shared > self.max_shared,
             "has more blocks than can run at once": together
@@ -171,7 +174,7 @@ class EmulatedGpu(Gpu):
         for fault, found in faults.items():
             if found:
                 raise EmulationError(f"{kernel.entry} {fault}")
-        sizes = (ctypes.c_uint * 6)(*blocks, *threads)
+        sizes, in_turns = (ctypes.c_uint * 6)(*blocks, *threads), together or cluster > 1
 
         def launch(stream: int, *addresses: int) -> None:
             if len(addresses) != pointers:
@@ -181,7 +184,7 @@ class EmulatedGpu(Gpu):
             arguments = (ctypes.c_char_p * len(values))(*values)
             self.launched.append(kernel)
             entry = library.emulated_entry
-            if error := _run_grid()(entry, arguments, sizes, ctypes.c_size_t(shared), together):
+            if error := _run_grid()(entry, arguments, sizes, ctypes.c_size_t(shared), in_turns):
                 raise EmulationError(f"{kernel.entry}: {error.decode()}")
 
         return launch

@@ -1,7 +1,7 @@
 // Stand-ins for boxes.cuh, and for the products of boxes in warpgroups.cuh.
 //
-// A load is done at once, and a product or a store only when it is waited for. So a stage or a strip
-// that is handed on too early gives a wrong result.
+// A load is done at once, and a product or a store only when it is waited for. So a stage or a
+// strip that is handed on too early gives a wrong result.
 #pragma once
 
 struct BoxMap {
@@ -21,12 +21,18 @@ struct BoxMap {
   }
 };
 
+template <class T>
+T* in_rank(int rank, T* own) {
+  return static_cast<T*>(emulator::in_block(blockIdx.x / 2 * 2 + rank, own));
+}
+
 struct Gate {
   int bytes;
   unsigned char arrivals, awaited, parity;
 
   void prepare(int count) { *this = {0, (unsigned char)count, (unsigned char)count, 0}; }
   void arrive() { --awaited, settle(); }
+  void arrive_in(int rank) { in_rank(rank, this)->arrive(); }
   void arrive_expecting(int more) { bytes += more, arrive(); }
   void await(int ended) {
     while (parity == ended) emulator::sleep();
@@ -39,6 +45,21 @@ struct Gate {
 inline void load_box(void* shared, const BoxMap& map, int inner, int outer, int batch, Gate& gate) {
   map.each(shared, inner, outer, batch, [](auto& near, auto* far) { near = far ? *far : 0; });
   gate.bytes -= 128 * map.lines, gate.settle();
+}
+
+inline void load_box_twice(void* shared, const BoxMap& map, int inner, int outer, int batch,
+                           Gate& gate) {
+  for (int rank : {0, 1}) {
+    load_box(in_rank(rank, shared), map, inner, outer, batch, *in_rank(rank, &gate));
+  }
+}
+
+inline void prefetch_map(const BoxMap&) {}
+
+inline void cluster_barrier() {
+  __syncthreads();
+  if (threadIdx.x == 0) emulator::meet_partner();
+  __syncthreads();
 }
 
 // What a thread has started and not yet waited for.
@@ -79,7 +100,7 @@ void await_stores() {
   });
 }
 
-struct Factors {
+struct BoxFactors {
   const void* first;
   bool is_half, across;
 
@@ -93,7 +114,7 @@ struct Factors {
 };
 
 struct BoxProduct {
-  Factors a, b;
+  BoxFactors a, b;
 };
 
 template <bool IsHalf, bool AAcross, bool BAcross, int N>

@@ -41,7 +41,10 @@ inline unsigned long long load_acquiring(const unsigned long long* counter) {
   return *counter;
 }
 
-inline void post_word(unsigned long long* word, unsigned long long value) { *word = value; }
+inline void post_word(unsigned long long* word, unsigned long long value) {
+  if (*word == value) emulator::fail("a word was not cleared, and could be awaited too early");
+  *word = value;
+}
 inline void await_word(const unsigned long long* word, unsigned long long value) {
   if (*word != value) emulator::fail("a block waits for what no earlier one has posted");
 }

@@ -59,6 +59,8 @@ struct Grid {
   const char* error = nullptr;
   // In a cooperative launch each block has a thread, and they run in turns.
   std::vector<bool> finished;
+  std::vector<unsigned char*> memories;
+  std::vector<int> meetings;
   size_t turn = 0, idle_turns = 0;
   std::mutex lock;
   std::deque<std::condition_variable> woken;
@@ -162,6 +164,7 @@ void run_block(Grid& grid, size_t number) {
   const Dim block = {unsigned(number % all.x), unsigned(number / all.x % all.y),
                      unsigned(number / all.x / all.y)};
   place = {{}, block, size, all, shared, 0, 0};
+  if (!grid.memories.empty()) grid.memories[number] = shared;
   own.fibers.assign(count, Fiber{});
   for (unsigned n = 0; n < count; ++n) {
     // The tops are staggered, so that the stacks do not compete for the same lines of the cache.
@@ -174,17 +177,24 @@ void run_block(Grid& grid, size_t number) {
   const bool reverse = number % 2;
   while (!grid.error) {
     for (int n = 0; n < warps; ++n) run_warp(reverse ? warps - 1 - n : n, reverse);
-    grid.idle_turns = 0;
-    if (release_barriers(own.fibers)) continue;
-    bool done = true, woken = false;
-    for (Fiber& f : own.fibers) done &= f.state == kDone, woken |= f.state == kReady;
+    bool done = true, woken = release_barriers(own.fibers), asleep = false;
+    for (Fiber& f : own.fibers) {
+      done &= f.state == kDone, woken |= f.state == kReady, asleep |= f.state == kAsleep;
+    }
+    if (woken || !asleep) grid.idle_turns = 0;
     if (woken) continue;
+    // Another block of its cluster may yet open a gate.
+    if (asleep && ++grid.idle_turns <= 4 * grid.finished.size()) {
+      grid.pass(), grid.await(number), wake_sleepers();
+      continue;
+    }
     if (done || grid.error) break;
     grid.error = "deadlock: threads wait at different barriers or warp operations";
   }
   for (size_t n = grid.shared; n < bytes; ++n) {
     if (shared[n] != 0xff) grid.error = "a write past the end of dynamic shared memory";
   }
+  if (!grid.memories.empty()) grid.memories[number] = nullptr;
   free(shared);
 }
 
@@ -210,6 +220,18 @@ void wake_sleepers() {
   for (Fiber& f : worker->fibers) {
     if (f.state == kAsleep) f.state = kReady;
   }
+}
+
+void* in_block(unsigned block, const void* own) {
+  unsigned char* const memory = worker->grid->memories.at(block);
+  if (!memory) fail("a block reaches into one that has not started, or has ended");
+  return memory + (static_cast<const unsigned char*>(own) - place.shared);
+}
+
+void meet_partner() {
+  auto& meetings = worker->grid->meetings;
+  for (++meetings.at(place.block.x); meetings[place.block.x ^ 1] < meetings[place.block.x];)
+    sleep();
 }
 
 void pass_turn() {
@@ -262,6 +284,7 @@ extern "C" const char* run_grid(void (*entry)(void**), void** arguments, const u
   const size_t blocks = size_t(sizes[0]) * sizes[1] * sizes[2];
   std::vector<std::thread> threads;
   if (together) grid.finished.resize(blocks), grid.woken.resize(blocks);
+  if (together) grid.memories.resize(blocks), grid.meetings.resize(blocks);
   for (size_t n = 0; n < blocks && together; ++n) {
     threads.emplace_back([&grid, n] {
       grid.await(n);
