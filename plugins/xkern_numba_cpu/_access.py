@@ -13,14 +13,12 @@ from typing import Any
 
 from numba.core import types
 
+from xkern_numba_cpu._halves import HALVES, narrowed, widened
 from xkern_numba_cpu._simd import (
     convert,
     lanes,
     load_like,
-    maximum,
-    minimum,
     pointer,
-    reinterpret,
     select,
     splat,
     store,
@@ -42,7 +40,6 @@ CODES = {name: code for code, name in enumerate((*_FLOATS, "bool", *_INTEGERS))}
 """The code of each type, by the name that a `Layout` gives it."""
 
 _STORAGE = {"float16": types.uint16, "bfloat16": types.uint16, "bool": types.uint8}
-_HALVES = {"float16": (10, 15), "bfloat16": (7, 127)}
 
 
 def _typed(address: Any, name: str) -> Any:
@@ -50,36 +47,11 @@ def _typed(address: Any, name: str) -> Any:
 
 
 def _decode(x: Any, name: str, like: Any) -> Any:
-    if name == "bool":
-        x = x != 0
-    elif name == "bfloat16":
-        x = reinterpret(convert(x, types.uint32) << 16, types.float32)
-    elif name == "float16":
-        bits = convert(x, types.int32)
-        size = bits & 0x7FFF
-        normal = (size << 13) + (112 << 23)
-        normal = select(size >= 0x7C00, normal | 0xFF << 23, normal)
-        subnormal = reinterpret(convert(size, types.float32) * 2.0**-24, types.int32)
-        x = reinterpret(select(size < 0x400, subnormal, normal) | bits >> 15 << 31, types.float32)
-    return convert(x, like)
+    return convert(x != 0 if name == "bool" else widened(x, name) if name in HALVES else x, like)
 
 
 def _encode(x: Any, name: str) -> Any:
-    if name == "bool":
-        return x != 0
-    if name not in _HALVES:
-        return x
-    # Adding a power of two whose last place is the result's rounds, and leaves the digits low.
-    digits, bias = _HALVES[name]
-    x = convert(x, types.float64)
-    size = reinterpret(abs(x), types.int64)
-    exponent = minimum(maximum(size >> 52, 1024 - bias), 1024 + bias)
-    rounder = (exponent + (52 - digits)) << 52
-    significand = reinterpret(abs(x) + reinterpret(rounder, x), types.int64) - rounder
-    infinity = (2 * bias + 1) << digits
-    bits = minimum(((exponent - (1024 - bias)) << digits) + significand, infinity)
-    bits = select(x != x, infinity | 1 << (digits - 1), bits)
-    return bits | reinterpret(x, types.int64) >> 48 & 0x8000
+    return x != 0 if name == "bool" else narrowed(x, name) if name in HALVES else x
 
 
 def _cases(code: Any, names: Any) -> Iterator[str]:
@@ -124,7 +96,7 @@ def read_row(address: Any, code: Any, index: Any, stride: Any, count: Any, targe
             done.value = count & -width
             for k in span(0, done.value, width):
                 store(target, k, _decode(load_like(shape, source, k), name, target))
-        if name not in _HALVES:
+        if name not in HALVES:
             for k in span(done.value, count):
                 target[k] = source[k * stride]
             done.value = count
@@ -143,7 +115,7 @@ def write_row(address: Any, code: Any, index: Any, stride: Any, count: Any, sour
             done.value = count & -width
             for k in span(0, done.value, width):
                 store(target, k, _encode(load_like(source, source, k), name))
-        if name not in _HALVES:
+        if name not in HALVES:
             for k in span(done.value, count):
                 target[k * stride] = source[k]
             done.value = count

@@ -43,6 +43,10 @@ _TARGET = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else co
 _FEATURES = frozenset(_TARGET.split(","))
 X86 = binding.get_process_triple().startswith("x86_64")
 AVX512 = {"+avx512f", "+avx512dq", "+avx512bw", "+avx512vl"} <= _FEATURES
+F16C = "+f16c" in _FEATURES
+"""Whether one instruction converts between float16 and float32."""
+BFLOAT16_PAIRS = AVX512 and "+avx512bf16" in _FEATURES
+"""Whether one instruction multiplies and adds two bfloat16 numbers in each lane of float32."""
 VECTOR_BYTES = 64 if AVX512 else 32 if "+avx" in _FEATURES else 16
 """The width of a vector register."""
 REGISTERS = 16 if X86 and not AVX512 else 32

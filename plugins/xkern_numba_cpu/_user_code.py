@@ -11,12 +11,11 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from xkern.plugin import UserFunction, emitter
-from xkern_numba_cpu._access import _decode, _encode
+from xkern_numba_cpu._halves import HALVES, narrowed, widened
 from xkern_numba_cpu._jit import inline
 from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._trace import Value, _writing_to, cast
 
-_HALVES = ("float16", "bfloat16")
 _BYTE = ir.IntType(8)
 
 
@@ -25,19 +24,19 @@ def _numba_type(name: str) -> Any:
 
 
 def _from_memory(context: Any, builder: Any, raw: Any, name: str, kind: Any) -> Any:
-    if name in _HALVES:
+    if name in HALVES:
         with _writing_to(builder):
-            raw, name = _decode(Value(types.uint16, raw), name, types.float32).ir, "float32"
+            raw, name = widened(Value(types.uint16, raw), name).ir, "float32"
     elif name == "bool":
         raw = builder.icmp_unsigned("!=", raw, _BYTE(0))
     return context.cast(builder, raw, _numba_type(name), kind)
 
 
 def _to_memory(context: Any, builder: Any, value: Any, kind: Any, name: str) -> Any:
-    if name in _HALVES:
+    if name in HALVES:
         wide = Value(types.float64, context.cast(builder, value, kind, types.float64))
         with _writing_to(builder):
-            return cast(_encode(wide, name), types.uint16).ir
+            return cast(narrowed(wide, name), types.uint16).ir
     value = context.cast(builder, value, kind, _numba_type(name))
     return builder.zext(value, _BYTE) if name == "bool" else value
 

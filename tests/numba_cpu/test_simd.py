@@ -93,16 +93,20 @@ def test_every_type_is_read(name, working, step):
 
 
 @pytest.mark.parametrize("step", [1, -2])
+@pytest.mark.parametrize("working", FLOATS)
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
-def test_halves_are_rounded_once(name, step):
+def test_halves_are_rounded_once(name, working, step):
     dtype = _dtype(name)
     infinity = int(np.array(np.inf, dtype).view(np.uint16))
     low = np.arange(infinity, dtype=np.uint16)
     grid = low.view(dtype).astype(np.float64)
     middle = (grid + np.append(grid[1:], 2 * grid[-1] - grid[-2])) / 2
-    values = [grid, middle * (1 - 2.0**-50), middle, middle * (1 + 2.0**-50), [1e300, np.inf]]
+    below, above = (np.nextafter(middle.astype(working), to, dtype=working) for to in (0, np.inf))
+    values = [grid, below, middle, above, [np.finfo(working).max, np.inf]]
     expected = np.concatenate([low, low, low + low % 2, low + 1, [infinity] * 2])
-    values = np.concatenate([*values, -np.concatenate(values), [np.nan]])
+    values = np.concatenate([*values, -np.concatenate(values), [np.nan]]).astype(working)
+    # A NaN with every bit set must not carry into a zero.
+    values[-1:].view(np.uint8)[:] = 255
     got = np.zeros(values.size * abs(step), np.uint16)[::step]
     _copy(got.ctypes.data, CODES[name], step, values, True)
     np.testing.assert_array_equal(got[:-1], np.concatenate([expected, expected | 0x8000]))
