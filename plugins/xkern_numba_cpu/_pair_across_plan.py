@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -159,7 +160,7 @@ def cheaper_sides(spec: Spec) -> Across:
 
 
 @dataclass(frozen=True)
-class _Tiling:
+class Tiling:
     sides: Across
     rows: int
     columns: int
@@ -219,13 +220,16 @@ class _Tiling:
         )
         return [0, *itertools.accumulate(round_up(size, _LINE) for size in sizes)]
 
-    def cut(self, tiles: int, ranges: int) -> _Tiling:
+    def cut(self, tiles: int, ranges: int) -> Self:
         rows = min(equal_part(self.sides.i, tiles, HEIGHT), self.rows)
         columns = min(equal_part(self.sides.j, ranges, self.sides.width), self.columns)
         return dataclasses.replace(self, rows=rows, columns=columns)
 
 
-def _segments(sides: Across, budget: float) -> int:
+_T = TypeVar("_T", bound=Tiling)
+
+
+def count_segments(sides: Across, budget: float) -> int:
     """Threads share the features of few points, and each then reads only its own part of them."""
     columns = _SHARED_COLUMNS if sides.packed else _SHORT_BYTES // sides.itemsize
     shares = sides.g * ceil_div(sides.i, _SHARED_ROWS) * ceil_div(sides.j, columns)
@@ -238,7 +242,7 @@ def _segments(sides: Across, budget: float) -> int:
     return 1 << max(most.bit_length() - 1, 0)
 
 
-def _largest(sides: Across, budget: float) -> _Tiling:
+def _largest(sides: Across, budget: float) -> Tiling:
     """The largest items that suit the caches and the budget."""
     i, j, k, width = sides.i, sides.j, sides.k, sides.width
     cache = _NEAR_BYTES if sides.whole_cost < 2 * SHARE_COST or i <= _THIN else _FAR_BYTES
@@ -262,14 +266,14 @@ def _largest(sides: Across, budget: float) -> _Tiling:
     if not sides.direct:
         columns = min(even(j, max(room / i, 2 * width), width), columns)
         rows = min(even(i, room / columns, 2 * HEIGHT), rows)
-    segment = min(equal_part(k, _segments(sides, budget), length), k)
-    tiling = _Tiling(sides, rows, columns, length, segment)
+    segment = min(equal_part(k, count_segments(sides, budget), length), k)
+    tiling = Tiling(sides, rows, columns, length, segment)
     # Ctrl-C is heard between items.
     tiling = tiling.cut(tiling.tiles * ceil_div(tiling.item_cost, STEP_COST), tiling.ranges)
     return tiling.cut(tiling.tiles, tiling.ranges * ceil_div(tiling.item_cost, STEP_COST))
 
 
-def _shared(tiling: _Tiling, threads: int) -> _Tiling:
+def shared(tiling: _T, threads: int) -> _T:
     """Cut further where that shortens the longest thread's work."""
     if threads == 1 or tiling.items >= 16 * threads:
         return tiling
@@ -294,7 +298,7 @@ def work(sides: Across, spec: Spec) -> Work | None:
     if tiling.buffers[-1] > room or roundings > 16 * math.sqrt(sides.k):
         return None
     threads = threads_for(spec, cost)
-    tiling = _shared(tiling, threads)
+    tiling = shared(tiling, threads)
     threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, STACK_BYTES)
     names = "run", "rows", "tiles", "columns", "ranges", "segment", "segments", "staged", "ahead"
     layout = "matrices", "offsets", "i", "j", "k", "packed", "direct", "interleaved"

@@ -1,4 +1,7 @@
-"""The register tiles of `_pair_across`: a few rows of X against a panel of Y, over a run."""
+"""The register tiles of `_pair_across`: a few rows of X against a panel of Y, over a run.
+
+Points are floats, or words that each hold a pair of bfloat16 features.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from typing import Any
 
 from numba.core import types
 
+from xkern_numba_cpu._halves import multiply_add, narrowed_normal
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_parts import Points, Sums, walk
 from xkern_numba_cpu._rounding import ceil_div
@@ -35,6 +39,8 @@ FEW_SUMS = 4
 """So few vectors of sums would each wait for their last term."""
 _PREFETCHED = 32
 """The fewest features in a run that repay prefetching the result."""
+_RESULTS_AHEAD = 6
+"""The vectors by which a result of bfloat16 is prefetched ahead."""
 _MOST_PANELS = 2 if AVX512 else 4
 """Of one register tile. Memory brings longer pieces of a few streams more slowly."""
 
@@ -79,6 +85,18 @@ def add_interleaved(x: Points, y: Points, length: Any, sums: Sums) -> None:
             for counts in _last_panel(y.count % width, y.start, FEW_SUMS // height):
                 ways = 4 if height * len(counts) <= 2 else 2
                 _add_tile(rows, x.stride, y, length, sums, 0, x.count, panel, counts, ways)
+
+
+@outlined
+def add_run_slowly(x: Points, y: Points, length: Any, sums: Sums) -> None:
+    """As `add_run` for pairs of bfloat16, without flushing subnormal numbers to zero."""
+    width = VECTORS * lanes(y.start)
+    for first in span(0, x.count, 2):
+        present = minimum(x.count - first, 2)
+        rows = [*walk(x.start + first * x.step, x.step, 2, present)]
+        for panel in span(0, (y.count + (width - 1)) // width):
+            counts = [y.count - panel * width - at for at in range(0, width, lanes(y.start))]
+            _add_tile(rows, x.stride, y, length, sums, first, present, panel, counts, slowly=True)
 
 
 def _last_panel(rest: Any, like: Any, most: int = VECTORS) -> Iterator[list[Any]]:
@@ -126,14 +144,24 @@ def _add_tile(
     panel: Any,
     counts: list[Any],
     ways: int = 1,
+    slowly: bool = False,
 ) -> None:
     """Some rows against a panel, whose vectors have these `counts` of lanes, or None for all."""
     width = lanes(y.start)
-    sets = [[[Variable(splat(0, y.start)) for _ in counts] for _ in rows] for _ in range(ways)]
+    sets = [[[Variable(splat(0, sums.start)) for _ in counts] for _ in rows] for _ in range(ways)]
     points, index = Variable(y.start + panel * y.step), Variable(cast(0, types.int64))
     corner = sums.start + first * sums.pitch + panel * (VECTORS * width)
     targets = functools.partial(walk, corner, sums.pitch, len(rows), present)
-    with when(length >= _PREFETCHED):
+    rounding, results = cast(False, types.boolean), None
+    if sums.rounded:
+        rounding, start, pitch = sums.rounded
+        start += first * pitch + panel * (VECTORS * width)
+        results = functools.partial(walk, start, pitch, len(rows), present)
+        with when(rounding):
+            for target in results():
+                for n in range(0, len(counts), 2):
+                    prefetch(target, (n + _RESULTS_AHEAD) * width)
+    with when((length >= _PREFETCHED) & (sums.adding | ~rounding if results else True)):
         for target in targets():
             for n in range(len(counts)):
                 prefetch(target, n * width)
@@ -148,7 +176,7 @@ def _add_tile(
         for row, line in zip(rows, totals, strict=True):
             left = splat(row[index.value], row)
             for vector, total in zip(right, line, strict=True):
-                total.value = fma(left, vector, total.value)
+                total.value = multiply_add(left, vector, total.value, slowly)
         points.value += y.stride
         index.value += stride
 
@@ -167,8 +195,28 @@ def _add_tile(
     with when(sums.scaling):
         for total in itertools.chain(*totals):
             total.value = fma(total.value, sums.gamma, sums.beta)
-    parts = []
-    for target, line in zip(targets(), totals, strict=True):
+    if results is None:
+        _store(targets(), totals, counts)
+        return
+    with either(rounding) as (to_result, to_sums):
+        with to_result:
+            _store_rounded(results(), totals, counts)
+        with to_sums:
+            _store(targets(), totals, counts)
+
+
+def _store_rounded(targets: Iterator[Any], totals: list[list[Variable]], counts: list[Any]) -> None:
+    width = lanes(totals[0][0].value)
+    for target, line in zip(targets, totals, strict=True):
+        for n in range(0, len(counts), 2):
+            parts, last = [total.value for total in line[n : n + 2]], counts[n : n + 2][-1]
+            count = None if last is None else last + (len(parts) - 1) * width
+            store(target, n * width, narrowed_normal(*parts), count)
+
+
+def _store(targets: Iterator[Any], totals: list[list[Variable]], counts: list[Any]) -> None:
+    width, parts = lanes(totals[0][0].value), []
+    for target, line in zip(targets, totals, strict=True):
         for n, (total, count) in enumerate(zip(line, counts, strict=True)):
             if count is None or AVX512:
                 store(target, n * width, total.value, count)

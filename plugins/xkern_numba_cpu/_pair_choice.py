@@ -9,6 +9,7 @@ from xkern.plugin import ITEMSIZE, Decline, Plan, Spec
 from xkern_numba_cpu import (
     _pair_across_plan,
     _pair_dots_plan,
+    _pair_half_plan,
     _pair_plan,
     _pair_remainder,
     _pair_slices,
@@ -35,6 +36,8 @@ def plan(spec: Spec) -> Plan | Decline:
 def _choose(spec: Spec) -> Plan | Decline:
     if light := _pair_thin_plan.plan(spec) or _pair_remainder.plan(spec):
         return light
+    if half := _pair_half_plan.plan(spec):
+        return half
     by_dots = _by_dots(spec) if _dots_pay(spec) and not _pair_thin_plan.applies(spec) else None
     found = (
         by_dots or _pair_across_plan.plan(spec) or _pair_slices.plan(spec) or _pair_plan.plan(spec)

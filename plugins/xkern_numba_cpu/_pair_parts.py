@@ -43,6 +43,8 @@ class Sums(NamedTuple):
     scaling: Any
     gamma: Any
     beta: Any
+    rounded: Any = ()
+    """For pairs of bfloat16: whether it goes to the result instead, and that start and pitch."""
 
 
 def parts_of(p: Any, g: Any) -> Iterator[Matrix]:

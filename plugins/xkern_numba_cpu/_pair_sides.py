@@ -16,19 +16,23 @@ READING_COST = 5 * VECTOR_BYTES / 32
 """Of a vector of such points, however few rows meet it."""
 
 
-def suits(spec: Spec) -> bool:
-    """Whether it is a polynomial kernel's matrix, with points and result in the working type.
-
-    A symmetric one must be so light that its second triangle costs less than mirroring the first.
-    """
+def is_polynomial(spec: Spec, dtype: str) -> bool:
+    """Whether it is a polynomial kernel's matrix, with points and result of this type."""
     if spec.primitive != "pair_matrix" or spec.params["profile"] != "polynomial":
         return False
-    if spec.params["degree"] < 1:
-        return False
+    arrays = *spec.operands[:2], *spec.results
+    return spec.params["degree"] >= 1 and all(z and z.dtype == dtype for z in arrays)
+
+
+def repays_one_triangle(spec: Spec) -> bool:
+    """Whether it is symmetric, and its second triangle costs more than mirroring the first."""
     n, vectors = spec.sizes["i"], spec.sizes["k"] * ITEMSIZE[spec.working] / VECTOR_BYTES
-    if spec.params.get("symmetric") and n > 48 and vectors > max(4, 2**18 / n**2):
-        return False
-    return all(z and z.dtype == spec.working for z in (*spec.operands[:2], *spec.results))
+    return bool(spec.params.get("symmetric")) and n > 48 and vectors > max(4, 2**18 / n**2)
+
+
+def suits(spec: Spec) -> bool:
+    """Whether it `is_polynomial` in the working type, and is best computed whole."""
+    return is_polynomial(spec, spec.working) and not repays_one_triangle(spec)
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from xkern_numba_cpu._access import read
+from xkern_numba_cpu._halves import multiply_add, widened
 from xkern_numba_cpu._pair_call import BETA, GAMMA
 from xkern_numba_cpu._pair_items import item_call, own_items
 from xkern_numba_cpu._pair_parts import Points, Sums, parts_of, raise_in_place, walk
@@ -25,14 +26,17 @@ from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._simd import (
     AVX512,
     REGISTERS,
+    convert,
     fma,
     lanes,
     load,
     load_like,
     minimum,
     pointer,
+    prefetch,
     select,
     shuffle,
+    splat,
     store,
     vectors,
 )
@@ -92,19 +96,19 @@ def _run_item(p: Any, index: Any, copy: Any) -> None:
             _copy(Points(left, x.line_stride, x.stride, p.i), length, copy, p.copy_pitch)
         left, step = select(copied, copy, left), select(copied, p.copy_pitch, x.line_stride)
         scaling = (k + length == p.k) & ((gamma != 1) | (beta != 0))
-        for j, some in _blocks(count, p.block):
+        for j, some in blocks(count, p.block):
             right = pointer(y.address, copy) + (point + j) * y.line_stride + k
             others = Points(right, y.line_stride, 1, some)
             for row in span(0, p.i, p.rows):
                 rows = Points(left + row * step, step, 1, minimum(p.i - row, p.rows))
                 sums = Sums(corner + row * down + j * along, down, k > 0, scaling, gamma, beta)
-                _add_run(rows, others, length, sums, along)
+                add_run(rows, others, length, sums, along)
     with when(p.degree > 1):
         lines, length = select(along == 1, p.i, count), select(along == 1, count, p.i)
         raise_in_place(corner, select(along == 1, down, along), lines, length, p.degree)
 
 
-def _blocks(count: Any, most: Any) -> Iterator[tuple[Any, Any]]:
+def blocks(count: Any, most: Any) -> Iterator[tuple[Any, Any]]:
     """A run-time loop over (first, count): blocks of whole groups, and then the other points."""
     whole = count & -GROUP
     for first in span(0, whole + select(whole < count, most, 0), most):
@@ -124,16 +128,23 @@ def _copy(x: Points, length: Any, copy: Any, pitch: Any) -> None:
             copy_transposed(x.start, x.stride, length, x.count, copy, pitch)
 
 
-def _add_run(x: Points, y: Points, length: Any, sums: Sums, stride: Any) -> None:
-    """`stride` leads to the sum with the next point of Y."""
-    add, width = functools.partial(_add_groups, x, y, length, sums, stride), lanes(x.start)
-    wanted = select(y.count > GROUP // 2, GROUP, GROUP // 2)
+def add_run(
+    x: Points, y: Points, length: Any, sums: Sums, stride: Any, half: str = "", slowly: bool = False
+) -> None:
+    """`stride` leads to the sum with the next point of Y.
+
+    Y may be of the type `half`. If X is too, they go in pairs, and `slowly` a row at a time.
+    """
+    add = functools.partial(_add_groups, x, y, length, sums, stride, half=half, slowly=slowly)
+    wanted, width = select(y.count > GROUP // 2, GROUP, GROUP // 2), lanes(x.start)
     # Half a vector gives the same bits without the other half, which takes time to add up.
-    halved = (x.count == 1) & (wanted == GROUP) & (length <= width // 2) & AVX512
-    if AVX512:
+    halving = AVX512 and element(x.start) == element(sums.start)
+    halved = (x.count == 1) & (wanted == GROUP) & (length <= width // 2) & halving
+    if halving:
         with when(halved):
             add(height=1, group=GROUP, width=width // 2)
-    for height, group in itertools.product(range(1, HEIGHT + 1), (GROUP // 2, GROUP)):
+    heights = [1] if slowly else range(1, HEIGHT + 1)
+    for height, group in itertools.product(heights, (GROUP // 2, GROUP)):
         with when((x.count == height) & (wanted == group) & ~halved):
             add(height=height, group=group, width=width)
 
@@ -149,19 +160,32 @@ def _add_groups(
     height: int,
     group: int,
     width: int,
+    half: str,
+    slowly: bool,
 ) -> None:
     """Y is whole groups, or one that lacks a point and repeats its last instead."""
     rows = [x.start + n * x.step for n in range(height)]
     whole = (length - 1) & -width if width == lanes(x.start) else 0
     present, like = minimum(y.count, group), cast(0, Vector(element(x.start), width))
+
+    def fetch(point: Any, *at: Any) -> Any:
+        found = load_like(convert(like, point), point, *at)
+        return found if found.type == like.type else widened(found, half)
+
+    def multiply(a: Any, b: Any) -> Any:
+        paired = element(a) != element(sums.start)
+        return multiply_add(a, b, splat(0, sums.start), slowly) if paired else a * b
+
     for j in span(0, y.count, group):
         points = [*walk(y.start + j * y.step, y.step, group, present)]
         # The last features come first, where they spare both a branch and a start from zeros.
-        last = _pairs(like, rows, points, whole, length - whole)
-        totals = {at: Variable(a * b) for at, a, b in last}
+        last = _pairs(fetch, rows, points, whole, length - whole)
+        totals = {at: Variable(multiply(a, b)) for at, a, b in last}
         for k in span(0, whole, width):
-            for at, a, b in _pairs(like, rows, points, k):
-                totals[at].value = fma(a, b, totals[at].value)
+            for point in points if half else ():
+                prefetch(point + y.ahead, k)
+            for at, a, b in _pairs(fetch, rows, points, k):
+                totals[at].value = multiply_add(a, b, totals[at].value, slowly)
         # Adding 0 turns −0 into 0, as a start from zeros would.
         found = [lane_sums([totals[i, n].value for n in range(group)]) + 0 for i in range(height)]
         corner = sums.start + j * stride
@@ -174,15 +198,15 @@ def _add_groups(
 
 
 def _pairs(
-    like: Any, rows: list[Any], points: list[Any], *at: Any
+    fetch: Callable[..., Any], rows: list[Any], points: list[Any], *at: Any
 ) -> Iterator[tuple[Any, Any, Any]]:
     """Each pair's index and vectors. Only those of the smaller side wait in registers."""
     if len(rows) < len(points):
-        yield from ((index[::-1], *pair) for index, *pair in _pairs(like, points, rows, *at))
+        yield from ((index[::-1], *pair) for index, *pair in _pairs(fetch, points, rows, *at))
         return
-    right = [load_like(like, point, *at) for point in points]
+    right = [fetch(point, *at) for point in points]
     for i, row in enumerate(rows):
-        a = load_like(like, row, *at)
+        a = fetch(row, *at)
         yield from (((i, n), a, b) for n, b in enumerate(right))
 
 

@@ -238,7 +238,7 @@ def test_other_types_go_another_way():
     x = whole_numbers(20, 10)
     assert "across" not in way(Linear(), x, x[:7].astype(float))
     assert "across" not in way(Linear(), x, x[:7], compute_dtype="float64")
-    assert "across" not in way(Linear(), x.astype(np.float16))
+    assert "across" not in way(Linear(), x.astype(np.float16), x)
     assert_is_exact(x, x[:7].astype(float))
 
 

@@ -1,0 +1,251 @@
+"""Plans `_pair_half`. The way, the runs and the segments never depend on the number of threads."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from xkern.plugin import Plan, Spec
+from xkern_numba_cpu import _pair_thin
+from xkern_numba_cpu._halves import HALVES
+from xkern_numba_cpu._pair_across_plan import Across, Tiling, count_segments, shared
+from xkern_numba_cpu._pair_across_tiles import HEIGHT
+from xkern_numba_cpu._pair_call import RESULT, X, Y
+from xkern_numba_cpu._pair_half import STACK_BYTES, Call, goes_in_pairs, worker
+from xkern_numba_cpu._pair_half_words import SHORT
+from xkern_numba_cpu._pair_items import Work, even, job, per_task, threads_for, workers
+from xkern_numba_cpu._pair_plan import STEP_COST
+from xkern_numba_cpu._pair_sides import DISTANT_BYTES, is_polynomial, repays_one_triangle
+from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
+from xkern_numba_cpu._simd import AVX512
+from xkern_numba_cpu._transposes import MOST_ZIPPED
+
+_LINE, _HALF_BYTES = 64, 2
+# Of a vector that comes from beyond the second-level cache, and of starting a piece of a row there.
+_READING_COST, _PIECE_COST = 10, 60
+# The most words of a run, across the points and along the features.
+_RUN, _LONG_RUN = 256, 2048
+# What stays in the first-level cache, and in the second.
+_NEAR_BYTES, _FAR_BYTES = 16 << 10, (400 if AVX512 else 160) << 10
+# So few rows would not repay panels that have left the first-level cache.
+_THIN, _FEW_COLUMNS = 32, 192
+# The rows of a tile whose sums are read again by each run, and the most columns of any.
+_ROWS, _COLUMNS = 512, 2048
+# Of the points of Y that meet all rows in turn, along the features.
+_BLOCK_BYTES = 8 << 10
+
+
+@dataclass(frozen=True)
+class Half(Across):
+    along: bool = False
+    each: int = 1
+    """The features in a word."""
+
+    def tidied(self) -> Self:
+        """With strides that tell the order of each array, even where an axis has one element."""
+        matrices = [*self.matrices]
+        shapes = {X: (self.i, self.k), Y: (self.j, self.k), RESULT: (self.i, self.j)}
+        for which, (lines, length) in shapes.items():
+            *rest, step, stride = matrices[which]
+            if length == 1:
+                stride = 1 if step != 1 or which == RESULT or lines == 1 else 0
+            if lines == 1:
+                step = 0 if stride == 1 else 1
+            matrices[which] = (*rest, step, stride)
+        return dataclasses.replace(self, matrices=tuple(matrices))
+
+    @property
+    def possible(self) -> bool:
+        if self.along and (self.strides(Y)[1] != 1 or self.i > self.width):
+            return False
+        return all(1 in self.strides(which) for which in (X, Y, RESULT))
+
+    @property
+    def packed(self) -> bool:
+        return True
+
+    def is_transposed(self, which: int) -> bool:
+        return self.strides(which)[0] == 1
+
+    def _copying(self, which: int, points: int, words: int) -> float:
+        everything = self.i if which == X else self.j
+        distant = self.g * everything * self.k * _HALF_BYTES > DISTANT_BYTES
+        per_vector = 3 + _READING_COST * distant
+        if self.is_transposed(which):
+            # Memory is slow to bring short pieces.
+            per_piece = 4 + _PIECE_COST * (distant and points < everything)
+            return words * (per_vector * ceil_div(points, self.lanes) + per_piece)
+        if words < self.lanes and self.strides(which)[0] == words * self.each:
+            return per_vector * points * words / self.lanes
+        return points * (per_vector * ceil_div(words, self.lanes) + 5)
+
+    def cost(self, rows: int, columns: int, k: int) -> int:
+        words, vectors = ceil_div(k, self.each), ceil_div(columns, self.lanes)
+        total = 300 + self._copying(X, rows, words) + 5 * rows * columns / self.lanes
+        if self.along:
+            tiles, points = ceil_div(rows, _pair_thin.HEIGHT), round_up(columns, 2)
+            total += points * (rows + 2.5 * tiles) * ceil_div(words, self.lanes)
+            total += self._copying(Y, columns, ceil_div(k, 2)) / 2
+            total += points * (3 * rows + 4 * tiles) + 2 * rows * words * self.is_transposed(X)
+        else:
+            # Few sums wait for each other.
+            waiting = (8 + 4 * (self.each - 1)) * ceil_div(rows, HEIGHT) * (vectors / 6 + 0.8)
+            total += max((rows + 1) * vectors, waiting) * (words + 4)
+            total += self._copying(Y, columns, words) + 4 * rows
+            total += (8 * words + 20) * vectors * (not self.is_transposed(Y))
+        if not self.direct:
+            total += rows * columns * (0.5 if rows <= MOST_ZIPPED else 1)
+        if columns < self.j:
+            total += 30 * rows
+        return int(total)
+
+
+@dataclass(frozen=True)
+class _Tiling(Tiling):
+    sides: Half
+
+    @property
+    def words(self) -> int:
+        return ceil_div(self.run, self.sides.each)
+
+    @property
+    def pitch(self) -> int:
+        """Of a worker's sums. Short rows adjoin, so that they may be rounded as one."""
+        sides = self.sides
+        return sides.j if sides.j <= min(self.columns, 2 * sides.width) else self.columns
+
+    @property
+    def strip(self) -> int:
+        sides = self.sides
+        if sides.along:
+            return self.rows
+        if not sides.direct or (sides.is_transposed(X) and self.words > sides.lanes):
+            return min(sides.width, self.rows)
+        most = _NEAR_BYTES // sides.itemsize // max(self.words, self.pitch)
+        most = min(most, sides.width) if sides.is_transposed(X) else most
+        return min(max(most // HEIGHT, 1) * HEIGHT, self.rows)
+
+    @property
+    def height(self) -> int:
+        return even(self.rows, _pair_thin.HEIGHT, 1)
+
+    @property
+    def block(self) -> int:
+        return even(self.columns, _BLOCK_BYTES / _HALF_BYTES / self.run, _pair_thin.GROUP)
+
+    @property
+    def buffers(self) -> list[int]:
+        sides, strip = self.sides, self.strip
+        line = self.words if self.words < sides.lanes else round_up(self.words, sides.lanes)
+        if sides.along:
+            panels = sides.width * line * sides.is_transposed(X)
+            stage = max(strip, 4) * line
+        else:
+            panels = self.columns * self.words
+            stage = (sides.width if sides.is_transposed(X) else strip) * line
+            if not sides.is_transposed(Y):
+                stage = max(stage, sides.lanes * line, sides.width * min(line, SHORT))
+        rows = 0 if self.segments > 1 else self.rows if sides.k > self.run else strip
+        sizes = panels, stage, rows * self.pitch, strip * self.pitch * (not sides.direct)
+        rounded = (round_up((n + sides.lanes) * sides.itemsize, _LINE) for n in sizes)
+        return [0, *itertools.accumulate(rounded)]
+
+
+def _run(sides: Half, length: int, budget: float) -> int:
+    """The features of equal runs over this `length`. The bound allows 16√k roundings of a term."""
+    root, lanes, room = math.sqrt(sides.k), sides.lanes, budget / 4 / sides.itemsize
+    if sides.along:
+        near = _NEAR_BYTES / sides.itemsize / min(sides.i, _pair_thin.HEIGHT)
+        words = min(_RUN if sides.is_transposed(X) else _LONG_RUN, near, room / max(sides.i, 4))
+        most = min(words * sides.each, 8 * root * lanes)
+        return min(even(length, most, sides.each * lanes), length)
+    words = min(_RUN, room / sides.width)
+    if sides.i <= _THIN and sides.is_transposed(Y):
+        # Long pieces of a few features are read fastest.
+        near = _NEAR_BYTES / sides.itemsize / min(sides.j, _COLUMNS)
+        words = min(words, max(near, 8, sides.i, root / 8))
+    most = min(words * sides.each, (16 if sides.k <= _RUN else 15) * root)
+    if length <= most:
+        return length
+    return min(even(length, most, 2 * lanes if most >= 4 * lanes else 2), length)
+
+
+def _columns(sides: Half, run: int, budget: float) -> int:
+    """Of a range whose points stay in the second-level cache, or whose sums stay in the first."""
+    line = ceil_div(run, sides.each) * sides.itemsize
+    most = min(min(_FAR_BYTES, budget / 4) / line, _COLUMNS, budget / 16 / HEIGHT)
+    if sides.i <= _THIN and not sides.is_transposed(Y):
+        most = min(most, max(_NEAR_BYTES / line, _FEW_COLUMNS))
+    if sides.along or not sides.direct:
+        # Over a long run, it matters little where the sums are.
+        near = _NEAR_BYTES / sides.itemsize / min(sides.i, sides.width)
+        most = min(most, max(near, min(run, budget / 32 / sides.width)))
+    return even(sides.j, most, sides.width)
+
+
+def _largest(sides: Half, budget: float) -> _Tiling:
+    """The largest items that suit the caches and the budget."""
+    i, k = sides.i, sides.k
+    segment = min(equal_part(k, count_segments(sides, budget), 2 * sides.lanes), k)
+    run = _run(sides, segment, budget)
+    columns = _columns(sides, run, budget)
+    rows = min(even(i, min(_ROWS, budget / 16 / columns), HEIGHT), i) if run < k else i
+    tiling = _Tiling(sides, rows, columns, run, segment)
+    # Ctrl-C is heard between items.
+    tiling = tiling.cut(tiling.tiles * ceil_div(tiling.item_cost, STEP_COST), tiling.ranges)
+    return tiling.cut(tiling.tiles, tiling.ranges * ceil_div(tiling.item_cost, STEP_COST))
+
+
+def _cheapest(spec: Spec) -> Half | None:
+    each = 1 + goes_in_pairs(spec.results[0].dtype)
+    # Both triangles in pairs take as long as one in float32.
+    if each == 1 and repays_one_triangle(spec):
+        return None
+    both = [sides.tidied() for sides in Half.both(spec)]
+    ways = (dataclasses.replace(z, along=along, each=each) for z in both for along in (False, True))
+    return min((z for z in ways if z.possible), key=lambda z: z.whole_cost, default=None)
+
+
+def plan(spec: Spec) -> Plan | None:
+    """None unless it is such a matrix, in rows or columns, within the budget and the bound."""
+    name = spec.results[0].dtype
+    if not (name in HALVES and spec.working == "float32" and is_polynomial(spec, name)):
+        return None
+    if (sides := _cheapest(spec)) is None:
+        return None
+    budget = math.inf if spec.max_memory is None else spec.max_memory
+    tiling, cost = _largest(sides, budget), sides.whole_cost
+    in_a_run = ceil_div(tiling.run, sides.lanes) + 4 if sides.along else tiling.run
+    roundings = in_a_run + ceil_div(tiling.segment, tiling.run) + tiling.segments - 2
+    room = budget - tiling.stored_bytes
+    if tiling.buffers[-1] > room or roundings > 16 * math.sqrt(sides.k):
+        return None
+    threads = threads_for(spec, cost)
+    if (finer := shared(tiling, threads)).buffers[-1] <= room:
+        tiling = finer
+    threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, STACK_BYTES)
+    names = "run", "rows", "tiles", "columns", "ranges", "segment", "segments", "strip", "pitch"
+    fields = {
+        **{x: getattr(sides, x) for x in ("matrices", "i", "j", "k")},
+        **{x: getattr(tiling, x) for x in (*names, "block", "height")},
+        "buffers": tiling.buffers[:-1],
+        "worker_bytes": own,
+        "stored_at": threads * own,
+        "sums_pitch": sides.pitch,
+        "degree": spec.params["degree"],
+    }
+    task, columns = worker(name, sides.along), min(tiling.columns, sides.j)
+    jobs = [job(task, Call, fields, tiling.items, per_task(tiling.item_cost), False)]
+    if tiling.segments > 1:
+        each = per_task(100 + tiling.segments * tiling.rows * columns)
+        jobs.append(job(task, Call, fields, tiling.items // tiling.segments, each, True))
+    way = "along the features" if sides.along else "across packed points"
+    description = (
+        f"products of {name}{' pairs' * (sides.each > 1)} {way} in float32, "
+        f"{tiling.items} tiles of up to {tiling.rows} × {columns} × {tiling.segment} "
+        f"on {threads} thread{'s' * (threads > 1)}"
+    )
+    return Work(jobs, cost, threads, threads * own + tiling.stored_bytes, description).plan()
