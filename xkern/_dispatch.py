@@ -99,15 +99,16 @@ def keep_newest(key: Hashable, entry: object) -> None:
     keep(key, (entry, *_runners.get(key, ()))[:NEWEST])
 
 
-def remember(name: Hashable, call: Call, operands: Operands, like: Array, options: Options) -> None:
+def remember(name: Hashable, call: Call, operands: Operands, like: Array, options: Options) -> bool:
     """Let `repeat` know that the operation `name`, on operands like these, is just `call`.
 
     The call has been run, and the operands are the user's own arrays, of which `like` is one.
+    Tells whether one native function can be the whole call.
     """
     library = library_of(like)
     # The type of a result from integers depends on the library's default, which may change.
     if library.dtype(like) not in FLOATS:
-        return
+        return False
     if seen := library.glance(operands):
         layouts = library.scan(operands)[0]
         if runner := _runners.get((call, options, library, layouts, None)):
@@ -117,6 +118,8 @@ def remember(name: Hashable, call: Call, operands: Operands, like: Array, option
             keep((name, options, library, seen[0]), entry)
             if make_native and library is NUMPY:
                 keep_newest((name, options, like.shape), make_native(operands))
+            return make_native is not None
+    return False
 
 
 def repeat(

@@ -42,7 +42,7 @@ def test_numbers_are_passed_by_value(monkeypatch, shape, library, dtype):
         np.testing.assert_array_equal(got, wanted)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("shape", [(10, 10), (2, 5, 7), (2, 640)], ids=str)
 def test_a_small_linear_matrix_is_one_native_call(monkeypatch, shape, dtype):
     x, y = (np.rint(4 * z) for z in normal(shape, shape, dtype=dtype))
@@ -53,7 +53,8 @@ def test_a_small_linear_matrix_is_one_native_call(monkeypatch, shape, dtype):
     for k.gamma, k.beta in (2.0, 0.5), (0.0, -1.0):
         x += 1
         for other in None, x, y:
-            wanted = k.gamma * x @ (x if other is None else other).mT + k.beta
+            products = x.astype(float) @ (x if other is None else other).mT
+            wanted = (k.gamma * products + k.beta).astype(dtype)
             np.testing.assert_array_equal(xkern.kernel_matrix(k, x, other), wanted, strict=True)
 
 

@@ -75,6 +75,18 @@ def test_new_values_are_read(know, long_ways, n, m, d, dtype):
     assert first.resize_(2 * n * m).numel() == 2 * n * m
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_halves_take_gamma_and_beta_in_float32(long_ways, dtype):
+    pytest.importorskip("ml_dtypes")
+    x, y = points(5, dtype=dtype), points(7, dtype=dtype)
+    for gamma in 1 + 2**-12, 3 + 2**-12, 1 - 2**-12, 2 + 2**-12:
+        long_ways.clear()
+        found = xkern.kernel_matrix(Linear(gamma, -3.0), x, y)
+        assert torch.equal(found, (gamma * x.double() @ y.double().T - 3).to(dtype))
+    assert not long_ways
+    assert matrix(x.requires_grad_(), y).requires_grad
+
+
 class Subclass(torch.Tensor):
     pass
 

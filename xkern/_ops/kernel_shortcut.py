@@ -7,12 +7,14 @@ of x's library.
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from xkern import _by_value
+from xkern import _by_value, _dispatch
 from xkern._arguments import Arguments
 from xkern._call import Call
 from xkern._contract import Array
@@ -38,6 +40,10 @@ def known_result(
         return None
     y = x if y is None else y
     name, arrays, numbers = _name(k, x, y, vectors), (x, y, *vectors), _numbers(k)
+    if numbers and recall and _is_native_half(name, library, x, y, options):
+        gamma, beta = (library.from_host(np.array(p, np.float32), x) for p in numbers[1:3])
+        if results := repeat(name, (x, y, None, gamma, beta, None, None), x, options, recall):
+            return results[0]
     if numbers and (results := _by_value.repeat(name, library, arrays, numbers, options, recall)):
         return results[0]
     if not _is_plain(k, library, options):
@@ -67,12 +73,35 @@ def learn(
         name, dtype = _name(k, x, y, vectors), library.dtype(x)
         if dtype == args.working:
             remember(name, call, operands, x, args.options)
+        elif _may_be_native_half(args, k, x) and remember(name, call, operands, x, args.options):
+            _dispatch.keep((name, x.dtype, args.options, x.shape, y.shape), True)
         if dtype in FLOATS and _numbers(k):
             _by_value.remember(name, call, operands, arrays, args.options)
 
 
 def _is_plain(k: Any, library: Library, options: Options) -> bool:
     return library.name in _LIBRARIES and options.stream is None and isinstance(k, Kernel)
+
+
+def _is_native_half(name: Hashable, library: Library, x: Any, y: Any, options: Options) -> bool:
+    """Whether `learn` has found a native function for plain arrays of halves with these shapes."""
+    try:
+        known = x.itemsize == 2 and (name, x.dtype, options, x.shape, y.shape) in _dispatch._runners
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return bool(known and library.glance((x,)))
+
+
+def _may_be_native_half(args: Arguments, k: Kernel, x: Array) -> bool:
+    """A native function runs on the host, and names its result's type in NumPy's terms."""
+    dtype, on_host = args.library.dtype(x), args.library.device(x).kind == "cpu"
+    named = dtype == "float16" or (dtype == "bfloat16" and _has_ml_dtypes())
+    return named and on_host and args.working == "float32" and _numbers(k) is not None
+
+
+@functools.cache
+def _has_ml_dtypes() -> bool:
+    return importlib.util.find_spec("ml_dtypes") is not None
 
 
 def _sigma(k: Kernel, library: Library, x: Array) -> Array | None:
