@@ -44,11 +44,13 @@ COOPERATIVE = (c_uint * 18)(2, 0, 1)
 """The `CUlaunchAttribute` of a cooperative launch."""
 
 
-@functools.cache
-def attributes(early: bool, cluster: int) -> ctypes.Array[Any]:
-    """Those of a programmatic dependent launch if it is `early`, and of clusters of blocks."""
+def _attributes(early: bool, cluster: int) -> ctypes.Array[Any]:
     wanted: list[Any] = [(6, 0, 1)] * early + [(4, 0, cluster, 1, 1)] * (cluster > 1)
     return (c_uint * 18 * len(wanted))(*wanted)
+
+
+ATTRIBUTES = {(early, n): _attributes(early, n) for early in (False, True) for n in (1, 2)}
+"""By whether it is a programmatic dependent launch, and by the blocks in a cluster."""
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above, round_u
 from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch
 
 ALIGN = Kernel("pair_align.cu", "pair_align")
-_THREADS, _RUN = 256, 8
+_THREADS, _EACH = 256, 8
 
 
 class Copy(NamedTuple):
@@ -67,7 +67,7 @@ class Clouds(NamedTuple):
 
 def _cloud(spec: Spec, slot: int, offset: int) -> Cloud:
     operand = Operand(spec.operands[slot])
-    across = operand.rows_are_adjacent and spec.sizes["ij"[slot]] >= _RUN
+    across = operand.rows_are_adjacent and spec.sizes["ij"[slot]] >= _EACH
     layout = (operand.transposed() if across else operand).layout
     assert layout
     if boxes := Boxes.of(slot, layout, LINE):
@@ -75,9 +75,9 @@ def _cloud(spec: Spec, slot: int, offset: int) -> Cloud:
     g, lines, values = layout.shape
     sizes, pitch = (
         (g if layout.strides[0] else 1, lines, values),
-        round_up(values, min(LINE, power_of_two_above(max(values, _RUN)))),
+        round_up(values, min(LINE, power_of_two_above(max(values, _EACH)))),
     )
-    blocks = ceil_div(sizes[0] * lines * pitch, _THREADS * _RUN)
+    blocks = ceil_div(sizes[0] * lines * pitch, _THREADS * _EACH)
     boxes = Boxes.of(SCRATCH, Layout(sizes, (lines * pitch, pitch, 1), layout.dtype, 16), LINE)
     assert boxes
     copy = Copy(slot, offset, sizes, layout.strides, pitch, blocks)

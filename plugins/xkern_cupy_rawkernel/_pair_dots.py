@@ -156,12 +156,17 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     return LAUNCH + time + (cut.slices > 1) * _pair_join.time(spec, gpu, cut, g)
 
 
+def depth_of(spec: Spec, tiling: Tiling) -> int:
+    """A chunk's features: no more than it would have in the working type."""
+    x = spec.operands[0]
+    assert x
+    return tiling.chunk_bytes // max(ITEMSIZE[x.dtype], ITEMSIZE[spec.working])
+
+
 def tile_of(spec: Spec, tiling: Tiling) -> tuple[str, int]:
     """The `DoubleTile`, and its bytes of shared memory."""
     x, y = (Reading.of(z) for z in spec.operands[:SIGMA] if z)
-    # A chunk has no more features than it would have in the working type.
-    chunk = tiling.chunk_bytes * ITEMSIZE[x.dtype] // max(ITEMSIZE[x.dtype], ITEMSIZE[spec.working])
-    return tiling._replace(chunk_bytes=chunk).tile(x, y)
+    return tiling._replace(chunk_bytes=depth_of(spec, tiling) * ITEMSIZE[x.dtype]).tile(x, y)
 
 
 def method(spec: Spec, tiling: Tiling, sliced: bool) -> Method:

@@ -1,4 +1,7 @@
-"""Plans `pair_halves.cu`: a matrix of a dot form from half-precision points, on Hopper."""
+"""Plans `pair_halves.cu`: a matrix of a dot form from bfloat16 points, on Hopper.
+
+It does not take float16, whose subnormal values are too common for `pair_subnormals.cuh`.
+"""
 
 from __future__ import annotations
 
@@ -22,9 +25,11 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 _STRIP_LINES = 16
 _COMMON = {(1, 1): "kNeither", (1, 2): "kRowsInCommon", (2, 1): "kColumnsInCommon"}
 _BAND_COLUMNS = 2048
-# A sum keeps its bound in runs of up to so many times the root of all its features. What is left of
-# the earlier runs adds to its error, so one block takes no more than so many features.
-_RUN, _LONGEST = 24, 2**16
+# A sum keeps its bound in runs of up to so many times the root of all its features. A power of 3 or
+# more multiplies its error, and not all of the bound.
+_RUN, _STEEP_RUN = 24, 11
+# What is left of the earlier runs adds to the error, so one block takes at most so many features.
+_LONGEST = 2**16
 # A warpgroup ends its runs so many chunks before the one above it, which keeps the cores busy.
 _LEAD = 2
 
@@ -108,10 +113,9 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
 def _applies(spec: Spec, gpu: Gpu) -> bool:
     if gpu.capability != 90 or spec.params["form"] != "dot" or spec.working != "float32":
         return False
-    dtype = type_of(spec, X)
-    if dtype not in ("Half", "BFloat16") or type_of(spec, Y) != dtype:
+    if type_of(spec, X) != "BFloat16" or type_of(spec, Y) != "BFloat16":
         return False
-    return CTYPE[spec.results[0].dtype] in (dtype, "float") and max(spec.sizes.values()) <= MOST
+    return spec.results[0].dtype in ("bfloat16", "float32") and max(spec.sizes.values()) <= MOST
 
 
 def _count_tiles(spec: Spec, tiling: Tiling) -> int:
@@ -142,14 +146,15 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
 
 def _run(spec: Spec) -> int:
     """In chunks."""
-    return max(int(_RUN * spec.sizes["k"] ** 0.5) // LINE, 2 * _LEAD + 1)
+    roots = _STEEP_RUN if spec.params["degree"] > 2 else _RUN
+    return max(int(roots * spec.sizes["k"] ** 0.5) // LINE, 1)
 
 
 def _kernel(spec: Spec, tiling: Tiling, cut: Cut) -> Kernel:
     across = ", ".join(str(cloud.across).lower() for cloud in Clouds.of(spec))
     sizes = ", ".join(map(str, (tiling.rows // 64, *tiling[1:4])))
     sizes += ", " + _COMMON[tiling.down, tiling.across]
-    tile, sliced = f"HalfTile<{type_of(spec, X)}, {across}, {sizes}>", cut.slices > 1
+    tile, sliced = f"HalfTile<{across}, {sizes}>", cut.slices > 1
     out = CTYPE["float32" if sliced else spec.results[0].dtype]
     flags = f"{sliced}, {cut.length > _run(spec) * LINE}".lower()
     entry = f"pair_halves<{profile_of(spec)}, {tile}, {out}, {flags}>"
@@ -162,17 +167,18 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     sweep = Sweep(
         kernel, threads, shared, tiling.down * tiling.rows, tiling.across * tiling.columns
     )
-    name, band = "one product of half-precision points", _BAND_COLUMNS // sweep.columns
+    name, band = "one product of bfloat16 points", _BAND_COLUMNS // sweep.columns
     problem = lay_out(spec, Method(name, (sweep,), sweep.columns, 1, band=band), window, None)[0]
     problem = problem._replace(passes=cut.slices, pass_width=cut.length)
 
     clouds, out = Clouds.of(spec, _part_bytes(spec, cut)), spec.results[0]
     x = clouds.x.in_tiles(tiling.rows, tiling.across)
     y = clouds.y.in_tiles(tiling.columns, tiling.down)
+    # Stores are not trusted to stop within 16 bytes.
     narrow = not sliced and out.dtype != "float32" and window.columns % 8 == 0
     result = Boxes.of(RESULT, out, _STRIP_LINES) if narrow else None
     # Both halves of a symmetric matrix must round at the same features.
-    lead = 0 if spec.params["symmetric"] else _LEAD
+    lead = 0 if spec.params["symmetric"] else min(_LEAD, (_run(spec) - 1) // 2)
     course = Course(problem.blocks(sweep), _run(spec), lead, int(result is not None))
     cluster, constants = tiling.cluster, (course, x, y, result or x)
     grid = min(course.tiles, max(gpu.multiprocessors // cluster, 1)) * cluster

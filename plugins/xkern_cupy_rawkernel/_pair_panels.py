@@ -142,10 +142,19 @@ def product(
 
 def _matrix_spec(spec: Spec, panel: Window, budget: int) -> Spec:
     sizes = FrozenMap(g=panel.batches, i=panel.rows, j=panel.columns, k=spec.sizes["k"])
-    operands = tuple(
-        layout and layout._replace(shape=tuple(sizes[axis] for axis in axes))
-        for layout, axes in zip(spec.operands[:V], spec.operand_axes, strict=False)
-    )
+
+    def cut(layout: Layout, axes: Sequence[str]) -> Layout:
+        """Each panel starts at another address."""
+        steps = (
+            stride * sizes[axis] * ITEMSIZE[layout.dtype]
+            for axis, stride in zip(axes, layout.strides, strict=True)
+            if sizes[axis] < spec.sizes[axis]
+        )
+        shape = tuple(sizes[axis] for axis in axes)
+        return layout._replace(shape=shape, alignment=math.gcd(layout.alignment, *steps))
+
+    pairs = zip(spec.operands[:V], spec.operand_axes, strict=False)
+    operands = tuple(layout and cut(layout, axes) for layout, axes in pairs)
     return dataclasses.replace(
         spec,
         primitive="pair_matrix",

@@ -101,13 +101,16 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
                 yield Way(_time(*choice), functools.partial(plan, *choice))
 
 
-def _depth(spec: Spec, tiling: Tiling) -> int:
-    return tiling.chunk_bytes // ITEMSIZE[spec.working]
-
-
 def _chunk_time(spec: Spec, tiling: Tiling, blocks: float) -> float:
     """With that many blocks on a multiprocessor."""
-    return _TILINGS[tiling] / 1000 * tiling.rows * tiling.columns * _depth(spec, tiling) * blocks
+    return (
+        _TILINGS[tiling]
+        / 1000
+        * tiling.rows
+        * tiling.columns
+        * _pair_dots.depth_of(spec, tiling)
+        * blocks
+    )
 
 
 def _sharings(spec: Spec, gpu: Gpu, tiling: Tiling) -> Iterator[Shares]:
@@ -116,7 +119,7 @@ def _sharings(spec: Spec, gpu: Gpu, tiling: Tiling) -> Iterator[Shares]:
     So only the blocks that are left over become helpers.
     """
     tiles, slots = count_tiles(spec, *tiling[:2]), tiling.blocks * gpu.multiprocessors
-    chunks = ceil_div(spec.sizes["k"], _depth(spec, tiling))
+    chunks = ceil_div(spec.sizes["k"], _pair_dots.depth_of(spec, tiling))
     if tiles > slots:
         whole = (tiles // slots - 1) * slots
         yield Shares.of(chunks, whole, tiles - whole, slots, chunks, 0, 0)

@@ -14,15 +14,15 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from xkern.plugin import Device
 from xkern_cupy_rawkernel import _compiler, _driver
-from xkern_cupy_rawkernel._boxes import Boxes, new_map
 from xkern_cupy_rawkernel._compiler import Kernel
+from xkern_cupy_rawkernel._launching import Launch, launcher
 
 __all__ = ["CTYPE", "DTYPE_CODE", "Gpu", "Kernel", "Launch", "gpu_for"]
 
@@ -46,28 +46,10 @@ CTYPE = {
 DTYPE_CODE = {name: code for code, name in enumerate(CTYPE)}
 """The values of `DType` in `common.cuh`, for kernels that learn a dtype at run time."""
 
-Launch: TypeAlias = Callable[..., None]
-"""`launch(stream, *pointers)` enqueues a kernel. It may be called from any thread."""
-
 Dim: TypeAlias = int | tuple[int, ...]
 
 _MAX_DYNAMIC_SHARED = 8
 _STATIC_SHARED = 1
-
-
-def pack(value: Any) -> bytes:
-    """A kernel argument's bytes.
-
-    An int is an `i64`, a float a `double`, and a tuple a struct or array of such 8-byte fields.
-    ctypes values and NumPy scalars keep their own size.
-    """
-    if isinstance(value, int):
-        return struct.pack("q", value)
-    if isinstance(value, float):
-        return struct.pack("d", value)
-    if isinstance(value, tuple):
-        return b"".join(map(pack, value))
-    return bytes(memoryview(value))
 
 
 def dim3(size: Dim) -> tuple[int, ...]:
@@ -105,10 +87,10 @@ class Gpu:
         """Compile and load a kernel, and fix all of its launch but the stream and the addresses.
 
         The kernel's first `pointers` parameters are addresses, or other unsigned 64-bit values,
-        given at each launch. The others are `constants`, as `pack` lays them out, or `Boxes`.
+        given at each launch. The others are `constants`, which are `Boxes` or go to `pack`.
         `shared` is the size of the dynamic shared memory. With `record`, the kernel takes the
         addresses as one struct. With `early`, it begins with `await_earlier`, and so may be started
-        while the kernel before it is still running. Blocks run in clusters of `cluster`.
+        while the kernel before it is still running. Blocks run in clusters of 1 or 2.
         """
         raise NotImplementedError
 
@@ -163,10 +145,10 @@ class _CudaGpu(Gpu):
         cluster: int = 1,
     ) -> Launch:
         config = _driver.LaunchConfig(dim3(grid), dim3(block), shared)
-        attributes = _driver.attributes(early and self.starts_early, cluster)
+        attributes = _driver.ATTRIBUTES[early and self.starts_early, cluster]
         config.attributes, config.attribute_count = ctypes.addressof(attributes), len(attributes)
         function = self._function(kernel)
-        return _launcher(kernel, function, self.context, config, pointers, constants, record)
+        return launcher(kernel, function, self.context, config, pointers, constants, record)
 
     def bind_together(
         self,
@@ -181,7 +163,7 @@ class _CudaGpu(Gpu):
         attribute = ctypes.addressof(_driver.COOPERATIVE)
         config = _driver.LaunchConfig(dim3(grid), dim3(block), shared, None, attribute, 1)
         function = self._function(kernel)
-        return _launcher(kernel, function, self.context, config, pointers, constants, False)
+        return launcher(kernel, function, self.context, config, pointers, constants, False)
 
     def taking(self, launch: Launch, fields: str) -> Launch:
         return vars(launch)["taking"](fields)
@@ -212,69 +194,6 @@ class _CudaGpu(Gpu):
                 _driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, free)
             self.functions.setdefault(kernel, function)
         return self.functions[kernel]
-
-
-def _launcher(
-    kernel: Kernel,
-    function: c_void_p,
-    context: c_void_p,
-    template: _driver.LaunchConfig,
-    pointers: int,
-    constants: Sequence[Any],
-    record: bool,
-) -> Launch:
-    fixed = [x if isinstance(x, Boxes) else ctypes.create_string_buffer(pack(x)) for x in constants]
-    get_context = _driver.library().cuCtxGetCurrent
-    plain = _driver.library().cuLaunchKernelEx
-    own_context = context.value
-
-    def new_slot() -> tuple[Any, ...]:
-        values = (c_uint64 * pointers)()
-        places = [ctypes.addressof(values) + 8 * n for n in range(1 if record else pointers)]
-        maps = {x: new_map(x) for x in fixed if isinstance(x, Boxes)}
-        places += (maps[x][0] if isinstance(x, Boxes) else ctypes.addressof(x) for x in fixed)
-        arguments = (c_void_p * len(places))(*places)
-        config, found = _driver.LaunchConfig.from_buffer_copy(template), c_void_p()
-        moves = [(x.pointer, point_at) for x, (_, point_at) in maps.items()]
-
-        def with_maps(*given: Any) -> Any:
-            for pointer, point_at in moves:
-                point_at(values[pointer])
-            return plain(*given)
-
-        enqueue = with_maps if maps else plain
-        return values, arguments, config, byref(config), found, byref(found), enqueue
-
-    # The driver copies the arguments during the call, so a slot is free again on return. Each
-    # thread that is inside `launch` holds a slot of its own.
-    slots = [new_slot()]
-
-    def taking(fields: str) -> Launch:
-        fill = struct.Struct(fields).pack_into
-
-        def launch(stream: int, *addresses: int) -> None:
-            try:
-                slot = slots.pop()
-            except IndexError:
-                slot = new_slot()
-            values, arguments, config, config_ref, found, found_ref, enqueue = slot
-            fill(values, 0, *addresses)
-            config.stream = stream
-            get_context(found_ref)
-            if found.value == own_context:
-                status = enqueue(config_ref, function, arguments, None)
-            else:
-                with _driver.current(context):
-                    status = enqueue(config_ref, function, arguments, None)
-            slots.append(slot)
-            if status:
-                raise _driver.DriverError(f"launching {kernel.entry}", status)
-
-        return launch
-
-    launch = taking(f"{pointers}Q")
-    vars(launch)["taking"] = taking
-    return launch
 
 
 GPUS: dict[Device, Gpu] = {}

@@ -1,4 +1,4 @@
-"""Matrices of dot products from half-precision points, on Hopper's tensor cores."""
+"""Matrices of dot products from bfloat16 points, on Hopper's tensor cores."""
 
 import dataclasses
 import itertools
@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 pytest.importorskip("hypothesis")
+pytest.importorskip("ml_dtypes")
+
+from ml_dtypes import bfloat16
 
 import xkern
 from support import cupy_pairs
@@ -16,14 +19,13 @@ from xkern._primitives.pairs import Profile
 from xkern.kernels import Linear
 from xkern.testing._drawing import laid_out, rounded
 from xkern.testing._pair_problems import Problem, make_problem
-from xkern_cupy_rawkernel import _pair_halves
+from xkern_cupy_rawkernel import _pair_halves, _pair_panels
 from xkern_cupy_rawkernel._pair_join import Cut
 
 target = cupy_pairs.target
 
 TILINGS = _pair_halves._TILINGS
 SMALLEST = TILINGS[-1]
-HALVES = ["float16", "bfloat16"]
 
 
 def force_halves(monkeypatch, tiling=SMALLEST, length=None):
@@ -36,14 +38,14 @@ def force_halves(monkeypatch, tiling=SMALLEST, length=None):
     return force(monkeypatch, plan)
 
 
-def drawn(sizes, dtype, cloud="normal", form="matrix", profile=LINEAR):
-    return make_problem(np.random.default_rng(0), form, profile, (*sizes, 1), cloud, dtype)
+def drawn(sizes, cloud="normal", form="matrix", profile=LINEAR):
+    return make_problem(np.random.default_rng(0), form, profile, (*sizes, 1), cloud, "bfloat16")
 
 
-def of_points(x, y, dtype):
-    points = (rounded(z[None], dtype) for z in (x, y))
-    numbers = (np.full(1, number, np.float32) for number in (1, 0))
-    return Problem("matrix", LINEAR, [*points, None, *numbers, *[None] * 5], dtype, "float32")
+def of_points(x, y, gamma=1, profile=LINEAR, result="bfloat16"):
+    points = (rounded(z[None], "bfloat16") for z in (x, y))
+    numbers = (np.full(1, number, np.float32) for number in (gamma, 0))
+    return Problem("matrix", profile, [*points, None, *numbers, *[None] * 5], result, "float32")
 
 
 def padded(z):
@@ -61,13 +63,13 @@ ARRANGEMENTS = [(padded, padded), (turned, turned), (padded, turned), (turned, p
 
 
 @pytest.mark.parametrize(
-    ("tiling", "dtype", "arrangement"),
-    list(zip(TILINGS, itertools.cycle([*HALVES, HALVES[0]]), itertools.cycle(ARRANGEMENTS))),
+    ("tiling", "arrangement"),
+    list(zip(TILINGS, itertools.cycle([*ARRANGEMENTS, ARRANGEMENTS[1]]))),
 )
-def test_each_tiling_meets_the_bound(target, monkeypatch, tiling, dtype, arrangement):
+def test_each_tiling_meets_the_bound(target, monkeypatch, tiling, arrangement):
     """The ring goes round, and the last tile, strip and chunk are ragged."""
     made = force_halves(monkeypatch, tiling)
-    problem = drawn((1, tiling.rows + 21, tiling.columns + 72, 4 * 64 + 11), dtype, "nan")
+    problem = drawn((1, tiling.rows + 21, tiling.columns + 72, 4 * 64 + 11), "nan")
     problem.operands[:2] = (f(z) for f, z in zip(arrangement, problem.operands, strict=False))
     problem.verify(target)
     assert made[0].scratch_bytes == 0
@@ -78,7 +80,7 @@ def test_each_tiling_meets_the_bound(target, monkeypatch, tiling, dtype, arrange
 def test_two_blocks_copy_points_for_each_other(target, monkeypatch, cluster, arrange, length):
     """With three tiles on each side, the second block of some clusters has none."""
     force_halves(monkeypatch, SMALLEST._replace(stages=3, **cluster), length)
-    problem = drawn((1, 130, 136, 650), "bfloat16", "nan")
+    problem = drawn((1, 130, 136, 650), "nan")
     problem.operands[:2] = map(arrange, problem.operands[:2])
     problem.verify(target)
 
@@ -87,7 +89,7 @@ def test_two_blocks_copy_points_for_each_other(target, monkeypatch, cluster, arr
 def test_points_that_are_not_aligned_are_copied(target, monkeypatch, layout):
     """The result's rows are not aligned either."""
     made = force_halves(monkeypatch)
-    problem = drawn((2, 19, 77, 37), "float16")
+    problem = drawn((2, 19, 77, 37))
     problem.operands[:2] = (laid_out(z, layout) for z in problem.operands[:2])
     problem.verify(target)
     assert "copies" in made[0].description
@@ -101,21 +103,21 @@ def test_a_batch_shares_one_cloud_or_lies_inside_the_points(target, monkeypatch,
     x, y = rng.integers(-3, 4, (n, 3, d)).swapaxes(0, 1), rng.integers(-3, 4, (m, d))
     for left, right in ((x, y), (y, x)):
         got = target.call(
-            xkern.kernel_matrix, Linear(2, 3), *(z.astype("f2") for z in (left, right))
+            xkern.kernel_matrix, Linear(2, 3), *(z.astype(bfloat16) for z in (left, right))
         )
-        np.testing.assert_array_equal(got, 2 * left @ right.mT + 3)
+        np.testing.assert_array_equal(got, (2 * left @ right.mT + 3).astype(bfloat16))
 
 
 @pytest.mark.parametrize("profile", [Profile("tanh"), Profile("polynomial", 3)])
 @pytest.mark.parametrize("length", [None, 64])
 def test_the_profile_follows_the_sum(target, monkeypatch, profile, length):
     force_halves(monkeypatch, length=length)
-    drawn((2, 20, 24, 136), "bfloat16", profile=profile).verify(target)
+    drawn((2, 20, 24, 136), profile=profile).verify(target)
 
 
 def test_a_product_keeps_the_matrix_in_float32(target, monkeypatch):
     made = force_halves(monkeypatch)
-    drawn((1, 70, 67, 256), "bfloat16", form="matmul").verify(target)
+    drawn((1, 70, 67, 256), form="matmul").verify(target)
     assert made
 
 
@@ -124,13 +126,13 @@ def test_a_product_keeps_the_matrix_in_float32(target, monkeypatch):
 )
 def test_only_the_result_is_written(target, monkeypatch, view):
     force_halves(monkeypatch)
-    x, y = (np.random.default_rng(0).integers(-3, 4, (n, 16)).astype("f2") for n in (20, 24))
-    wanted = np.full((40, 40), 7, "f2")
+    x, y = (np.random.default_rng(0).integers(-3, 4, (n, 16)).astype(bfloat16) for n in (20, 24))
+    wanted = np.full((40, 40), 7, bfloat16)
     whole = target.array(wanted.copy())
     xkern.kernel_matrix(
         Linear(), *map(target.array, (x, y)), out=view(whole), backend=target.backend
     )
-    view(wanted)[...] = x @ y.T
+    view(wanted)[...] = x.astype(float) @ y.astype(float).T
     np.testing.assert_array_equal(target.numpy(whole), wanted)
 
 
@@ -139,19 +141,76 @@ def test_a_long_symmetric_matrix_is_exactly_so(target, monkeypatch):
     force_halves(monkeypatch, TILINGS[-4])
     x = np.random.default_rng(0).uniform(1, 2, (80, 2048))
     x[:, 1024:] = x[:, :1024] * np.resize([1, -1], (80, 1))
-    got = target.call(xkern.kernel_matrix, Linear(), x.astype("f2"))
+    got = target.call(xkern.kernel_matrix, Linear(), x.astype(bfloat16))
     np.testing.assert_array_equal(got, got.T)
 
 
 @pytest.mark.parametrize(
-    ("tiling", "d"), [(SMALLEST, 576), (SMALLEST, 20_000), (TILINGS[0], 2048), (TILINGS[2], 2048)]
+    ("tiling", "d"),
+    [(SMALLEST, 576), (SMALLEST, 1024), (SMALLEST, 20_000), (TILINGS[0], 2048), (TILINGS[2], 2048)],
 )
 def test_terms_that_tensor_cores_cut_off_stay_within_the_bound(target, monkeypatch, tiling, d):
     """A large term comes first and cancels last. Each other one is just too small to count."""
     force_halves(monkeypatch, tiling)
     x, y = np.ones((tiling.rows, d)), np.full((8, d), 0.99 * 2.0**-25)
     y[:, 0], y[:, -1] = 1, -1
-    of_points(x, y, "bfloat16").verify(target)
+    of_points(x, y).verify(target)
+
+
+@pytest.mark.parametrize("degree", [1, 2, 3, 8])
+@pytest.mark.parametrize("d", [128, 576])
+def test_so_do_their_powers(target, monkeypatch, degree, d):
+    force_halves(monkeypatch, TILINGS[4])
+    x, y = np.ones((130, d)), np.full((8, d), 0.99 * 2.0**-25)
+    y[:, 0] = 1
+    of_points(x, y, 1, Profile("polynomial", degree), "float32").verify(target)
+
+
+@pytest.mark.parametrize("arrange", [padded, turned])
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize(("huge", "gamma", "length"), [(2.0**100, 1, None), (2.0**20, 2.0**60, 64)])
+def test_a_subnormal_factor_of_a_huge_one_cuts_off_no_terms(
+    target, monkeypatch, arrange, swapped, huge, gamma, length
+):
+    """Such products cancel here, and count as 128 times their size. A NaN must not hide them."""
+    force_halves(monkeypatch, length=length)
+    x, y = np.zeros((2, 72, 128))
+    x[53, 64:], y[27, 64:] = 2.0**-100, 0.99 * 2.0**-51 * huge
+    x[53, 64::16], y[27, 64::16] = 2.0**-133, huge * np.array([1, -1, 1, -1])
+    x[52, 70] = y[26, 70] = np.nan
+    problem = of_points(*((y, x) if swapped else (x, y)), gamma, result="float32")
+    problem.operands[:2] = map(arrange, problem.operands[:2])
+    problem.verify(target)
+
+
+def test_a_huge_coordinate_leaves_a_symmetric_matrix_so(target, monkeypatch):
+    """Only the warp that has it doubts its small sums."""
+    force_halves(monkeypatch)
+    x = np.random.default_rng(0).normal(size=(40, 128)) * 2.0**-20
+    x[:, :3] = 0
+    x[0, 0], x[:, 1], x[:20, 2], x[20:, 2] = 2.0**125, 2.0**-6, 2.0**-6, -(2.0**-6)
+    got = target.call(xkern.kernel_matrix, Linear(), x.astype(bfloat16)).astype(float)
+    np.testing.assert_array_equal(got, got.T)
+
+
+def test_float16_subnormals_cut_off_no_terms(target):
+    x, y = np.full((64, 576), 2.0**-14), np.full((64, 576), 0.99 * 2.0**-10)
+    x[:, ::16], y[:, ::16] = 2.0**-24, np.resize([2**15, -(2**15)], 36)
+    x, y = x.astype("f2"), y.astype("f2")
+    got = target.call(xkern.kernel_matrix, Linear(), x, y)
+    np.testing.assert_allclose(got, x.astype(float) @ y.astype(float).T, rtol=0.03)
+
+
+def test_each_panel_of_a_batch_has_its_own_alignment(target, monkeypatch):
+    made = force_halves(monkeypatch)
+    monkeypatch.setattr(_pair_panels, "_PANEL_BYTES", 40_000)
+    monkeypatch.setattr(_pair_panels, "_pays", lambda *_: True)
+    problem = drawn((2, 128, 64, 256), form="normal")
+    apart = np.zeros((2, 128 * 256 + 1), bfloat16)[:, :-1].reshape(2, 128, 256)
+    apart[...] = problem.operands[0]
+    problem.operands[0] = apart
+    problem.verify(target)
+    assert "copies" in made[0].description
 
 
 def test_a_long_sum_keeps_infinities_and_the_ends_of_the_range(target, monkeypatch):
@@ -161,7 +220,7 @@ def test_a_long_sum_keeps_infinities_and_the_ends_of_the_range(target, monkeypat
     x[3] *= 2.0**-130
     x[4] *= 2.0**100
     y[0] *= 2.0**14
-    of_points(x, y, "bfloat16").verify(target)
+    of_points(x, y).verify(target)
 
 
 @pytest.mark.cuda_toolchain
@@ -169,32 +228,31 @@ def test_a_long_sum_keeps_infinities_and_the_ends_of_the_range(target, monkeypat
 @pytest.mark.parametrize(
     ("gpu", "d", "other", "budget", "taken"),
     [
-        (HOPPER, 1024, "f2", 0, True),
-        (HOPPER, 1023, "f2", None, True),
-        (HOPPER, 1023, "f2", 2**20, False),
+        (HOPPER, 1024, bfloat16, 0, True),
+        (HOPPER, 1023, bfloat16, None, True),
+        (HOPPER, 1023, bfloat16, 2**20, False),
         (HOPPER, 1024, "f4", None, False),
-        (AMPERE, 1024, "f2", None, False),
+        (AMPERE, 1024, bfloat16, None, False),
     ],
 )
 def test_it_is_taken_on_hopper_within_the_budget(monkeypatch, gpu, d, other, budget, taken):
     monkeypatch.setattr(type(gpu), "bind", lambda *_, **__: None)
-    x, y = np.empty((2000, d), "f2"), np.empty((2000, d), other)
+    x, y = np.empty((2000, d), bfloat16), np.empty((2000, d), other)
     with emulating(dataclasses.replace(gpu, multiprocessors=132)) as name:
         found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, backend=name, max_memory=budget)
-    assert ("half-precision" in found.description) == taken
+    assert ("bfloat16" in found.description) == taken
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     "sizes", [(4096, 5000, 2048), (6000, 6000, 64), (1301, 1667, 1101), (200, 336, 50_000)]
 )
-def test_large_matrices_are_exact_wherever_their_arrays_lie(sizes, dtype):
+def test_large_matrices_are_exact_wherever_their_arrays_lie(sizes):
     torch, (n, m, d) = pytest.importorskip("torch"), sizes
     x, y = (torch.randint(-3, 4, (6, count, d), device="cuda") for count in (n, m))
-    x, y = ([z.to(getattr(torch, dtype)) for z in clouds] for clouds in (x, y))
+    x, y = ([z.bfloat16() for z in clouds] for clouds in (x, y))
     found = xkern.explain(xkern.kernel_matrix, Linear(), x[0], y[0])
-    assert "half-precision" in found.description
+    assert "bfloat16" in found.description
     results = [xkern.kernel_matrix(Linear(), *pair) for pair in zip(x, y, strict=True)]
     for got, left, right in zip(results, x, y, strict=True):
         assert torch.equal(got, (left.double() @ right.double().T).to(got.dtype))

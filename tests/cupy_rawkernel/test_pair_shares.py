@@ -102,6 +102,16 @@ def test_points_of_other_types(target, monkeypatch):
         )
 
 
+@pytest.mark.parametrize("types", [("i8", "f4"), ("f2", "f8"), ("u1", "f2")], ids=str)
+def test_chunks_are_as_deep_as_planned_for_any_types(target, monkeypatch, types):
+    force(monkeypatch, lambda *given: min(_pair_shares.ways(*given), key=lambda w: w.time).plan())
+    monkeypatch.setattr(_pair_shares, "_TILINGS", {SMALLEST: 5})
+    x, y = integers(96, 96, 300)
+    points = x.astype(types[0]), (y / 64).astype(types[1])
+    got = target.call(xkern.kernel_matrix, Linear(), *points, compute_dtype="float32")
+    np.testing.assert_array_equal(got, (x @ y.T / 64).astype(got.dtype))
+
+
 @pytest.mark.cuda_toolchain
 @needs_emulator
 @pytest.mark.parametrize("multiprocessors", [2, 5, 13, 40])

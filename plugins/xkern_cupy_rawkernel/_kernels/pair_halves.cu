@@ -1,10 +1,11 @@
-// A matrix of a dot form from float16 or bfloat16 points, on Hopper's tensor cores.
+// A matrix of a dot form from bfloat16 points, on Hopper's tensor cores.
 //
 // A block stays on its multiprocessor and takes tiles in turn. One thread copies chunks of 64
 // features into a ring of stages, and each of the other warpgroups multiplies 64 rows. Products are
 // exact, and sums are in float32. If Sliced, they go to scratch for `pair_join`.
 #include "boxes.cuh"
 #include "pair_profiles.cuh"
+#include "pair_subnormals.cuh"
 #include "warpgroups.cuh"
 
 constexpr int kChunk = 64, kGroupThreads = 128;
@@ -15,11 +16,9 @@ constexpr int kSquareBytes = 64 * 128, kStripBytes = 16 * 128;
 // of those for both, which spares L2.
 enum Common { kNeither, kRowsInCommon, kColumnsInCommon };
 
-// Points of type E, whose neighbouring addresses are points rather than features if Across.
-template <class E, bool XAcross, bool YAcross, int Groups, int Columns, int Stages, int Strips,
-          Common C>
+// If Across, neighbouring addresses have points rather than features.
+template <bool XAcross, bool YAcross, int Groups, int Columns, int Stages, int Strips, Common C>
 struct HalfTile {
-  using T = E;
   static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
   static constexpr int kGroups = Groups, kRows = 64 * Groups, kColumns = Columns;
   static constexpr int kStages = Stages, kStrips = Strips, kThreads = (Groups + 1) * kGroupThreads;
@@ -106,6 +105,7 @@ struct Sums {
   static constexpr int kCount = Tile::kColumns / 2;
   const int warp;
   float at[kCount] = {};
+  Partners partners;
 
   // Tensor cores truncate, and lose up to 4.75ε of a sum at every 16 features. So a Long sum is
   // taken in runs of chunks, between which its leading 16 bits are set aside.
@@ -126,6 +126,24 @@ struct Sums {
     } else {
       add(chunks, turn);
     }
+  }
+
+  // Takes again those that a subnormal factor leaves in doubt.
+  DEVICE void repair(const Task& task, float gamma) {
+    const float limit = doubtful_below(partners.greatest(), task, gamma);
+    if (limit == 0) return;
+    volatile float sums[kCount];  // Indexed at run time, so that the code is not repeated.
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) sums[n] = at[n];
+#pragma unroll 1
+    for (int n = 0; n < kCount; ++n) {
+      const int lane = threadIdx.x % kWarp, i = 16 * warp + n % 4 / 2 * 8 + lane / 4;
+      const int j = n / 4 * 8 + lane % 4 * 2 + n % 2;
+      if (i < task.rows && j < task.columns && fabs(sums[n]) < limit)
+        sums[n] = settled(sums[n], task, gamma, i, j);
+    }
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) at[n] = sums[n];
   }
 
   // Straight from the registers, which give whole sectors of float32.
@@ -165,7 +183,7 @@ struct Sums {
       for (int n = 0; n < 32; n += 2) {
         const float low = value(at[first / 2 + n]), high = value(at[first / 2 + n + 1]);
         *reinterpret_cast<u32*>(strip + swizzled(n % 4 * 4 + lane / 4, n / 4 * 16 + lane % 4 * 4)) =
-            kSame<typename Tile::T, Half> ? half_pair(low, high) : bfloat_pair(low, high);
+            bfloat_pair(low, high);
       }
       publish_to_warpgroups();
       __syncwarp();
@@ -197,10 +215,12 @@ struct Sums {
     for (int chunk = 0; chunk < chunks; ++chunk, turn.advance()) {
       const auto& stage = shared.stages[turn.stage];
       shared.filled[turn.stage].await(turn.parity);
-      multiply_boxes<kSame<typename Tile::T, Half>, Tile::kXAcross, Tile::kYAcross>(
-          at, stage.x + warp / 4 * kSquareBytes, stage.y);
+      const u8* const x = stage.x + warp / 4 * kSquareBytes;
+      multiply_boxes<Tile::kXAcross, Tile::kYAcross>(at, x, stage.y);
       await_boxes<1>(at);
       if (chunk) release(last);
+      partners.look<Tile::kXAcross, sizeof(stage.y)>(x, warp % 4 * 16, stage.y);
+      __syncwarp();  // Every lane has looked before one releases the stage.
       last = turn.stage;
     }
     await_boxes<0>(at);
@@ -251,6 +271,11 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     for (u32 n = first; threadIdx.x == 0 && n < course.tiles; n += step) {
       load_tile<Tile>(Tile::task(window, problem, n), x, y, turn);
     }
+    // The block stays until the other one has been at its gates for the last time.
+    for (int n = 0; Tile::kBlocks > 1 && threadIdx.x == 0 && n < Tile::kStages;
+         ++n, turn.advance()) {
+      Tile::shared().emptied[turn.stage].await(turn.parity ^ 1);
+    }
   } else {
     if constexpr (kNeedsRegisters) take_registers<Tile::kGroups == 2 ? 232 : 160>();
     u32 strips = 0;
@@ -260,6 +285,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       Sums<Tile, Long> sums{warp};
       sums.multiply(chunks_of(task), course.run - warp / 4 * course.lead, course.run, turn);
       const P profile(task, false);
+      sums.repair(task, profile.unit);
       auto value = [&](float sum) { return Sliced ? sum : profile.value(sum, 0); };
       if constexpr (kSame<Out, float>) {
         sums.write_wide(task, Sliced ? part_of(task) : task[kResult], value);
@@ -269,5 +295,4 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     }
     if (threadIdx.x % kWarp == 0) await_stores<0>();
   }
-  if constexpr (Tile::kBlocks > 1) cluster_barrier();  // The other block is done with these gates.
 }

@@ -69,6 +69,20 @@ DEVICE u32 bfloat_pair(float first, float second) {
 }
 #endif
 
+#if __CUDA_ARCH__ >= 900
+// Each works on both 16-bit halves.
+#define XKERN_ON_PAIRS(name, instruction)                           \
+  DEVICE u32 name(u32 a, u32 b) {                                   \
+    u32 c;                                                          \
+    asm(instruction "16x2 %0, %1, %2;" : "=r"(c) : "r"(a), "r"(b)); \
+    return c;                                                       \
+  }
+XKERN_ON_PAIRS(add_pairs, "add.u")
+XKERN_ON_PAIRS(least_unsigned_pair, "min.u")
+XKERN_ON_PAIRS(greatest_signed_pair, "max.s")
+#undef XKERN_ON_PAIRS
+#endif
+
 // a * b + c, which the compiler cannot rearrange into more instructions.
 DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
   u32 d;

@@ -12,8 +12,8 @@ _GAUSSIAN = "Profile<double, kGaussian>"
 _THIN = "Reading<Half, true, false>, Reading<u8, false, true>, 16, 16, 16, 16, 16, 3"
 _DEEP = "Reading<double, true, true>, Reading<float, true, false>, 64, 48, 16, 24, 32, 3"
 _UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32, 48, 16, 4"
-_WIDE = "HalfTile<BFloat16, false, true, 2, 256, 4, 2, kColumnsInCommon>, BFloat16, false, true"
-_SLICED = "HalfTile<Half, true, false, 1, 64, 8, 2, kNeither>, float, true, false"
+_WIDE = "HalfTile<false, true, 2, 256, 4, 2, kColumnsInCommon>, BFloat16, false, true"
+_SLICED = "HalfTile<true, false, 1, 64, 8, 2, kNeither>, float, true, false"
 
 KERNELS = [
     ALIGN,

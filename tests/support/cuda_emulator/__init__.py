@@ -34,6 +34,7 @@ from xkern._registry import registry
 from xkern.plugin import Backend, Device, Spec
 from xkern_cupy_rawkernel import _compiler, _runtime
 from xkern_cupy_rawkernel._boxes import Boxes
+from xkern_cupy_rawkernel._launching import pack
 from xkern_cupy_rawkernel._runtime import Dim, Gpu, Kernel, Launch
 
 _HERE = Path(__file__).parent
@@ -151,9 +152,7 @@ class EmulatedGpu(Gpu):
         blocks, threads = _runtime.dim3(grid), _runtime.dim3(block)
 
         def packed(addresses: Sequence[int]) -> list[bytes]:
-            return [
-                _runtime.pack(_box_map(x, addresses) if type(x) is Boxes else x) for x in constants
-            ]
+            return [pack(_box_map(x, addresses) if type(x) is Boxes else x) for x in constants]
 
         fixed = packed([0] * pointers)
         library = _load(kernel, self.capability)

@@ -102,13 +102,13 @@ void await_stores() {
 
 struct BoxFactors {
   const void* first;
-  bool is_half, across;
+  bool across;
 
   void read(float (&x)[64], int point) const {
     for (int k = 0; k < 64; ++k) {
       const int n = across ? point / 64 * 4096 + k * 64 + point % 64 : point * 64 + k;
       const unsigned short bits = static_cast<const unsigned short*>(first)[n ^ (n >> 3 & 0x38)];
-      x[k] = is_half ? half_bits_to_float(bits) : __uint_as_float(unsigned(bits) << 16);
+      x[k] = __uint_as_float(unsigned(bits) << 16);
     }
   }
 };
@@ -117,9 +117,9 @@ struct BoxProduct {
   BoxFactors a, b;
 };
 
-template <bool IsHalf, bool AAcross, bool BAcross, int N>
+template <bool AAcross, bool BAcross, int N>
 void multiply_boxes(float (&)[N], const void* a, const void* b) {
-  Backlog<BoxProduct>::own().push({{a, IsHalf, AAcross}, {b, IsHalf, BAcross}});
+  Backlog<BoxProduct>::own().push({{a, AAcross}, {b, BAcross}});
 }
 
 template <int Pending, int N>

@@ -27,6 +27,16 @@ inline unsigned bfloat_pair(float a, float b) {
   return bits(a) | bits(b) << 16;
 }
 
+#define ON_PAIRS(name, T, result)                               \
+  inline unsigned name(unsigned x, unsigned y) {                \
+    auto f = [](T a, T b) { return (unsigned short)(result); }; \
+    return f(x, y) | unsigned(f(x >> 16, y >> 16)) << 16;       \
+  }
+ON_PAIRS(add_pairs, unsigned short, a + b)
+ON_PAIRS(least_unsigned_pair, unsigned short, min(a, b))
+ON_PAIRS(greatest_signed_pair, short, max(a, b))
+#undef ON_PAIRS
+
 inline unsigned multiply_add(unsigned a, unsigned b, unsigned c) { return a * b + c; }
 
 inline int pinned(int x) { return x; }
@@ -96,13 +106,16 @@ inline void load_transposed(unsigned (&r)[4], const void* shared) {
 
 // One fused sum of a tensor core, as measured in arXiv:2511.10909 and arXiv:2512.07004. Products
 // are exact and not normalised. They and `start` are cut towards zero `bits` places below the
-// greatest exponent among them, and their exact sum is cut to float32.
-inline float fused_sum(float start, const float* a, const float* b, int count, int bits) {
+// greatest exponent among them, and their exact sum is cut to float32. A subnormal factor has
+// the exponent of the `least` normal one.
+inline float fused_sum(float start, const float* a, const float* b, int count, int bits,
+                       double least) {
   auto binade = [](float x) { return double(__uint_as_float(__float_as_uint(x) & 0x7f800000)); };
   double terms[17] = {start}, top = binade(start), sum = start;
   for (int k = 0; k < count; ++k) {
     sum += terms[k + 1] = double(a[k]) * b[k];
-    const double own = binade(a[k]) * binade(b[k]);
+    const double own =
+        terms[k + 1] == 0 ? 0 : fmax(binade(a[k]), least) * fmax(binade(b[k]), least);
     top = own > top ? own : top;
   }
   if (top == 0 || !isfinite(sum)) return sum;
@@ -114,10 +127,11 @@ inline float fused_sum(float start, const float* a, const float* b, int count, i
 
 // Hopper sums all `count` products of an instruction at once. Older cards take them in two halves,
 // and keep one bit less.
-inline float truncating_sum(float start, const float* a, const float* b, int count = 16) {
-  if (__CUDA_ARCH__ >= 900) return fused_sum(start, a, b, count, 25);
+inline float truncating_sum(float start, const float* a, const float* b, int count = 16,
+                            double least = 0x1p-126) {
+  if (__CUDA_ARCH__ >= 900) return fused_sum(start, a, b, count, 25, least);
   const int half = count / 2;
-  return fused_sum(fused_sum(start, a, b, half, 24), a + half, b + half, half, 24);
+  return fused_sum(fused_sum(start, a, b, half, 24, least), a + half, b + half, half, 24, least);
 }
 
 template <bool BFloat>
@@ -142,7 +156,8 @@ void mma_16_bits(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1
     }
     for (int n = 0; n < 128; ++n) {
       float& d = lanes[n / 4]->d[n % 4];
-      d = truncating_sum(d, a[n / 16 + n % 4 / 2 * 8], b[n / 4 % 4 * 2 + n % 2]);
+      d = truncating_sum(d, a[n / 16 + n % 4 / 2 * 8], b[n / 4 % 4 * 2 + n % 2], 16,
+                         BFloat ? 0x1p-126 : 0x1p-14);
     }
   });
 }
