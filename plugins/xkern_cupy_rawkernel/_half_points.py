@@ -15,6 +15,7 @@ from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch
 
 ALIGN = Kernel("pair_align.cu", "pair_align")
 _THREADS, _EACH = 256, 8
+_WARP_ROWS = 16
 
 
 class Copy(NamedTuple):
@@ -43,6 +44,12 @@ class Cloud(NamedTuple):
     def in_tiles(self, points: int, blocks: int) -> Boxes:
         """For tiles with that many of its points, whose copying so many blocks share."""
         return self.boxes._replace(lines=(LINE if self.across else points) // blocks)
+
+    def copied(self, points: int, blocks: int) -> int:
+        """So many of a tile's points are copied. Lines of zeros would take as long as others."""
+        if self.across or blocks > 1:
+            return points
+        return min(points, round_up(self.boxes.sizes[1], _WARP_ROWS))
 
 
 class Clouds(NamedTuple):

@@ -90,6 +90,7 @@ class Course(NamedTuple):
     """In chunks: the length of a run, and how much shorter each warpgroup's first one is."""
     boxed: int
     """Whether the result has a map."""
+    stage_bytes: int
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
@@ -129,12 +130,16 @@ def _part_bytes(spec: Spec, cut: Cut) -> int:
     return round_up(parts * _pair_join.part_bytes(spec), 256)
 
 
+def _copied(tiling: Tiling, clouds: Clouds) -> tuple[int, int]:
+    return clouds.x.copied(tiling.rows, tiling.across), clouds.y.copied(tiling.columns, tiling.down)
+
+
 def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> float:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     waves = ceil_div(_count_tiles(spec, tiling) * cut.slices, gpu.multiprocessors)
     x, y = (_ASKEW[math.gcd(cloud.boxes.strides[0], 128)] for cloud in clouds)
-    pairs = tiling.rows * tiling.columns
-    points = x * tiling.rows / tiling.across + y * tiling.columns / tiling.down
+    pairs, (rows, columns) = tiling.rows * tiling.columns, _copied(tiling, clouds)
+    points = x * rows / tiling.across + y * columns / tiling.down
     feature = overlapping(pairs / _MULTIPLIED, points / _COPIED)
     products = waves * (cut.length * feature + _STARTING + pairs / _WRITTEN)
     memory = moving(g * (2 * (n + m) * d + n * m * ITEMSIZE[spec.results[0].dtype]), gpu)
@@ -172,14 +177,20 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     problem = problem._replace(passes=cut.slices, pass_width=cut.length)
 
     clouds, out = Clouds.of(spec, _part_bytes(spec, cut)), spec.results[0]
-    x = clouds.x.in_tiles(tiling.rows, tiling.across)
-    y = clouds.y.in_tiles(tiling.columns, tiling.down)
+    rows, columns = _copied(tiling, clouds)
+    x, y = clouds.x.in_tiles(rows, tiling.across), clouds.y.in_tiles(columns, tiling.down)
     # Stores are not trusted to stop within 16 bytes.
     narrow = not sliced and out.dtype != "float32" and window.columns % 8 == 0
     result = Boxes.of(RESULT, out, _STRIP_LINES) if narrow else None
     # Both halves of a symmetric matrix must round at the same features.
     lead = 0 if spec.params["symmetric"] else min(_LEAD, (_run(spec) - 1) // 2)
-    course = Course(problem.blocks(sweep), _run(spec), lead, int(result is not None))
+    course = Course(
+        problem.blocks(sweep),
+        _run(spec),
+        lead,
+        int(result is not None),
+        2 * LINE * (rows + columns),
+    )
     cluster, constants = tiling.cluster, (course, x, y, result or x)
     grid = min(course.tiles, max(gpu.multiprocessors // cluster, 1)) * cluster
     bind = functools.partial(_pair_plan.bind_to, gpu, problem, shared=shared, cluster=cluster)

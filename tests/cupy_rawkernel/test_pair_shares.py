@@ -104,7 +104,10 @@ def test_points_of_other_types(target, monkeypatch):
 
 @pytest.mark.parametrize("types", [("i8", "f4"), ("f2", "f8"), ("u1", "f2")], ids=str)
 def test_chunks_are_as_deep_as_planned_for_any_types(target, monkeypatch, types):
-    force(monkeypatch, lambda *given: min(_pair_shares.ways(*given), key=lambda w: w.time).plan())
+    def plan(spec, gpu):
+        return next(_pair_shares.ways(spec, dataclasses.replace(gpu, multiprocessors=9))).plan()
+
+    force(monkeypatch, plan)
     monkeypatch.setattr(_pair_shares, "_TILINGS", {SMALLEST: 5})
     x, y = integers(96, 96, 300)
     points = x.astype(types[0]), (y / 64).astype(types[1])

@@ -81,7 +81,7 @@ DEVICE void load_points(u8* to, const BoxMap& map, int point, int feature, int b
 }
 
 template <class Tile>
-DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y,
+DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y, int stage_bytes,
                       Turn<Tile::kStages>& turn) {
   auto& shared = Tile::shared();
   const int first = task.pass * task.p.pass_width, end = first + chunks_of(task) * kChunk;
@@ -91,7 +91,7 @@ DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y,
     auto& stage = shared.stages[turn.stage];
     Gate& filled = shared.filled[turn.stage];
     shared.emptied[turn.stage].await(turn.parity ^ 1);
-    filled.arrive_expecting(sizeof(stage));
+    filled.arrive_expecting(stage_bytes);
     load_points<Tile::kRows, Tile::kXAcross, Tile::kCommon == kRowsInCommon>(stage.x, x, task.row,
                                                                              k, x_batch, filled);
     load_points<Tile::kColumns, Tile::kYAcross, Tile::kCommon == kColumnsInCommon>(
@@ -104,6 +104,7 @@ template <class Tile, bool Long>
 struct Sums {
   static constexpr int kCount = Tile::kColumns / 2;
   const int warp;
+  const bool has_rows;
   float at[kCount] = {};
   Partners partners;
 
@@ -172,7 +173,7 @@ struct Sums {
   template <class F>
   DEVICE void write_narrow(const Task& task, const BoxMap* map, F value, u32& strips) const {
     const int lane = threadIdx.x % kWarp;
-    if (16 * warp >= task.rows) return;
+    if (!has_rows) return;
 #pragma unroll
     for (int first = 0; first < Tile::kColumns; first += 64) {
       if (first >= task.columns) break;
@@ -219,7 +220,7 @@ struct Sums {
       multiply_boxes<Tile::kXAcross, Tile::kYAcross>(at, x, stage.y);
       await_boxes<1>(at);
       if (chunk) release(last);
-      partners.look<Tile::kXAcross, sizeof(stage.y)>(x, warp % 4 * 16, stage.y);
+      if (has_rows) partners.look<Tile::kXAcross, sizeof(stage.y)>(x, warp % 4 * 16, stage.y);
       __syncwarp();  // Every lane has looked before one releases the stage.
       last = turn.stage;
     }
@@ -245,7 +246,7 @@ struct Sums {
 
 // The fields are described in `_pair_halves.py`.
 struct Course {
-  i64 tiles, run, lead, boxed;
+  i64 tiles, run, lead, boxed, stage_bytes;
 };
 
 template <class P, class Tile, class Out, bool Sliced, bool Long>
@@ -269,7 +270,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   if (warp < 0) {
     if constexpr (kNeedsRegisters) keep_registers<Tile::kGroups == 2 ? 40 : 32>();
     for (u32 n = first; threadIdx.x == 0 && n < course.tiles; n += step) {
-      load_tile<Tile>(Tile::task(window, problem, n), x, y, turn);
+      load_tile<Tile>(Tile::task(window, problem, n), x, y, course.stage_bytes, turn);
     }
     // The block stays until the other one has been at its gates for the last time.
     for (int n = 0; Tile::kBlocks > 1 && threadIdx.x == 0 && n < Tile::kStages;
@@ -282,7 +283,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
 #pragma unroll 1
     for (u32 n = first; n < course.tiles; n += step) {
       const Task task = Tile::task(window, problem, n);
-      Sums<Tile, Long> sums{warp};
+      Sums<Tile, Long> sums{warp, 16 * warp < task.rows};
       sums.multiply(chunks_of(task), course.run - warp / 4 * course.lead, course.run, turn);
       const P profile(task, false);
       sums.repair(task, profile.unit);
