@@ -15,7 +15,7 @@ from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch
 
 ALIGN = Kernel("pair_align.cu", "pair_align")
 _THREADS, _EACH = 256, 8
-_WARP_ROWS = 16
+_SWIZZLED_LINES = 8
 
 
 class Copy(NamedTuple):
@@ -49,7 +49,7 @@ class Cloud(NamedTuple):
         """So many of a tile's points are copied. Lines of zeros would take as long as others."""
         if self.across or blocks > 1:
             return points
-        return min(points, round_up(self.boxes.sizes[1], _WARP_ROWS))
+        return min(points, round_up(self.boxes.sizes[1], _SWIZZLED_LINES))
 
 
 class Clouds(NamedTuple):

@@ -51,7 +51,7 @@ class Tiling(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        stage = 2 * LINE * (self.rows + self.columns) + 16
+        stage = 2 * LINE * (self.rows + self.columns) + 40
         return self.stages * stage + 2 * LINE * self.rows * self.strips
 
 
@@ -90,7 +90,9 @@ class Course(NamedTuple):
     """In chunks: the length of a run, and how much shorter each warpgroup's first one is."""
     boxed: int
     """Whether the result has a map."""
-    stage_bytes: int
+    x_bytes: int
+    y_bytes: int
+    """What is copied to a stage."""
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
@@ -189,7 +191,8 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
         _run(spec),
         lead,
         int(result is not None),
-        2 * LINE * (rows + columns),
+        2 * LINE * rows,
+        2 * LINE * columns,
     )
     cluster, constants = tiling.cluster, (course, x, y, result or x)
     grid = min(course.tiles, max(gpu.multiprocessors // cluster, 1)) * cluster

@@ -1,112 +1,20 @@
 // A matrix of a dot form from bfloat16 points, on Hopper's tensor cores.
 //
 // A block stays on its multiprocessor and takes tiles in turn. One thread copies chunks of 64
-// features into a ring of stages, and each of the other warpgroups multiplies 64 rows. Products are
-// exact, and sums are in float32. If Sliced, they go to scratch for `pair_join`.
-#include "boxes.cuh"
+// features into a ring of stages, three warps watch them for subnormal values, and each of the
+// other warpgroups multiplies 64 rows. Products are exact, and sums are in float32. If Sliced, they
+// go to scratch for `pair_join`.
+#include "half_stages.cuh"
 #include "pair_profiles.cuh"
-#include "pair_subnormals.cuh"
 #include "warpgroups.cuh"
-
-constexpr int kChunk = 64, kGroupThreads = 128;
-// The bytes of 64 points in a chunk, and those of a warp's 16 rows in 64 columns of the result.
-constexpr int kSquareBytes = 64 * 128, kStripBytes = 16 * 128;
-
-// Two blocks with neighbouring tiles may have the points of X or Y in common. Each then copies half
-// of those for both, which spares L2.
-enum Common { kNeither, kRowsInCommon, kColumnsInCommon };
-
-// If Across, neighbouring addresses have points rather than features.
-template <bool XAcross, bool YAcross, int Groups, int Columns, int Stages, int Strips, Common C>
-struct HalfTile {
-  static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
-  static constexpr int kGroups = Groups, kRows = 64 * Groups, kColumns = Columns;
-  static constexpr int kStages = Stages, kStrips = Strips, kThreads = (Groups + 1) * kGroupThreads;
-  static constexpr Common kCommon = C;
-  static constexpr int kBlocks = C == kNeither ? 1 : 2;
-
-  struct Shared {
-    struct Stage {
-      u8 x[Groups * kSquareBytes], y[Columns / 64 * kSquareBytes];
-    } stages[Stages];
-    u8 strips[4 * Groups][Strips][kStripBytes];
-    Gate filled[Stages], emptied[Stages];
-  };
-
-  static DEVICE Shared& shared() { return *dynamic_shared<Shared>(); }
-  static DEVICE int rank() { return blockIdx.x % kBlocks; }
-
-  // This block's part of the nth tile of its cluster. It may have no rows or no columns.
-  static DEVICE Task task(const Window& w, const Problem& p, u32 n) {
-    Task own(w, p, C == kColumnsInCommon ? 2 * kRows : kRows, n);
-    const int down = (C == kColumnsInCommon) * rank(), across = (C == kRowsInCommon) * rank();
-    own.row += down * kRows, own.rows = min(own.rows - down * kRows, kRows);
-    own.column += across * Columns, own.columns = min(own.columns - across * Columns, Columns);
-    return own;
-  }
-};
-
-// A place in the ring, and the parity of its round.
-template <int Stages>
-struct Turn {
-  int stage = 0, parity = 0;
-
-  DEVICE void advance() {
-    if (++stage == Stages) stage = 0, parity ^= 1;
-  }
-};
-
-DEVICE int chunks_of(const Task& task) {
-  const int features = min(task.p.features - task.pass * task.p.pass_width, task.p.pass_width);
-  return (features + kChunk - 1) / kChunk;
-}
-
-DEVICE int batch_in(const Task& task, Slot slot) {
-  return task.p.strides[slot].batch ? task.batch : 0;
-}
-
-template <int Count, bool Across, bool InCommon>
-DEVICE void load_points(u8* to, const BoxMap& map, int point, int feature, int batch, Gate& gate) {
-  const int skipped = InCommon ? blockIdx.x % 2 * (Across ? kChunk : Count) / 2 : 0;
-#pragma unroll
-  for (int n = 0; n < (Across ? Count / 64 : 1); ++n) {
-    const int inner = Across ? point + 64 * n : feature, outer = Across ? feature : point;
-    u8* const box = to + n * kSquareBytes;
-    if constexpr (InCommon) {
-      load_box_twice(box + skipped * 128, map, inner, outer + skipped, batch, gate);
-    } else {
-      load_box(box, map, inner, outer, batch, gate);
-    }
-  }
-}
-
-template <class Tile>
-DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y, int stage_bytes,
-                      Turn<Tile::kStages>& turn) {
-  auto& shared = Tile::shared();
-  const int first = task.pass * task.p.pass_width, end = first + chunks_of(task) * kChunk;
-  const int x_batch = batch_in(task, kX), y_batch = batch_in(task, kY);
-#pragma unroll 1
-  for (int k = first; k < end; k += kChunk, turn.advance()) {
-    auto& stage = shared.stages[turn.stage];
-    Gate& filled = shared.filled[turn.stage];
-    shared.emptied[turn.stage].await(turn.parity ^ 1);
-    filled.arrive_expecting(stage_bytes);
-    load_points<Tile::kRows, Tile::kXAcross, Tile::kCommon == kRowsInCommon>(stage.x, x, task.row,
-                                                                             k, x_batch, filled);
-    load_points<Tile::kColumns, Tile::kYAcross, Tile::kCommon == kColumnsInCommon>(
-        stage.y, y, task.column, k, y_batch, filled);
-  }
-}
 
 // A warp's sums of 16 rows. A thread has two neighbours in each block of 8 by 8.
 template <class Tile, bool Long>
 struct Sums {
   static constexpr int kCount = Tile::kColumns / 2;
   const int warp;
-  const bool has_rows;
   float at[kCount] = {};
-  Partners partners;
+  float partner = 0;
 
   // Tensor cores truncate, and lose up to 4.75ε of a sum at every 16 features. So a Long sum is
   // taken in runs of chunks, between which its leading 16 bits are set aside.
@@ -131,7 +39,7 @@ struct Sums {
 
   // Takes again those that a subnormal factor leaves in doubt.
   DEVICE void repair(const Task& task, float gamma) {
-    const float limit = doubtful_below(partners.greatest(), task, gamma);
+    const float limit = doubtful_below(partner, task, gamma);
     if (limit == 0) return;
     volatile float sums[kCount];  // Indexed at run time, so that the code is not repeated.
 #pragma unroll
@@ -173,7 +81,7 @@ struct Sums {
   template <class F>
   DEVICE void write_narrow(const Task& task, const BoxMap* map, F value, u32& strips) const {
     const int lane = threadIdx.x % kWarp;
-    if (!has_rows) return;
+    if (16 * warp >= task.rows) return;
 #pragma unroll
     for (int first = 0; first < Tile::kColumns; first += 64) {
       if (first >= task.columns) break;
@@ -211,21 +119,22 @@ struct Sums {
       if (Tile::kBlocks == 1 && lane == 0) shared.emptied[stage].arrive();
       if (Tile::kBlocks == 2 && lane < 2) shared.emptied[stage].arrive_in(lane);
     };
-    int last = 0;
+    Turn<Tile::kStages> last;
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk, turn.advance()) {
+    for (int chunk = 0; chunk < chunks; ++chunk, last = turn, turn.advance()) {
       const auto& stage = shared.stages[turn.stage];
       shared.filled[turn.stage].await(turn.parity);
-      const u8* const x = stage.x + warp / 4 * kSquareBytes;
-      multiply_boxes<Tile::kXAcross, Tile::kYAcross>(at, x, stage.y);
+      multiply_boxes<Tile::kXAcross, Tile::kYAcross>(at, stage.x + warp / 4 * kSquareBytes,
+                                                     stage.y);
+      if (chunk) shared.watched[last.stage].await(last.parity);
       await_boxes<1>(at);
-      if (chunk) release(last);
-      if (has_rows) partners.look<Tile::kXAcross, sizeof(stage.y)>(x, warp % 4 * 16, stage.y);
-      __syncwarp();  // Every lane has looked before one releases the stage.
-      last = turn.stage;
+      if (chunk) release(last.stage);
     }
+    shared.watched[last.stage].await(last.parity);
+    for (const float seen : shared.partners[last.stage]) partner = max(partner, seen);
     await_boxes<0>(at);
-    release(last);
+    __syncwarp();  // Every lane has read those.
+    release(last.stage);
   }
 
   static DEVICE void write_strip(const Task& task, const u8* strip, int row, int column) {
@@ -244,11 +153,6 @@ struct Sums {
   }
 };
 
-// The fields are described in `_pair_halves.py`.
-struct Course {
-  i64 tiles, run, lead, boxed, stage_bytes;
-};
-
 template <class P, class Tile, class Out, bool Sliced, bool Long>
 __global__ void __launch_bounds__(Tile::kThreads, 1)
     pair_halves(const __grid_constant__ Window window, const __grid_constant__ Problem problem,
@@ -257,6 +161,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   await_earlier();
   if (threadIdx.x < Tile::kStages) {
     Tile::shared().filled[threadIdx.x].prepare(1);
+    Tile::shared().watched[threadIdx.x].prepare(kWatchers);
     Tile::shared().emptied[threadIdx.x].prepare(4 * Tile::kGroups * Tile::kBlocks);
     publish_to_warpgroups();
   }
@@ -269,8 +174,13 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   Turn<Tile::kStages> turn;
   if (warp < 0) {
     if constexpr (kNeedsRegisters) keep_registers<Tile::kGroups == 2 ? 40 : 32>();
+    Partners partners;
+    for (u32 n = first; warp >= -kWatchers && n < course.tiles; n += step) {
+      const int chunks = chunks_of(Tile::task(window, problem, n));
+      watch_tile<Tile>(chunks, warp + kWatchers, course, partners, turn);
+    }
     for (u32 n = first; threadIdx.x == 0 && n < course.tiles; n += step) {
-      load_tile<Tile>(Tile::task(window, problem, n), x, y, course.stage_bytes, turn);
+      load_tile<Tile>(Tile::task(window, problem, n), x, y, course.x_bytes + course.y_bytes, turn);
     }
     // The block stays until the other one has been at its gates for the last time.
     for (int n = 0; Tile::kBlocks > 1 && threadIdx.x == 0 && n < Tile::kStages;
@@ -283,7 +193,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
 #pragma unroll 1
     for (u32 n = first; n < course.tiles; n += step) {
       const Task task = Tile::task(window, problem, n);
-      Sums<Tile, Long> sums{warp, 16 * warp < task.rows};
+      Sums<Tile, Long> sums{warp};
       sums.multiply(chunks_of(task), course.run - warp / 4 * course.lead, course.run, turn);
       const P profile(task, false);
       sums.repair(task, profile.unit);

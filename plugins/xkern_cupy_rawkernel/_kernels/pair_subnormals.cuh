@@ -5,32 +5,33 @@
 // each feature, which matters only if that factor is huge and the sum is not.
 #pragma once
 
-#include "boxes.cuh"
 #include "pair_problem.cuh"
 
-// What a warp has seen of the factors that could meet a subnormal one in its 16 rows.
+constexpr int kWatchers = 3;
+
+// What one of kWatchers warps has seen of the factors that could meet a subnormal one.
 class Partners {
   // Two magnitudes, each plus one binade, which makes an infinity or a NaN negative.
   u32 greatest_ = 0;
 
  public:
-  // They are its part of the box x and, if that has a subnormal value, the Bytes of y.
-  template <bool Across, int Bytes>
-  DEVICE void look(const u8* x, int first_row, const u8* y) {
-    const int lane = threadIdx.x % kWarp;
+  // They are all of x and, if x has a subnormal value, all of y. The warp takes a share of x.
+  DEVICE void look(int watcher, const u8* x, int x_bytes, const u8* y, int y_bytes) {
+    const int own = 16 * (threadIdx.x % kWarp);
     u32 least = ~0u;
-    x += Across ? swizzled(lane % 16, 2 * first_row + lane / 16 * 16) : 128 * first_row + 16 * lane;
-#pragma unroll
-    for (int n = 0; n < 4; ++n) read(x + n * (Across ? 16 * 128 : 16 * kWarp), least);
+#pragma unroll 4
+    for (int n = own + 16 * kWarp * watcher; n < x_bytes; n += 16 * kWarp * kWatchers) {
+      read(x + n, least);
+    }
     if (!__any_sync(kAllLanes, min(least >> 16, least & 0xffff) < 0x7f)) return;
 #pragma unroll 2
-    for (int n = 16 * lane; n < Bytes; n += 16 * kWarp) read(y + n, least);
+    for (int n = own; n < y_bytes; n += 16 * kWarp) read(y + n, least);
   }
 
-  // At least the size of every finite partner.
+  // At least the size of every finite one.
   DEVICE float greatest() const {
     const int bits = max(max(i16(greatest_ >> 16), i16(greatest_)) - 0x80, 0);
-    return warp_max<kWarp>(__int_as_float(bits << 16));
+    return __int_as_float(__reduce_max_sync(kAllLanes, bits) << 16);
   }
 
  private:

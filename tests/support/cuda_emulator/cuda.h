@@ -132,6 +132,10 @@ inline unsigned __ballot_sync(unsigned mask, int vote) {
   });
   return own;
 }
+inline int __reduce_max_sync(unsigned mask, int x) {
+  for (int step = 1; step < 32; step *= 2) x = max(x, __shfl_xor_sync(mask, x, step));
+  return x;
+}
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
 

@@ -1,0 +1,121 @@
+// The ring of stages in `pair_halves.cu`, and the warps that fill and watch it.
+//
+// A stage passes three gates in each round: it is filled, then watched, and then emptied.
+#pragma once
+
+#include "boxes.cuh"
+#include "pair_subnormals.cuh"
+
+constexpr int kChunk = 64, kGroupThreads = 128;
+// The bytes of 64 points in a chunk, and those of a warp's 16 rows in 64 columns of the result.
+constexpr int kSquareBytes = 64 * 128, kStripBytes = 16 * 128;
+
+// Two blocks with neighbouring tiles may have the points of X or Y in common. Each then copies half
+// of those for both, which spares L2.
+enum Common { kNeither, kRowsInCommon, kColumnsInCommon };
+
+// If Across, neighbouring addresses have points rather than features.
+template <bool XAcross, bool YAcross, int Groups, int Columns, int Stages, int Strips, Common C>
+struct HalfTile {
+  static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
+  static constexpr int kGroups = Groups, kRows = 64 * Groups, kColumns = Columns;
+  static constexpr int kStages = Stages, kStrips = Strips, kThreads = (Groups + 1) * kGroupThreads;
+  static constexpr Common kCommon = C;
+  static constexpr int kBlocks = C == kNeither ? 1 : 2;
+
+  struct Shared {
+    struct Stage {
+      u8 x[Groups * kSquareBytes], y[Columns / 64 * kSquareBytes];
+    } stages[Stages];
+    u8 strips[4 * Groups][Strips][kStripBytes];
+    Gate filled[Stages], watched[Stages], emptied[Stages];
+    float partners[Stages][kWatchers];
+  };
+
+  static DEVICE Shared& shared() { return *dynamic_shared<Shared>(); }
+  static DEVICE int rank() { return blockIdx.x % kBlocks; }
+
+  // This block's part of the nth tile of its cluster. It may have no rows or no columns.
+  static DEVICE Task task(const Window& w, const Problem& p, u32 n) {
+    Task own(w, p, C == kColumnsInCommon ? 2 * kRows : kRows, n);
+    const int down = (C == kColumnsInCommon) * rank(), across = (C == kRowsInCommon) * rank();
+    own.row += down * kRows, own.rows = min(own.rows - down * kRows, kRows);
+    own.column += across * Columns, own.columns = min(own.columns - across * Columns, Columns);
+    return own;
+  }
+};
+
+// The fields are described in `_pair_halves.py`.
+struct Course {
+  i64 tiles, run, lead, boxed, x_bytes, y_bytes;
+};
+
+// A place in the ring, and the parity of its round.
+template <int Stages>
+struct Turn {
+  int stage = 0, parity = 0;
+
+  DEVICE void advance() {
+    if (++stage == Stages) stage = 0, parity ^= 1;
+  }
+};
+
+DEVICE int chunks_of(const Task& task) {
+  const int features = min(task.p.features - task.pass * task.p.pass_width, task.p.pass_width);
+  return (features + kChunk - 1) / kChunk;
+}
+
+DEVICE int batch_in(const Task& task, Slot slot) {
+  return task.p.strides[slot].batch ? task.batch : 0;
+}
+
+template <int Count, bool Across, bool InCommon>
+DEVICE void load_points(u8* to, const BoxMap& map, int point, int feature, int batch, Gate& gate) {
+  const int skipped = InCommon ? blockIdx.x % 2 * (Across ? kChunk : Count) / 2 : 0;
+#pragma unroll
+  for (int n = 0; n < (Across ? Count / 64 : 1); ++n) {
+    const int inner = Across ? point + 64 * n : feature, outer = Across ? feature : point;
+    u8* const box = to + n * kSquareBytes;
+    if constexpr (InCommon) {
+      load_box_twice(box + skipped * 128, map, inner, outer + skipped, batch, gate);
+    } else {
+      load_box(box, map, inner, outer, batch, gate);
+    }
+  }
+}
+
+template <class Tile>
+DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y, int stage_bytes,
+                      Turn<Tile::kStages>& turn) {
+  auto& shared = Tile::shared();
+  const int first = task.pass * task.p.pass_width, end = first + chunks_of(task) * kChunk;
+  const int x_batch = batch_in(task, kX), y_batch = batch_in(task, kY);
+#pragma unroll 1
+  for (int k = first; k < end; k += kChunk, turn.advance()) {
+    auto& stage = shared.stages[turn.stage];
+    Gate& filled = shared.filled[turn.stage];
+    shared.emptied[turn.stage].await(turn.parity ^ 1);
+    filled.arrive_expecting(stage_bytes);
+    load_points<Tile::kRows, Tile::kXAcross, Tile::kCommon == kRowsInCommon>(stage.x, x, task.row,
+                                                                             k, x_batch, filled);
+    load_points<Tile::kColumns, Tile::kYAcross, Tile::kCommon == kColumnsInCommon>(
+        stage.y, y, task.column, k, y_batch, filled);
+  }
+}
+
+template <class Tile>
+DEVICE void watch_tile(int chunks, int watcher, const Course& course, Partners& partners,
+                       Turn<Tile::kStages>& turn) {
+  auto& shared = Tile::shared();
+#pragma unroll 1
+  for (int chunk = 0; chunk < chunks; ++chunk, turn.advance()) {
+    const auto& stage = shared.stages[turn.stage];
+    shared.filled[turn.stage].await(turn.parity);
+    partners.look(watcher, stage.x, course.x_bytes, stage.y, course.y_bytes);
+    const float greatest = partners.greatest();
+    if (threadIdx.x % kWarp == 0) {
+      shared.partners[turn.stage][watcher] = greatest;
+      shared.watched[turn.stage].arrive();
+    }
+  }
+}
