@@ -90,13 +90,14 @@ def add_interleaved(x: Points, y: Points, length: Any, sums: Sums) -> None:
 @outlined
 def add_run_slowly(x: Points, y: Points, length: Any, sums: Sums) -> None:
     """As `add_run` for pairs of bfloat16, without flushing subnormal numbers to zero."""
-    width = VECTORS * lanes(y.start)
-    for first in span(0, x.count, 2):
-        present = minimum(x.count - first, 2)
-        rows = [*walk(x.start + first * x.step, x.step, 2, present)]
-        for panel in span(0, (y.count + (width - 1)) // width):
-            counts = [y.count - panel * width - at for at in range(0, width, lanes(y.start))]
-            _add_tile(rows, x.stride, y, length, sums, first, present, panel, counts, slowly=True)
+    width, whole = VECTORS * lanes(y.start), x.count & -4
+    for start, stop, height in (0, whole, 4), (whole, x.count, 1):
+        for first in span(start, stop, height):
+            rows = [*walk(x.start + first * x.step, x.step, height, height)]
+            tile = functools.partial(_add_tile, rows, x.stride, y, length, sums, first, height)
+            for panel in span(0, (y.count + (width - 1)) // width):
+                left = y.count - panel * width
+                tile(panel, [left - at for at in range(0, width, lanes(y.start))], slowly=True)
 
 
 def _last_panel(rest: Any, like: Any, most: int = VECTORS) -> Iterator[list[Any]]:

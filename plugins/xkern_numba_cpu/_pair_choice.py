@@ -36,11 +36,16 @@ def plan(spec: Spec) -> Plan | Decline:
 def _choose(spec: Spec) -> Plan | Decline:
     if light := _pair_thin_plan.plan(spec) or _pair_remainder.plan(spec):
         return light
-    if half := _pair_half_plan.plan(spec):
+    half = _pair_half_plan.plan(spec)
+    if half and not (_pair_half_plan.yields_to_dots(spec) and _dots_pay(spec)):
         return half
     by_dots = _by_dots(spec) if _dots_pay(spec) and not _pair_thin_plan.applies(spec) else None
     found = (
-        by_dots or _pair_across_plan.plan(spec) or _pair_slices.plan(spec) or _pair_plan.plan(spec)
+        by_dots
+        or half
+        or _pair_across_plan.plan(spec)
+        or _pair_slices.plan(spec)
+        or _pair_plan.plan(spec)
     )
     return found if isinstance(found, Plan) else _frugal(spec) or found
 

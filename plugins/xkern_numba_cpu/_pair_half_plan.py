@@ -29,13 +29,15 @@ _READING_COST, _PIECE_COST = 10, 60
 # The most words of a run, across the points and along the features.
 _RUN, _LONG_RUN = 256, 2048
 # What stays in the first-level cache, and in the second.
-_NEAR_BYTES, _FAR_BYTES = 16 << 10, (400 if AVX512 else 160) << 10
+_NEAR_BYTES, _FAR_BYTES = 16 << 10, (528 if AVX512 else 160) << 10
 # So few rows would not repay panels that have left the first-level cache.
 _THIN, _FEW_COLUMNS = 32, 192
 # The rows of a tile whose sums are read again by each run, and the most columns of any.
 _ROWS, _COLUMNS = 512, 2048
-# Of the points of Y that meet all rows in turn, along the features.
-_BLOCK_BYTES = 8 << 10
+# The most rows that go along the features, and the bytes of Y that meet all of them in turn.
+_ROWS_ALONG, _BLOCK_BYTES = 48, 8 << 10
+# The points on each side, the features and the products that repay the widening in `_pair_dots`.
+_DOTS_POINTS, _DOTS_FEATURES, _DOTS_PRODUCTS = 12, 2048 if AVX512 else 512, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,9 @@ class Half(Across):
 
     @property
     def possible(self) -> bool:
-        if self.along and (self.strides(Y)[1] != 1 or self.i > self.width):
+        # A transposed X passes through one panel.
+        most = self.width if self.is_transposed(X) else _ROWS_ALONG
+        if self.along and (self.strides(Y)[1] != 1 or self.i > most):
             return False
         return all(1 in self.strides(which) for which in (X, Y, RESULT))
 
@@ -87,7 +91,7 @@ class Half(Across):
         total = 300 + self._copying(X, rows, words) + 5 * rows * columns / self.lanes
         if self.along:
             tiles, points = ceil_div(rows, _pair_thin.HEIGHT), round_up(columns, 2)
-            total += points * (rows + 2.5 * tiles) * ceil_div(words, self.lanes)
+            total += points * (1.15 * rows + 2.5 * tiles) * ceil_div(words, self.lanes)
             total += self._copying(Y, columns, ceil_div(k, 2)) / 2
             total += points * (3 * rows + 4 * tiles) + 2 * rows * words * self.is_transposed(X)
         else:
@@ -199,12 +203,20 @@ def _largest(sides: Half, budget: float) -> _Tiling:
     return tiling.cut(tiling.tiles, tiling.ranges * ceil_div(tiling.item_cost, STEP_COST))
 
 
+def yields_to_dots(spec: Spec) -> bool:
+    """Whether `_pair_dots` is faster where it pays. With AVX-512, only for a triangle."""
+    if goes_in_pairs(spec.results[0].dtype) or (AVX512 and not spec.params.get("symmetric")):
+        return False
+    g, n, m, k = (spec.sizes[axis] for axis in "gijk")
+    return min(n, m) >= _DOTS_POINTS and k >= _DOTS_FEATURES and g * n * m * k >= _DOTS_PRODUCTS
+
+
 def _cheapest(spec: Spec) -> Half | None:
     each = 1 + goes_in_pairs(spec.results[0].dtype)
+    both = [sides.tidied() for sides in Half.both(spec)]
     # Both triangles in pairs take as long as one in float32.
     if each == 1 and repays_one_triangle(spec):
         return None
-    both = [sides.tidied() for sides in Half.both(spec)]
     ways = (dataclasses.replace(z, along=along, each=each) for z in both for along in (False, True))
     return min((z for z in ways if z.possible), key=lambda z: z.whole_cost, default=None)
 

@@ -1,4 +1,4 @@
-"""What the traced code of `_pair_across` and `_pair_thin` has in common."""
+"""What the traced code of `_pair_across`, `_pair_thin` and `_pair_half` has in common."""
 
 from __future__ import annotations
 

@@ -2,7 +2,8 @@
 
 A call is known by its profile, its options and the layouts of its arrays. Its sigma, gamma and
 beta are numbers, or else x has the working type and sigma is a NumPy array, or a floating array
-of x's library.
+of x's library. A matrix of halves on the host gets its numbers as float32 arrays, once, to learn
+the native function that takes its later calls.
 """
 
 from __future__ import annotations
