@@ -104,7 +104,8 @@ class PointerRunner(Runner):
             return None
 
         def make_native(operands: Operands) -> NativeCall:
-            results = tuple((view.shape, numpy_dtype(view.dtype)) for view in views)
+            # Another library makes its own results, perhaps of a type that NumPy lacks.
+            results = tuple((z.shape, None if accessor else numpy_dtype(z.dtype)) for z in views)
             return make(operands, results, self.scratch_bytes, accessor and accessor(operands))
 
         return make_native

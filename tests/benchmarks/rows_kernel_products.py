@@ -382,6 +382,14 @@ def BESIDE(device):
             "small-linear-shallow": linear(
                 423, 98, 7, dtype="float64", transposed=True, numpy=True
             ),
+            "tiny-linear": linear(6, 4, 9),
+            "half-linear": half(2048, 2048, 256),
+            "half-linear-shallow": half(1000, 1000, 64),
+            "half-linear-few-points": half(200, 200, 5000),
+            "half-linear-thin": half(10, 8000, 1024),
+            "half-linear-batch": half(64, 64, 64, batch=32),
+            "half-linear-small": half(16, 16, 16),
+            "half-linear-float16": half(10_000, 1, 100, dtype="float16"),
             "small-polynomial": Case(20, 30, 8, operation="matrix", kernel="Polynomial"),
         }
     else:

@@ -306,12 +306,17 @@ def _access(makers: tuple[Callable[[], Array], ...], operands: Sequence[Array | 
     return Access(checks, _address, _READER, makers, tuple(probes))
 
 
+@functools.cache
+def _libc() -> Any:
+    return ctypes.CDLL(None)
+
+
 def _ask_for_huge_pages(x: Array) -> None:
     """As NumPy does. Faulting in small pages can take longer than the kernel that fills them."""
     if hasattr(mmap, "MADV_HUGEPAGE") and not LIBRARY.intercepts([x]):
         skipped = -x.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+        _libc().madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
 def _are_ordinary(arrays: Sequence[Array | None]) -> bool:

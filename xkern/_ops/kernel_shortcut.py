@@ -8,8 +8,6 @@ the native function that takes its later calls.
 
 from __future__ import annotations
 
-import functools
-import importlib.util
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -94,15 +92,10 @@ def _is_native_half(name: Hashable, library: Library, x: Any, y: Any, options: O
 
 
 def _may_be_native_half(args: Arguments, k: Kernel, x: Array) -> bool:
-    """A native function runs on the host, and names its result's type in NumPy's terms."""
+    """A native function runs on the host."""
     dtype, on_host = args.library.dtype(x), args.library.device(x).kind == "cpu"
-    named = dtype == "float16" or (dtype == "bfloat16" and _has_ml_dtypes())
-    return named and on_host and args.working == "float32" and _numbers(k) is not None
-
-
-@functools.cache
-def _has_ml_dtypes() -> bool:
-    return importlib.util.find_spec("ml_dtypes") is not None
+    half = dtype in ("float16", "bfloat16")
+    return half and on_host and args.working == "float32" and _numbers(k) is not None
 
 
 def _sigma(k: Kernel, library: Library, x: Array) -> Array | None:
