@@ -184,11 +184,12 @@ def test_a_subnormal_factor_of_a_huge_one_cuts_off_no_terms(
 
 
 def test_a_huge_coordinate_leaves_a_symmetric_matrix_so(target, monkeypatch):
-    """Only the warp that has it doubts its small sums."""
+    """Only the tiles with its row doubt their small sums."""
     force_halves(monkeypatch)
-    x = np.random.default_rng(0).normal(size=(40, 128)) * 2.0**-20
+    x = np.random.default_rng(0).normal(size=(80, 128)) * 2.0**-20
     x[:, :3] = 0
     x[0, 0], x[:, 1], x[:20, 2], x[20:, 2] = 2.0**125, 2.0**-6, 2.0**-6, -(2.0**-6)
+    x[1, 5] = 2.0**-130
     got = target.call(xkern.kernel_matrix, Linear(), x.astype(bfloat16)).astype(float)
     np.testing.assert_array_equal(got, got.T)
 

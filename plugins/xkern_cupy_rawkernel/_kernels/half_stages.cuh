@@ -104,15 +104,16 @@ DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y, int st
 }
 
 template <class Tile>
-DEVICE void watch_tile(int chunks, int watcher, const Course& course, Partners& partners,
+DEVICE void watch_tile(const Task& task, int watcher, const Course& course,
                        Turn<Tile::kStages>& turn) {
   auto& shared = Tile::shared();
+  float greatest = 0;
 #pragma unroll 1
-  for (int chunk = 0; chunk < chunks; ++chunk, turn.advance()) {
+  for (int chunks = chunks_of(task); chunks > 0; --chunks, turn.advance()) {
     const auto& stage = shared.stages[turn.stage];
     shared.filled[turn.stage].await(turn.parity);
-    partners.look(watcher, stage.x, course.x_bytes, stage.y, course.y_bytes);
-    const float greatest = partners.greatest();
+    greatest = max(greatest, greatest_partner(watcher, stage.x, course.x_bytes, stage.y,
+                                              course.y_bytes, task.p.features));
     if (threadIdx.x % kWarp == 0) {
       shared.partners[turn.stage][watcher] = greatest;
       shared.watched[turn.stage].arrive();

@@ -174,10 +174,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   Turn<Tile::kStages> turn;
   if (warp < 0) {
     if constexpr (kNeedsRegisters) keep_registers<Tile::kGroups == 2 ? 40 : 32>();
-    Partners partners;
     for (u32 n = first; warp >= -kWatchers && n < course.tiles; n += step) {
-      const int chunks = chunks_of(Tile::task(window, problem, n));
-      watch_tile<Tile>(chunks, warp + kWatchers, course, partners, turn);
+      watch_tile<Tile>(Tile::task(window, problem, n), warp + kWatchers, course, turn);
     }
     for (u32 n = first; threadIdx.x == 0 && n < course.tiles; n += step) {
       load_tile<Tile>(Tile::task(window, problem, n), x, y, course.x_bytes + course.y_bytes, turn);

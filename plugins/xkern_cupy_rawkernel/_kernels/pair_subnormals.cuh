@@ -9,48 +9,58 @@
 
 constexpr int kWatchers = 3;
 
-// What one of kWatchers warps has seen of the factors that could meet a subnormal one.
-class Partners {
-  // Two magnitudes, each plus one binade, which makes an infinity or a NaN negative.
-  u32 greatest_ = 0;
+// An error under ε · 2^-126 times this is far below what any bound allows for underflow.
+constexpr float kHarmless = 0x1p33f;
+
+// What a warp has seen of some values. Each field has two magnitudes.
+class Sizes {
+  u32 least_ = ~0u;   // Less one, so that 0 counts as the greatest.
+  u32 greatest_ = 0;  // Plus one binade, which makes an infinity or a NaN negative.
 
  public:
-  // They are all of x and, if x has a subnormal value, all of y. The warp takes a share of x.
-  DEVICE void look(int watcher, const u8* x, int x_bytes, const u8* y, int y_bytes) {
-    const int own = 16 * (threadIdx.x % kWarp);
-    u32 least = ~0u;
-#pragma unroll 4
-    for (int n = own + 16 * kWarp * watcher; n < x_bytes; n += 16 * kWarp * kWatchers) {
-      read(x + n, least);
+  // It reads its share, where so many warps take turns.
+  template <int Warps>
+  DEVICE void read(const u8* values, int bytes, int warp) {
+#pragma unroll(Warps + 1)
+    for (int n = 16 * (kWarp * warp + threadIdx.x % kWarp); n < bytes; n += 16 * kWarp * Warps) {
+      const auto words = *reinterpret_cast<const Vector<u32, 4>*>(values + n);
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const u32 sizes = words.at[word] & 0x7fff7fff;
+        least_ = least_unsigned_pair(least_, add_pairs(sizes, ~0u));
+        greatest_ = greatest_signed_pair(greatest_, add_pairs(sizes, 0x00800080));
+      }
     }
-    if (!__any_sync(kAllLanes, min(least >> 16, least & 0xffff) < 0x7f)) return;
-#pragma unroll 2
-    for (int n = own; n < y_bytes; n += 16 * kWarp) read(y + n, least);
   }
 
-  // At least the size of every finite one.
+  DEVICE bool has_subnormal() const {
+    return __any_sync(kAllLanes, min(least_ >> 16, least_ & 0xffff) < 0x7f);
+  }
+
+  // Of the finite ones.
   DEVICE float greatest() const {
     const int bits = max(max(i16(greatest_ >> 16), i16(greatest_)) - 0x80, 0);
     return __int_as_float(__reduce_max_sync(kAllLanes, bits) << 16);
   }
-
- private:
-  // `least` has two magnitudes less one, so that 0 counts as the greatest.
-  DEVICE void read(const u8* place, u32& least) {
-    const auto words = *reinterpret_cast<const Vector<u32, 4>*>(place);
-#pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      const u32 sizes = words.at[n] & 0x7fff7fff;
-      least = least_unsigned_pair(least, add_pairs(sizes, ~0u));
-      greatest_ = greatest_signed_pair(greatest_, add_pairs(sizes, 0x00800080));
-    }
-  }
 };
+
+// At least the size of each factor that meets a subnormal one, in a warp's share of x and all of y.
+// Where x is small and has none, y is not read.
+DEVICE float greatest_partner(int watcher, const u8* x, int x_bytes, const u8* y, int y_bytes,
+                              float features) {
+  Sizes left, right;
+  left.read<kWatchers>(x, x_bytes, watcher);
+  const float greatest = left.greatest();
+  const bool subnormal = left.has_subnormal();
+  if (!subnormal && greatest * features <= kHarmless) return greatest;
+  right.read<1>(y, y_bytes, 0);
+  return max(subnormal ? right.greatest() : 0.0f, right.has_subnormal() ? greatest : 0.0f);
+}
 
 // Sums of a smaller size are in doubt. It is 0 if `gamma` leaves their errors under 2^-115.
 DEVICE float doubtful_below(float partner, const Task& task, float gamma) {
   const float features = task.p.features;
-  return partner * fabs(gamma) * features > 0x1p33f ? partner * 0x1p-126f * features : 0;
+  return partner * fabs(gamma) * features > kHarmless ? partner * 0x1p-126f * features : 0;
 }
 
 // A pair's sum over the task's slice of the features, taken again if its own factors leave it in
