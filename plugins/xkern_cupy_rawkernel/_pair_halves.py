@@ -1,7 +1,4 @@
-"""Plans `pair_halves.cu`: a matrix of a dot form from bfloat16 points, on Hopper.
-
-It does not take float16, whose subnormal values are too common for `pair_subnormals.cuh`.
-"""
+"""Plans `pair_halves.cu`: a matrix of a dot form from half-precision points, on Hopper."""
 
 from __future__ import annotations
 
@@ -23,6 +20,8 @@ from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
 _STRIP_LINES = 16
+# Those of a stage's three gates and its watchers' findings, rounded up.
+_GATE_BYTES = 40
 _COMMON = {(1, 1): "kNeither", (1, 2): "kRowsInCommon", (2, 1): "kColumnsInCommon"}
 _BAND_COLUMNS = 2048
 # A sum keeps its bound in runs of up to so many times the root of all its features. A power of 3 or
@@ -51,7 +50,7 @@ class Tiling(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        stage = 2 * LINE * (self.rows + self.columns) + 40
+        stage = 2 * LINE * (self.rows + self.columns) + _GATE_BYTES
         return self.stages * stage + 2 * LINE * self.rows * self.strips
 
 
@@ -81,7 +80,7 @@ _STARTING, _CLUSTERING = 500, 1000
 
 
 class Course(NamedTuple):
-    """`Course` in `pair_halves.cu`."""
+    """`Course` in `half_stages.cuh`."""
 
     tiles: int
     """Those of clusters, with each slice as one."""
@@ -93,6 +92,8 @@ class Course(NamedTuple):
     x_bytes: int
     y_bytes: int
     """What is copied to a stage."""
+    factors: tuple[tuple[int, int], ...]
+    """For each float16 cloud, where its factors are in scratch, and how many a matrix has."""
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
@@ -116,9 +117,10 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
 def _applies(spec: Spec, gpu: Gpu) -> bool:
     if gpu.capability != 90 or spec.params["form"] != "dot" or spec.working != "float32":
         return False
-    if type_of(spec, X) != "BFloat16" or type_of(spec, Y) != "BFloat16":
+    points = type_of(spec, X)
+    if points not in ("Half", "BFloat16") or type_of(spec, Y) != points:
         return False
-    return spec.results[0].dtype in ("bfloat16", "float32") and max(spec.sizes.values()) <= MOST
+    return CTYPE[spec.results[0].dtype] in (points, "float") and max(spec.sizes.values()) <= MOST
 
 
 def _count_tiles(spec: Spec, tiling: Tiling) -> int:
@@ -146,8 +148,7 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
     products = waves * (cut.length * feature + _STARTING + pairs / _WRITTEN)
     memory = moving(g * (2 * (n + m) * d + n * m * ITEMSIZE[spec.results[0].dtype]), gpu)
     time = LAUNCH + overlapping(products, memory) + _CLUSTERING * (tiling.cluster > 1)
-    if clouds.scratch_bytes:
-        time += LAUNCH + moving(2 * clouds.scratch_bytes, gpu)
+    time += clouds.copying_time(gpu)
     return time + (cut.slices > 1) * (_pair_join.time(spec, gpu, cut, g) - LAUNCH / 2)
 
 
@@ -161,7 +162,7 @@ def _kernel(spec: Spec, tiling: Tiling, cut: Cut) -> Kernel:
     across = ", ".join(str(cloud.across).lower() for cloud in Clouds.of(spec))
     sizes = ", ".join(map(str, (tiling.rows // 64, *tiling[1:4])))
     sizes += ", " + _COMMON[tiling.down, tiling.across]
-    tile, sliced = f"HalfTile<{across}, {sizes}>", cut.slices > 1
+    tile, sliced = f"HalfTile<{type_of(spec, X)}, {across}, {sizes}>", cut.slices > 1
     out = CTYPE["float32" if sliced else spec.results[0].dtype]
     flags = f"{sliced}, {cut.length > _run(spec) * LINE}".lower()
     entry = f"pair_halves<{profile_of(spec)}, {tile}, {out}, {flags}>"
@@ -174,11 +175,12 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     sweep = Sweep(
         kernel, threads, shared, tiling.down * tiling.rows, tiling.across * tiling.columns
     )
-    name, band = "one product of bfloat16 points", _BAND_COLUMNS // sweep.columns
+    clouds, out = Clouds.of(spec, _part_bytes(spec, cut)), spec.results[0]
+    name = f"one product of {'float16' if clouds.lifted else 'bfloat16'} points"
+    band = _BAND_COLUMNS // sweep.columns
     problem = lay_out(spec, Method(name, (sweep,), sweep.columns, 1, band=band), window, None)[0]
     problem = problem._replace(passes=cut.slices, pass_width=cut.length)
 
-    clouds, out = Clouds.of(spec, _part_bytes(spec, cut)), spec.results[0]
     rows, columns = _copied(tiling, clouds)
     x, y = clouds.x.in_tiles(rows, tiling.across), clouds.y.in_tiles(columns, tiling.down)
     # Stores are not trusted to stop within 16 bytes.
@@ -193,13 +195,14 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
         int(result is not None),
         2 * LINE * rows,
         2 * LINE * columns,
+        tuple((cloud.lift.factors, cloud.lift.points) for cloud in clouds),
     )
     cluster, constants = tiling.cluster, (course, x, y, result or x)
     grid = min(course.tiles, max(gpu.multiprocessors // cluster, 1)) * cluster
     bind = functools.partial(_pair_plan.bind_to, gpu, problem, shared=shared, cluster=cluster)
     launches = [*clouds.launches(gpu, problem), bind(kernel, grid, threads, *constants)]
     if clouds.scratch_bytes:
-        name += ", from aligned copies"
+        name += f", from {'scaled' if clouds.lifted else 'aligned'} copies"
     if sliced:
         launches.append(_pair_join.bind(spec, gpu, cut, window.batches))
         name += f", in {cut.slices} slices of the features"

@@ -1,4 +1,4 @@
-"""Matrices of dot products from bfloat16 points, on Hopper's tensor cores."""
+"""Matrices of dot products from half-precision points, on Hopper's tensor cores."""
 
 import dataclasses
 import itertools
@@ -14,49 +14,15 @@ from ml_dtypes import bfloat16
 import xkern
 from support import cupy_pairs
 from support.cuda_emulator import AMPERE, HOPPER, emulating, needs_emulator
-from support.cupy_pairs import LINEAR, force
+from support.cupy_halves import SMALLEST, TILINGS, drawn, force_halves, of_points, padded, turned
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Linear
-from xkern.testing._drawing import laid_out, rounded
-from xkern.testing._pair_problems import Problem, make_problem
-from xkern_cupy_rawkernel import _pair_halves, _pair_panels
-from xkern_cupy_rawkernel._pair_join import Cut
+from xkern.testing._drawing import laid_out
+from xkern_cupy_rawkernel import _pair_panels
 
 target = cupy_pairs.target
 
-TILINGS = _pair_halves._TILINGS
-SMALLEST = TILINGS[-1]
-
-
-def force_halves(monkeypatch, tiling=SMALLEST, length=None):
-    """Two blocks take all tiles, in slices of that many features."""
-
-    def plan(spec, gpu):
-        gpu, d = dataclasses.replace(gpu, multiprocessors=2), spec.sizes["k"]
-        return _pair_halves.plan(spec, gpu, tiling, Cut(-(-d // (length or d)), length or d))
-
-    return force(monkeypatch, plan)
-
-
-def drawn(sizes, cloud="normal", form="matrix", profile=LINEAR):
-    return make_problem(np.random.default_rng(0), form, profile, (*sizes, 1), cloud, "bfloat16")
-
-
-def of_points(x, y, gamma=1, profile=LINEAR, result="bfloat16"):
-    points = (rounded(z[None], "bfloat16") for z in (x, y))
-    numbers = (np.full(1, number, np.float32) for number in (gamma, 0))
-    return Problem("matrix", profile, [*points, None, *numbers, *[None] * 5], result, "float32")
-
-
-def padded(z):
-    """Its rows are aligned, and end before a gap of NaN."""
-    wide = np.full((*z.shape[:-1], z.shape[-1] // 8 * 8 + 8), np.nan, z.dtype)
-    wide[..., : z.shape[-1]] = z
-    return wide[..., : z.shape[-1]]
-
-
-def turned(z):
-    return padded(z.mT).mT
+halves = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 
 
 ARRANGEMENTS = [(padded, padded), (turned, turned), (padded, turned), (turned, padded)]
@@ -86,10 +52,11 @@ def test_two_blocks_copy_points_for_each_other(target, monkeypatch, cluster, arr
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "offset", "transposed", "reversed", "sliced"])
-def test_points_that_are_not_aligned_are_copied(target, monkeypatch, layout):
+@halves
+def test_points_that_are_not_aligned_are_copied(target, monkeypatch, layout, dtype):
     """The result's rows are not aligned either."""
     made = force_halves(monkeypatch)
-    problem = drawn((2, 19, 77, 37))
+    problem = drawn((2, 19, 77, 37), dtype=dtype)
     problem.operands[:2] = (laid_out(z, layout) for z in problem.operands[:2])
     problem.verify(target)
     assert "copies" in made[0].description
@@ -97,15 +64,18 @@ def test_points_that_are_not_aligned_are_copied(target, monkeypatch, layout):
 
 @pytest.mark.parametrize("d", [136, 131])
 @pytest.mark.parametrize(("n", "m", "length"), [(1, 72, None), (70, 1, None), (9, 67, 64)])
-def test_a_batch_shares_one_cloud_or_lies_inside_the_points(target, monkeypatch, n, m, d, length):
+@halves
+def test_a_batch_shares_one_cloud_or_lies_inside_the_points(
+    target, monkeypatch, n, m, d, length, dtype
+):
     force_halves(monkeypatch, length=length)
     rng = np.random.default_rng(0)
     x, y = rng.integers(-3, 4, (n, 3, d)).swapaxes(0, 1), rng.integers(-3, 4, (m, d))
     for left, right in ((x, y), (y, x)):
         got = target.call(
-            xkern.kernel_matrix, Linear(2, 3), *(z.astype(bfloat16) for z in (left, right))
+            xkern.kernel_matrix, Linear(2, 3), *(z.astype(dtype) for z in (left, right))
         )
-        np.testing.assert_array_equal(got, (2 * left @ right.mT + 3).astype(bfloat16))
+        np.testing.assert_array_equal(got, (2 * left @ right.mT + 3).astype(dtype))
 
 
 @pytest.mark.parametrize("profile", [Profile("tanh"), Profile("polynomial", 3)])
@@ -115,9 +85,10 @@ def test_the_profile_follows_the_sum(target, monkeypatch, profile, length):
     drawn((2, 20, 24, 136), profile=profile).verify(target)
 
 
-def test_a_product_keeps_the_matrix_in_float32(target, monkeypatch):
+@halves
+def test_a_product_keeps_the_matrix_in_float32(target, monkeypatch, dtype):
     made = force_halves(monkeypatch)
-    drawn((1, 70, 67, 256), form="matmul").verify(target)
+    drawn((1, 70, 67, 256), form="matmul", dtype=dtype).verify(target)
     assert made
 
 
@@ -136,12 +107,13 @@ def test_only_the_result_is_written(target, monkeypatch, view):
     np.testing.assert_array_equal(target.numpy(whole), wanted)
 
 
-def test_a_long_symmetric_matrix_is_exactly_so(target, monkeypatch):
+@halves
+def test_a_long_symmetric_matrix_is_exactly_so(target, monkeypatch, dtype):
     """Nearly all of a sum cancels, so that its roundings show in the result."""
     force_halves(monkeypatch, TILINGS[-4])
     x = np.random.default_rng(0).uniform(1, 2, (80, 2048))
     x[:, 1024:] = x[:, :1024] * np.resize([1, -1], (80, 1))
-    got = target.call(xkern.kernel_matrix, Linear(), x.astype(bfloat16))
+    got = target.call(xkern.kernel_matrix, Linear(), x.astype(dtype))
     np.testing.assert_array_equal(got, got.T)
 
 
@@ -183,23 +155,14 @@ def test_a_subnormal_factor_of_a_huge_one_cuts_off_no_terms(
     problem.verify(target)
 
 
-def test_a_huge_coordinate_leaves_a_symmetric_matrix_so(target, monkeypatch):
-    """Only the tiles with its row doubt their small sums."""
+def test_a_large_coordinate_leaves_a_symmetric_matrix_so(target, monkeypatch):
+    """With this gamma, only the tiles that have its row doubt their small sums."""
     force_halves(monkeypatch)
-    x = np.random.default_rng(0).normal(size=(80, 128)) * 2.0**-20
+    x = np.random.default_rng(0).normal(size=(80, 128)) * 2.0**-57
     x[:, :3] = 0
-    x[0, 0], x[:, 1], x[:20, 2], x[20:, 2] = 2.0**125, 2.0**-6, 2.0**-6, -(2.0**-6)
-    x[1, 5] = 2.0**-130
-    got = target.call(xkern.kernel_matrix, Linear(), x.astype(bfloat16)).astype(float)
+    x[0, 0], x[:, 1], x[:20, 2], x[20:, 2] = 2.0**20, 2.0**-43, 2.0**-43, -(2.0**-43)
+    got = target.call(xkern.kernel_matrix, Linear(2.0**60), x.astype(bfloat16)).astype(float)
     np.testing.assert_array_equal(got, got.T)
-
-
-def test_float16_subnormals_cut_off_no_terms(target):
-    x, y = np.full((64, 576), 2.0**-14), np.full((64, 576), 0.99 * 2.0**-10)
-    x[:, ::16], y[:, ::16] = 2.0**-24, np.resize([2**15, -(2**15)], 36)
-    x, y = x.astype("f2"), y.astype("f2")
-    got = target.call(xkern.kernel_matrix, Linear(), x, y)
-    np.testing.assert_allclose(got, x.astype(float) @ y.astype(float).T, rtol=0.03)
 
 
 def test_each_panel_of_a_batch_has_its_own_alignment(target, monkeypatch):
@@ -248,12 +211,13 @@ def test_it_is_taken_on_hopper_within_the_budget(monkeypatch, gpu, d, other, bud
 @pytest.mark.parametrize(
     "sizes", [(4096, 5000, 2048), (6000, 6000, 64), (1301, 1667, 1101), (200, 336, 50_000)]
 )
-def test_large_matrices_are_exact_wherever_their_arrays_lie(sizes):
+@halves
+def test_large_matrices_are_exact_wherever_their_arrays_lie(sizes, dtype):
     torch, (n, m, d) = pytest.importorskip("torch"), sizes
     x, y = (torch.randint(-3, 4, (6, count, d), device="cuda") for count in (n, m))
-    x, y = ([z.bfloat16() for z in clouds] for clouds in (x, y))
+    x, y = ([z.to(getattr(torch, dtype)) for z in clouds] for clouds in (x, y))
     found = xkern.explain(xkern.kernel_matrix, Linear(), x[0], y[0])
-    assert "bfloat16" in found.description
+    assert f"of {dtype} points" in found.description
     results = [xkern.kernel_matrix(Linear(), *pair) for pair in zip(x, y, strict=True)]
     for got, left, right in zip(results, x, y, strict=True):
         assert torch.equal(got, (left.double() @ right.double().T).to(got.dtype))

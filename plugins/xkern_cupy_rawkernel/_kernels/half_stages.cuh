@@ -1,6 +1,7 @@
 // The ring of stages in `pair_halves.cu`, and the warps that fill and watch it.
 //
 // A stage passes three gates in each round: it is filled, then watched, and then emptied.
+// Float16 is not watched.
 #pragma once
 
 #include "boxes.cuh"
@@ -15,8 +16,10 @@ constexpr int kSquareBytes = 64 * 128, kStripBytes = 16 * 128;
 enum Common { kNeither, kRowsInCommon, kColumnsInCommon };
 
 // If Across, neighbouring addresses have points rather than features.
-template <bool XAcross, bool YAcross, int Groups, int Columns, int Stages, int Strips, Common C>
+template <class T, bool XAcross, bool YAcross, int Groups, int Columns, int Stages, int Strips,
+          Common C>
 struct HalfTile {
+  static constexpr bool kIsFloat16 = kSame<T, Half>;
   static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
   static constexpr int kGroups = Groups, kRows = 64 * Groups, kColumns = Columns;
   static constexpr int kStages = Stages, kStrips = Strips, kThreads = (Groups + 1) * kGroupThreads;
@@ -48,6 +51,9 @@ struct HalfTile {
 // The fields are described in `_pair_halves.py`.
 struct Course {
   i64 tiles, run, lead, boxed, x_bytes, y_bytes;
+  struct {
+    i64 offset, pitch;
+  } factors[2];
 };
 
 // A place in the ring, and the parity of its round.

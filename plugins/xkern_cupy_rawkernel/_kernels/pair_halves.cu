@@ -1,9 +1,10 @@
-// A matrix of a dot form from bfloat16 points, on Hopper's tensor cores.
+// A matrix of a dot form from float16 or bfloat16 points, on Hopper's tensor cores.
 //
 // A block stays on its multiprocessor and takes tiles in turn. One thread copies chunks of 64
-// features into a ring of stages, three warps watch them for subnormal values, and each of the
+// features into a ring of stages, three warps watch bfloat16 for subnormal values, and each of the
 // other warpgroups multiplies 64 rows. Products are exact, and sums are in float32. If Sliced, they
 // go to scratch for `pair_join`.
+#include "half_factors.cuh"
 #include "half_stages.cuh"
 #include "pair_profiles.cuh"
 #include "warpgroups.cuh"
@@ -18,11 +19,12 @@ struct Sums {
 
   // Tensor cores truncate, and lose up to 4.75ε of a sum at every 16 features. So a Long sum is
   // taken in runs of chunks, between which its leading 16 bits are set aside.
-  DEVICE void multiply(int chunks, int first_run, int run, Turn<Tile::kStages>& turn) {
+  DEVICE void multiply(const Task& task, const Course& course, Turn<Tile::kStages>& turn) {
+    int chunks = chunks_of(task);
     if constexpr (Long) {
       u32 aside[kCount / 2] = {};
 #pragma unroll 1
-      for (int next = first_run;; next = run) {
+      for (int next = course.run - warp / 4 * course.lead;; next = course.run) {
         add(min(next, chunks), turn);
 #pragma unroll
         for (int n = 0; n < kCount; ++n) {
@@ -37,10 +39,20 @@ struct Sums {
     }
   }
 
-  // Takes again those that a subnormal factor leaves in doubt.
-  DEVICE void repair(const Task& task, float gamma) {
-    const float limit = doubtful_below(partner, task, gamma);
-    if (limit == 0) return;
+  // The same from float16 points, which `pair_lift.cu` has scaled.
+  DEVICE void take_lifted(const Task& task, const Course& course, Turn<Tile::kStages>& turn) {
+    // A Long sum has no registers to spare, and its time hides that of reading the factors.
+    if constexpr (Long) multiply(task, course, turn);
+    const Factors<Tile::kColumns> factors(task, course, warp);
+    if constexpr (!Long) multiply(task, course, turn);
+    factors.lower(at);
+    if (!factors.has_subnormal()) return;
+    repair(task, [&](float sum, int i, int j) { return factors.settled(sum, task, i, j); });
+  }
+
+  // Replaces each by settle(it, its row, its column).
+  template <class F>
+  DEVICE void repair(const Task& task, F settle) {
     volatile float sums[kCount];  // Indexed at run time, so that the code is not repeated.
 #pragma unroll
     for (int n = 0; n < kCount; ++n) sums[n] = at[n];
@@ -48,8 +60,7 @@ struct Sums {
     for (int n = 0; n < kCount; ++n) {
       const int lane = threadIdx.x % kWarp, i = 16 * warp + n % 4 / 2 * 8 + lane / 4;
       const int j = n / 4 * 8 + lane % 4 * 2 + n % 2;
-      if (i < task.rows && j < task.columns && fabs(sums[n]) < limit)
-        sums[n] = settled(sums[n], task, gamma, i, j);
+      if (i < task.rows && j < task.columns) sums[n] = settle(sums[n], i, j);
     }
 #pragma unroll
     for (int n = 0; n < kCount; ++n) at[n] = sums[n];
@@ -92,7 +103,7 @@ struct Sums {
       for (int n = 0; n < 32; n += 2) {
         const float low = value(at[first / 2 + n]), high = value(at[first / 2 + n + 1]);
         *reinterpret_cast<u32*>(strip + swizzled(n % 4 * 4 + lane / 4, n / 4 * 16 + lane % 4 * 4)) =
-            bfloat_pair(low, high);
+            Tile::kIsFloat16 ? half_pair(low, high) : bfloat_pair(low, high);
       }
       publish_to_warpgroups();
       __syncwarp();
@@ -124,14 +135,16 @@ struct Sums {
     for (int chunk = 0; chunk < chunks; ++chunk, last = turn, turn.advance()) {
       const auto& stage = shared.stages[turn.stage];
       shared.filled[turn.stage].await(turn.parity);
-      multiply_boxes<Tile::kXAcross, Tile::kYAcross>(at, stage.x + warp / 4 * kSquareBytes,
-                                                     stage.y);
-      if (chunk) shared.watched[last.stage].await(last.parity);
+      multiply_boxes<Tile::kIsFloat16, Tile::kXAcross, Tile::kYAcross>(
+          at, stage.x + warp / 4 * kSquareBytes, stage.y);
+      if (chunk && !Tile::kIsFloat16) shared.watched[last.stage].await(last.parity);
       await_boxes<1>(at);
       if (chunk) release(last.stage);
     }
-    shared.watched[last.stage].await(last.parity);
-    for (const float seen : shared.partners[last.stage]) partner = max(partner, seen);
+    if constexpr (!Tile::kIsFloat16) {
+      shared.watched[last.stage].await(last.parity);
+      for (const float seen : shared.partners[last.stage]) partner = max(partner, seen);
+    }
     await_boxes<0>(at);
     __syncwarp();  // Every lane has read those.
     release(last.stage);
@@ -174,7 +187,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   Turn<Tile::kStages> turn;
   if (warp < 0) {
     if constexpr (kNeedsRegisters) keep_registers<Tile::kGroups == 2 ? 40 : 32>();
-    for (u32 n = first; warp >= -kWatchers && n < course.tiles; n += step) {
+    const bool watches = !Tile::kIsFloat16 && warp >= -kWatchers;
+    for (u32 n = first; watches && n < course.tiles; n += step) {
       watch_tile<Tile>(Tile::task(window, problem, n), warp + kWatchers, course, turn);
     }
     for (u32 n = first; threadIdx.x == 0 && n < course.tiles; n += step) {
@@ -192,9 +206,18 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     for (u32 n = first; n < course.tiles; n += step) {
       const Task task = Tile::task(window, problem, n);
       Sums<Tile, Long> sums{warp};
-      sums.multiply(chunks_of(task), course.run - warp / 4 * course.lead, course.run, turn);
+      if constexpr (Tile::kIsFloat16) {
+        sums.take_lifted(task, course, turn);
+      } else {
+        sums.multiply(task, course, turn);
+      }
       const P profile(task, false);
-      sums.repair(task, profile.unit);
+      const float limit = doubtful_below(sums.partner, task, profile.unit);
+      if (!Tile::kIsFloat16 && limit > 0) {
+        sums.repair(task, [&](float sum, int i, int j) {
+          return fabs(sum) < limit ? settled(sum, task, profile.unit, i, j) : sum;
+        });
+      }
       auto value = [&](float sum) { return Sliced ? sum : profile.value(sum, 0); };
       if constexpr (kSame<Out, float>) {
         sums.write_wide(task, Sliced ? part_of(task) : task[kResult], value);

@@ -63,21 +63,29 @@ DEVICE float doubtful_below(float partner, const Task& task, float gamma) {
   return partner * fabs(gamma) * features > kHarmless ? partner * 0x1p-126f * features : 0;
 }
 
-// A pair's sum over the task's slice of the features, taken again if its own factors leave it in
-// doubt. That does not depend on the tile, so a symmetric matrix stays so.
-DEVICE float settled(float sum, const Task& task, float gamma, int i, int j) {
+// A pair's sum over the task's slice of the features, in float64. `see` gets each term's factors.
+template <class T, class F>
+DEVICE float sum_again(const Task& task, int i, int j, F see) {
   const Array xs = task[kX], ys = task[kY];
   const i64 first = task.pass * task.p.pass_width;
-  double exact = 0;
-  float partner = 0;
+  double sum = 0;
 #pragma unroll 1
   for (i64 k = first; k < min(first + task.p.pass_width, task.p.features); ++k) {
-    const float x = load<float>(static_cast<const BFloat16*>(xs.data) + xs.index(task.row + i, k));
-    const float y =
-        load<float>(static_cast<const BFloat16*>(ys.data) + ys.index(task.column + j, k));
+    const float x = load<float>(static_cast<const T*>(xs.data) + xs.index(task.row + i, k));
+    const float y = load<float>(static_cast<const T*>(ys.data) + ys.index(task.column + j, k));
+    see(x, y);
+    sum += double(x) * y;
+  }
+  return sum;
+}
+
+// A pair's sum, taken again if its own factors leave it in doubt. That does not depend on the tile,
+// so a symmetric matrix stays so.
+DEVICE float settled(float sum, const Task& task, float gamma, int i, int j) {
+  float partner = 0;
+  const float again = sum_again<BFloat16>(task, i, j, [&](float x, float y) {
     const float smaller = min(fabs(x), fabs(y));
     if (smaller > 0 && smaller < 0x1p-126f) partner = max(partner, max(fabs(x), fabs(y)));
-    exact += double(x) * y;
-  }
-  return fabs(sum) < doubtful_below(partner, task, gamma) ? exact : sum;
+  });
+  return fabs(sum) < doubtful_below(partner, task, gamma) ? again : sum;
 }

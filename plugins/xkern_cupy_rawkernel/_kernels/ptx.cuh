@@ -80,6 +80,7 @@ DEVICE u32 bfloat_pair(float first, float second) {
 XKERN_ON_PAIRS(add_pairs, "add.u")
 XKERN_ON_PAIRS(least_unsigned_pair, "min.u")
 XKERN_ON_PAIRS(greatest_signed_pair, "max.s")
+XKERN_ON_PAIRS(multiply_halves, "mul.rn.f")
 #undef XKERN_ON_PAIRS
 #endif
 

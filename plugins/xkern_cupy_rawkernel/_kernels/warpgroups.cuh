@@ -1,4 +1,4 @@
-// Hopper's asynchronous bfloat16 products among four warps. The emulator has its own stand-ins.
+// Hopper's asynchronous 16-bit products among four warps. The emulator has its own stand-ins.
 #pragma once
 
 #include "ptx.cuh"
@@ -73,14 +73,17 @@ DEVICE void warpgroup_bf16(float (&d)[16][4], const void* a, const void* b) {
 #undef XKERN_FRAGMENT
 }
 
-// Starts d (64 x 2N) += a (64 x 16) b^T (16 x 2N), given their descriptors.
+// Starts d (64 x 2N) += a (64 x 16) b^T (16 x 2N), for descriptors of float16 or else bfloat16.
 // clang-format off
+#define XKERN_STEP(columns, count, type, rest)                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type       \
+               " {" XKERN_NAMES_##count "}," rest ";"                                      \
+               : XKERN_##count("+f", 0) : "l"(a), "l"(b), "n"(+AAcross), "n"(+BAcross))
 #define XKERN_STEPS(columns, count, rest)                                                  \
-  template <bool AAcross, bool BAcross>                                                    \
+  template <bool IsHalf, bool AAcross, bool BAcross>                                       \
   DEVICE void multiply_step(float (&d)[count], u64 a, u64 b) {                             \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {"        \
-                 XKERN_NAMES_##count "}," rest ";"                                         \
-                 : XKERN_##count("+f", 0) : "l"(a), "l"(b), "n"(+AAcross), "n"(+BAcross)); \
+    if constexpr (IsHalf) XKERN_STEP(columns, count, "f16", rest);                         \
+    else XKERN_STEP(columns, count, "bf16", rest);                                         \
   }
 XKERN_STEPS(64, 32, "%32,%33,1,1,1,%34,%35")
 XKERN_STEPS(128, 64, "%64,%65,1,1,1,%66,%67")
@@ -91,7 +94,7 @@ XKERN_STEPS(256, 128, "%128,%129,1,1,1,%130,%131")
 // Starts a group of products d (64 x 2N) += a (64 x 64) b^T (64 x 2N), from boxes as in
 // `boxes.cuh`. A line has a point's features. If Across, it has a feature of 64 points instead, and
 // the next 64 points have the next box.
-template <bool AAcross, bool BAcross, int N>
+template <bool IsHalf, bool AAcross, bool BAcross, int N>
 DEVICE void multiply_boxes(float (&d)[N], const void* a, const void* b) {
   // The swizzle of 128 bytes, the bytes of eight lines, and those of a box of 64.
   constexpr u64 form = u64(1) << 62 | u64(1024 / 16) << 32 | u64(8192 / 16) << 16;
@@ -99,8 +102,8 @@ DEVICE void multiply_boxes(float (&d)[N], const void* a, const void* b) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
-    multiply_step<AAcross, BAcross>(d, form | (left + k * (AAcross ? 128 : 2)),
-                                    form | (right + k * (BAcross ? 128 : 2)));
+    multiply_step<IsHalf, AAcross, BAcross>(d, form | (left + k * (AAcross ? 128 : 2)),
+                                            form | (right + k * (BAcross ? 128 : 2)));
   }
   warpgroup_commit();
 }

@@ -102,13 +102,13 @@ void await_stores() {
 
 struct BoxFactors {
   const void* first;
-  bool across;
+  bool is_half, across;
 
   void read(float (&x)[64], int point) const {
     for (int k = 0; k < 64; ++k) {
       const int n = across ? point / 64 * 4096 + k * 64 + point % 64 : point * 64 + k;
       const unsigned short bits = static_cast<const unsigned short*>(first)[n ^ (n >> 3 & 0x38)];
-      x[k] = __uint_as_float(unsigned(bits) << 16);
+      x[k] = is_half ? half_bits_to_float(bits) : __uint_as_float(unsigned(bits) << 16);
     }
   }
 };
@@ -117,9 +117,9 @@ struct BoxProduct {
   BoxFactors a, b;
 };
 
-template <bool AAcross, bool BAcross, int N>
+template <bool IsHalf, bool AAcross, bool BAcross, int N>
 void multiply_boxes(float (&)[N], const void* a, const void* b) {
-  Backlog<BoxProduct>::own().push({{a, AAcross}, {b, BAcross}});
+  Backlog<BoxProduct>::own().push({{a, IsHalf, AAcross}, {b, IsHalf, BAcross}});
 }
 
 template <int Pending, int N>
@@ -132,7 +132,8 @@ void await_boxes(float (&d)[N]) {
       product.b.read(y, n / 2 * 8 + lane % 4 * 2 + n % 2);
       for (int step = 0; step < 8; ++step) {
         float& sum = d[n / 2 * 4 + step / 4 * 2 + n % 2];
-        sum = truncating_sum(sum, x[step / 4] + step % 4 * 16, y + step % 4 * 16);
+        sum = truncating_sum(sum, x[step / 4] + step % 4 * 16, y + step % 4 * 16, 16,
+                             product.a.is_half ? 0x1p-14 : 0x1p-126);
       }
     }
   });

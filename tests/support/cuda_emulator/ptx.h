@@ -35,6 +35,7 @@ inline unsigned bfloat_pair(float a, float b) {
 ON_PAIRS(add_pairs, unsigned short, a + b)
 ON_PAIRS(least_unsigned_pair, unsigned short, min(a, b))
 ON_PAIRS(greatest_signed_pair, short, max(a, b))
+ON_PAIRS(multiply_halves, unsigned short, half_bits(half_bits_to_float(a) * half_bits_to_float(b)))
 #undef ON_PAIRS
 
 inline unsigned multiply_add(unsigned a, unsigned b, unsigned c) { return a * b + c; }

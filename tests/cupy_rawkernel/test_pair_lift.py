@@ -1,0 +1,85 @@
+"""Float16 points are scaled out of the subnormal range before Hopper multiplies them."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("hypothesis")
+
+import xkern
+from support import cupy_pairs
+from support.cupy_halves import TILINGS, force_halves, of_points, padded, turned
+from xkern.kernels import Linear
+
+target = cupy_pairs.target
+arranged = pytest.mark.parametrize("arrange", [padded, turned])
+
+
+def verify(target, x, y, arrange, other=None):
+    """The result is in float32, which shows every error of a sum."""
+    problem = of_points(x, y, result="float32", dtype="float16")
+    problem.operands[:2] = arrange(problem.operands[0]), (other or arrange)(problem.operands[1])
+    problem.verify(target)
+
+
+def of_every_scale(n, d):
+    """Each point has its own size, and one coordinate that would overflow if it were missed."""
+    rng = np.random.default_rng(n)
+    points = rng.uniform(-1, 1, (n, d)) / 8
+    points[np.arange(n), np.append(rng.integers(d, size=n - 1), d - 1)] = 1.99
+    return points * 2.0 ** rng.integers(-22, 16, (n, 1))
+
+
+@arranged
+@pytest.mark.parametrize(
+    ("n", "m", "d"), [(300, 1, 8), (37, 264, 21), (24, 9, 520), (8, 17, 2056), (9, 16, 8203)]
+)
+def test_each_point_has_its_own_scale(target, monkeypatch, arrange, n, m, d):
+    """From one thread to a whole block share a point."""
+    made = force_halves(monkeypatch)
+    verify(target, of_every_scale(n, d), of_every_scale(m, d), arrange)
+    assert "float16 points, from scaled copies" in made[0].description
+
+
+@pytest.mark.parametrize(("tiling", "length"), [(1, None), (3, None), (8, 64), (12, None)])
+def test_each_sum_of_a_tile_is_scaled_back(target, monkeypatch, tiling, length):
+    tiling = TILINGS[tiling]
+    force_halves(monkeypatch, tiling, length)
+    x, y = of_every_scale(tiling.rows + 21, 100), of_every_scale(tiling.columns + 71, 100)
+    verify(target, x, y, padded, turned)
+
+
+@arranged
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize(
+    ("greatest", "length"), [(1, None), (63, None), (2**15, None), (2**15, 64)]
+)
+def test_a_subnormal_factor_cuts_off_no_terms(
+    target, monkeypatch, arrange, swapped, greatest, length
+):
+    """Such products cancel here, and would count as 1,024 times their size."""
+    force_halves(monkeypatch, length=length)
+    x, y = np.zeros((2, 72, 129))
+    x[69, :128], y[27, :128] = 2.0**-14, 0.99 * 2.0**-10
+    x[69, :128:16], y[27, :128:16] = 2.0**-24, np.resize([2**15, -(2**15)], 8)
+    x[69, 128], x[68, 70], y[26, 70] = greatest, np.nan, np.nan
+    verify(target, *((y, x) if swapped else (x, y)), arrange)
+
+
+@arranged
+def test_an_infinity_makes_no_other_coordinate_overflow(target, monkeypatch, arrange):
+    force_halves(monkeypatch)
+    x, y = np.random.default_rng(0).uniform(1, 2, (2, 8, 64))
+    x[0, :2], x[1, :2], x[2], x[3, 0], y[0, 0] = (np.inf, -65504), (-np.inf, 9), 0, 65504, 2.0**-24
+    verify(target, x, y, arrange)
+
+
+@arranged
+def test_a_symmetric_matrix_has_one_copy(target, monkeypatch, arrange):
+    made = force_halves(monkeypatch)
+    x = np.random.default_rng(0).integers(-3, 4, (2, 72, 64)).astype(float)
+    x *= 2.0 ** -(np.arange(144) % 7).reshape(2, 72, 1)
+    points = arrange(x.astype("f2"))
+    for clouds in (points,), (points, arrange(points)):
+        got = target.call(xkern.kernel_matrix, Linear(), *clouds)
+        np.testing.assert_array_equal(got, (x @ x.mT).astype("f2"))
+    assert 2 * made[0].scratch_bytes == made[1].scratch_bytes
