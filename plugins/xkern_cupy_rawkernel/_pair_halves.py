@@ -13,15 +13,15 @@ from xkern_cupy_rawkernel._boxes import LINE, Boxes
 from xkern_cupy_rawkernel._half_points import Clouds
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_methods import Method, Sweep
-from xkern_cupy_rawkernel._pair_problem import MOST, Window, lay_out
+from xkern_cupy_rawkernel._pair_problem import MOST, Problem, Window, lay_out
 from xkern_cupy_rawkernel._pair_specs import RESULT, X, Y, profile_of, type_of
 from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, moving, overlapping
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
 _STRIP_LINES = 16
-# Those of a stage's three gates and its watchers' findings, rounded up.
-_GATE_BYTES = 40
+# For the gates and the watchers' reports.
+_GATE_BYTES = 512
 _COMMON = {(1, 1): "kNeither", (1, 2): "kRowsInCommon", (2, 1): "kColumnsInCommon"}
 _BAND_COLUMNS = 2048
 # A sum keeps its bound in runs of up to so many times the root of all its features. A power of 3 or
@@ -50,8 +50,8 @@ class Tiling(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        stage = 2 * LINE * (self.rows + self.columns) + _GATE_BYTES
-        return self.stages * stage + 2 * LINE * self.rows * self.strips
+        lines = self.stages * (self.rows + self.columns) + self.strips * self.rows
+        return 2 * LINE * lines + _GATE_BYTES
 
 
 _TILINGS = [
@@ -94,6 +94,8 @@ class Course(NamedTuple):
     """What is copied to a stage."""
     factors: tuple[tuple[int, int], ...]
     """For each float16 cloud, where its factors are in scratch, and how many a matrix has."""
+    divisors: tuple[tuple[int, int, int], ...]
+    """The tiles of a problem, of a band, across a band, across the last one, and down."""
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
@@ -169,6 +171,17 @@ def _kernel(spec: Spec, tiling: Tiling, cut: Cut) -> Kernel:
     return Kernel("pair_halves.cu", entry, since=90, until=90)
 
 
+def _divisors(problem: Problem, down: int) -> tuple[tuple[int, int, int], ...]:
+    """Each is a `Divisor`: a number, and the multiplier and the shift that divide by it."""
+    segments, per_segment = problem.segments, down * problem.passes
+    band = min(problem.band, segments)
+    counts = segments * per_segment, band * per_segment, band, segments % band or band, down
+    shifts = (31 + (count - 1).bit_length() for count in counts)
+    return tuple(
+        (n, ceil_div(1 << shift, n), shift) for n, shift in zip(counts, shifts, strict=True)
+    )
+
+
 def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     sliced, window = cut.slices > 1, Window(*(spec.sizes[axis] for axis in "gij"))
     kernel, threads, shared = _kernel(spec, tiling, cut), 2 * tiling.rows + 128, tiling.shared_bytes
@@ -196,6 +209,7 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
         2 * LINE * rows,
         2 * LINE * columns,
         tuple((cloud.lift.factors, cloud.lift.points) for cloud in clouds),
+        _divisors(problem, ceil_div(window.rows, sweep.rows)),
     )
     cluster, constants = tiling.cluster, (course, x, y, result or x)
     grid = min(course.tiles, max(gpu.multiprocessors // cluster, 1)) * cluster

@@ -18,7 +18,7 @@ from support.cupy_halves import SMALLEST, TILINGS, drawn, force_halves, of_point
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Linear
 from xkern.testing._drawing import laid_out
-from xkern_cupy_rawkernel import _pair_panels
+from xkern_cupy_rawkernel import _pair_halves, _pair_panels
 
 target = cupy_pairs.target
 
@@ -76,6 +76,16 @@ def test_a_batch_shares_one_cloud_or_lies_inside_the_points(
             xkern.kernel_matrix, Linear(2, 3), *(z.astype(dtype) for z in (left, right))
         )
         np.testing.assert_array_equal(got, (2 * left @ right.mT + 3).astype(dtype))
+
+
+@pytest.mark.parametrize("band", [1, 2, 3, 5, 6])
+def test_tiles_are_taken_in_bands(target, monkeypatch, band):
+    """There are five tiles across, and three problems, tiles down and slices."""
+    force_halves(monkeypatch, length=64)
+    monkeypatch.setattr(_pair_halves, "_BAND_COLUMNS", 64 * band)
+    x, y = (np.random.default_rng(n).integers(-3, 4, (3, n, 136)) for n in (129, 257))
+    got = target.call(xkern.kernel_matrix, Linear(), x.astype(bfloat16), y.astype(bfloat16))
+    np.testing.assert_array_equal(got, (x @ y.mT).astype(bfloat16))
 
 
 @pytest.mark.parametrize("profile", [Profile("tanh"), Profile("polynomial", 3)])

@@ -1,11 +1,12 @@
 // The ring of stages in `pair_halves.cu`, and the warps that fill and watch it.
 //
-// A stage passes three gates in each round: it is filled, then watched, and then emptied.
-// Float16 is not watched.
+// In each round a stage is filled, and then emptied by the warps that multiply and those that
+// watch. The latter report once for a tile. Float16 is not watched.
 #pragma once
 
 #include "boxes.cuh"
 #include "pair_subnormals.cuh"
+#include "warpgroups.cuh"
 
 constexpr int kChunk = 64, kGroupThreads = 128;
 // The bytes of 64 points in a chunk, and those of a warp's 16 rows in 64 columns of the result.
@@ -14,6 +15,35 @@ constexpr int kSquareBytes = 64 * 128, kStripBytes = 16 * 128;
 // Two blocks with neighbouring tiles may have the points of X or Y in common. Each then copies half
 // of those for both, which spares L2.
 enum Common { kNeither, kRowsInCommon, kColumnsInCommon };
+
+// Divides numbers under 2^31, in a tenth of the time that a division takes.
+struct Divisor {
+  i64 value, multiplier, shift;
+
+  // Gives the quotient, and leaves the remainder.
+  DEVICE u32 take(u32& n) const {
+    const u32 quotient = u64(n) * u32(multiplier) >> u32(shift);
+    n -= quotient * u32(value);
+    return quotient;
+  }
+};
+
+// The fields are described in `_pair_halves.py`.
+struct Course {
+  i64 tiles, run, lead, boxed, x_bytes, y_bytes;
+  struct {
+    i64 offset, pitch;
+  } factors[2];
+  Divisor problem, band, widths[2], down;
+
+  // As `place_of`.
+  DEVICE Place place(u32 n, const Problem& p) const {
+    const u32 batch = problem.take(n), first = band.take(n) * u32(p.band);
+    u32 row = widths[first + u32(p.band) > u32(p.segments)].take(n);
+    const u32 pass = down.take(row);
+    return {batch, first + n, row, pass};
+  }
+};
 
 // If Across, neighbouring addresses have points rather than features.
 template <class T, bool XAcross, bool YAcross, int Groups, int Columns, int Stages, int Strips,
@@ -26,34 +56,36 @@ struct HalfTile {
   static constexpr Common kCommon = C;
   static constexpr int kBlocks = C == kNeither ? 1 : 2;
 
+  // A stage is released before its tile's report is read, so the watchers can be so far ahead.
+  static constexpr int kReports = Stages + 1;
+
   struct Shared {
     struct Stage {
       u8 x[Groups * kSquareBytes], y[Columns / 64 * kSquareBytes];
     } stages[Stages];
     u8 strips[4 * Groups][Strips][kStripBytes];
-    Gate filled[Stages], watched[Stages], emptied[Stages];
-    float partners[Stages][kWatchers];
+    Gate filled[Stages], emptied[Stages], reported[kReports];
+    float partners[kReports][kWatchers];
   };
 
   static DEVICE Shared& shared() { return *dynamic_shared<Shared>(); }
   static DEVICE int rank() { return blockIdx.x % kBlocks; }
 
+  // The warp has read a stage for the last time.
+  static DEVICE void release(int stage) {
+    const int lane = threadIdx.x % kWarp;
+    if (kBlocks == 1 && lane == 0) shared().emptied[stage].arrive();
+    if (kBlocks == 2 && lane < 2) shared().emptied[stage].arrive_in(lane);
+  }
+
   // This block's part of the nth tile of its cluster. It may have no rows or no columns.
-  static DEVICE Task task(const Window& w, const Problem& p, u32 n) {
-    Task own(w, p, C == kColumnsInCommon ? 2 * kRows : kRows, n);
+  static DEVICE Task task(const Window& w, const Problem& p, const Course& course, u32 n) {
+    Task own(w, p, C == kColumnsInCommon ? 2 * kRows : kRows, course.place(n, p));
     const int down = (C == kColumnsInCommon) * rank(), across = (C == kRowsInCommon) * rank();
     own.row += down * kRows, own.rows = min(own.rows - down * kRows, kRows);
     own.column += across * Columns, own.columns = min(own.columns - across * Columns, Columns);
     return own;
   }
-};
-
-// The fields are described in `_pair_halves.py`.
-struct Course {
-  i64 tiles, run, lead, boxed, x_bytes, y_bytes;
-  struct {
-    i64 offset, pitch;
-  } factors[2];
 };
 
 // A place in the ring, and the parity of its round.
@@ -110,19 +142,54 @@ DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y, int st
 }
 
 template <class Tile>
-DEVICE void watch_tile(const Task& task, int watcher, const Course& course,
-                       Turn<Tile::kStages>& turn) {
+DEVICE void watch_tile(const Task& task, int watcher, int y_bytes, Turn<Tile::kStages>& turn,
+                       Turn<Tile::kReports>& report) {
   auto& shared = Tile::shared();
-  float greatest = 0;
+  float partner = 0;
 #pragma unroll 1
   for (int chunks = chunks_of(task); chunks > 0; --chunks, turn.advance()) {
     const auto& stage = shared.stages[turn.stage];
     shared.filled[turn.stage].await(turn.parity);
-    greatest = max(greatest, greatest_partner(watcher, stage.x, course.x_bytes, stage.y,
-                                              course.y_bytes, task.p.features));
-    if (threadIdx.x % kWarp == 0) {
-      shared.partners[turn.stage][watcher] = greatest;
-      shared.watched[turn.stage].arrive();
+    partner = max(partner,
+                  partner_in<sizeof stage.x>(watcher, stage.x, stage.y, y_bytes, task.p.features));
+    Tile::release(turn.stage);
+  }
+  const int greatest = __reduce_max_sync(kAllLanes, __float_as_int(partner));
+  if (threadIdx.x % kWarp == 0) {
+    shared.partners[report.stage][watcher] = __int_as_float(greatest);
+    shared.reported[report.stage].arrive();
+  }
+  report.advance();
+}
+
+// At least the size of each factor that has met a subnormal one in the next tile.
+template <class Tile>
+DEVICE float read_report(Turn<Tile::kReports>& report) {
+  Tile::shared().reported[report.stage].await(report.parity);
+  float partner = 0;
+  for (const float seen : Tile::shared().partners[report.stage]) partner = max(partner, seen);
+  __syncwarp();  // Every lane has read them.
+  report.advance();
+  return partner;
+}
+
+// The whole block calls it first.
+template <class Tile>
+DEVICE void prepare_stages(int x_bytes) {
+  auto& shared = Tile::shared();
+  constexpr int kReaders = 4 * Tile::kGroups + (Tile::kIsFloat16 ? 0 : kWatchers);
+  if (threadIdx.x < Tile::kReports) shared.reported[threadIdx.x].prepare(kWatchers);
+  if (threadIdx.x < Tile::kStages) {
+    shared.filled[threadIdx.x].prepare(1);
+    shared.emptied[threadIdx.x].prepare(kReaders * Tile::kBlocks);
+    publish_to_warpgroups();
+  }
+  // The watchers also read the lines that a thin x leaves unfilled.
+  if constexpr (!Tile::kIsFloat16) {
+    for (int n = x_bytes + 16 * threadIdx.x; n < 128 * Tile::kRows; n += 16 * Tile::kThreads) {
+      for (auto& stage : shared.stages) *reinterpret_cast<Vector<u32, 4>*>(stage.x + n) = {};
     }
   }
+  __syncthreads();
+  if constexpr (Tile::kBlocks > 1) cluster_barrier();
 }

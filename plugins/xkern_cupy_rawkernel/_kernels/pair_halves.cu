@@ -7,7 +7,6 @@
 #include "half_factors.cuh"
 #include "half_stages.cuh"
 #include "pair_profiles.cuh"
-#include "warpgroups.cuh"
 
 // A warp's sums of 16 rows. A thread has two neighbours in each block of 8 by 8.
 template <class Tile, bool Long>
@@ -15,7 +14,6 @@ struct Sums {
   static constexpr int kCount = Tile::kColumns / 2;
   const int warp;
   float at[kCount] = {};
-  float partner = 0;
 
   // Tensor cores truncate, and lose up to 4.75ε of a sum at every 16 features. So a Long sum is
   // taken in runs of chunks, between which its leading 16 bits are set aside.
@@ -125,11 +123,6 @@ struct Sums {
 
   DEVICE void add(int chunks, Turn<Tile::kStages>& turn) {
     auto& shared = Tile::shared();
-    auto release = [&](int stage) {
-      const int lane = threadIdx.x % kWarp;
-      if (Tile::kBlocks == 1 && lane == 0) shared.emptied[stage].arrive();
-      if (Tile::kBlocks == 2 && lane < 2) shared.emptied[stage].arrive_in(lane);
-    };
     Turn<Tile::kStages> last;
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk, last = turn, turn.advance()) {
@@ -137,17 +130,11 @@ struct Sums {
       shared.filled[turn.stage].await(turn.parity);
       multiply_boxes<Tile::kIsFloat16, Tile::kXAcross, Tile::kYAcross>(
           at, stage.x + warp / 4 * kSquareBytes, stage.y);
-      if (chunk && !Tile::kIsFloat16) shared.watched[last.stage].await(last.parity);
       await_boxes<1>(at);
-      if (chunk) release(last.stage);
-    }
-    if constexpr (!Tile::kIsFloat16) {
-      shared.watched[last.stage].await(last.parity);
-      for (const float seen : shared.partners[last.stage]) partner = max(partner, seen);
+      if (chunk) Tile::release(last.stage);
     }
     await_boxes<0>(at);
-    __syncwarp();  // Every lane has read those.
-    release(last.stage);
+    Tile::release(last.stage);
   }
 
   static DEVICE void write_strip(const Task& task, const u8* strip, int row, int column) {
@@ -172,27 +159,26 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
                 const __grid_constant__ Course course, const __grid_constant__ BoxMap x,
                 const __grid_constant__ BoxMap y, const __grid_constant__ BoxMap result) {
   await_earlier();
-  if (threadIdx.x < Tile::kStages) {
-    Tile::shared().filled[threadIdx.x].prepare(1);
-    Tile::shared().watched[threadIdx.x].prepare(kWatchers);
-    Tile::shared().emptied[threadIdx.x].prepare(4 * Tile::kGroups * Tile::kBlocks);
-    publish_to_warpgroups();
-  }
   if (threadIdx.x == kWarp) prefetch_map(x), prefetch_map(y), prefetch_map(result);
-  __syncthreads();  // The gates exist.
-  if constexpr (Tile::kBlocks > 1) cluster_barrier();
+  prepare_stages<Tile>(course.x_bytes);
   const u32 first = blockIdx.x / Tile::kBlocks, step = gridDim.x / Tile::kBlocks;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - 4;
-  constexpr bool kNeedsRegisters = Tile::kGroups > 1;
+  // The watchers have the registers that the sums can spare, for loads that are under way.
+  constexpr bool kNeedsRegisters = Tile::kGroups > 1, kTwo = Tile::kGroups == 2;
+  constexpr bool kCrowded = Long && Tile::kGroups * Tile::kColumns > 384;
+  constexpr int kForSums = kTwo ? (kCrowded ? 232 : 208) : (kCrowded ? 160 : 144);
   Turn<Tile::kStages> turn;
+  Turn<Tile::kReports> report;
   if (warp < 0) {
-    if constexpr (kNeedsRegisters) keep_registers<Tile::kGroups == 2 ? 40 : 32>();
+    if constexpr (kNeedsRegisters) keep_registers<(kTwo ? 504 : 512) - Tile::kGroups * kForSums>();
     const bool watches = !Tile::kIsFloat16 && warp >= -kWatchers;
     for (u32 n = first; watches && n < course.tiles; n += step) {
-      watch_tile<Tile>(Tile::task(window, problem, n), warp + kWatchers, course, turn);
+      watch_tile<Tile>(Tile::task(window, problem, course, n), warp + kWatchers, course.y_bytes,
+                       turn, report);
     }
     for (u32 n = first; threadIdx.x == 0 && n < course.tiles; n += step) {
-      load_tile<Tile>(Tile::task(window, problem, n), x, y, course.x_bytes + course.y_bytes, turn);
+      load_tile<Tile>(Tile::task(window, problem, course, n), x, y, course.x_bytes + course.y_bytes,
+                      turn);
     }
     // The block stays until the other one has been at its gates for the last time.
     for (int n = 0; Tile::kBlocks > 1 && threadIdx.x == 0 && n < Tile::kStages;
@@ -200,11 +186,11 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       Tile::shared().emptied[turn.stage].await(turn.parity ^ 1);
     }
   } else {
-    if constexpr (kNeedsRegisters) take_registers<Tile::kGroups == 2 ? 232 : 160>();
+    if constexpr (kNeedsRegisters) take_registers<kForSums>();
     u32 strips = 0;
 #pragma unroll 1
     for (u32 n = first; n < course.tiles; n += step) {
-      const Task task = Tile::task(window, problem, n);
+      const Task task = Tile::task(window, problem, course, n);
       Sums<Tile, Long> sums{warp};
       if constexpr (Tile::kIsFloat16) {
         sums.take_lifted(task, course, turn);
@@ -212,11 +198,12 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
         sums.multiply(task, course, turn);
       }
       const P profile(task, false);
-      const float limit = doubtful_below(sums.partner, task, profile.unit);
-      if (!Tile::kIsFloat16 && limit > 0) {
-        sums.repair(task, [&](float sum, int i, int j) {
+      if constexpr (!Tile::kIsFloat16) {
+        const float limit = doubtful_below(read_report<Tile>(report), task, profile.unit);
+        auto settle = [&](float sum, int i, int j) {
           return fabs(sum) < limit ? settled(sum, task, profile.unit, i, j) : sum;
-        });
+        };
+        if (limit > 0) sums.repair(task, settle);
       }
       auto value = [&](float sum) { return Sliced ? sum : profile.value(sum, 0); };
       if constexpr (kSame<Out, float>) {

@@ -89,6 +89,29 @@ DEVICE bool is_declined(const Window& w, const Problem& p, int local_batch, bool
   return p.verdicts >= 0 && in_scratch<int>(w, p.verdicts)[local_batch] != expands;
 }
 
+// Which of a window's batches, segments, blocks of rows and passes a block takes.
+struct Place {
+  u32 batch, segment, row, pass;
+};
+
+// Blocks that run together take `band` segments and as many rows as that leaves, so that both
+// clouds are mostly found in the L2 cache.
+DEVICE Place place_of(const Problem& p, int block_rows, u32 block) {
+  const u32 band = p.band, down = u32(p.window_rows + block_rows - 1) / block_rows;
+  const u32 segments = p.segments, per_segment = down * u32(p.passes);
+  auto next = [&](u32 count) {
+    const u32 digit = block % count;
+    block /= count;
+    return digit;
+  };
+  const u32 batch = block / (segments * per_segment);
+  block -= batch * segments * per_segment;
+  const u32 first = block / (band * per_segment) * band;
+  block -= first * per_segment;
+  const u32 segment = first + next(min(band, segments - first)), row = next(down);
+  return {batch, segment, row, block};
+}
+
 // A block's share: `rows` rows from `row`, one segment of columns, and one pass over the vectors.
 struct Task {
   const Window& w;
@@ -96,24 +119,12 @@ struct Task {
   i64 batch, row, column;
   int local_batch, segment, pass, rows, columns;
 
-  // Blocks that run together take `band` segments and as many rows as that leaves, so that both
-  // clouds are mostly found in the L2 cache.
   DEVICE Task(const Window& w, const Problem& p, int block_rows, u32 block = blockIdx.x)
-      : w(w), p(p) {
-    const u32 band = p.band, down = u32(p.window_rows + block_rows - 1) / block_rows;
-    const u32 segments = p.segments, per_segment = down * u32(p.passes);
-    auto next = [&](u32 count) {
-      const u32 digit = block % count;
-      block /= count;
-      return digit;
-    };
-    local_batch = block / (segments * per_segment);
-    block -= local_batch * segments * per_segment;
-    const u32 first = block / (band * per_segment) * band;
-    block -= first * per_segment;
-    segment = first + next(min(band, segments - first));
-    row = w.row + i64(next(down)) * block_rows;
-    pass = block;
+      : Task(w, p, block_rows, place_of(p, block_rows, block)) {}
+
+  DEVICE Task(const Window& w, const Problem& p, int block_rows, Place place)
+      : w(w), p(p), local_batch(place.batch), segment(place.segment), pass(place.pass) {
+    row = w.row + i64(place.row) * block_rows;
     batch = w.batch + local_batch;
     column = w.column + segment * p.segment_length;
     rows = min(min(w.row + p.window_rows, p.rows) - row, i64(block_rows));

@@ -12,49 +12,47 @@ constexpr int kWatchers = 3;
 // An error under ε · 2^-126 times this is far below what any bound allows for underflow.
 constexpr float kHarmless = 0x1p33f;
 
-// What a warp has seen of some values. Each field has two magnitudes.
+// What a thread has seen of some values. Each field has two magnitudes.
 class Sizes {
   u32 least_ = ~0u;   // Less one, so that 0 counts as the greatest.
   u32 greatest_ = 0;  // Plus one binade, which makes an infinity or a NaN negative.
 
  public:
-  // It reads its share, where so many warps take turns.
-  template <int Warps>
-  DEVICE void read(const u8* values, int bytes, int warp) {
-#pragma unroll(Warps + 1)
-    for (int n = 16 * (kWarp * warp + threadIdx.x % kWarp); n < bytes; n += 16 * kWarp * Warps) {
-      const auto words = *reinterpret_cast<const Vector<u32, 4>*>(values + n);
+  DEVICE void read(const u8* place) {
+    const auto words = *reinterpret_cast<const Vector<u32, 4>*>(place);
 #pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        const u32 sizes = words.at[word] & 0x7fff7fff;
-        least_ = least_unsigned_pair(least_, add_pairs(sizes, ~0u));
-        greatest_ = greatest_signed_pair(greatest_, add_pairs(sizes, 0x00800080));
-      }
+    for (int n = 0; n < 4; ++n) {
+      const u32 sizes = words.at[n] & 0x7fff7fff;
+      least_ = least_unsigned_pair(least_, add_pairs(sizes, ~0u));
+      greatest_ = greatest_signed_pair(greatest_, add_pairs(sizes, 0x00800080));
     }
   }
 
-  DEVICE bool has_subnormal() const {
-    return __any_sync(kAllLanes, min(least_ >> 16, least_ & 0xffff) < 0x7f);
-  }
+  DEVICE bool has_subnormal() const { return min(least_ >> 16, least_ & 0xffff) < 0x7f; }
 
   // Of the finite ones.
   DEVICE float greatest() const {
-    const int bits = max(max(i16(greatest_ >> 16), i16(greatest_)) - 0x80, 0);
-    return __int_as_float(__reduce_max_sync(kAllLanes, bits) << 16);
+    return __int_as_float(max(max(i16(greatest_ >> 16), i16(greatest_)) - 0x80, 0) << 16);
   }
 };
 
-// At least the size of each factor that meets a subnormal one, in a warp's share of x and all of y.
-// Where x is small and has none, y is not read.
-DEVICE float greatest_partner(int watcher, const u8* x, int x_bytes, const u8* y, int y_bytes,
-                              float features) {
+// The lanes' greatest result is at least the size of each factor that meets a subnormal one, in a
+// warp's share of x and all of y. Where x is small and has none, y is not read.
+template <int XBytes>
+DEVICE float partner_in(int watcher, const u8* x, const u8* y, int y_bytes, float features) {
+  // Shares may overlap. With a fixed length, their loads do not wait for each other.
+  constexpr int kStep = 16 * kWarp, kShare = (XBytes / kStep + kWatchers - 1) / kWatchers * kStep;
+  const int own = 16 * (threadIdx.x % kWarp);
   Sizes left, right;
-  left.read<kWatchers>(x, x_bytes, watcher);
-  const float greatest = left.greatest();
-  const bool subnormal = left.has_subnormal();
-  if (!subnormal && greatest * features <= kHarmless) return greatest;
-  right.read<1>(y, y_bytes, 0);
-  return max(subnormal ? right.greatest() : 0.0f, right.has_subnormal() ? greatest : 0.0f);
+#pragma unroll
+  for (int n = 0; n < kShare; n += kStep)
+    left.read(x + min(watcher * kShare, XBytes - kShare) + own + n);
+  const bool subnormal = left.has_subnormal(), large = left.greatest() * features > kHarmless;
+  if (!__any_sync(kAllLanes, subnormal | large)) return left.greatest();
+#pragma unroll 2
+  for (int n = own; n < y_bytes; n += kStep) right.read(y + n);
+  return max(__any_sync(kAllLanes, subnormal) ? right.greatest() : 0.0f,
+             __any_sync(kAllLanes, right.has_subnormal()) ? left.greatest() : 0.0f);
 }
 
 // Sums of a smaller size are in doubt. It is 0 if `gamma` leaves their errors under 2^-115.
