@@ -25,6 +25,7 @@ _THREADS, _EACH = 256, 8
 _PIECES, _ROUND = 4, 1200
 # From so many transposed points on, a block takes 64 bytes of a line rather than 32.
 _MANY = 8192
+_ACROSS = 3.5
 _SWIZZLED_LINES = 8
 
 
@@ -71,6 +72,11 @@ class Cloud(NamedTuple):
         return self.copy.nbytes + factors if self.copy.blocks else 0
 
     @property
+    def passes(self) -> float:
+        """What copying it costs, in readings. Transposed points are lifted in short pieces."""
+        return _ACROSS if self.across and self.lift.points else 2
+
+    @property
     def rounds(self) -> int:
         """Those of a thread that lifts it."""
         _, lines, values = self.copy.sizes
@@ -112,7 +118,7 @@ class Clouds(NamedTuple):
 
     def copying_time(self, gpu: Gpu) -> float:
         waiting = _ROUND * max(cloud.rounds for cloud in self) if self.lifted else 0
-        moved = moving(2 * self.scratch_bytes, gpu)
+        moved = moving(sum(cloud.passes * cloud.nbytes for cloud in self), gpu)
         return LAUNCH + overlapping(moved, waiting) if self.scratch_bytes else 0
 
     def launches(self, gpu: Gpu, problem: Problem) -> list[Launch]:

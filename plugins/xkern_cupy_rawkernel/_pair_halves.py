@@ -71,8 +71,8 @@ _TILINGS = [
     Tiling(64, 64, 8, 2),
 ]
 # In a nanosecond, a multiprocessor multiplies a feature of so many pairs, or copies one of so many
-# points, or writes so many values.
-_MULTIPLIED, _COPIED, _WRITTEN = 3200, 43, 31
+# points, or watches one of so many, or writes so many values.
+_MULTIPLIED, _COPIED, _WATCHED, _WRITTEN = 3200, 43, 22, 31
 # Copying takes so much longer if lines start at multiples of only so many bytes.
 _ASKEW = {16: 1.47, 32: 1.11, 64: 1.11, 128: 1}
 # The nanoseconds that it takes to start a tile, and once for clusters.
@@ -146,7 +146,8 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
     x, y = (_ASKEW[math.gcd(cloud.boxes.strides[0], 128)] for cloud in clouds)
     pairs, (rows, columns) = tiling.rows * tiling.columns, _copied(tiling, clouds)
     points = x * rows / tiling.across + y * columns / tiling.down
-    feature = overlapping(pairs / _MULTIPLIED, points / _COPIED)
+    watching = 0 if clouds.lifted else tiling.rows / _WATCHED
+    feature = overlapping(pairs / _MULTIPLIED, points / _COPIED, watching)
     products = waves * (cut.length * feature + _STARTING + pairs / _WRITTEN)
     memory = moving(g * (2 * (n + m) * d + n * m * ITEMSIZE[spec.results[0].dtype]), gpu)
     time = LAUNCH + overlapping(products, memory) + _CLUSTERING * (tiling.cluster > 1)
