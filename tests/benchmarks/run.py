@@ -31,8 +31,11 @@ def hardware(device):
     if device == "cuda":
         return device_names()[0]
     info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{model[1] if model else platform.processor()}, {usable_cores()} cores"
+    text = info.read_text() if info.exists() else ""
+    model = re.search(r"model name\s*: (.*)", text)
+    # Virtual machines give several generations the same name.
+    narrow = ", AVX2" * ("avx2" in text and "avx512f" not in text)
+    return f"{model[1] if model else platform.processor()}, {usable_cores()} cores{narrow}"
 
 
 def versions():

@@ -76,8 +76,8 @@ def test_new_values_are_read(know, long_ways, n, m, d, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_halves_take_gamma_and_beta_in_float32(long_ways, dtype):
-    pytest.importorskip("ml_dtypes")
+def test_halves_take_gamma_and_beta_in_float32(long_ways, monkeypatch, dtype):
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
     x, y = points(5, dtype=dtype), points(7, dtype=dtype)
     for gamma in 1 + 2**-12, 3 + 2**-12, 1 - 2**-12, 2 + 2**-12:
         long_ways.clear()
