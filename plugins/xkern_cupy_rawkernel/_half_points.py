@@ -25,6 +25,7 @@ _THREADS, _EACH = 256, 8
 _PIECES, _ROUND = 4, 1200
 # From so many transposed points on, a block takes 64 bytes of a line rather than 32.
 _MANY = 8192
+# Lifting them costs so many readings, as it goes in short pieces.
 _ACROSS = 3.5
 _SWIZZLED_LINES = 8
 
@@ -73,7 +74,7 @@ class Cloud(NamedTuple):
 
     @property
     def passes(self) -> float:
-        """What copying it costs, in readings. Transposed points are lifted in short pieces."""
+        """What copying it costs, in readings."""
         return _ACROSS if self.across and self.lift.points else 2
 
     @property

@@ -104,7 +104,10 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
     g, d = spec.sizes["g"], spec.sizes["k"]
     clouds = Clouds.of(spec)
     fewest, most = ceil_div(d, _LONGEST), max(_pair_join.most_slices(spec, g, 1), 1)
-    for tiling in _TILINGS if fewest <= most else ():
+    # A tile of float16 may be widened as a whole, and its mirror image must then be so too.
+    square = clouds.lifted and spec.params["symmetric"]
+    tilings = [z for z in _TILINGS if z.rows == z.columns or not square]
+    for tiling in tilings if fewest <= most else ():
         tiles = _count_tiles(spec, tiling)
         filling = (halves * gpu.multiprocessors // (2 * tiles) for halves in (1, 2))
         for count in {min(max(x, fewest), most) for x in (1, *filling)}:
@@ -174,8 +177,7 @@ def _kernel(spec: Spec, tiling: Tiling, cut: Cut) -> Kernel:
 
 def _divisors(problem: Problem, down: int) -> tuple[tuple[int, int, int], ...]:
     """Each is a `Divisor`: a number, and the multiplier and the shift that divide by it."""
-    segments, per_segment = problem.segments, down * problem.passes
-    band = min(problem.band, segments)
+    segments, band, per_segment = problem.segments, problem.band, down * problem.passes
     counts = segments * per_segment, band * per_segment, band, segments % band or band, down
     shifts = (31 + (count - 1).bit_length() for count in counts)
     return tuple(

@@ -9,6 +9,7 @@ import xkern
 from support import cupy_pairs
 from support.cupy_halves import TILINGS, force_halves, of_points, padded, turned
 from xkern.kernels import Linear
+from xkern_cupy_rawkernel import _pair_halves
 
 target = cupy_pairs.target
 arranged = pytest.mark.parametrize("arrange", [padded, turned])
@@ -63,6 +64,55 @@ def test_a_subnormal_factor_cuts_off_no_terms(
     x[69, :128:16], y[27, :128:16] = 2.0**-24, np.resize([2**15, -(2**15)], 8)
     x[69, 128], x[68, 70], y[26, 70] = greatest, np.nan, np.nan
     verify(target, *((y, x) if swapped else (x, y)), arrange)
+
+
+def peaks(n, d):
+    """Their tails keep subnormal values, and most of their products are tiny."""
+    centres = np.random.default_rng(n).uniform(0, d, (n, 1))
+    return 255 * np.exp(-((np.arange(d) - centres) ** 2) / 50)
+
+
+@pytest.mark.parametrize(
+    ("tiling", "arrange", "other", "d"),
+    [(1, padded, turned, 100), (3, turned, padded, 100), (13, padded, padded, 700)],
+)
+def test_tiles_with_subnormal_values_are_widened(target, monkeypatch, tiling, arrange, other, d):
+    """Of four tiles, only the last has none."""
+    tiling = TILINGS[tiling]
+    force_halves(monkeypatch, tiling)
+    x, y = (np.vstack([peaks(n, d), np.ones((9, d))]) for n in tiling[:2])
+    verify(target, x, y, arrange, other)
+
+
+@pytest.mark.parametrize(("row", "column"), [(0, None), (191, None), (None, 95), (None, 255)])
+def test_one_such_point_is_found_anywhere_in_its_tile(target, monkeypatch, row, column):
+    tiling = TILINGS[2 if column is None else 0]
+    force_halves(monkeypatch, tiling)
+    x, y = np.zeros((2, 256, 17))
+    x[row or column or 0] = [2.0**-24, *[2.0**-14] * 14, 2.0**-24, 2**15]
+    y[:, :16] = [2**15, *[0.99 * 2.0**-10] * 14, -(2**15)]
+    verify(target, *((x, y[:8]) if column is None else (y[:8], x)), padded)
+
+
+def test_a_long_widened_sum_stays_within_the_bound(target, monkeypatch):
+    """A large term comes first and cancels last. Tensor cores would cut off each other one."""
+    force_halves(monkeypatch)
+    x, y = np.ones((2, 4096)), np.full((8, 4096), 0.99 * 2.0**-13)
+    y[:, 0], y[:, 1], y[:, -1] = 2**12, 2.0**-24, -(2**12)
+    verify(target, x, y, padded)
+
+
+@pytest.mark.parametrize("n", [200, 330])
+def test_one_such_point_leaves_a_symmetric_matrix_so(target, monkeypatch, n):
+    """Nearly all of a sum cancels, so that its roundings show. Oblong tiles come first."""
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_halves, "_time", lambda spec, gpu, tiling, *_: -tiling.columns)
+    x = np.random.default_rng(0).uniform(1, 2, (n, 128))
+    x[:, 64:] = x[:, :64] * np.resize([1, -1], (n, 1))
+    x[:, ::2] /= 64
+    x[n - 1, :2] = 100, 2.0**-24
+    got = target.call(xkern.kernel_matrix, Linear(), x.astype("f2"))
+    np.testing.assert_array_equal(got, got.T)
 
 
 @arranged

@@ -3,26 +3,34 @@
 
 #include "half_stages.cuh"
 
+// Those of a tile's rows, or of its columns.
+DEVICE const u16* factors_of(const Task& task, const Course& course, Slot slot) {
+  const auto& factors = course.factors[slot];
+  return in_scratch<u16>(task.w, factors.offset) + batch_in(task, slot) * factors.pitch +
+         (slot == kX ? task.row : task.column);
+}
+
 // The factors of a warp's 16 rows and of its tile's columns. The lanes share out the latter.
 template <int Columns>
 class Factors {
-  const u16 *const x_, *const y_;
   u32 rows_[2], columns_[Columns / 64];
+
+  static DEVICE float size_of(u32 factor) { return fabs(__uint_as_float(factor << 16)); }
 
  public:
   // It starts to read them, so that they are there when the sums are.
-  DEVICE Factors(const Task& task, const Course& course, int warp)
-      : x_(find(task, course, kX) + task.row), y_(find(task, course, kY) + task.column) {
+  DEVICE Factors(const Task& task, const Course& course, int warp) {
+    const u16 *const x = factors_of(task, course, kX), *const y = factors_of(task, course, kY);
     const int lane = threadIdx.x % kWarp;
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
       const int i = 16 * warp + 8 * n + lane / 4;
-      rows_[n] = i < task.rows ? x_[i] : 0;
+      rows_[n] = i < task.rows ? x[i] : 0;
     }
 #pragma unroll
     for (int n = 0; n < Columns / 64; ++n) {
       const int j = 64 * n + 2 * lane;
-      columns_[n] = j < task.columns ? *reinterpret_cast<const u32*>(y_ + j) : 0;
+      columns_[n] = j < task.columns ? *reinterpret_cast<const u32*>(y + j) : 0;
     }
   }
 
@@ -37,27 +45,16 @@ class Factors {
       }
     }
   }
-
-  // Whether any of the points has kept a subnormal value.
-  DEVICE bool has_subnormal() const {
-    u32 all = rows_[0] | rows_[1];
-#pragma unroll
-    for (const u32 two : columns_) all |= two;
-    return __any_sync(kAllLanes, all & 0x80008000);
-  }
-
-  // As `settled` in `pair_subnormals.cuh`. That value counts as 2^-14, and meets less than 2^16.
-  DEVICE float settled(float sum, const Task& task, int i, int j) const {
-    const float limit = size_of(x_[i]) * size_of(y_[j]) * (4.0f * task.p.features);
-    const bool doubtful = (x_[i] | y_[j]) & 0x8000 && fabs(sum) < limit;
-    return doubtful ? sum_again<Half>(task, i, j, [](float, float) {}) : sum;
-  }
-
- private:
-  static DEVICE const u16* find(const Task& task, const Course& course, Slot slot) {
-    const auto& factors = course.factors[slot];
-    return in_scratch<u16>(task.w, factors.offset) + batch_in(task, slot) * factors.pitch;
-  }
-
-  static DEVICE float size_of(u32 factor) { return fabs(__uint_as_float(factor << 16)); }
 };
+
+// Whether any point of a tile has kept a subnormal value, of those that a watcher's lane looks at.
+DEVICE bool has_kept_subnormal(const Task& task, const Course& course, int watcher) {
+  const u16 *const x = factors_of(task, course, kX), *const y = factors_of(task, course, kY);
+  u32 all = 0;
+#pragma unroll
+  for (int first = 0; first < 256; first += kWarp * kWatchers) {
+    const int n = first + kWarp * watcher + threadIdx.x % kWarp;
+    all |= (n < task.rows ? x[n] : 0) | (n < task.columns ? y[n] : 0);
+  }
+  return all & 0x8000;
+}

@@ -1,7 +1,7 @@
 // The ring of stages in `pair_halves.cu`, and the warps that fill and watch it.
 //
 // In each round a stage is filled, and then emptied by the warps that multiply and those that
-// watch. The latter report once for a tile. Float16 is not watched.
+// watch. The latter report once for a tile.
 #pragma once
 
 #include "boxes.cuh"
@@ -65,7 +65,7 @@ struct HalfTile {
     } stages[Stages];
     u8 strips[4 * Groups][Strips][kStripBytes];
     Gate filled[Stages], emptied[Stages], reported[kReports];
-    float partners[kReports][kWatchers];
+    float findings[kReports][kWatchers];
   };
 
   static DEVICE Shared& shared() { return *dynamic_shared<Shared>(); }
@@ -141,43 +141,44 @@ DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y, int st
   }
 }
 
-template <class Tile>
-DEVICE void watch_tile(const Task& task, int watcher, int y_bytes, Turn<Tile::kStages>& turn,
-                       Turn<Tile::kReports>& report) {
-  auto& shared = Tile::shared();
-  float partner = 0;
+// Calls look(stage) for each of a tile's chunks.
+template <class Tile, class F>
+DEVICE void visit_stages(const Task& task, Turn<Tile::kStages>& turn, F look) {
 #pragma unroll 1
   for (int chunks = chunks_of(task); chunks > 0; --chunks, turn.advance()) {
-    const auto& stage = shared.stages[turn.stage];
-    shared.filled[turn.stage].await(turn.parity);
-    partner = max(partner,
-                  partner_in<sizeof stage.x>(watcher, stage.x, stage.y, y_bytes, task.p.features));
+    Tile::shared().filled[turn.stage].await(turn.parity);
+    look(Tile::shared().stages[turn.stage]);
+    __syncwarp();
     Tile::release(turn.stage);
   }
-  const int greatest = __reduce_max_sync(kAllLanes, __float_as_int(partner));
+}
+
+// A report is the greatest of the watchers' findings, none of which is negative.
+template <class Tile>
+DEVICE void write_report(float finding, int watcher, Turn<Tile::kReports>& report) {
+  const int greatest = __reduce_max_sync(kAllLanes, __float_as_int(finding));
   if (threadIdx.x % kWarp == 0) {
-    shared.partners[report.stage][watcher] = __int_as_float(greatest);
-    shared.reported[report.stage].arrive();
+    Tile::shared().findings[report.stage][watcher] = __int_as_float(greatest);
+    Tile::shared().reported[report.stage].arrive();
   }
   report.advance();
 }
 
-// At least the size of each factor that has met a subnormal one in the next tile.
 template <class Tile>
 DEVICE float read_report(Turn<Tile::kReports>& report) {
   Tile::shared().reported[report.stage].await(report.parity);
-  float partner = 0;
-  for (const float seen : Tile::shared().partners[report.stage]) partner = max(partner, seen);
+  float greatest = 0;
+  for (const float seen : Tile::shared().findings[report.stage]) greatest = max(greatest, seen);
   __syncwarp();  // Every lane has read them.
   report.advance();
-  return partner;
+  return greatest;
 }
 
 // The whole block calls it first.
 template <class Tile>
 DEVICE void prepare_stages(int x_bytes) {
   auto& shared = Tile::shared();
-  constexpr int kReaders = 4 * Tile::kGroups + (Tile::kIsFloat16 ? 0 : kWatchers);
+  constexpr int kReaders = 4 * Tile::kGroups + kWatchers;
   if (threadIdx.x < Tile::kReports) shared.reported[threadIdx.x].prepare(kWatchers);
   if (threadIdx.x < Tile::kStages) {
     shared.filled[threadIdx.x].prepare(1);

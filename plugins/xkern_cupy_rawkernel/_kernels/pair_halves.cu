@@ -1,11 +1,11 @@
 // A matrix of a dot form from float16 or bfloat16 points, on Hopper's tensor cores.
 //
 // A block stays on its multiprocessor and takes tiles in turn. One thread copies chunks of 64
-// features into a ring of stages, three warps watch bfloat16 for subnormal values, and each of the
+// features into a ring of stages, three warps watch for subnormal values, and each of the
 // other warpgroups multiplies 64 rows. Products are exact, and sums are in float32. If Sliced, they
 // go to scratch for `pair_join`.
 #include "half_factors.cuh"
-#include "half_stages.cuh"
+#include "half_widened.cuh"
 #include "pair_profiles.cuh"
 
 // A warp's sums of 16 rows. A thread has two neighbours in each block of 8 by 8.
@@ -38,19 +38,24 @@ struct Sums {
   }
 
   // The same from float16 points, which `pair_lift.cu` has scaled.
-  DEVICE void take_lifted(const Task& task, const Course& course, Turn<Tile::kStages>& turn) {
+  DEVICE void take_lifted(const Task& task, const Course& course, Turn<Tile::kStages>& turn,
+                          bool widened) {
+    auto take = [&] {
+      if (!widened) return multiply(task, course, turn);
+      visit_stages<Tile>(task, turn,
+                         [&](const auto& stage) { add_widened<Tile>(at, stage.x, stage.y, warp); });
+    };
     // A Long sum has no registers to spare, and its time hides that of reading the factors.
-    if constexpr (Long) multiply(task, course, turn);
+    if constexpr (Long) take();
     const Factors<Tile::kColumns> factors(task, course, warp);
-    if constexpr (!Long) multiply(task, course, turn);
+    if constexpr (!Long) take();
     factors.lower(at);
-    if (!factors.has_subnormal()) return;
-    repair(task, [&](float sum, int i, int j) { return factors.settled(sum, task, i, j); });
   }
 
-  // Replaces each by settle(it, its row, its column).
-  template <class F>
-  DEVICE void repair(const Task& task, F settle) {
+  // Takes again those of bfloat16 that a subnormal factor leaves in doubt.
+  DEVICE void repair(const Task& task, float gamma, float partner) {
+    const float limit = doubtful_below(partner, task, gamma);
+    if (limit == 0) return;
     volatile float sums[kCount];  // Indexed at run time, so that the code is not repeated.
 #pragma unroll
     for (int n = 0; n < kCount; ++n) sums[n] = at[n];
@@ -58,7 +63,8 @@ struct Sums {
     for (int n = 0; n < kCount; ++n) {
       const int lane = threadIdx.x % kWarp, i = 16 * warp + n % 4 / 2 * 8 + lane / 4;
       const int j = n / 4 * 8 + lane % 4 * 2 + n % 2;
-      if (i < task.rows && j < task.columns) sums[n] = settle(sums[n], i, j);
+      if (i < task.rows && j < task.columns && fabs(sums[n]) < limit)
+        sums[n] = settled(sums[n], task, gamma, i, j);
     }
 #pragma unroll
     for (int n = 0; n < kCount; ++n) at[n] = sums[n];
@@ -153,6 +159,24 @@ struct Sums {
   }
 };
 
+// Of float16, the report says beforehand whether any value is subnormal. Of bfloat16, it gives
+// afterwards at least the size of each finite factor that has met such a value.
+template <class Tile>
+DEVICE void watch_tile(const Task& task, const Course& course, int watcher,
+                       Turn<Tile::kStages>& turn, Turn<Tile::kReports>& report) {
+  if constexpr (Tile::kIsFloat16) {
+    write_report<Tile>(has_kept_subnormal(task, course, watcher), watcher, report);
+    visit_stages<Tile>(task, turn, [](const auto&) {});  // This keeps it from running ahead.
+  } else {
+    float partner = 0;
+    visit_stages<Tile>(task, turn, [&](const auto& stage) {
+      partner = max(partner, partner_in<sizeof stage.x>(watcher, stage.x, stage.y, course.y_bytes,
+                                                        task.p.features));
+    });
+    write_report<Tile>(partner, watcher, report);
+  }
+}
+
 template <class P, class Tile, class Out, bool Sliced, bool Long>
 __global__ void __launch_bounds__(Tile::kThreads, 1)
     pair_halves(const __grid_constant__ Window window, const __grid_constant__ Problem problem,
@@ -171,10 +195,9 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   Turn<Tile::kReports> report;
   if (warp < 0) {
     if constexpr (kNeedsRegisters) keep_registers<(kTwo ? 504 : 512) - Tile::kGroups * kForSums>();
-    const bool watches = !Tile::kIsFloat16 && warp >= -kWatchers;
-    for (u32 n = first; watches && n < course.tiles; n += step) {
-      watch_tile<Tile>(Tile::task(window, problem, course, n), warp + kWatchers, course.y_bytes,
-                       turn, report);
+    for (u32 n = first; warp >= -kWatchers && n < course.tiles; n += step) {
+      watch_tile<Tile>(Tile::task(window, problem, course, n), course, warp + kWatchers, turn,
+                       report);
     }
     for (u32 n = first; threadIdx.x == 0 && n < course.tiles; n += step) {
       load_tile<Tile>(Tile::task(window, problem, course, n), x, y, course.x_bytes + course.y_bytes,
@@ -193,18 +216,12 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       const Task task = Tile::task(window, problem, course, n);
       Sums<Tile, Long> sums{warp};
       if constexpr (Tile::kIsFloat16) {
-        sums.take_lifted(task, course, turn);
+        sums.take_lifted(task, course, turn, read_report<Tile>(report) > 0);
       } else {
         sums.multiply(task, course, turn);
       }
       const P profile(task, false);
-      if constexpr (!Tile::kIsFloat16) {
-        const float limit = doubtful_below(read_report<Tile>(report), task, profile.unit);
-        auto settle = [&](float sum, int i, int j) {
-          return fabs(sum) < limit ? settled(sum, task, profile.unit, i, j) : sum;
-        };
-        if (limit > 0) sums.repair(task, settle);
-      }
+      if constexpr (!Tile::kIsFloat16) sums.repair(task, profile.unit, read_report<Tile>(report));
       auto value = [&](float sum) { return Sliced ? sum : profile.value(sum, 0); };
       if constexpr (kSame<Out, float>) {
         sums.write_wide(task, Sliced ? part_of(task) : task[kResult], value);

@@ -36,8 +36,8 @@ class Sizes {
   }
 };
 
-// The lanes' greatest result is at least the size of each factor that meets a subnormal one, in a
-// warp's share of x and all of y. Where x is small and has none, y is not read.
+// The lanes' greatest result is at least the size of each finite factor that meets a subnormal one,
+// in a warp's share of x and all of y. Where x is small and has none, y is not read.
 template <int XBytes>
 DEVICE float partner_in(int watcher, const u8* x, const u8* y, int y_bytes, float features) {
   // Shares may overlap. With a fixed length, their loads do not wait for each other.
@@ -61,29 +61,21 @@ DEVICE float doubtful_below(float partner, const Task& task, float gamma) {
   return partner * fabs(gamma) * features > kHarmless ? partner * 0x1p-126f * features : 0;
 }
 
-// A pair's sum over the task's slice of the features, in float64. `see` gets each term's factors.
-template <class T, class F>
-DEVICE float sum_again(const Task& task, int i, int j, F see) {
+// A pair's sum over the task's slice of the features, taken again if its own factors leave it in
+// doubt. That does not depend on the tile, so a symmetric matrix stays so.
+DEVICE float settled(float sum, const Task& task, float gamma, int i, int j) {
   const Array xs = task[kX], ys = task[kY];
   const i64 first = task.pass * task.p.pass_width;
-  double sum = 0;
+  double exact = 0;
+  float partner = 0;
 #pragma unroll 1
   for (i64 k = first; k < min(first + task.p.pass_width, task.p.features); ++k) {
-    const float x = load<float>(static_cast<const T*>(xs.data) + xs.index(task.row + i, k));
-    const float y = load<float>(static_cast<const T*>(ys.data) + ys.index(task.column + j, k));
-    see(x, y);
-    sum += double(x) * y;
-  }
-  return sum;
-}
-
-// A pair's sum, taken again if its own factors leave it in doubt. That does not depend on the tile,
-// so a symmetric matrix stays so.
-DEVICE float settled(float sum, const Task& task, float gamma, int i, int j) {
-  float partner = 0;
-  const float again = sum_again<BFloat16>(task, i, j, [&](float x, float y) {
+    const float x = load<float>(static_cast<const BFloat16*>(xs.data) + xs.index(task.row + i, k));
+    const float y =
+        load<float>(static_cast<const BFloat16*>(ys.data) + ys.index(task.column + j, k));
     const float smaller = min(fabs(x), fabs(y));
     if (smaller > 0 && smaller < 0x1p-126f) partner = max(partner, max(fabs(x), fabs(y)));
-  });
-  return fabs(sum) < doubtful_below(partner, task, gamma) ? again : sum;
+    exact += double(x) * y;
+  }
+  return fabs(sum) < doubtful_below(partner, task, gamma) ? exact : sum;
 }

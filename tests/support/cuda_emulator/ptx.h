@@ -112,7 +112,7 @@ inline void load_transposed(unsigned (&r)[4], const void* shared) {
 inline float fused_sum(float start, const float* a, const float* b, int count, int bits,
                        double least) {
   auto binade = [](float x) { return double(__uint_as_float(__float_as_uint(x) & 0x7f800000)); };
-  double terms[17] = {start}, top = binade(start), sum = start;
+  double terms[17] = {start}, top = start == 0 ? 0 : fmax(binade(start), 0x1p-126), sum = start;
   for (int k = 0; k < count; ++k) {
     sum += terms[k + 1] = double(a[k]) * b[k];
     const double own =
