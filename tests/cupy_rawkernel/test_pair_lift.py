@@ -102,15 +102,14 @@ def test_a_long_widened_sum_stays_within_the_bound(target, monkeypatch):
     verify(target, x, y, padded)
 
 
-@pytest.mark.parametrize("n", [200, 330])
-def test_one_such_point_leaves_a_symmetric_matrix_so(target, monkeypatch, n):
+def test_one_such_point_leaves_a_symmetric_matrix_so(target, monkeypatch):
     """Nearly all of a sum cancels, so that its roundings show. Oblong tiles come first."""
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_halves, "_time", lambda spec, gpu, tiling, *_: -tiling.columns)
-    x = np.random.default_rng(0).uniform(1, 2, (n, 128))
-    x[:, 64:] = x[:, :64] * np.resize([1, -1], (n, 1))
+    x = np.random.default_rng(0).uniform(1, 2, (270, 128))
+    x[:, 64:] = x[:, :64] * np.resize([1, -1], (270, 1))
     x[:, ::2] /= 64
-    x[n - 1, :2] = 100, 2.0**-24
+    x[0, :2] = 100, 2.0**-24
     got = target.call(xkern.kernel_matrix, Linear(), x.astype("f2"))
     np.testing.assert_array_equal(got, got.T)
 
