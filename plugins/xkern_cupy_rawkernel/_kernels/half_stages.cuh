@@ -1,14 +1,14 @@
 // The ring of stages in `pair_halves.cu`, and the warps that fill and watch it.
 //
 // In each round a stage is filled, and then emptied by the warps that multiply and those that
-// watch. The latter report once for a tile.
+// watch bfloat16. Watchers report once for a tile, and a report's place is free when it is heard.
 #pragma once
 
 #include "boxes.cuh"
 #include "pair_subnormals.cuh"
 #include "warpgroups.cuh"
 
-constexpr int kChunk = 64, kGroupThreads = 128;
+constexpr int kChunk = 64, kGroupThreads = 128, kReports = 2;
 // The bytes of 64 points in a chunk, and those of a warp's 16 rows in 64 columns of the result.
 constexpr int kSquareBytes = 64 * 128, kStripBytes = 16 * 128;
 
@@ -56,15 +56,12 @@ struct HalfTile {
   static constexpr Common kCommon = C;
   static constexpr int kBlocks = C == kNeither ? 1 : 2;
 
-  // A stage is released before its tile's report is read, so the watchers can be so far ahead.
-  static constexpr int kReports = Stages + 1;
-
   struct Shared {
     struct Stage {
       u8 x[Groups * kSquareBytes], y[Columns / 64 * kSquareBytes];
     } stages[Stages];
     u8 strips[4 * Groups][Strips][kStripBytes];
-    Gate filled[Stages], emptied[Stages], reported[kReports];
+    Gate filled[Stages], emptied[Stages], reported[kReports], heard[kReports];
     float findings[kReports][kWatchers];
   };
 
@@ -155,9 +152,10 @@ DEVICE void visit_stages(const Task& task, Turn<Tile::kStages>& turn, F look) {
 
 // A report is the greatest of the watchers' findings, none of which is negative.
 template <class Tile>
-DEVICE void write_report(float finding, int watcher, Turn<Tile::kReports>& report) {
+DEVICE void write_report(float finding, int watcher, Turn<kReports>& report) {
   const int greatest = __reduce_max_sync(kAllLanes, __float_as_int(finding));
   if (threadIdx.x % kWarp == 0) {
+    Tile::shared().heard[report.stage].await(report.parity ^ 1);
     Tile::shared().findings[report.stage][watcher] = __int_as_float(greatest);
     Tile::shared().reported[report.stage].arrive();
   }
@@ -165,11 +163,12 @@ DEVICE void write_report(float finding, int watcher, Turn<Tile::kReports>& repor
 }
 
 template <class Tile>
-DEVICE float read_report(Turn<Tile::kReports>& report) {
+DEVICE float read_report(Turn<kReports>& report) {
   Tile::shared().reported[report.stage].await(report.parity);
   float greatest = 0;
   for (const float seen : Tile::shared().findings[report.stage]) greatest = max(greatest, seen);
   __syncwarp();  // Every lane has read them.
+  if (threadIdx.x % kWarp == 0) Tile::shared().heard[report.stage].arrive();
   report.advance();
   return greatest;
 }
@@ -178,8 +177,11 @@ DEVICE float read_report(Turn<Tile::kReports>& report) {
 template <class Tile>
 DEVICE void prepare_stages(int x_bytes) {
   auto& shared = Tile::shared();
-  constexpr int kReaders = 4 * Tile::kGroups + kWatchers;
-  if (threadIdx.x < Tile::kReports) shared.reported[threadIdx.x].prepare(kWatchers);
+  constexpr int kReaders = 4 * Tile::kGroups + (Tile::kIsFloat16 ? 0 : kWatchers);
+  if (threadIdx.x < kReports) {
+    shared.reported[threadIdx.x].prepare(kWatchers);
+    shared.heard[threadIdx.x].prepare(4 * Tile::kGroups);
+  }
   if (threadIdx.x < Tile::kStages) {
     shared.filled[threadIdx.x].prepare(1);
     shared.emptied[threadIdx.x].prepare(kReaders * Tile::kBlocks);

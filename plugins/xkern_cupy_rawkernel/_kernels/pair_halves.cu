@@ -163,10 +163,9 @@ struct Sums {
 // afterwards at least the size of each finite factor that has met such a value.
 template <class Tile>
 DEVICE void watch_tile(const Task& task, const Course& course, int watcher,
-                       Turn<Tile::kStages>& turn, Turn<Tile::kReports>& report) {
+                       Turn<Tile::kStages>& turn, Turn<kReports>& report) {
   if constexpr (Tile::kIsFloat16) {
     write_report<Tile>(has_kept_subnormal(task, course, watcher), watcher, report);
-    visit_stages<Tile>(task, turn, [](const auto&) {});  // This keeps it from running ahead.
   } else {
     float partner = 0;
     visit_stages<Tile>(task, turn, [&](const auto& stage) {
@@ -192,7 +191,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   constexpr bool kCrowded = Long && Tile::kGroups * Tile::kColumns > 384;
   constexpr int kForSums = kTwo ? (kCrowded ? 232 : 208) : (kCrowded ? 160 : 144);
   Turn<Tile::kStages> turn;
-  Turn<Tile::kReports> report;
+  Turn<kReports> report;
   if (warp < 0) {
     if constexpr (kNeedsRegisters) keep_registers<(kTwo ? 504 : 512) - Tile::kGroups * kForSums>();
     for (u32 n = first; warp >= -kWatchers && n < course.tiles; n += step) {
