@@ -1,7 +1,7 @@
 """Estimates, by which the ways to write a kernel matrix are compared.
 
-Times are nanoseconds on an H100, fitted to measurements. A card with fewer multiprocessors is taken
-to have memory that is as much slower.
+Times are nanoseconds on an H100, fitted to measurements on it and on an H200. A card with fewer
+multiprocessors is taken to have memory that is as much slower.
 """
 
 from __future__ import annotations

@@ -35,9 +35,9 @@ _LINE = 64
 _RUN = 256
 # The features of light points in place that are read side by side.
 _LIGHT_RUN = 64
-# The most rows that meet a transposed Y where it lies. With AVX-512 it is a half of that in float32
-# and a third in float64, unless the features are enough for segments.
-_ROWS_IN_PLACE = 96
+# The most rows that meet a transposed Y where it lies. Unless the features are enough for
+# segments, it is these in float32 and in float64.
+_ROWS_IN_PLACE, _ROWS_IF_SHORT = 96 if AVX512 else 64, {4: 48, 8: 32}
 # What stays in the first-level cache, and in the second.
 _NEAR_BYTES, _FAR_BYTES = 16 << 10, (512 if AVX512 else 192) << 10
 # So few rows would not repay panels that have left the first-level cache.
@@ -48,7 +48,7 @@ _ROWS = 768
 # of so many lines.
 _CROWDING_BYTES, _WAYS = 1024, 8
 # The multiply-adds for each feature of a register tile that repay staging it, and if so crowded.
-_STAGE_COST, _CROWDED_STAGE_COST = (48, 24) if AVX512 else (156, 96)
+_STAGE_COST, _CROWDED_STAGE_COST = (48, 24) if AVX512 else (120, 96)
 # Of jumping to the next feature in a range of a transposed Y. It keeps the threads' ranges long.
 _STREAM_COST = 200
 # Of starting a row of the result afresh in each range.
@@ -100,9 +100,8 @@ class Across(Sides):
 
     @property
     def rows_in_place(self) -> int:
-        if AVX512 and self.k < 2 * _SEGMENT * _SEGMENT_ROWS:
-            return _ROWS_IN_PLACE // (2 if self.itemsize == 4 else 3)
-        return _ROWS_IN_PLACE
+        short = self.k < 2 * _SEGMENT * _SEGMENT_ROWS
+        return _ROWS_IF_SHORT[self.itemsize] if short else _ROWS_IN_PLACE
 
     @property
     def packed(self) -> bool:

@@ -37,8 +37,10 @@ With `--repeats`, a row shows the run with the median ratio, and the range of al
 CPU is a virtual Zen 5 with AVX-512, on which a ratio can halve or double between runs. It was timed
 with `--seconds 0.5` and, but for the slowest rows, `--repeats 5`. C8 has 25 repeats, as the time
 that this machine takes to fault in its result swings fourfold. The small and the transposed
-`Linear` matrices have 15. The H100 and its 16-core host were timed with 0.1 to 0.3 seconds. Most of
-the H100's rows were compiled side by side, and then timed with the GPU to themselves.
+`Linear` matrices have 15. The one with AVX2 is a virtual Zen 3, which has the `cpu-kernel-*` rows
+alone, timed likewise with 5 repeats. The H100 and its 16-core host were timed with 0.1 to 0.3
+seconds. Most of the H100's rows were compiled side by side, and then timed with the GPU to
+themselves.
 
 The plot has the main rows, and of the other shapes, types and layouts those that are short.
 
@@ -47,7 +49,8 @@ The plot has the main rows, and of the other shapes, types and layouts those tha
 
 
 def machines():
-    return [json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))]
+    paths = sorted(RESULTS.glob("*.json"), key=lambda path: path.stem)
+    return [json.loads(path.read_text()) for path in paths]
 
 
 def rows_of(machine, beside=False):
@@ -138,16 +141,16 @@ def plot(path):
 
     panels = {machine["hardware"]: shown(machine) for machine in machines()}
     panels = {title: rows for title, rows in panels.items() if rows}
-    height = 1.2 + 0.22 * max(map(len, panels.values()))
-    figure = Figure(figsize=(6 * len(panels), height), layout="constrained")
+    most = max(map(len, panels.values()))
+    figure = Figure(figsize=(6 * len(panels), 1.2 + 0.22 * most), layout="constrained")
     for axes, (title, rows) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+        figure.subplots(1, len(panels), sharex=True, squeeze=False)[0], panels.items(), strict=True
     ):
         names = [name for name, _ in rows]
         colours = ["tab:orange" if is_short(r) else "tab:blue" for _, r in rows]
         axes.barh(names, [r["ratio"] - 1 for _, r in rows], left=1, color=colours)
         axes.scatter([r["target"] for _, r in rows], names, marker="|", c="black", label="target")
-        axes.set(xscale="log", xlabel="times as fast as the fastest peer", ylim=(len(rows), -1))
+        axes.set(xscale="log", xlabel="times as fast as the fastest peer", ylim=(most, -1))
         axes.set_title(title, fontsize=10)
         axes.xaxis.set_major_formatter("{x:g}")
         axes.legend(loc="upper right")
