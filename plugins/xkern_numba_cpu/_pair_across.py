@@ -20,10 +20,10 @@ from xkern_numba_cpu._access import read
 from xkern_numba_cpu._pair_across_tiles import add_interleaved, add_run
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import BETA, GAMMA
-from xkern_numba_cpu._pair_items import item_call, own_items
+from xkern_numba_cpu._pair_items import item_call, item_task
 from xkern_numba_cpu._pair_parts import Points, Sums, parts_of, raise_in_place
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Task, task
+from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     fma,
     lanes,
@@ -36,7 +36,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
-from xkern_numba_cpu._trace import Variable, either, outlined, span, traced, when
+from xkern_numba_cpu._trace import Variable, either, outlined, span, when
 from xkern_numba_cpu._transposes import copy_transposed, gathered
 
 STACK_BYTES = 32 << 10
@@ -56,20 +56,11 @@ Call = item_call(
 @functools.cache
 def worker(dtype: Any) -> Task:
     """The task that runs items."""
-
-    @traced
-    def take(p: Any, index: Any, thread: Any, like: Any) -> None:
-        for item, memory in own_items(p, index, thread, STACK_BYTES):
-            _run_item(p, item, *(pointer(memory + p.buffers[n], like) for n in range(3)))
-
-    @task(Call)
-    def pair_across(p: Any, index: int, thread: int) -> None:
-        take(p, index, thread, dtype)
-
-    return pair_across
+    return item_task(Call, STACK_BYTES, _run_item, dtype)
 
 
-def _run_item(p: Any, index: Any, panels: Any, stage: Any, own_sums: Any) -> None:
+def _run_item(p: Any, index: Any, memory: Any, like: Any) -> None:
+    panels, stage, own_sums = (pointer(memory + p.buffers[n], like) for n in range(3))
     merging, rest, width = p.merging != 0, index // p.ranges // p.tiles, VECTORS * lanes(panels)
     segment, g = select(merging, 0, rest % p.segments), select(merging, rest, rest // p.segments)
     row, point = index % p.tiles * p.rows, index // p.tiles % p.ranges * p.columns

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -21,12 +21,14 @@ from xkern_numba_cpu._pair_items import (
     duration,
     even,
     job,
+    merging_jobs,
     per_task,
     threads_for,
     workers,
 )
 from xkern_numba_cpu._pair_plan import STEP_COST
 from xkern_numba_cpu._pair_sides import DISTANT_BYTES, READING_COST, Sides, suits
+from xkern_numba_cpu._pool import Parameters, Task
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import AVX512
 from xkern_numba_cpu._transposes import MOST_ZIPPED
@@ -224,6 +226,29 @@ class Tiling:
         columns = min(equal_part(self.sides.j, ranges, self.sides.width), self.columns)
         return dataclasses.replace(self, rows=rows, columns=columns)
 
+    def work(
+        self, name: str, task: Task, call: Parameters, more: dict[str, Any], threads: int, own: int
+    ) -> Work:
+        """`more` has the fields of `call` that only this task has, and `own` is from `workers`."""
+        sides, columns = self.sides, min(self.columns, self.sides.j)
+        names = "run", "rows", "tiles", "columns", "ranges", "segment", "segments"
+        fields = {
+            **{x: getattr(sides, x) for x in ("matrices", "i", "j", "k")},
+            **{x: getattr(self, x) for x in names},
+            "buffers": self.buffers[:-1],
+            "worker_bytes": own,
+            "stored_at": threads * own,
+            "sums_pitch": sides.pitch,
+            **more,
+        }
+        jobs = [job(task, call, fields, self.items, per_task(self.item_cost), False)]
+        jobs += merging_jobs(task, call, fields, self.items, self.rows * columns)
+        description = (
+            f"{name}, {self.items} tiles of up to {self.rows} × {columns} × {self.segment} "
+            f"on {threads} thread{'s' * (threads > 1)}"
+        )
+        return Work(jobs, sides.whole_cost, threads, threads * own + self.stored_bytes, description)
+
 
 _T = TypeVar("_T", bound=Tiling)
 
@@ -289,36 +314,21 @@ def plan(spec: Spec) -> Plan | None:
 
 def work(sides: Across, spec: Spec) -> Work | None:
     budget = math.inf if spec.max_memory is None else spec.max_memory
-    tiling, cost = _largest(sides, budget), sides.whole_cost
+    tiling = _largest(sides, budget)
     # A term is rounded within its run, with each later run of its segment, and with each later
     # segment. The bound allows 16√k times.
     roundings = tiling.run + ceil_div(tiling.segment, tiling.run) + tiling.segments - 2
     room = budget - tiling.stored_bytes
     if tiling.buffers[-1] > room or roundings > 16 * math.sqrt(sides.k):
         return None
-    threads = threads_for(spec, cost)
+    threads = threads_for(spec, sides.whole_cost)
     tiling = shared(tiling, threads)
     threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, STACK_BYTES)
-    names = "run", "rows", "tiles", "columns", "ranges", "segment", "segments", "staged", "ahead"
-    layout = "matrices", "offsets", "i", "j", "k", "packed", "direct", "interleaved"
-    fields = {
-        **{x: getattr(sides, x) for x in layout},
-        **{x: getattr(tiling, x) for x in names},
-        "buffers": tiling.buffers[:-1],
-        "worker_bytes": own,
-        "stored_at": threads * own,
-        "sums_pitch": sides.pitch,
-        "degree": spec.params["degree"],
-    }
-    task, columns = worker(getattr(np, spec.working)), min(tiling.columns, sides.j)
-    jobs = [job(task, Call, fields, tiling.items, per_task(tiling.item_cost), False)]
-    if tiling.segments > 1:
-        each = per_task(100 + tiling.segments * tiling.rows * columns)
-        jobs.append(job(task, Call, fields, tiling.items // tiling.segments, each, True))
-    description = (
+    layout = "offsets", "packed", "direct", "interleaved"
+    fields = {x: getattr(sides, x) for x in layout}
+    fields |= {"staged": tiling.staged, "ahead": tiling.ahead, "degree": spec.params["degree"]}
+    name = (
         f"products across {'packed points' if sides.packed else 'points in place'} in "
-        f"{spec.working}{', with staged rows' * tiling.staged}, "
-        f"{tiling.items} tiles of up to {tiling.rows} × {columns} × {tiling.segment} "
-        f"on {threads} thread{'s' * (threads > 1)}"
+        f"{spec.working}{', with staged rows' * tiling.staged}"
     )
-    return Work(jobs, cost, threads, threads * own + tiling.stored_bytes, description)
+    return tiling.work(name, worker(getattr(np, spec.working)), Call, fields, threads, own)

@@ -20,11 +20,11 @@ from numba.core import types
 
 from xkern_numba_cpu._access import read, read_row, write_row
 from xkern_numba_cpu._pair_call import BETA, GAMMA, RESULT, SIGMA, X, Y
-from xkern_numba_cpu._pair_items import item_call, own_items
+from xkern_numba_cpu._pair_items import item_call, item_task
 from xkern_numba_cpu._pair_packing import is_moderate
 from xkern_numba_cpu._pair_reading import read_rows
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Task, task
+from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     AVX512,
     REGISTERS,
@@ -55,7 +55,6 @@ from xkern_numba_cpu._trace import (
     element,
     outlined,
     span,
-    traced,
     when,
 )
 from xkern_numba_cpu._transposes import lane_sums
@@ -84,17 +83,11 @@ def height(dot: bool) -> int:
 @functools.cache
 def worker(dtype: Any, dot: bool) -> Task:
     """The task that runs items."""
+    return item_task(Call, STACK_BYTES, _run_item, dtype, dot)
 
-    @traced
-    def take(p: Any, index: Any, thread: Any, like: Any) -> None:
-        for item, memory in own_items(p, index, thread, STACK_BYTES):
-            _Item(p, item, memory, like, dot).trace()
 
-    @task(Call)
-    def pair_dots(p: Any, index: int, thread: int) -> None:
-        take(p, index, thread, dtype)
-
-    return pair_dots
+def _run_item(p: Any, index: Any, memory: Any, like: Any, dot: bool) -> None:
+    _Item(p, index, memory, like, dot).trace()
 
 
 class _Item:

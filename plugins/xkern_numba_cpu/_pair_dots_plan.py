@@ -19,6 +19,7 @@ from xkern_numba_cpu._pair_items import (
     duration,
     even,
     job,
+    merging_jobs,
     per_task,
     threads_for,
     workers,
@@ -208,9 +209,7 @@ def plan(spec: Spec) -> Plan | None:
     cached = tiling.i == 1 and tiling.g * tiling.j * tiling.k * tiling.itemsize <= threads * _CACHED
     each = ceil_div(items, threads) if cached else per_task(tiling.item_cost)
     jobs = [job(task, Call, fields, items, each, False)]
-    if tiling.segments > 1:
-        each = per_task(100 + tiling.segments * tiling.rows * tiling.columns)
-        jobs.append(job(task, Call, fields, items // tiling.segments, each, True))
+    jobs += merging_jobs(task, Call, fields, items, tiling.rows * tiling.columns)
     description = (
         f"{'products' if tiling.dot else 'differences'} along the features in {spec.working}, "
         f"{items} tiles of up to {tiling.rows} × {min(tiling.columns, tiling.j)} × "

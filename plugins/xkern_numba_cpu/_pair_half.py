@@ -31,11 +31,11 @@ from xkern_numba_cpu._pair_half_words import (
     scan,
     words_of,
 )
-from xkern_numba_cpu._pair_items import item_call, own_items
+from xkern_numba_cpu._pair_items import item_call, item_task
 from xkern_numba_cpu._pair_parts import Points, Sums
 from xkern_numba_cpu._pair_profiles import whole_power
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Task, task
+from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     BFLOAT16_PAIRS,
     fma,
@@ -52,7 +52,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
-from xkern_numba_cpu._trace import Variable, Vector, cast, either, outlined, span, traced, when
+from xkern_numba_cpu._trace import Variable, Vector, cast, either, outlined, span, when
 from xkern_numba_cpu._transposes import copy_transposed
 
 STACK_BYTES = 32 << 10
@@ -72,17 +72,11 @@ def goes_in_pairs(name: str) -> bool:
 @functools.cache
 def worker(name: str, along: bool) -> Task:
     """The task that runs items of the type `name`."""
+    return item_task(Call, STACK_BYTES, _run_item, np.float32, name, along)
 
-    @traced
-    def take(p: Any, index: Any, thread: Any, like: Any) -> None:
-        for item, memory in own_items(p, index, thread, STACK_BYTES):
-            _Item(p, item, memory, name, along).trace()
 
-    @task(Call)
-    def pair_half(p: Any, index: int, thread: int) -> None:
-        take(p, index, thread, np.float32)
-
-    return pair_half
+def _run_item(p: Any, index: Any, memory: Any, like: Any, name: str, along: bool) -> None:
+    _Item(p, index, memory, name, along).trace()
 
 
 class _Item:

@@ -16,7 +16,7 @@ from xkern_numba_cpu._pair_across_tiles import HEIGHT
 from xkern_numba_cpu._pair_call import RESULT, X, Y
 from xkern_numba_cpu._pair_half import STACK_BYTES, Call, goes_in_pairs, worker
 from xkern_numba_cpu._pair_half_words import SHORT
-from xkern_numba_cpu._pair_items import Work, even, job, per_task, threads_for, workers
+from xkern_numba_cpu._pair_items import even, threads_for, workers
 from xkern_numba_cpu._pair_plan import STEP_COST
 from xkern_numba_cpu._pair_sides import DISTANT_BYTES, is_polynomial, repays_one_triangle
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
@@ -229,35 +229,18 @@ def plan(spec: Spec) -> Plan | None:
     if (sides := _cheapest(spec)) is None:
         return None
     budget = math.inf if spec.max_memory is None else spec.max_memory
-    tiling, cost = _largest(sides, budget), sides.whole_cost
+    tiling = _largest(sides, budget)
     in_a_run = ceil_div(tiling.run, sides.lanes) + 4 if sides.along else tiling.run
     roundings = in_a_run + ceil_div(tiling.segment, tiling.run) + tiling.segments - 2
     room = budget - tiling.stored_bytes
     if tiling.buffers[-1] > room or roundings > 16 * math.sqrt(sides.k):
         return None
-    threads = threads_for(spec, cost)
+    threads = threads_for(spec, sides.whole_cost)
     if (finer := shared(tiling, threads)).buffers[-1] <= room:
         tiling = finer
     threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, STACK_BYTES)
-    names = "run", "rows", "tiles", "columns", "ranges", "segment", "segments", "strip", "pitch"
-    fields = {
-        **{x: getattr(sides, x) for x in ("matrices", "i", "j", "k")},
-        **{x: getattr(tiling, x) for x in (*names, "block", "height")},
-        "buffers": tiling.buffers[:-1],
-        "worker_bytes": own,
-        "stored_at": threads * own,
-        "sums_pitch": sides.pitch,
-        "degree": spec.params["degree"],
-    }
-    task, columns = worker(name, sides.along), min(tiling.columns, sides.j)
-    jobs = [job(task, Call, fields, tiling.items, per_task(tiling.item_cost), False)]
-    if tiling.segments > 1:
-        each = per_task(100 + tiling.segments * tiling.rows * columns)
-        jobs.append(job(task, Call, fields, tiling.items // tiling.segments, each, True))
+    fields = {x: getattr(tiling, x) for x in ("strip", "pitch", "block", "height")}
+    fields["degree"] = spec.params["degree"]
     way = "along the features" if sides.along else "across packed points"
-    description = (
-        f"products of {name}{' pairs' * (sides.each > 1)} {way} in float32, "
-        f"{tiling.items} tiles of up to {tiling.rows} × {columns} × {tiling.segment} "
-        f"on {threads} thread{'s' * (threads > 1)}"
-    )
-    return Work(jobs, cost, threads, threads * own + tiling.stored_bytes, description).plan()
+    title = f"products of {name}{' pairs' * (sides.each > 1)} {way} in float32"
+    return tiling.work(title, worker(name, sides.along), Call, fields, threads, own).plan()

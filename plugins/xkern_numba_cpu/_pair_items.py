@@ -1,8 +1,8 @@
-"""How `_pair_dots`, `_pair_across` and `_pair_thin` share out items among tasks and threads."""
+"""How `_pair_dots`, `_pair_across`, `_pair_thin` and `_pair_half` share out items among threads."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from numba.core import types
@@ -11,10 +11,10 @@ from xkern.plugin import Plan, Spec
 from xkern_numba_cpu._brief import SharedBrief
 from xkern_numba_cpu._jobs import Job, packed
 from xkern_numba_cpu._pair_call import ARRAYS
-from xkern_numba_cpu._pool import Parameters, Task, run
+from xkern_numba_cpu._pool import Parameters, Task, run, task
 from xkern_numba_cpu._rounding import ceil_div, equal_part
 from xkern_numba_cpu._simd import minimum, pointer, select, stack
-from xkern_numba_cpu._trace import span
+from xkern_numba_cpu._trace import span, traced
 
 SHARE_COST = 60_000
 """The least work for which a thread is woken."""
@@ -44,13 +44,27 @@ def item_call(**more: Any) -> Parameters:
     )
 
 
-def own_items(p: Any, index: Any, thread: Any, stack_bytes: int) -> Iterator[tuple[Any, Any]]:
-    """A run-time loop over the items of a task, each with its worker's memory."""
-    own = pointer(p.scratch + thread * p.worker_bytes, types.uint8)
-    memory = select(p.worker_bytes == 0, stack(stack_bytes, types.uint8), own)
-    first = index * p.items_per_task
-    for item in span(first, minimum(first + p.items_per_task, p.items)):
-        yield item, memory
+def item_task(
+    call: Parameters, stack_bytes: int, run_item: Any, dtype: Any, *settings: Any
+) -> Task:
+    """The task that traces `run_item(p, item, memory, like, *settings)` for each of its items.
+
+    `memory` is its worker's bytes, and `like` stands for `dtype`.
+    """
+
+    @traced
+    def take(p: Any, index: Any, thread: Any, like: Any) -> None:
+        own = pointer(p.scratch + thread * p.worker_bytes, types.uint8)
+        memory = select(p.worker_bytes == 0, stack(stack_bytes, types.uint8), own)
+        first = index * p.items_per_task
+        for item in span(first, minimum(first + p.items_per_task, p.items)):
+            run_item(p, item, memory, like, *settings)
+
+    @task(call)
+    def pair_items(p: Any, index: int, thread: int) -> None:
+        take(p, index, thread, dtype)
+
+    return pair_items
 
 
 def even(length: int, most: float, unit: int) -> int:
@@ -113,3 +127,12 @@ def job(
     """Its tasks have `each` items."""
     pack = call.bind(**fields, merging=merging, items=items, items_per_task=each)
     return Job(work, ceil_div(items, each), pack(*[0] * (ARRAYS + 3)))
+
+
+def merging_jobs(
+    work: Task, call: Parameters, fields: dict[str, Any], items: int, pairs: int
+) -> list[Job]:
+    """The job that joins the segments of these items, if there are several. Each has `pairs`."""
+    if (segments := fields["segments"]) == 1:
+        return []
+    return [job(work, call, fields, items // segments, per_task(100 + segments * pairs), True)]

@@ -19,10 +19,10 @@ from typing import Any
 from xkern_numba_cpu._access import read
 from xkern_numba_cpu._halves import multiply_add, widened
 from xkern_numba_cpu._pair_call import BETA, GAMMA
-from xkern_numba_cpu._pair_items import item_call, own_items
+from xkern_numba_cpu._pair_items import item_call, item_task
 from xkern_numba_cpu._pair_parts import Points, Sums, parts_of, raise_in_place, walk
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Task, task
+from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     AVX512,
     REGISTERS,
@@ -48,7 +48,6 @@ from xkern_numba_cpu._trace import (
     element,
     outlined,
     span,
-    traced,
     when,
 )
 from xkern_numba_cpu._transposes import copy_transposed, lane_sums
@@ -69,20 +68,11 @@ Call = item_call(
 @functools.cache
 def worker(dtype: Any) -> Task:
     """The task that runs items."""
-
-    @traced
-    def take(p: Any, index: Any, thread: Any, like: Any) -> None:
-        for item, memory in own_items(p, index, thread, STACK_BYTES):
-            _run_item(p, item, pointer(memory, like))
-
-    @task(Call)
-    def pair_thin(p: Any, index: int, thread: int) -> None:
-        take(p, index, thread, dtype)
-
-    return pair_thin
+    return item_task(Call, STACK_BYTES, _run_item, dtype)
 
 
-def _run_item(p: Any, index: Any, copy: Any) -> None:
+def _run_item(p: Any, index: Any, memory: Any, like: Any) -> None:
+    copy = pointer(memory, like)
     g, point = index // p.ranges, index % p.ranges * p.columns
     count, copied = minimum(p.j - point, p.columns), p.copy_pitch != 0
     x, y, result = parts_of(p, g)
