@@ -223,7 +223,7 @@ def _tiles(
     spec: Spec, source: str, sink: Sink, columns: int, blocks: int, double_chunk: int = 0
 ) -> Kernel:
     drain = sink.template.format(f"{profile_of(spec)}, {columns}")
-    tensor_cores = "Expansion" in source or sink.vector_pack
+    tensor_cores = not source.startswith("Differences") or sink.vector_pack
     long = spec.params["form"] == "distance" and spec.sizes["k"] > longest_sum(double_chunk)
     run = f", {64 if double_chunk else 16}" * long
     entry = f"pair_tiles<{source}, {drain}, {blocks}{run}>"
@@ -255,7 +255,8 @@ def _expansion(spec: Spec, gpu: Gpu, sink: Sink) -> Method | None:
     shared = fixed + 512 * chunk * (stages + (chunks if resident else stages))
     light = chunks == 1 and not power_of(spec) and sink.registers <= 16
     flags = f"{chunks == 1}, {exact}".lower()
-    source = f"Expansion<{profile_of(spec)}, {chunk // 16}, {flags}, {stages}>"
+    template = "ExpandedMoment" if power_of(spec) else "Expansion"
+    source = f"{template}<{profile_of(spec)}, {chunk // 16}, {flags}, {stages}>"
     kernel = _tiles(spec, source, sink, 128, 2 if light else 1)
     sweeps = [Sweep(kernel, TILE_THREADS, shared, TILE_ROWS, 128)]
     if exact and not dot:

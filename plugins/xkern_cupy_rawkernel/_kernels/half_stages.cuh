@@ -164,13 +164,14 @@ DEVICE void write_report(float finding, int watcher, Turn<kReports>& report) {
 
 template <class Tile>
 DEVICE float read_report(Turn<kReports>& report) {
-  Tile::shared().reported[report.stage].await(report.parity);
   float greatest = 0;
-  for (const float seen : Tile::shared().findings[report.stage]) greatest = max(greatest, seen);
-  __syncwarp();  // Every lane has read them.
-  if (threadIdx.x % kWarp == 0) Tile::shared().heard[report.stage].arrive();
+  if (threadIdx.x % kWarp == 0) {
+    Tile::shared().reported[report.stage].await(report.parity);
+    for (const float seen : Tile::shared().findings[report.stage]) greatest = max(greatest, seen);
+    Tile::shared().heard[report.stage].arrive();
+  }
   report.advance();
-  return greatest;
+  return __shfl_sync(kAllLanes, greatest, 0);
 }
 
 // The whole block calls it first.

@@ -16,7 +16,6 @@ struct Expansion : Repairs<Profile, Steps, Single> {
   using P = Profile;
   using T = float;
   using Values = Fragment<float, 128>;
-  using Outputs = Fragment<float, 16 * Steps>;
   using Base = Repairs<P, Steps, Single>;
   using Base::chunks;
   using Base::kChunk;
@@ -38,12 +37,6 @@ struct Expansion : Repairs<Profile, Steps, Single> {
   // Columns whose norm is at most this need no care and no check against any of the block's rows.
   float safe_norm;
   bool careful, any_marked;
-  // For a moment: the split weights of the tile, the scale of each row, and the running sums.
-  // With several chunks `moments` has those of the next, fetched early from `outputs`.
-  u32 high[8][4], low[8][4];
-  float weight_scale[2], weight_sums[2] = {};
-  Outputs moments = {};
-  float* outputs;
 
   DEVICE Expansion(const Task& task, const P&, u8* shared)
       : Base(task), shared(shared), trust(Single ? 1 : leeway(task.p.features)) {
@@ -61,8 +54,6 @@ struct Expansion : Repairs<Profile, Steps, Single> {
 #pragma unroll
     for (float norm : four) room = norm == norm ? min(room, slack - norm) : -1;
     safe_norm = -warp_max(-room);
-    outputs = in_scratch<float>(task.w, task.p.partials[0].parts) + threadIdx.x % kWarp * 4 +
-              task.destination<float>(kResult).index(task.row + warp_row(), 0);
     if (resident()) {
       copy_bulk(rows(0, 0), halves(kX, this->first_row(), 0), chunks() * kChunkBytes);
     }
@@ -158,75 +149,7 @@ struct Expansion : Repairs<Profile, Steps, Single> {
     });
   }
 
-  // Takes the repaired pairs out of w, and splits the rest for the product with Y.
-  DEVICE void begin_moment(Values& w, const Tile<float>& tile) {
-    for (int chunk = 0; !Single && tile.number == 0 && chunk < chunks(); ++chunk) keep({}, chunk);
-    if (any_marked) {
-      float taken[2][Values::kWidth];
-      Values::each([&](int r, int n) {
-        if (marked[r] >> n & 1) taken[r][n] = w(r, n), w(r, n) = 0;
-      });
-      this->sum_moments(taken, tile, [&](int row, int chunk, const float* sums) {
-        Outputs totals = running(chunk);
-        Outputs::each([&](int r, int k) { totals(r, k) += r == row ? sums[k] : 0; });
-        keep(totals, chunk);
-      });
-    }
-    moments = running(0);
-    // Two sums for each row halve the chains of dependent additions.
-    float peak[2] = {}, sums[2][2] = {};
-    Values::each_with(lines(tile).scales, [&](int r, int n, float scale) {
-      sums[r][n % 2] += w(r, n);
-      w(r, n) *= scale;
-      peak[r] = max(peak[r], fabs(w(r, n)));
-    });
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      weight_sums[r] += sums[r][0] + sums[r][1];
-      weight_scale[r] = half_scale(warp_max<4>(peak[r]));
-    }
-    const float factor[2] = {inverse_power(weight_scale[0]), inverse_power(weight_scale[1])};
-#pragma unroll
-    for (int n = 0; n < Values::kSize / 2; ++n) {
-      const float a = w.at[2 * n] * factor[n % 2], b = w.at[2 * n + 1] * factor[n % 2];
-      high[n / 4][n % 4] = half_pair(leading_part(a), leading_part(b));
-      low[n / 4][n % 4] = half_pair(a - leading_part(a), b - leading_part(b));
-    }
-  }
-
-  DEVICE void add_moment(const Values&, const Tile<float>&, int chunk, int slot, const float*) {
-    Outputs totals;
-    multiply_weights<Steps>(totals.at, high, low, columns(slot));
-    Outputs::each([&](int r, int k) {
-      totals(r, k) = fma(totals(r, k), P::kDot ? weight_scale[r] : -weight_scale[r], moments(r, k));
-    });
-    if (chunk + 1 < chunks()) moments = running(chunk + 1);
-    keep(totals, chunk);
-  }
-
-  // M = x̃ Σ w − Σ w ỹ over the expanded pairs, plus what the repaired ones have added.
-  DEVICE void finish_moment(const float* factors) const {
-    const float sums[2] = {warp_sum<4>(weight_sums[0]), warp_sum<4>(weight_sums[1])};
-    for (int chunk = 0; chunk < chunks(); ++chunk) {
-      Outputs totals = running(chunk);
-      if constexpr (!P::kDot) {
-        using Share = typename Base::Share;
-        const int first = Base::first_feature(chunk);
-        const Share centre(this->per_feature(task.p.centres) + first);
-        const Share weights(this->per_feature(task.p.weights) + first);
-        const Share x[2] = {Share(this->plain(kX, this->first_row() + own_row(0)) + first),
-                            Share(this->plain(kX, this->first_row() + own_row(1)) + first)};
-        Outputs::each([&](int r, int k) {
-          const float centred = (x[r].at[k] - centre.at[k]) * weights.at[k];
-          if (sums[r] != 0) totals(r, k) = fma(centred, sums[r], totals(r, k));
-        });
-      }
-      Outputs::each([&](int r, int k) { totals(r, k) *= factors[r]; });
-      write(totals, chunk);
-    }
-  }
-
- private:
+ protected:
   DEVICE bool resident() const { return Single || task.p.resident; }
   DEVICE Lines& lines(const Tile<float>& tile) const {
     return reinterpret_cast<Lines*>(shared)[tile.buffer];
@@ -295,54 +218,16 @@ struct Expansion : Repairs<Profile, Steps, Single> {
         marked[r] |= 1u << n;
       }
     });
-    any_marked = __any_sync(kAllLanes, (marked[0] | marked[1]) != 0);
-    if (!any_marked) return;
+    if (!__any_sync(kAllLanes, (marked[0] | marked[1]) != 0)) return;
     // Indexed at run time, so it lies in local memory and frees the registers of s meanwhile.
     float exact[2][Values::kWidth];
     Values::each([&](int r, int n) { exact[r][n] = s(r, n); });
-    this->measure(exact, tile);
+    if constexpr (P::kDot) this->multiply_crowded(exact, tile, row_scale, lines(tile).scales);
+    any_marked = __any_sync(kAllLanes, (marked[0] | marked[1]) != 0);
+    if (any_marked) this->measure(exact, tile);
     Values::each([&](int r, int n) {
       s(r, n) = exact[r][n];
       if (marked[r] >> n & 1) s(r, n) = P::kDot ? exact[r][n] : at_most(exact[r][n], most);
     });
-  }
-
-  // Calls f(r, k, place) for every fourth of this thread's outputs in a chunk, with its place
-  // among the blocked partial sums.
-  template <class F>
-  DEVICE void each_output(int chunk, F f) const {
-    float* const first = outputs + 8 * chunk * kChunk;
-#pragma unroll
-    for (int n = 0; n < 2 * Steps; ++n) {
-      const int r = n / Steps, step = n % Steps;
-      f(r, 4 * step, reinterpret_cast<float4*>(first + 8 * r * chunks() * kChunk + 128 * step));
-    }
-  }
-
-  DEVICE void write(const Outputs& totals, int chunk) const {
-    each_output(chunk, [&](int r, int k, float4* place) {
-      __stcg(place,
-             make_float4(totals(r, k), totals(r, k + 1), totals(r, k + 2), totals(r, k + 3)));
-    });
-  }
-
-  // The running sums of M are in registers if there is one chunk, and otherwise in scratch.
-  DEVICE Outputs running(int chunk) const {
-    if constexpr (Single) return moments;
-    Outputs totals;
-    each_output(chunk, [&](int r, int k, const float4* place) {
-      const float4 four = __ldcg(place);
-      totals(r, k) = four.x, totals(r, k + 1) = four.y;
-      totals(r, k + 2) = four.z, totals(r, k + 3) = four.w;
-    });
-    return totals;
-  }
-
-  DEVICE void keep(const Outputs& totals, int chunk) {
-    if constexpr (Single) {
-      moments = totals;
-    } else {
-      write(totals, chunk);
-    }
   }
 };

@@ -4,7 +4,7 @@
 // features. The L2 cache bounds it, since every pair reads a whole point.
 #pragma once
 
-#include "pair_fragment.cuh"
+#include "pair_wide_range.cuh"
 
 template <class P, int Steps, bool Single>
 struct Repairs {
@@ -13,6 +13,8 @@ struct Repairs {
 
   // A sum of more chunks than these is compensated.
   static constexpr int kPlainChunks = 32;
+  // Repairing so many pairs of a quad takes as long as multiplying all those of its warp again.
+  static constexpr int kCrowd = Single ? 48 : 16;
 
   const Task& task;
   // A bit for each of this thread's pairs in the tile that needs repair, by row.
@@ -58,6 +60,29 @@ struct Repairs {
         carry(total, part);
         exact[r][pair.n] = total;
         if (pass >= 2 * kPlainChunks) lost[r][pair.n] = part;
+      });
+    }
+  }
+
+  // If many dot products are marked, it sets them from a second product and unmarks them. By their
+  // scales, it leaves out the points that are out of range or beyond 2^37.
+  DEVICE void multiply_crowded(float (&exact)[2][kWidth], const Tile<float>& tile,
+                               const float (&row_scales)[2], const float* scales) {
+    if (!__any_sync(kAllLanes, warp_sum<4>(__popc(marked[0]) + __popc(marked[1])) > kCrowd)) return;
+    // A kernel with a single chunk may have half the registers.
+    constexpr int kColumns = Single ? 32 : 64;
+    const float *const x = plain(kX, first_row()), *const y = plain(kY, first_column(tile));
+    const int features = chunks() * kChunk;
+    auto suits = [](float scale) { return scale > 0 && scale <= 0x1p22f; };
+#pragma unroll 1
+    for (int first = 0; first < tile.count; first += kColumns) {
+      const auto dots = wide_range_dots<kColumns>(x, y + i64(first) * features, features);
+      dots.each_with(scales + first, [&](int r, int n, float scale) {
+        const int place = first / 4 + n;
+        if (marked[r] >> place & 1 && suits(row_scales[r]) && suits(scale) &&
+            is_finite(dots(r, n))) {
+          exact[r][place] = dots(r, n), marked[r] ^= 1u << place;
+        }
       });
     }
   }

@@ -10,7 +10,7 @@
 #include "pair_differences.cuh"
 #include "pair_double_expansion.cuh"
 #include "pair_double_products.cuh"
-#include "pair_expansion.cuh"
+#include "pair_expanded_moment.cuh"
 #include "pair_kept.cuh"
 #include "pair_products.cuh"
 #include "pair_sinks.cuh"

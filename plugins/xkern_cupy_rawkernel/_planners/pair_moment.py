@@ -12,9 +12,12 @@ KERNELS = [
         "pair_tiles.cu",
         f"pair_tiles<Differences<{_MATERN}, 16, 2>, Moments<{_MATERN}, 16, kDense>, 2>",
     ),
-    Kernel(
-        "pair_tiles.cu",
-        f"pair_tiles<Expansion<{_MATERN}, 2, false, true>, Moments<{_MATERN}, 128, kOneVector>, 1>",
-        since=80,
+    *(
+        Kernel(
+            "pair_tiles.cu",
+            f"pair_tiles<ExpandedMoment<{z}, 2, false, true>, Moments<{z}, 128, kOneVector>, 1>",
+            since=80,
+        )
+        for z in (_MATERN, "Profile<float, kTanh>")
     ),
 ]

@@ -1,0 +1,98 @@
+// A warp's products of the plain float32 points, for values that span too much for float16 halves.
+//
+// Both factors are cut into two TF32 parts, which have the range of float32. The points come from
+// the caches, whose rate bounds it as much as that of the tensor cores.
+#pragma once
+
+#include "pair_fragment.cuh"
+
+// Four values times Lift, as their rounded leading 11 bits and the rest.
+template <int Lift>
+struct Cut {
+  float high[4], low[4];
+
+  DEVICE explicit Cut(const float (&values)[4]) {
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      high[n] = fma(values[n], -8192.0f * Lift, values[n] * (8193.0f * Lift));
+      low[n] = fma(values[n], float(Lift), -high[n]);
+    }
+  }
+};
+
+// Adds a product over 16 terms to a block of 16 by 8 sums. Of these terms, a lane has four in both
+// of its rows of a, and the same four in one column of b. It loses at most 11ε of them on Hopper.
+template <int Lift>
+DEVICE void add_block(float* sums, const Cut<Lift> (&a)[2], const Cut<Lift>& b) {
+  float part[4] = {};
+  auto add = [&](const float* top, const float* bottom, const float* column) {
+#pragma unroll
+    for (int k = 0; k < 4; k += 2) {
+      mma_tf32(part, {top[k], bottom[k], top[k + 1], bottom[k + 1]}, column[k], column[k + 1]);
+    }
+  };
+  add(a[0].low, a[1].low, b.high);
+  add(a[0].high, a[1].high, b.low);
+  add(a[0].high, a[1].high, b.high);
+#pragma unroll
+  for (int e = 0; e < 4; ++e) sums[e] += part[e];
+}
+
+// The dot products of this thread's rows of x with some points of y, which have so many features.
+// Their terms must be under 2^76, and a sum beyond 2^80 overflows.
+template <int Columns>
+DEVICE Fragment<float, Columns> wide_range_dots(const float* x, const float* y, int features) {
+  // No part of a lifted value is subnormal, and plain sums of a run keep the bound.
+  constexpr int kLift = 1 << 24, kRun = 1024;
+  using Four = Cut<kLift>;
+  const int line = threadIdx.x % kWarp / 4;
+  x += i64(own_row(0)) * features + 4 * quad_lane();
+  y += i64(line / 2 * 4 + line % 2) * features + 4 * quad_lane();
+  Fragment<float, Columns> totals = {};
+#pragma unroll 1
+  for (int first = 0; first < features; first += kRun) {
+    Fragment<float, Columns> run = {};
+#pragma unroll 1
+    for (int k = first; k < min(first + kRun, features); k += 16) {
+      auto read = [&](const float* points, int point) {
+        float four[4];
+        load_vector(four, points + i64(point) * features + k);
+        return Four(four);
+      };
+      const Four rows[2] = {read(x, 0), read(x, 8)};
+#pragma unroll
+      for (int n = 0; n < Columns / 8; ++n) {
+        add_block(run.at + 4 * n, rows, read(y, n / 2 * 16 + n % 2 * 2));
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < run.kSize; ++n) totals.at[n] += run.at[n];
+  }
+#pragma unroll
+  for (float& total : totals.at) total *= 1.0f / kLift / kLift;
+  return totals;
+}
+
+// w Y, for 16 features of a tile's points, which are `pitch` values apart.
+template <int Width>
+DEVICE Fragment<float, 16> wide_range_moments(const volatile float (&w)[2][Width], const float* y,
+                                              int pitch) {
+  using Four = Cut<1>;
+  y += i64(4 * quad_lane()) * pitch + threadIdx.x % kWarp / 4 * 2;
+  float sums[2][4] = {};
+#pragma unroll 4
+  for (int n = 0; n < Width; n += 4) {
+    float two[4][2];
+#pragma unroll
+    for (int e = 0; e < 4; ++e) load_vector(two[e], y + i64(4 * n + e) * pitch);
+    auto row = [&](int r) { return Four({w[r][n], w[r][n + 1], w[r][n + 2], w[r][n + 3]}); };
+    const Four rows[2] = {row(0), row(1)};
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      add_block(sums[k], rows, Four({two[0][k], two[1][k], two[2][k], two[3][k]}));
+    }
+  }
+  Fragment<float, 16> found;
+  found.each([&](int r, int k) { found(r, k) = sums[k % 2][2 * r + k / 2]; });
+  return found;
+}

@@ -1,0 +1,106 @@
+"""Dot-product kernels on values that span more than two float16 halves can hold."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("hypothesis")
+
+from support import cupy_pairs
+from support.cuda_emulator import AMPERE, emulating, needs_emulator
+from support.cupy_pairs import LINEAR
+from xkern._primitives.pairs import Profile
+from xkern.testing import Target
+from xkern.testing._pair_problems import make_problem
+
+target, prepared = cupy_pairs.target, cupy_pairs.prepared
+
+CUBIC = Profile("polynomial", 3)
+X, Y, GAMMA, BETA, V, W = 0, 1, 3, 4, 7, 9
+
+
+def drawn(form, d, profile=LINEAR, n=40, m=150, t=1):
+    problem = make_problem(np.random.default_rng(0), form, profile, (1, n, m, d, t))
+    problem.operands[BETA][...] = 0
+    return problem
+
+
+def of_peaks(form, d, **options):
+    """Narrow peaks at any feature, whose tails pass through the subnormal numbers."""
+    problem, rng = drawn(form, d, **options), np.random.default_rng(1)
+    for points in problem.operands[:2]:
+        centres = rng.uniform(0, d, (*points.shape[:2], 1))
+        points[...] = np.sign(points) * 255 * np.exp(-(((np.arange(d) - centres) / d * 20) ** 2))
+    return problem
+
+
+@pytest.mark.parametrize(
+    ("form", "d", "t"),
+    [("matrix", 13, 1), ("symmetric", 130, 1), ("matmul", 64, 1), ("matmul", 100, 20)],
+)
+def test_products_of_narrow_peaks(target, prepared, form, d, t):
+    of_peaks(form, d, t=t).verify(target)
+
+
+@pytest.mark.parametrize("scale", [2.0**-40, 2.0**28, 2.0**34, 2.0**50])
+def test_so_at_the_ends_of_the_range(target, prepared, scale):
+    problem = of_peaks("matrix", 64)
+    for points in problem.operands[:2]:
+        points *= scale
+    problem.operands[X][0, 3, 5], problem.operands[Y][0, 70, 60] = np.inf, np.nan
+    problem.verify(target)
+
+
+def test_terms_that_overflow_only_when_lifted_still_cancel(target, prepared):
+    problem = of_peaks("matrix", 32)
+    x, y = problem.operands[:2]
+    x[..., [0, 2]], y[..., 0], y[..., 2] = 2.0**41, 2.0**41, -(2.0**41)
+    problem.verify(target)
+
+
+def test_a_subnormal_coordinate_keeps_all_its_bits(target, prepared):
+    problem = drawn("matrix", 32)
+    x, y = problem.operands[:2]
+    x[...], y[...] = abs(x) * 2.0**-130, abs(y) * 2.0**40
+    x[..., 0], y[..., 0] = 1, 0
+    problem.verify(target)
+
+
+def test_a_long_sum_of_tails(target, prepared):
+    problem = drawn("matrix", 2500, n=33, m=33)
+    x, y = problem.operands[:2]
+    x[..., :2], y[..., :2] = (1e9, 0), (0, 1e9)
+    problem.verify(target)
+
+
+@pytest.mark.parametrize("d", [13, 64, 130])
+@pytest.mark.parametrize("form", ["moment", "moment of W"])
+def test_the_gradient_of_a_tiny_feature(target, prepared, form, d):
+    problem = drawn(form, d, CUBIC, m=300)
+    problem.operands[Y][..., [3, -1]] *= 1e-14
+    problem.verify(target)
+
+
+@pytest.mark.parametrize(("form", "weights"), [("moment", V), ("moment of W", W)])
+@pytest.mark.parametrize("heavy", [0, 200])
+def test_a_heavy_weight_leaves_the_features_that_its_point_lacks(
+    target, prepared, form, weights, heavy
+):
+    problem = drawn(form, 130, m=300)
+    (problem.operands[V].mT if weights == V else problem.operands[W])[..., heavy] *= 1e12
+    problem.operands[Y][0, heavy, 70::25] = 0
+    problem.verify(target)
+
+
+@pytest.mark.parametrize("far", [1, 2.0**60, np.inf])
+def test_the_gradient_of_peaks_beside_a_point_out_of_range(target, prepared, far):
+    problem = of_peaks("moment", 100)
+    problem.operands[Y][0, 7, 90] = far
+    problem.verify(target)
+
+
+@pytest.mark.cuda_toolchain
+@needs_emulator
+@pytest.mark.parametrize("form", ["matrix", "moment"])
+def test_the_coarser_sums_of_ampere_suffice(prepared, form):
+    with emulating(AMPERE) as name:
+        of_peaks(form, 40).verify(Target(name, "numpy", "cpu"))
