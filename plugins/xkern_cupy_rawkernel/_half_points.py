@@ -1,7 +1,7 @@
 """How `pair_halves.cu` finds the points: where they lie, or in copies.
 
-`pair_align.cu` copies bfloat16 points whose lines are not aligned. `pair_lift.cu` copies all
-float16 points, and scales them.
+`pair_align.cu` copies points whose lines are not aligned. `pair_lift.cu` copies and scales all
+float16 points, unless they are to be widened.
 """
 
 from __future__ import annotations
@@ -102,12 +102,12 @@ class Clouds(NamedTuple):
     y: Cloud
 
     @classmethod
-    def of(cls, spec: Spec, offset: int = 0) -> Clouds:
+    def of(cls, spec: Spec, lifted: bool, offset: int = 0) -> Clouds:
         """Any copies lie in scratch from that offset on."""
-        x = _cloud(spec, X, offset)
+        x = _cloud(spec, X, lifted, offset)
         if spec.params["symmetric"] and spec.operands[X] == spec.operands[Y] and x.nbytes:
             return cls(x, x._replace(copy=x.copy._replace(blocks=0)))
-        return cls(x, _cloud(spec, Y, offset + x.nbytes))
+        return cls(x, _cloud(spec, Y, lifted, offset + x.nbytes))
 
     @property
     def lifted(self) -> bool:
@@ -134,13 +134,13 @@ class Clouds(NamedTuple):
         return [_pair_plan.bind_to(gpu, problem, kernel, blocks, _THREADS, *lifts, shared=shared)]
 
 
-def _cloud(spec: Spec, slot: int, offset: int) -> Cloud:
+def _cloud(spec: Spec, slot: int, lifted: bool, offset: int) -> Cloud:
     operand = Operand(spec.operands[slot])
     across = operand.rows_are_adjacent and spec.sizes["ij"[slot]] >= _EACH
     layout = (operand.transposed() if across else operand).layout
     assert layout
     in_place = Boxes.of(slot, layout, LINE)
-    if in_place and layout.dtype == "bfloat16":
+    if in_place and not lifted:
         return Cloud(in_place, across, Copy())
     g, lines, values = layout.shape
     pitch = round_up(values, min(LINE, power_of_two_above(max(values, _EACH))))
@@ -150,7 +150,7 @@ def _cloud(spec: Spec, slot: int, offset: int) -> Cloud:
     assert boxes
     copy = Copy(slot, offset, sizes, layout.strides, pitch, blocks)
     cloud = Cloud(boxes._replace(offset=offset), across, copy)
-    if layout.dtype == "bfloat16":
+    if not lifted:
         return cloud
     return _lifted(cloud)._replace(whole=in_place is not None and values % _EACH == 0)
 

@@ -14,7 +14,16 @@ from ml_dtypes import bfloat16
 import xkern
 from support import cupy_pairs
 from support.cuda_emulator import AMPERE, HOPPER, emulating, needs_emulator
-from support.cupy_halves import SMALLEST, TILINGS, drawn, force_halves, of_points, padded, turned
+from support.cupy_halves import (
+    SMALLEST,
+    TILINGS,
+    UNEVEN,
+    drawn,
+    force_halves,
+    of_points,
+    padded,
+    turned,
+)
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Linear
 from xkern.testing._drawing import laid_out
@@ -30,7 +39,10 @@ ARRANGEMENTS = [(padded, padded), (turned, turned), (padded, turned), (turned, p
 
 @pytest.mark.parametrize(
     ("tiling", "arrangement"),
-    list(zip(TILINGS, itertools.cycle([*ARRANGEMENTS, ARRANGEMENTS[1]]))),
+    [
+        *zip(TILINGS, itertools.cycle([*ARRANGEMENTS, ARRANGEMENTS[1]])),
+        *zip(UNEVEN, itertools.cycle(ARRANGEMENTS[::3])),
+    ],
 )
 def test_each_tiling_meets_the_bound(target, monkeypatch, tiling, arrangement):
     """The ring goes round, and the last tile, strip and chunk are ragged."""
@@ -49,6 +61,21 @@ def test_two_blocks_copy_points_for_each_other(target, monkeypatch, cluster, arr
     problem = drawn((1, 130, 136, 650), "nan")
     problem.operands[:2] = map(arrange, problem.operands[:2])
     problem.verify(target)
+
+
+@pytest.mark.parametrize("form", ["matrix", "matmul"])
+@pytest.mark.parametrize("tiling", [SMALLEST, UNEVEN[3]])
+@halves
+def test_the_clouds_change_places(target, monkeypatch, form, tiling, dtype):
+    """The numbers of a matrix come as arrays, and those of `Linear` by value."""
+    made = force_halves(monkeypatch, tiling, planner=_pair_halves.plan_exchanged)
+    drawn((2, 91, 76, 256), "nan", form, dtype=dtype).verify(target)
+    x, y = (np.random.default_rng(n).integers(-3, 4, (n, 40)) for n in (90, 33))
+    points = [target.array(z.astype(dtype)) for z in (x, y)]
+    for _ in range(3):
+        got = xkern.kernel_matrix(Linear(2, 3), *points, backend=target.backend)
+        np.testing.assert_array_equal(target.numpy(got), (2 * x @ y.T + 3).astype(dtype))
+    assert all("transposed" in plan.description for plan in made)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "offset", "transposed", "reversed", "sliced"])
@@ -129,7 +156,14 @@ def test_a_long_symmetric_matrix_is_exactly_so(target, monkeypatch, dtype):
 
 @pytest.mark.parametrize(
     ("tiling", "d"),
-    [(SMALLEST, 576), (SMALLEST, 1024), (SMALLEST, 20_000), (TILINGS[0], 2048), (TILINGS[2], 2048)],
+    [
+        (SMALLEST, 576),
+        (SMALLEST, 1024),
+        (SMALLEST, 20_000),
+        (TILINGS[0], 2048),
+        (TILINGS[2], 2048),
+        (UNEVEN[0], 2048),
+    ],
 )
 def test_terms_that_tensor_cores_cut_off_stay_within_the_bound(target, monkeypatch, tiling, d):
     """A large term comes first and cancels last. Each other one is just too small to count."""

@@ -7,9 +7,9 @@ pytest.importorskip("hypothesis")
 
 import xkern
 from support import cupy_pairs
-from support.cupy_halves import TILINGS, force_halves, of_points, padded, turned
+from support.cupy_halves import SMALLEST, TILINGS, UNEVEN, force_halves, of_points, padded, turned
 from xkern.kernels import Linear
-from xkern_cupy_rawkernel import _pair_halves
+from xkern_cupy_rawkernel import _half_tiles
 
 target = cupy_pairs.target
 arranged = pytest.mark.parametrize("arrange", [padded, turned])
@@ -49,6 +49,14 @@ def test_each_sum_of_a_tile_is_scaled_back(target, monkeypatch, tiling, length):
     verify(target, x, y, padded, turned)
 
 
+@pytest.mark.parametrize("tiling", UNEVEN[:2])
+def test_so_is_that_of_an_uneven_one_whether_widened_or_not(target, monkeypatch, tiling):
+    force_halves(monkeypatch, tiling)
+    x, y = of_every_scale(tiling.rows + 21, 100), of_every_scale(tiling.columns + 71, 100)
+    y[-1, :2] = 2**15, 2.0**-24
+    verify(target, x, y, turned, padded)
+
+
 @arranged
 @pytest.mark.parametrize("swapped", [False, True])
 @pytest.mark.parametrize(
@@ -84,6 +92,25 @@ def test_tiles_with_subnormal_values_are_widened(target, monkeypatch, tiling, ar
     verify(target, x, y, arrange, other)
 
 
+@pytest.mark.parametrize(
+    ("tiling", "arrange", "other", "length"),
+    [
+        (TILINGS[0], turned, turned, None),
+        (TILINGS[2], padded, turned, 64),
+        (UNEVEN[0]._replace(down=1), turned, padded, None),
+        (SMALLEST, np.asarray, np.asarray, None),
+    ],
+)
+def test_points_are_widened_without_being_lifted(
+    target, monkeypatch, tiling, arrange, other, length
+):
+    """The last tile has few rows and columns. Only lines that are not aligned are copied."""
+    made = force_halves(monkeypatch, tiling._replace(widened=True), length)
+    verify(target, peaks(tiling.rows + 9, 99), peaks(tiling.columns + 9, 99), arrange, other)
+    assert "TF32" in made[0].description
+    assert ("copies" in made[0].description) == (arrange is np.asarray)
+
+
 @pytest.mark.parametrize(("row", "column"), [(0, None), (191, None), (None, 95), (None, 255)])
 def test_one_such_point_is_found_anywhere_in_its_tile(target, monkeypatch, row, column):
     tiling = TILINGS[2 if column is None else 0]
@@ -105,7 +132,9 @@ def test_a_long_widened_sum_stays_within_the_bound(target, monkeypatch):
 def test_one_such_point_leaves_a_symmetric_matrix_so(target, monkeypatch):
     """Nearly all of a sum cancels, so that its roundings show. Oblong tiles come first."""
     monkeypatch.setattr("xkern._dispatch._runners", {})
-    monkeypatch.setattr(_pair_halves, "_time", lambda spec, gpu, tiling, *_: -tiling.columns)
+    monkeypatch.setattr(
+        _half_tiles, "time", lambda spec, gpu, tiling, *_: tiling.widened * 1e9 - tiling.columns
+    )
     x = np.random.default_rng(0).uniform(1, 2, (270, 128))
     x[:, 64:] = x[:, :64] * np.resize([1, -1], (270, 1))
     x[:, ::2] /= 64

@@ -8,18 +8,42 @@ from support.cupy_pairs import LINEAR, force
 from xkern.testing._drawing import rounded
 from xkern.testing._pair_problems import Problem, make_problem
 from xkern_cupy_rawkernel import _pair_halves
+from xkern_cupy_rawkernel._half_tiles import Tiling
 from xkern_cupy_rawkernel._pair_join import Cut
 
-TILINGS = _pair_halves._TILINGS
+TILINGS = [
+    Tiling(128, 256, 4, 2),
+    Tiling(128, 256, 4, 2, down=2),
+    Tiling(192, 192, 4, 1),
+    Tiling(192, 192, 4, 1, across=2),
+    Tiling(192, 128, 4, 2),
+    Tiling(256, 128, 4, 2, across=2),
+    Tiling(128, 192, 4, 3),
+    Tiling(256, 64, 5, 1, down=2),
+    Tiling(128, 128, 6, 2),
+    Tiling(128, 128, 6, 2, across=2),
+    Tiling(128, 64, 8, 2),
+    Tiling(64, 256, 5, 2),
+    Tiling(64, 128, 8, 2, across=2),
+    Tiling(64, 64, 8, 2),
+]
+# Their last strip overlaps the one before, and their y must not be transposed.
+UNEVEN = [
+    Tiling(256, 144, 4, 1, down=2),
+    Tiling(192, 176, 4, 1, across=2),
+    Tiling(128, 240, 4, 2),
+    Tiling(64, 80, 8, 2, down=2),
+    Tiling(128, 96, 6, 3),
+]
 SMALLEST = TILINGS[-1]
 
 
-def force_halves(monkeypatch, tiling=SMALLEST, length=None):
+def force_halves(monkeypatch, tiling=SMALLEST, length=None, planner=_pair_halves.plan):
     """Two blocks take all tiles, in slices of that many features."""
 
     def plan(spec, gpu):
         gpu, d = dataclasses.replace(gpu, multiprocessors=2), spec.sizes["k"]
-        return _pair_halves.plan(spec, gpu, tiling, Cut(-(-d // (length or d)), length or d))
+        return planner(spec, gpu, tiling, Cut(-(-d // (length or d)), length or d))
 
     return force(monkeypatch, plan)
 

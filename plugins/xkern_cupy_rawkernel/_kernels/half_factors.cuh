@@ -10,10 +10,11 @@ DEVICE const u16* factors_of(const Task& task, const Course& course, Slot slot) 
          (slot == kX ? task.row : task.column);
 }
 
-// The factors of a warp's 16 rows and of its tile's columns. The lanes share out the latter.
-template <int Columns>
+// The factors of a warp's rows and of its tile's columns. The lanes share out the latter.
+template <class Tile>
 class Factors {
-  u32 rows_[2], columns_[Columns / 64];
+  static constexpr int kColumns = Tile::kColumns, kWords = (kColumns + 63) / 64;
+  u32 rows_[2 * Tile::kBands], columns_[kWords];
 
   static DEVICE float size_of(u32 factor) { return fabs(__uint_as_float(factor << 16)); }
 
@@ -23,25 +24,25 @@ class Factors {
     const u16 *const x = factors_of(task, course, kX), *const y = factors_of(task, course, kY);
     const int lane = threadIdx.x % kWarp;
 #pragma unroll
-    for (int n = 0; n < 2; ++n) {
-      const int i = 16 * warp + 8 * n + lane / 4;
+    for (int n = 0; n < 2 * Tile::kBands; ++n) {
+      const int i = Tile::row(warp, n / 2) + n % 2 * 8 + lane / 4;
       rows_[n] = i < task.rows ? x[i] : 0;
     }
 #pragma unroll
-    for (int n = 0; n < Columns / 64; ++n) {
+    for (int n = 0; n < kWords; ++n) {
       const int j = 64 * n + 2 * lane;
       columns_[n] = j < task.columns ? *reinterpret_cast<const u32*>(y + j) : 0;
     }
   }
 
   // It is exact.
-  DEVICE void lower(float (&sums)[Columns / 2]) const {
+  DEVICE void lower(float (&sums)[kColumns / 2], int band) const {
 #pragma unroll
-    for (int block = 0; block < Columns / 8; ++block) {
+    for (int block = 0; block < kColumns / 8; ++block) {
       const u32 two = __shfl_sync(kAllLanes, columns_[block / 8], block % 8 * 4 + threadIdx.x % 4);
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        sums[4 * block + n] *= size_of(rows_[n / 2]) * size_of(n % 2 ? two >> 16 : two);
+        sums[4 * block + n] *= size_of(rows_[2 * band + n / 2]) * size_of(n % 2 ? two >> 16 : two);
       }
     }
   }

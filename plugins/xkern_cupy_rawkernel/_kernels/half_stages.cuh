@@ -9,8 +9,8 @@
 #include "warpgroups.cuh"
 
 constexpr int kChunk = 64, kGroupThreads = 128, kReports = 2;
-// The bytes of 64 points in a chunk, and those of a warp's 16 rows in 64 columns of the result.
-constexpr int kSquareBytes = 64 * 128, kStripBytes = 16 * 128;
+// The bytes of one point and of 64 in a chunk, and of a warp's 16 rows in 64 columns of the result.
+constexpr int kLineBytes = 128, kSquareBytes = 64 * kLineBytes, kStripBytes = 16 * kLineBytes;
 
 // Two blocks with neighbouring tiles may have the points of X or Y in common. Each then copies half
 // of those for both, which spares L2.
@@ -45,28 +45,35 @@ struct Course {
   }
 };
 
-// If Across, neighbouring addresses have points rather than features.
-template <class T, bool XAcross, bool YAcross, int Groups, int Columns, int Stages, int Strips,
+// If Across, neighbouring addresses have points rather than features. Columns is a multiple of 16,
+// or of 64 if YAcross.
+template <class T, bool XAcross, bool YAcross, int Rows, int Columns, int Stages, int Strips,
           Common C>
 struct HalfTile {
   static constexpr bool kIsFloat16 = kSame<T, Half>;
   static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
-  static constexpr int kGroups = Groups, kRows = 64 * Groups, kColumns = Columns;
-  static constexpr int kStages = Stages, kStrips = Strips, kThreads = (Groups + 1) * kGroupThreads;
+  static constexpr int kRows = Rows, kColumns = Columns;
+  // A warpgroup has so many bands of 64 rows.
+  static constexpr int kBands = Rows > 192 ? 2 : 1, kGroups = Rows / 64 / kBands;
+  static constexpr int kStages = Stages, kStrips = Strips, kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr bool kWatchesRows = Rows <= Columns;
   static constexpr Common kCommon = C;
   static constexpr int kBlocks = C == kNeither ? 1 : 2;
 
   struct Shared {
     struct Stage {
-      u8 x[Groups * kSquareBytes], y[Columns / 64 * kSquareBytes];
+      u8 x[Rows * kLineBytes], y[Columns * kLineBytes];
     } stages[Stages];
-    u8 strips[4 * Groups][Strips][kStripBytes];
+    u8 strips[4 * kGroups][Strips][kStripBytes];
     Gate filled[Stages], emptied[Stages], reported[kReports], heard[kReports];
     float findings[kReports][kWatchers];
   };
 
   static DEVICE Shared& shared() { return *dynamic_shared<Shared>(); }
   static DEVICE int rank() { return blockIdx.x % kBlocks; }
+  static DEVICE int row(int warp, int band) {
+    return 64 * (warp / 4 * kBands + band) + warp % 4 * 16;
+  }
 
   // The warp has read a stage for the last time.
   static DEVICE void release(int stage) {
@@ -112,7 +119,7 @@ DEVICE void load_points(u8* to, const BoxMap& map, int point, int feature, int b
     const int inner = Across ? point + 64 * n : feature, outer = Across ? feature : point;
     u8* const box = to + n * kSquareBytes;
     if constexpr (InCommon) {
-      load_box_twice(box + skipped * 128, map, inner, outer + skipped, batch, gate);
+      load_box_twice(box + skipped * kLineBytes, map, inner, outer + skipped, batch, gate);
     } else {
       load_box(box, map, inner, outer, batch, gate);
     }
@@ -176,7 +183,7 @@ DEVICE float read_report(Turn<kReports>& report) {
 
 // The whole block calls it first.
 template <class Tile>
-DEVICE void prepare_stages(int x_bytes) {
+DEVICE void prepare_stages(const Course& course) {
   auto& shared = Tile::shared();
   constexpr int kReaders = 4 * Tile::kGroups + (Tile::kIsFloat16 ? 0 : kWatchers);
   if (threadIdx.x < kReports) {
@@ -188,10 +195,14 @@ DEVICE void prepare_stages(int x_bytes) {
     shared.emptied[threadIdx.x].prepare(kReaders * Tile::kBlocks);
     publish_to_warpgroups();
   }
-  // The watchers also read the lines that a thin x leaves unfilled.
+  // The watchers also read the lines that a thin cloud leaves unfilled.
   if constexpr (!Tile::kIsFloat16) {
-    for (int n = x_bytes + 16 * threadIdx.x; n < 128 * Tile::kRows; n += 16 * Tile::kThreads) {
-      for (auto& stage : shared.stages) *reinterpret_cast<Vector<u32, 4>*>(stage.x + n) = {};
+    const int first = Tile::kWatchesRows ? course.x_bytes : course.y_bytes;
+    const int end = kLineBytes * min(Tile::kRows, Tile::kColumns);
+    for (int n = first + 16 * threadIdx.x; n < end; n += 16 * Tile::kThreads) {
+      for (auto& stage : shared.stages) {
+        *reinterpret_cast<Vector<u32, 4>*>((Tile::kWatchesRows ? stage.x : stage.y) + n) = {};
+      }
     }
   }
   __syncthreads();

@@ -21,26 +21,28 @@ DEVICE void load_square(float (&values)[4][2], const u8* points, int point, int 
 
 // Each stage starts from 0, so that truncation costs at most 26ε of its own terms.
 template <class Tile>
-DEVICE void add_widened(float (&sums)[Tile::kColumns / 2], const u8* x, const u8* y, int warp) {
+DEVICE void add_widened(float (&sums)[Tile::kColumns / 2], const u8* x, const u8* y, int row,
+                        int columns) {
+  constexpr int kSteps = kChunk / 16;
+  float left[kSteps][4][2];
 #pragma unroll
-  for (int column = 0; column < Tile::kColumns; column += 32) {
-    float parts[4][4] = {};
-#pragma unroll 1
-    for (int k = 0; k < kChunk; k += 16) {
-      float left[4][2], right[2][4][2];
-      load_square<Tile::kXAcross>(left, x, 16 * warp, k);
-      load_square<Tile::kYAcross>(right[0], y, column, k);
-      load_square<Tile::kYAcross>(right[1], y, column + 16, k);
+  for (int k = 0; k < kSteps; ++k) load_square<Tile::kXAcross>(left[k], x, row, 16 * k);
 #pragma unroll
-      for (int n = 0; n < 8; ++n) {
-        const int block = n % 4, later = n / 4 * 2;
-        const float (&two)[2] = right[block / 2][later + block % 2];
-        const float four[4] = {left[later][0], left[later + 1][0], left[later][1],
-                               left[later + 1][1]};
-        mma_tf32(parts[block], four, two[0], two[1]);
+  for (int column = 0; column < Tile::kColumns; column += 16) {
+    // A test for each 16 would keep their products from overlapping.
+    if (column % 32 == 0 && column >= columns) break;
+    float parts[2][4] = {};
+#pragma unroll
+    for (int k = 0; k < kSteps; ++k) {
+      float right[4][2];
+      load_square<Tile::kYAcross>(right, y, column, 16 * k);
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        const float (&top)[2] = left[k][n / 2 * 2], (&bottom)[2] = left[k][n / 2 * 2 + 1];
+        mma_tf32(parts[n % 2], {top[0], bottom[0], top[1], bottom[1]}, right[n][0], right[n][1]);
       }
     }
 #pragma unroll
-    for (int n = 0; n < 16; ++n) sums[column / 2 + n] += parts[n / 4][n % 4];
+    for (int n = 0; n < 8; ++n) sums[column / 2 + n] += parts[n / 4][n % 4];
   }
 }

@@ -12,47 +12,52 @@ constexpr int kWatchers = 3;
 // An error under ε · 2^-126 times this is far below what any bound allows for underflow.
 constexpr float kHarmless = 0x1p33f;
 
-// What a thread has seen of some values. Each field has two magnitudes.
+// What a thread has seen of some values. Each field has two doubled magnitudes, which need no mask:
+// the lowest bit of the upper one is the sign of the lower.
 class Sizes {
-  u32 least_ = ~0u;   // Less one, so that 0 counts as the greatest.
-  u32 greatest_ = 0;  // Plus one binade, which makes an infinity or a NaN negative.
+  u32 least_ = ~0u;   // Less two, so that 0 counts as the greatest.
+  u32 greatest_ = 0;  // Plus one binade, so that an infinity or a NaN counts as the least.
 
  public:
   DEVICE void read(const u8* place) {
     const auto words = *reinterpret_cast<const Vector<u32, 4>*>(place);
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
-      const u32 sizes = words.at[n] & 0x7fff7fff;
-      least_ = least_unsigned_pair(least_, add_pairs(sizes, ~0u));
-      greatest_ = greatest_signed_pair(greatest_, add_pairs(sizes, 0x00800080));
+      const u32 doubled = multiply_add(words.at[n], 2, 0);
+      least_ = least_unsigned_pair(least_, add_pairs(doubled, 0xfffefffe));
+      greatest_ = greatest_unsigned_pair(greatest_, add_pairs(doubled, 0x01000100));
     }
   }
 
-  DEVICE bool has_subnormal() const { return min(least_ >> 16, least_ & 0xffff) < 0x7f; }
+  DEVICE bool has_subnormal() const { return min(least_ >> 16, least_ & 0xffff) < 0xfe; }
 
   // Of the finite ones.
   DEVICE float greatest() const {
-    return __int_as_float(max(max(i16(greatest_ >> 16), i16(greatest_)) - 0x80, 0) << 16);
+    return __int_as_float(max(int(max(greatest_ >> 16, greatest_ & 0xffff)) - 0x100, 0) << 15);
   }
 };
 
 // The lanes' greatest result is at least the size of each finite factor that meets a subnormal one,
-// in a warp's share of x and all of y. Where x is small and has none, y is not read.
-template <int XBytes>
-DEVICE float partner_in(int watcher, const u8* x, const u8* y, int y_bytes, float features) {
+// in a warp's share of one side of a stage and all of the other. Where that share is small and has
+// none, the other side is not read.
+template <int Bytes>
+DEVICE float partner_in(int watcher, const u8 (&side)[Bytes], const u8* other, int other_bytes,
+                        float features) {
   // Shares may overlap. With a fixed length, their loads do not wait for each other.
-  constexpr int kStep = 16 * kWarp, kShare = (XBytes / kStep + kWatchers - 1) / kWatchers * kStep;
+  constexpr int kStep = 16 * kWarp, kShare = (Bytes / kStep + kWatchers - 1) / kWatchers * kStep;
   const int own = 16 * (threadIdx.x % kWarp);
-  Sizes left, right;
+  Sizes near, far;
 #pragma unroll
-  for (int n = 0; n < kShare; n += kStep)
-    left.read(x + min(watcher * kShare, XBytes - kShare) + own + n);
-  const bool subnormal = left.has_subnormal(), large = left.greatest() * features > kHarmless;
-  if (!__any_sync(kAllLanes, subnormal | large)) return left.greatest();
-#pragma unroll 2
-  for (int n = own; n < y_bytes; n += kStep) right.read(y + n);
-  return max(__any_sync(kAllLanes, subnormal) ? right.greatest() : 0.0f,
-             __any_sync(kAllLanes, right.has_subnormal()) ? left.greatest() : 0.0f);
+  for (int n = 0; n < kShare; n += kStep) {
+    near.read(side + min(watcher * kShare, Bytes - kShare) + own + n);
+  }
+  const bool subnormal = near.has_subnormal(), large = near.greatest() * features > kHarmless;
+  if (!__any_sync(kAllLanes, subnormal | large)) return near.greatest();
+#pragma unroll 1
+  for (int n = own; n < other_bytes; n += 2 * kStep)
+    far.read(other + n), far.read(other + n + kStep);
+  return max(__any_sync(kAllLanes, subnormal) ? far.greatest() : 0.0f,
+             __any_sync(kAllLanes, far.has_subnormal()) ? near.greatest() : 0.0f);
 }
 
 // Sums of a smaller size are in doubt. It is 0 if `gamma` leaves their errors under 2^-115.
@@ -78,4 +83,24 @@ DEVICE float settled(float sum, const Task& task, float gamma, int i, int j) {
     exact += double(x) * y;
   }
   return fabs(sum) < doubtful_below(partner, task, gamma) ? exact : sum;
+}
+
+// Settles a warp's sums of the 16 rows from `row` on.
+template <int Count>
+DEVICE void settle(float (&sums)[Count], int row, const Task& task, float gamma, float partner) {
+  const float limit = doubtful_below(partner, task, gamma);
+  if (limit == 0) return;
+  volatile float own[Count];  // Indexed at run time, so that the code is not repeated.
+#pragma unroll
+  for (int n = 0; n < Count; ++n) own[n] = sums[n];
+#pragma unroll 1
+  for (int n = 0; n < Count; ++n) {
+    const int lane = threadIdx.x % kWarp, i = row + n % 4 / 2 * 8 + lane / 4;
+    const int j = n / 4 * 8 + lane % 4 * 2 + n % 2;
+    if (i < task.rows && j < task.columns && fabs(own[n]) < limit) {
+      own[n] = settled(own[n], task, gamma, i, j);
+    }
+  }
+#pragma unroll
+  for (int n = 0; n < Count; ++n) sums[n] = own[n];
 }

@@ -79,9 +79,16 @@ DEVICE u32 bfloat_pair(float first, float second) {
   }
 XKERN_ON_PAIRS(add_pairs, "add.u")
 XKERN_ON_PAIRS(least_unsigned_pair, "min.u")
-XKERN_ON_PAIRS(greatest_signed_pair, "max.s")
+XKERN_ON_PAIRS(greatest_unsigned_pair, "max.u")
 XKERN_ON_PAIRS(multiply_halves, "mul.rn.f")
 #undef XKERN_ON_PAIRS
+
+// The leading 16 bits of both, with the greatest finite size in place of an infinity or a NaN.
+DEVICE u32 leading_pair(float low, float high) {
+  u32 pair = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+  asm("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x7f7f7f7f));
+  return pair;
+}
 #endif
 
 // a * b + c, which the compiler cannot rearrange into more instructions.

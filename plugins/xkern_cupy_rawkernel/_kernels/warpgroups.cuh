@@ -10,23 +10,36 @@
 #define XKERN_8(c, n) c(d[n]), c(d[n + 1]), c(d[n + 2]), c(d[n + 3]), \
                       c(d[n + 4]), c(d[n + 5]), c(d[n + 6]), c(d[n + 7])
 #define XKERN_16(c, n) XKERN_8(c, n), XKERN_8(c, n + 8)
-#define XKERN_32(c, n) XKERN_16(c, n), XKERN_16(c, n + 16)
-#define XKERN_64(c, n) XKERN_32(c, n), XKERN_32(c, n + 32)
-#define XKERN_96(c, n) XKERN_64(c, n), XKERN_32(c, n + 64)
-#define XKERN_128(c, n) XKERN_64(c, n), XKERN_64(c, n + 64)
+#define XKERN_24(c, n) XKERN_16(c, n), XKERN_8(c, n + 16)
+#define XKERN_32(c, n) XKERN_24(c, n), XKERN_8(c, n + 24)
+#define XKERN_40(c, n) XKERN_32(c, n), XKERN_8(c, n + 32)
+#define XKERN_48(c, n) XKERN_40(c, n), XKERN_8(c, n + 40)
+#define XKERN_56(c, n) XKERN_48(c, n), XKERN_8(c, n + 48)
+#define XKERN_64(c, n) XKERN_56(c, n), XKERN_8(c, n + 56)
+#define XKERN_72(c, n) XKERN_64(c, n), XKERN_8(c, n + 64)
+#define XKERN_80(c, n) XKERN_72(c, n), XKERN_8(c, n + 72)
+#define XKERN_88(c, n) XKERN_80(c, n), XKERN_8(c, n + 80)
+#define XKERN_96(c, n) XKERN_88(c, n), XKERN_8(c, n + 88)
+#define XKERN_104(c, n) XKERN_96(c, n), XKERN_8(c, n + 96)
+#define XKERN_112(c, n) XKERN_104(c, n), XKERN_8(c, n + 104)
+#define XKERN_120(c, n) XKERN_112(c, n), XKERN_8(c, n + 112)
+#define XKERN_128(c, n) XKERN_120(c, n), XKERN_8(c, n + 120)
 #define XKERN_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define XKERN_NAMES_16 XKERN_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define XKERN_NAMES_32 XKERN_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23" \
-                                      ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define XKERN_NAMES_64 XKERN_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42" \
-                                      ",%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53" \
-                                      ",%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define XKERN_NAMES_96 XKERN_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74" \
-                                      ",%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85" \
-                                      ",%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define XKERN_NAMES_128 XKERN_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106" \
-                                       ",%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117" \
-                                       ",%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define XKERN_NAMES_24 XKERN_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define XKERN_NAMES_32 XKERN_NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define XKERN_NAMES_40 XKERN_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define XKERN_NAMES_48 XKERN_NAMES_40 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define XKERN_NAMES_56 XKERN_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define XKERN_NAMES_64 XKERN_NAMES_56 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define XKERN_NAMES_72 XKERN_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define XKERN_NAMES_80 XKERN_NAMES_72 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define XKERN_NAMES_88 XKERN_NAMES_80 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define XKERN_NAMES_96 XKERN_NAMES_88 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define XKERN_NAMES_104 XKERN_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define XKERN_NAMES_112 XKERN_NAMES_104 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define XKERN_NAMES_120 XKERN_NAMES_112 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define XKERN_NAMES_128 XKERN_NAMES_120 ",%120,%121,%122,%123,%124,%125,%126,%127"
 // clang-format on
 
 // Lets products and bulk copies see this thread's writes to shared memory, after a barrier.
@@ -86,34 +99,47 @@ DEVICE void warpgroup_bf16(float (&d)[16][4], const void* a, const void* b) {
     else XKERN_STEP(columns, count, "bf16", rest);                                         \
   }
 XKERN_STEPS(64, 32, "%32,%33,1,1,1,%34,%35")
+XKERN_STEPS(80, 40, "%40,%41,1,1,1,%42,%43")
+XKERN_STEPS(96, 48, "%48,%49,1,1,1,%50,%51")
+XKERN_STEPS(112, 56, "%56,%57,1,1,1,%58,%59")
 XKERN_STEPS(128, 64, "%64,%65,1,1,1,%66,%67")
+XKERN_STEPS(144, 72, "%72,%73,1,1,1,%74,%75")
+XKERN_STEPS(160, 80, "%80,%81,1,1,1,%82,%83")
+XKERN_STEPS(176, 88, "%88,%89,1,1,1,%90,%91")
 XKERN_STEPS(192, 96, "%96,%97,1,1,1,%98,%99")
+XKERN_STEPS(208, 104, "%104,%105,1,1,1,%106,%107")
+XKERN_STEPS(224, 112, "%112,%113,1,1,1,%114,%115")
+XKERN_STEPS(240, 120, "%120,%121,1,1,1,%122,%123")
 XKERN_STEPS(256, 128, "%128,%129,1,1,1,%130,%131")
 // clang-format on
 
-// Starts a group of products d (64 x 2N) += a (64 x 64) b^T (64 x 2N), from boxes as in
+// Starts a group of products d (64 Bands x 2N) += a (64 Bands x 64) b^T (64 x 2N), from boxes as in
 // `boxes.cuh`. A line has a point's features. If Across, it has a feature of 64 points instead, and
 // the next 64 points have the next box.
-template <bool IsHalf, bool AAcross, bool BAcross, int N>
-DEVICE void multiply_boxes(float (&d)[N], const void* a, const void* b) {
+template <bool IsHalf, bool AAcross, bool BAcross, int Bands, int N>
+DEVICE void multiply_boxes(float (&d)[Bands][N], const void* a, const void* b) {
   // The swizzle of 128 bytes, the bytes of eight lines, and those of a box of 64.
   constexpr u64 form = u64(1) << 62 | u64(1024 / 16) << 32 | u64(8192 / 16) << 16;
   const u32 left = (shared_address(a) & 0x3ffff) >> 4, right = (shared_address(b) & 0x3ffff) >> 4;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    multiply_step<IsHalf, AAcross, BAcross>(d, form | (left + k * (AAcross ? 128 : 2)),
+  for (int n = 0; n < 4 * Bands; ++n) {
+    const int k = n / Bands, band = n % Bands;
+    multiply_step<IsHalf, AAcross, BAcross>(d[band],
+                                            form | (left + 512 * band + k * (AAcross ? 128 : 2)),
                                             form | (right + k * (BAcross ? 128 : 2)));
   }
   warpgroup_commit();
 }
 
 // Waits until at most `Pending` of those groups are unfinished.
-template <int Pending, int N>
-DEVICE void await_boxes(float (&d)[N]) {
+template <int Pending, int Bands, int N>
+DEVICE void await_boxes(float (&d)[Bands][N]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 #pragma unroll
-  for (int n = 0; Pending == 0 && n < N; ++n) asm volatile("" : "+f"(d[n])::"memory");
+  for (int n = 0; Pending == 0 && n < Bands * N; ++n) {
+    asm volatile("" : "+f"(d[n / N][n % N])::"memory");
+  }
 }
 
 // A warpgroup gives up registers, or waits until it can have more, to end with so many a thread.

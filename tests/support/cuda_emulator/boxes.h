@@ -117,21 +117,21 @@ struct BoxProduct {
   BoxFactors a, b;
 };
 
-template <bool IsHalf, bool AAcross, bool BAcross, int N>
-void multiply_boxes(float (&)[N], const void* a, const void* b) {
+template <bool IsHalf, bool AAcross, bool BAcross, int Bands, int N>
+void multiply_boxes(float (&)[Bands][N], const void* a, const void* b) {
   Backlog<BoxProduct>::own().push({{a, IsHalf, AAcross}, {b, IsHalf, BAcross}});
 }
 
-template <int Pending, int N>
-void await_boxes(float (&d)[N]) {
+template <int Pending, int Bands, int N>
+void await_boxes(float (&d)[Bands][N]) {
   const int lane = emulator::place.lane, row = emulator::place.warp % 4 * 16 + lane / 4;
   Backlog<BoxProduct>::own().finish(Pending, [&](BoxProduct product) {
-    float x[2][64], y[64];
-    for (int half = 0; half < 2; ++half) product.a.read(x[half], row + 8 * half);
+    float x[2 * Bands][64], y[64];
+    for (int r = 0; r < 2 * Bands; ++r) product.a.read(x[r], row + r / 2 * 64 + r % 2 * 8);
     for (int n = 0; n < N / 2; ++n) {
       product.b.read(y, n / 2 * 8 + lane % 4 * 2 + n % 2);
-      for (int step = 0; step < 8; ++step) {
-        float& sum = d[n / 2 * 4 + step / 4 * 2 + n % 2];
+      for (int step = 0; step < 8 * Bands; ++step) {
+        float& sum = d[step / 8][n / 2 * 4 + step / 4 % 2 * 2 + n % 2];
         sum = truncating_sum(sum, x[step / 4] + step % 4 * 16, y + step % 4 * 16, 16,
                              product.a.is_half ? 0x1p-14 : 0x1p-126);
       }

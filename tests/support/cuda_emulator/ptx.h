@@ -34,9 +34,14 @@ inline unsigned bfloat_pair(float a, float b) {
   }
 ON_PAIRS(add_pairs, unsigned short, a + b)
 ON_PAIRS(least_unsigned_pair, unsigned short, min(a, b))
-ON_PAIRS(greatest_signed_pair, short, max(a, b))
+ON_PAIRS(greatest_unsigned_pair, unsigned short, max(a, b))
 ON_PAIRS(multiply_halves, unsigned short, half_bits(half_bits_to_float(a) * half_bits_to_float(b)))
+ON_PAIRS(limited_pair, unsigned short, a & 0x8000 | min(a & 0x7fff, b))
 #undef ON_PAIRS
+
+inline unsigned leading_pair(float low, float high) {
+  return limited_pair(__float_as_uint(low) >> 16 | __float_as_uint(high) & 0xffff0000, 0x7f7f7f7f);
+}
 
 inline unsigned multiply_add(unsigned a, unsigned b, unsigned c) { return a * b + c; }
 

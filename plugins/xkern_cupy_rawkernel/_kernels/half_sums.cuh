@@ -1,0 +1,73 @@
+// The sums of a warp of `pair_halves.cu`.
+#pragma once
+
+#include "half_widened.cuh"
+
+// It has 16 rows of each of its warpgroup's bands, and a thread two neighbours in each 8 by 8.
+template <class Tile>
+struct Sums {
+  static constexpr int kBands = Tile::kBands, kCount = Tile::kColumns / 2;
+  const int warp;
+  float at[kBands][kCount] = {};
+
+  // Calls f(sums, band, row) for each band, with the first of the warp's rows.
+  template <class F>
+  DEVICE void each_band(F f) {
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) f(at[band], band, Tile::row(warp, band));
+  }
+
+  // Tensor cores truncate, and lose up to 4.75ε of a sum at every 16 features. So a Long sum is
+  // taken in runs of chunks, between which its leading 16 bits are set aside.
+  template <bool Long>
+  DEVICE void multiply(const Task& task, const Course& course, Turn<Tile::kStages>& turn) {
+    int chunks = chunks_of(task);
+    int run = Long ? min(int(course.run - warp / 4 * course.lead), chunks) : chunks;
+    add(run, turn);
+#pragma unroll 1
+    while (Long && (chunks -= run) > 0) {
+      u32 aside[kBands][kCount / 2];
+      each_pair(aside, [](float& low, float& high, u32& leading) {
+        leading = leading_pair(low, high);
+        low -= __uint_as_float(leading << 16), high -= __uint_as_float(leading & 0xffff0000);
+      });
+      add(run = min(int(course.run), chunks), turn);
+      each_pair(aside, [](float& low, float& high, u32 leading) {
+        low += __uint_as_float(leading << 16), high += __uint_as_float(leading & 0xffff0000);
+      });
+    }
+  }
+
+  DEVICE void multiply_widened(const Task& task, Turn<Tile::kStages>& turn) {
+    visit_stages<Tile>(task, turn, [&](const auto& stage) {
+      each_band([&](auto& sums, int, int row) {
+        if (row < task.rows) add_widened<Tile>(sums, stage.x, stage.y, row, task.columns);
+      });
+    });
+  }
+
+ private:
+  template <class F>
+  DEVICE void each_pair(u32 (&words)[kBands][kCount / 2], F f) {
+    each_band([&](auto& sums, int band, int) {
+#pragma unroll
+      for (int n = 0; n < kCount; n += 2) f(sums[n], sums[n + 1], words[band][n / 2]);
+    });
+  }
+
+  DEVICE void add(int chunks, Turn<Tile::kStages>& turn) {
+    auto& shared = Tile::shared();
+    Turn<Tile::kStages> last;
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks; ++chunk, last = turn, turn.advance()) {
+      const auto& stage = shared.stages[turn.stage];
+      shared.filled[turn.stage].await(turn.parity);
+      multiply_boxes<Tile::kIsFloat16, Tile::kXAcross, Tile::kYAcross>(
+          at, stage.x + warp / 4 * kBands * kSquareBytes, stage.y);
+      await_boxes<1>(at);
+      if (chunk) Tile::release(last.stage);
+    }
+    await_boxes<0>(at);
+    Tile::release(last.stage);
+  }
+};
