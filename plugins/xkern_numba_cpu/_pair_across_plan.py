@@ -16,6 +16,7 @@ from xkern_numba_cpu._pair_across_tiles import FEW_SUMS, HEIGHT
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import RESULT, X, Y
 from xkern_numba_cpu._pair_items import (
+    PAIRED_COST,
     SHARE_COST,
     Work,
     duration,
@@ -269,7 +270,7 @@ def count_segments(sides: Across, budget: float) -> int:
 def _largest(sides: Across, budget: float) -> Tiling:
     """The largest items that suit the caches and the budget."""
     i, j, k, width = sides.i, sides.j, sides.k, sides.width
-    cache = _NEAR_BYTES if sides.whole_cost < 2 * SHARE_COST or i <= _THIN else _FAR_BYTES
+    cache = _NEAR_BYTES if sides.whole_cost < PAIRED_COST or i <= _THIN else _FAR_BYTES
     room = min(cache, budget / 4) / sides.itemsize
     if sides.packed:
         length = min(even(k, min(_RUN, room / width), 4), k)

@@ -14,7 +14,7 @@ from xkern.plugin import ITEMSIZE, Plan, Spec
 from xkern_numba_cpu._pair_call import RESULT
 from xkern_numba_cpu._pair_dots import GROUP, STACK_BYTES, Call, height, worker
 from xkern_numba_cpu._pair_items import (
-    SHARE_COST,
+    PAIRED_COST,
     Work,
     duration,
     even,
@@ -199,7 +199,7 @@ def plan(spec: Spec) -> Plan | None:
         return None
     cost = tiling.items * tiling.item_cost
     threads = threads_for(spec, cost)
-    brief = cost < 2 * SHARE_COST and tiling.segments == 1
+    brief = cost < PAIRED_COST and tiling.segments == 1
     tiling = _for_the_stack(tiling) if brief else _shared(tiling, threads)
     items, room = tiling.items, budget - tiling.stored_bytes
     threads, own = workers(spec, min(threads, items), tiling.buffers[-1], room, STACK_BYTES)

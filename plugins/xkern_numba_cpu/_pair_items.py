@@ -13,11 +13,14 @@ from xkern_numba_cpu._jobs import Job, packed
 from xkern_numba_cpu._pair_call import ARRAYS
 from xkern_numba_cpu._pool import Parameters, Task, run, task
 from xkern_numba_cpu._rounding import ceil_div, equal_part
-from xkern_numba_cpu._simd import minimum, pointer, select, stack
+from xkern_numba_cpu._simd import AVX512, minimum, pointer, select, stack
 from xkern_numba_cpu._trace import span, traced
 
 SHARE_COST = 60_000
 """The least work for which a thread is woken."""
+PAIRED_COST = 2 * SHARE_COST if AVX512 else 72_000
+"""The least that two threads share: with AVX2, about 12 µs. Calls that follow each other gain
+from there on, and the others lose a few microseconds to waking a thread."""
 _NATIVE_COST = 10_000_000
 """For each thread: a few milliseconds, which need no look for Ctrl-C."""
 _GIL_COST = 20_000
@@ -78,7 +81,7 @@ def duration(items: int, item_cost: int, threads: int, slack: float = 0.3) -> fl
 
 
 def threads_for(spec: Spec, cost: int) -> int:
-    return max(min(spec.threads, cost // SHARE_COST), 1)
+    return max(min(spec.threads, max(cost // SHARE_COST, 1 + (cost >= PAIRED_COST))), 1)
 
 
 def workers(spec: Spec, wanted: int, own: int, room: float, stack_bytes: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from xkern.plugin import Plan, Spec
 from xkern_numba_cpu import _pair_across_plan, _pair_thin_plan
 from xkern_numba_cpu._pair_across_plan import Across
 from xkern_numba_cpu._pair_across_tiles import FEW_SUMS
-from xkern_numba_cpu._pair_items import SHARE_COST, Work
+from xkern_numba_cpu._pair_items import PAIRED_COST, Work
 from xkern_numba_cpu._pair_sides import suits
 from xkern_numba_cpu._pair_thin_plan import Thin
 
@@ -23,7 +23,7 @@ def plan(spec: Spec) -> Plan | None:
     if not suits(spec) or spec.params["symmetric"] or spec.max_memory is not None:
         return None
     whole = _pair_across_plan.cheaper_sides(spec).whole_cost
-    if whole >= 2 * SHARE_COST:
+    if whole >= PAIRED_COST:
         return None
     found = filter(None, (_in_two(sides, spec) for sides in Across.both(spec)))
     work = min(found, key=lambda z: z.cost, default=None)
@@ -40,7 +40,7 @@ def _in_two(sides: Across, spec: Spec) -> Work | None:
     ways.append(_pair_across_plan.work(rest.exchanged(), spec))
     first = _pair_across_plan.work(sides.columns(0, whole), spec)
     second = min(filter(None, ways), key=lambda z: z.cost, default=None)
-    if not first or not second or first.cost + second.cost >= 2 * SHARE_COST:
+    if not first or not second or first.cost + second.cost >= PAIRED_COST:
         return None
     scratch = max(first.scratch_bytes, second.scratch_bytes)
     description = f"{first.description}, and then {second.description}"

@@ -10,7 +10,7 @@ from xkern.plugin import Plan, Spec
 from xkern_numba_cpu import _pair_across_plan
 from xkern_numba_cpu._pair_call import RESULT, X, Y
 from xkern_numba_cpu._pair_items import (
-    SHARE_COST,
+    PAIRED_COST,
     Work,
     even,
     job,
@@ -48,7 +48,7 @@ class Thin(Sides):
 
     @property
     def small_or_thin(self) -> bool:
-        shares = min(self.load // (2 * SHARE_COST) + 1, _SHARES)
+        shares = min(self.load // PAIRED_COST + 1, _SHARES)
         thin = self.i <= _SHARED_ROWS and self.g * ceil_div(self.j, GROUP) >= shares
         return self.size <= _MOST_BYTES and (thin or shares == 1)
 

@@ -33,7 +33,7 @@ def across(request, monkeypatch):
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_choice, "_choose", plan)
     small = {"_RUN": 12, "_NEAR_BYTES": 1024, "_FAR_BYTES": 2048, "_ROWS": 20, "_THIN": 8}
-    small |= {"_ROWS_IN_PLACE": 20, "SHARE_COST": 200, "_CROWDING_BYTES": 10**9}
+    small |= {"_ROWS_IN_PLACE": 20, "SHARE_COST": 200, "PAIRED_COST": 400, "_CROWDING_BYTES": 10**9}
     small |= {"_STAGE_COST": 0, "_SEGMENT": 8, "DISTANT_BYTES": 4096}
     small |= {"_ROWS_IF_SHORT": {4: 20, 8: 20}}
     if request.param == "cut":

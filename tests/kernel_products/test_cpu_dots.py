@@ -37,7 +37,7 @@ def dots(request, monkeypatch, never_thin):
     small |= {"_FEATURES_PER_ROW": 8, "_ITEMS_WANTED": 200}
     if request.param == "cut":
         monkeypatch.setattr(_pair_items, "SHARE_COST", 200)
-        for name, value in {**small, "TASK_COST": 200, "SHARE_COST": 0}.items():
+        for name, value in {**small, "TASK_COST": 200, "PAIRED_COST": 0}.items():
             monkeypatch.setattr(_pair_dots_plan, name, value)
 
 

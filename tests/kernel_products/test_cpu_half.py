@@ -38,6 +38,7 @@ def half(request, monkeypatch):
     if size == "cut":
         for module in _pair_items, _pair_across_plan:
             monkeypatch.setattr(module, "SHARE_COST", 200)
+        monkeypatch.setattr(_pair_across_plan, "PAIRED_COST", 400)
         for name, value in ("_RUN", 32), ("_LONG_RUN", 32), ("_COLUMNS", 48), ("_ROWS", 16):
             monkeypatch.setattr(_pair_half_plan, name, value)
 
