@@ -23,14 +23,23 @@ _WIDEST = {64: 256, 128: 256, 192: 192, 256: 144}
 _STEP = 16
 _FEW_STAGES, _MOST_STAGES = 4, 8
 
-# In a nanosecond, a multiprocessor multiplies a feature of so many pairs, or copies one of so many
-# points, or watches one of so many, or writes so many values.
-_MULTIPLIED, _COPIED, _WATCHED, _WRITTEN = 3200, 43, 28, 31
-# Copying takes so much longer if lines start at multiples of only so many bytes.
-_ASKEW = {16: 1.47, 32: 1.11, 64: 1.11, 128: 1}
-# The nanoseconds that it takes to start a tile, and once for clusters.
-_STARTING, _CLUSTERING = 500, 1000
-_UNBOXED = 2
+# A sum keeps its bound in runs of up to so many times the root of all its features. A power of 3 or
+# more multiplies its error, and not all of the bound.
+_RUN, _STEEP_RUN = 24, 11
+
+# In a nanosecond, a multiprocessor with these rows multiplies a feature of so many pairs.
+_MULTIPLIED = {64: 2500, 128: 3500, 192: 3170, 256: 3500}
+_WIDENED = {64: 500, 128: 680, 192: 680, 256: 680}
+# It copies a feature of so many points, watches one of so many, writes so many values, or ends the
+# runs of so many sums.
+_COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 57, 18, 21, 60
+# Copying takes so much longer if lines start at multiples of only so many bytes, and so much of the
+# time for points that two blocks have in common.
+_ASKEW, _IN_COMMON = {16: 2.25, 32: 1.5, 64: 1.5, 128: 1}, 0.4
+# Writing takes so much longer without the copy engine, and for scaled points.
+_UNBOXED, _LOWERED = 3.4, 1.8
+# The nanoseconds from freeing a stage until it is full again, and those of starting clusters.
+_REFILLING, _CLUSTERING = 1400, 250
 
 
 class Tiling(NamedTuple):
@@ -71,6 +80,12 @@ class Tiling(NamedTuple):
         return clouds.x.copied(self.rows, self.across), clouds.y.copied(self.columns, self.down)
 
 
+def run_of(spec: Spec) -> int:
+    """The chunks that tensor cores may sum in one run."""
+    roots = _STEEP_RUN if spec.params["degree"] > 2 else _RUN
+    return max(int(roots * spec.sizes["k"] ** 0.5) // LINE, 1)
+
+
 def _filled(rows: int, columns: int, deep: bool, gpu: Gpu) -> Tiling:
     """Shared memory goes first to the stages of a deep product, and else to the strips."""
     least = Tiling(rows, columns, _FEW_STAGES, 1)
@@ -82,18 +97,16 @@ def _filled(rows: int, columns: int, deep: bool, gpu: Gpu) -> Tiling:
     return Tiling(rows, columns, stages, 1 + strips)
 
 
-def tilings(spec: Spec, gpu: Gpu, clouds: Clouds, deep: bool, widened: bool) -> Iterator[Tiling]:
+def tilings(spec: Spec, gpu: Gpu, clouds: Clouds, widened: bool) -> Iterator[Tiling]:
     """Each is the narrowest that needs no more tiles, or has whole strips."""
-    m = spec.sizes["j"]
+    m, deep = spec.sizes["j"], spec.sizes["k"] > run_of(spec) * LINE
     # A tile of float16 may be widened as a whole, and its mirror image must then be so too.
     square = clouds.lifted and spec.params["symmetric"]
     for rows, widest in _WIDEST.items():
         for columns in range(LINE, widest + 1, LINE if clouds.y.across else _STEP):
             needless = columns % LINE and ceil_div(m, columns) == ceil_div(m, columns - _STEP)
             if not needless and (rows == columns or not square):
-                yield (alone := _filled(rows, columns, deep, gpu)._replace(widened=widened))
-                if not widened:
-                    yield from (alone._replace(down=2), alone._replace(across=2))
+                yield _filled(rows, columns, deep, gpu)._replace(widened=widened)
 
 
 def result_boxes(spec: Spec) -> Boxes | None:
@@ -104,20 +117,33 @@ def result_boxes(spec: Spec) -> Boxes | None:
     return Boxes.of(RESULT, out, _STRIP_LINES) if narrow else None
 
 
-def time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> float:
-    """That of the product alone."""
-    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    waves = ceil_div(tiling.count(spec) * cut.slices, gpu.multiprocessors)
-    x, y = (_ASKEW[math.gcd(cloud.boxes.strides[0], 128)] for cloud in clouds)
-    pairs, (rows, columns) = tiling.rows * tiling.columns, tiling.copied(clouds)
-    points = x * rows / tiling.across + y * columns / tiling.down
-    watching = 0 if clouds.lifted else min(rows, columns) / _WATCHED
-    feature = overlapping(pairs / _MULTIPLIED, points / _COPIED, watching)
+def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds) -> float:
+    x, y = (
+        points * _ASKEW[math.gcd(cloud.boxes.strides[0], 128)] * (_IN_COMMON if blocks > 1 else 1)
+        for cloud, points, blocks in zip(
+            clouds, tiling.copied(clouds), (tiling.across, tiling.down), strict=True
+        )
+    )
     if tiling.widened:
-        pairs = min(tiling.rows, round_up(n, LINE)) * min(tiling.columns, round_up(m, 32))
-        feature = overlapping(pairs / 800, points / _COPIED)
-    written = tiling.rows * ceil_div(tiling.columns, LINE) * LINE
-    written *= 1 if cut.slices > 1 or result_boxes(spec) else _UNBOXED
-    products = waves * (cut.length * feature + _STARTING + written / _WRITTEN)
-    memory = moving(g * (2 * (n + m) * d + n * m * ITEMSIZE[spec.results[0].dtype]), gpu)
+        rows = min(tiling.rows, round_up(spec.sizes["i"], LINE))
+        pairs = rows * min(tiling.columns, round_up(spec.sizes["j"], 32))
+        return overlapping(pairs / _WIDENED[rows], (x + y) / _COPIED)
+    multiplying = tiling.rows * tiling.columns / _MULTIPLIED[tiling.rows]
+    watching = 0 if clouds.lifted else min(tiling[:2]) / _WATCHED
+    waiting = _REFILLING / LINE / (tiling.stages - 1)
+    return overlapping(multiplying, (x + y) / _COPIED, watching, waiting)
+
+
+def time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds, boxed: bool) -> float:
+    """That of the product alone. `boxed` says whether there are `result_boxes`."""
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    size = ITEMSIZE[spec.results[0].dtype]
+    writing = tiling.rows * round_up(tiling.columns, LINE) / _WRITTEN
+    writing *= 1 if boxed or cut.slices > 1 or size > 2 else _UNBOXED
+    runs = 1 if tiling.widened else ceil_div(cut.length, run_of(spec) * LINE)
+    tile = cut.length * _feature_time(spec, tiling, clouds)
+    tile += writing * (_LOWERED if clouds.lifted else 1)
+    tile += (runs - 1) * tiling.rows * tiling.columns / _SET_ASIDE
+    products = ceil_div(tiling.count(spec) * cut.slices, gpu.multiprocessors) * tile
+    memory = moving(g * (2 * (n + m) * d + n * m * size), gpu)
     return LAUNCH + overlapping(products, memory) + _CLUSTERING * (tiling.cluster > 1)

@@ -11,7 +11,7 @@ from xkern.plugin import FrozenMap, Plan, Spec
 from xkern_cupy_rawkernel import _half_tiles, _pair_join, _pair_plan
 from xkern_cupy_rawkernel._boxes import LINE
 from xkern_cupy_rawkernel._half_points import Clouds
-from xkern_cupy_rawkernel._half_tiles import Tiling
+from xkern_cupy_rawkernel._half_tiles import Tiling, run_of
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_methods import Method, Sweep
 from xkern_cupy_rawkernel._pair_problem import MOST, Problem, Window, lay_out
@@ -23,13 +23,12 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
 _COMMON = {(1, 1): "kNeither", (1, 2): "kRowsInCommon", (2, 1): "kColumnsInCommon"}
 _BAND_COLUMNS = 2048
-# A sum keeps its bound in runs of up to so many times the root of all its features. A power of 3 or
-# more multiplies its error, and not all of the bound.
-_RUN, _STEEP_RUN = 24, 11
 # What is left of the earlier runs adds to the error, so one block takes at most so many features.
 _LONGEST = 2**16
 # A warpgroup ends its runs so many chunks before the one above it, which keeps the cores busy.
 _LEAD = 2
+# So many of the best tilings are also timed in clusters.
+_CLUSTERED = 8
 
 
 class Course(NamedTuple):
@@ -56,11 +55,11 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
         return
     slices = _pair_join.most_slices(spec, spec.sizes["g"], 1)
     for widened in (False, True) if type_of(spec, X) == "Half" else (False,):
-        for time, *choice in _choices(spec, gpu, slices, widened):
-            yield Way(time, functools.partial(plan, spec, gpu, *choice))
+        for time, tiling, cut in _choices(spec, gpu, slices, widened):
+            yield Way(time, functools.partial(plan, spec, gpu, tiling, cut))
         if not spec.params["symmetric"]:
-            for time, *choice in _choices(_exchanged(spec), gpu, 1, widened):
-                yield Way(time, functools.partial(plan_exchanged, spec, gpu, *choice))
+            for time, tiling, cut in _choices(_exchanged(spec), gpu, 1, widened):
+                yield Way(time, functools.partial(plan_exchanged, spec, gpu, tiling, cut))
 
 
 def _clouds(spec: Spec, widened: bool, offset: int = 0) -> Clouds:
@@ -69,22 +68,31 @@ def _clouds(spec: Spec, widened: bool, offset: int = 0) -> Clouds:
 
 def _choices(
     spec: Spec, gpu: Gpu, most_slices: int, widened: bool
-) -> Iterator[tuple[float, Tiling, Cut]]:
+) -> list[tuple[float, Tiling, Cut]]:
     g, d, clouds = spec.sizes["g"], spec.sizes["k"], _clouds(spec, widened)
     fewest, most = ceil_div(d, _LONGEST), max(most_slices, 1)
     room, copying = _pair_join.room(spec, 1) - clouds.scratch_bytes, clouds.copying_time(gpu)
-    tilings = _half_tiles.tilings(spec, gpu, clouds, d > _run(spec) * LINE, widened)
-    for tiling in tilings if fewest <= most else ():
+    boxed = _half_tiles.result_boxes(spec) is not None
+    if fewest > most or room < 0:
+        return []
+
+    def timed(tiling: Tiling) -> Iterator[tuple[float, Tiling, Cut]]:
         tiles = tiling.count(spec)
         filling = (halves * gpu.multiprocessors // (2 * tiles) for halves in (1, 2))
         for count in {min(max(x, fewest), most) for x in (1, *filling)}:
             length = round_up(ceil_div(d, count), LINE)
             cut = Cut(ceil_div(d, length), length)
             if _part_bytes(spec, cut) <= room and tiles * count <= MOST:
-                time = copying + _half_tiles.time(spec, gpu, tiling, cut, clouds)
+                time = copying + _half_tiles.time(spec, gpu, tiling, cut, clouds, boxed)
                 if cut.slices > 1:
                     time += _pair_join.time(spec, gpu, cut, g) - LAUNCH / 2
                 yield time, tiling, cut
+
+    tilings = _half_tiles.tilings(spec, gpu, clouds, widened)
+    found = sorted(choice for tiling in tilings for choice in timed(tiling))
+    for tiling in {tiling for _, tiling, _ in found[:_CLUSTERED] if not widened}:
+        found += *timed(tiling._replace(down=2)), *timed(tiling._replace(across=2))
+    return sorted(found)
 
 
 def _applies(spec: Spec, gpu: Gpu) -> bool:
@@ -101,19 +109,13 @@ def _part_bytes(spec: Spec, cut: Cut) -> int:
     return round_up(parts * _pair_join.part_bytes(spec), 256)
 
 
-def _run(spec: Spec) -> int:
-    """In chunks."""
-    roots = _STEEP_RUN if spec.params["degree"] > 2 else _RUN
-    return max(int(roots * spec.sizes["k"] ** 0.5) // LINE, 1)
-
-
 def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds) -> Kernel:
     across = ", ".join(str(cloud.across).lower() for cloud in clouds)
     sizes = ", ".join(map(str, tiling[:4]))
     sizes += ", " + _COMMON[tiling.down, tiling.across]
     tile, sliced = f"HalfTile<{type_of(spec, X)}, {across}, {sizes}>", cut.slices > 1
     out = CTYPE["float32" if sliced else spec.results[0].dtype]
-    summing = "kRuns" if cut.length > _run(spec) * LINE else "kOneRun"
+    summing = "kRuns" if cut.length > run_of(spec) * LINE else "kOneRun"
     flags = f"{str(sliced).lower()}, {'kWidened' if tiling.widened else summing}"
     entry = f"pair_halves<{profile_of(spec)}, {tile}, {out}, {flags}>"
     return Kernel("pair_halves.cu", entry, since=90, until=90)
@@ -146,10 +148,10 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     x, y = clouds.x.in_tiles(rows, tiling.across), clouds.y.in_tiles(columns, tiling.down)
     result = None if sliced else _half_tiles.result_boxes(spec)
     # Both halves of a symmetric matrix must round at the same features.
-    lead = 0 if spec.params["symmetric"] else min(_LEAD, (_run(spec) - 1) // 2)
+    lead = 0 if spec.params["symmetric"] else min(_LEAD, (run_of(spec) - 1) // 2)
     course = Course(
         problem.blocks(sweep),
-        _run(spec),
+        run_of(spec),
         lead,
         int(result is not None),
         2 * LINE * rows,

@@ -6,6 +6,7 @@ __global__ void __launch_bounds__(kCopyThreads)
     pair_align(const __grid_constant__ Window window, const __grid_constant__ Problem,
                const __grid_constant__ Copy first, const __grid_constant__ Copy second) {
   await_earlier();
+  admit_later();
   const bool is_first = blockIdx.x < first.blocks;
   const Copy& c = is_first ? first : second;
   const u32 own = (blockIdx.x - (is_first ? 0 : first.blocks)) * kCopyThreads + threadIdx.x;

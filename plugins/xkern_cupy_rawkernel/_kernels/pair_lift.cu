@@ -117,6 +117,7 @@ __global__ void __launch_bounds__(kCopyThreads)
     pair_lift(const __grid_constant__ Window window, const __grid_constant__ Problem,
               const __grid_constant__ Lift x, const __grid_constant__ Lift y) {
   await_earlier();
+  admit_later();
   if (blockIdx.x < x.copy.blocks) {
     lift_points<XAcross, XWhole>(window, x, blockIdx.x);
   } else {

@@ -66,6 +66,7 @@ inline void await_word(const unsigned long long* word, unsigned long long value)
 }
 
 inline void await_earlier() {}
+inline void admit_later() {}
 
 inline void named_barrier(int id, int threads) { emulator::barrier(id, threads, false); }
 
