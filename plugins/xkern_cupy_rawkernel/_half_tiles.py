@@ -12,6 +12,7 @@ from xkern_cupy_rawkernel._half_points import Clouds
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_specs import RESULT
 from xkern_cupy_rawkernel._pair_times import LAUNCH, moving, overlapping
+from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import Gpu
 
@@ -36,8 +37,8 @@ _COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 57, 18, 21, 60
 # Copying takes so much longer if lines start at multiples of only so many bytes, and so much of the
 # time for points that two blocks have in common.
 _ASKEW, _IN_COMMON = {16: 2.25, 32: 1.5, 64: 1.5, 128: 1}, 0.4
-# Writing takes so much longer without the copy engine, and for scaled points.
-_UNBOXED, _LOWERED = 3.4, 1.8
+# Writing takes so much longer without the copy engine, into a transpose, and for scaled points.
+_UNBOXED, _TURNED, _LOWERED = 3.4, 1.4, 1.8
 # The nanoseconds from freeing a stage until it is full again, and those of starting clusters.
 _REFILLING, _CLUSTERING = 1400, 250
 
@@ -109,12 +110,23 @@ def tilings(spec: Spec, gpu: Gpu, clouds: Clouds, widened: bool) -> Iterator[Til
                 yield _filled(rows, columns, deep, gpu)._replace(widened=widened)
 
 
-def result_boxes(spec: Spec) -> Boxes | None:
-    """Those of the result, if the copy engine can write it."""
-    out = spec.results[0]
-    # Stores are not trusted to stop within 16 bytes.
-    narrow = out.dtype != "float32" and spec.sizes["j"] % 8 == 0
-    return Boxes.of(RESULT, out, _STRIP_LINES) if narrow else None
+class Result(NamedTuple):
+    """How the copy engine writes the result."""
+
+    boxes: Boxes
+    turned: bool
+    """Whether they are those of its transpose."""
+
+    @classmethod
+    def of(cls, spec: Spec) -> Result | None:
+        """None if it cannot."""
+        out = Operand(spec.results[0])
+        for turned, (layout,) in enumerate((out, out.transposed())):
+            # Stores are not trusted to stop within 16 bytes.
+            narrow = layout and layout.dtype != "float32" and layout.shape[2] % 8 == 0
+            if layout and narrow and (boxes := Boxes.of(RESULT, layout, _STRIP_LINES)):
+                return cls(boxes, bool(turned))
+        return None
 
 
 def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds) -> float:
@@ -134,12 +146,15 @@ def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds) -> float:
     return overlapping(multiplying, (x + y) / _COPIED, watching, waiting)
 
 
-def time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds, boxed: bool) -> float:
-    """That of the product alone. `boxed` says whether there are `result_boxes`."""
+def time(
+    spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds, result: Result | None
+) -> float:
+    """That of the product alone."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     size = ITEMSIZE[spec.results[0].dtype]
     writing = tiling.rows * round_up(tiling.columns, LINE) / _WRITTEN
-    writing *= 1 if boxed or cut.slices > 1 or size > 2 else _UNBOXED
+    if cut.slices == 1 and size == 2:
+        writing *= _UNBOXED if result is None else _TURNED if result.turned else 1
     runs = 1 if tiling.widened else ceil_div(cut.length, run_of(spec) * LINE)
     tile = cut.length * _feature_time(spec, tiling, clouds)
     tile += writing * (_LOWERED if clouds.lifted else 1)

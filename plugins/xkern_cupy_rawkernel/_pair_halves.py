@@ -11,7 +11,7 @@ from xkern.plugin import FrozenMap, Plan, Spec
 from xkern_cupy_rawkernel import _half_tiles, _pair_join, _pair_plan
 from xkern_cupy_rawkernel._boxes import LINE
 from xkern_cupy_rawkernel._half_points import Clouds
-from xkern_cupy_rawkernel._half_tiles import Tiling, run_of
+from xkern_cupy_rawkernel._half_tiles import Result, Tiling, run_of
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_methods import Method, Sweep
 from xkern_cupy_rawkernel._pair_problem import MOST, Problem, Window, lay_out
@@ -54,10 +54,12 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
     if not _applies(spec, gpu):
         return
     slices = _pair_join.most_slices(spec, spec.sizes["g"], 1)
+    # Without the copy engine, a transpose would be written value by value.
+    writable = spec.results[0].dtype == "float32" or Result.of(spec)
     for widened in (False, True) if type_of(spec, X) == "Half" else (False,):
         for time, tiling, cut in _choices(spec, gpu, slices, widened):
             yield Way(time, functools.partial(plan, spec, gpu, tiling, cut))
-        if not spec.params["symmetric"]:
+        if writable and not spec.params["symmetric"]:
             for time, tiling, cut in _choices(_exchanged(spec), gpu, 1, widened):
                 yield Way(time, functools.partial(plan_exchanged, spec, gpu, tiling, cut))
 
@@ -72,7 +74,7 @@ def _choices(
     g, d, clouds = spec.sizes["g"], spec.sizes["k"], _clouds(spec, widened)
     fewest, most = ceil_div(d, _LONGEST), max(most_slices, 1)
     room, copying = _pair_join.room(spec, 1) - clouds.scratch_bytes, clouds.copying_time(gpu)
-    boxed = _half_tiles.result_boxes(spec) is not None
+    result = Result.of(spec)
     if fewest > most or room < 0:
         return []
 
@@ -83,7 +85,7 @@ def _choices(
             length = round_up(ceil_div(d, count), LINE)
             cut = Cut(ceil_div(d, length), length)
             if _part_bytes(spec, cut) <= room and tiles * count <= MOST:
-                time = copying + _half_tiles.time(spec, gpu, tiling, cut, clouds, boxed)
+                time = copying + _half_tiles.time(spec, gpu, tiling, cut, clouds, result)
                 if cut.slices > 1:
                     time += _pair_join.time(spec, gpu, cut, g) - LAUNCH / 2
                 yield time, tiling, cut
@@ -109,14 +111,16 @@ def _part_bytes(spec: Spec, cut: Cut) -> int:
     return round_up(parts * _pair_join.part_bytes(spec), 256)
 
 
-def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds) -> Kernel:
+def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds, turned: bool) -> Kernel:
     across = ", ".join(str(cloud.across).lower() for cloud in clouds)
     sizes = ", ".join(map(str, tiling[:4]))
     sizes += ", " + _COMMON[tiling.down, tiling.across]
     tile, sliced = f"HalfTile<{type_of(spec, X)}, {across}, {sizes}>", cut.slices > 1
     out = CTYPE["float32" if sliced else spec.results[0].dtype]
     summing = "kRuns" if cut.length > run_of(spec) * LINE else "kOneRun"
-    flags = f"{str(sliced).lower()}, {'kWidened' if tiling.widened else summing}"
+    flags = (
+        f"{str(sliced).lower()}, {'kWidened' if tiling.widened else summing}" + ", true" * turned
+    )
     entry = f"pair_halves<{profile_of(spec)}, {tile}, {out}, {flags}>"
     return Kernel("pair_halves.cu", entry, since=90, until=90)
 
@@ -134,7 +138,8 @@ def _divisors(problem: Problem, down: int) -> tuple[tuple[int, int, int], ...]:
 def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     sliced, window = cut.slices > 1, Window(*(spec.sizes[axis] for axis in "gij"))
     clouds, shared = _clouds(spec, tiling.widened, _part_bytes(spec, cut)), tiling.shared_bytes
-    kernel, threads = _kernel(spec, tiling, cut, clouds), 128 * (tiling.groups + 1)
+    result, threads = None if sliced else Result.of(spec), 128 * (tiling.groups + 1)
+    kernel = _kernel(spec, tiling, cut, clouds, bool(result and result.turned))
     sweep = Sweep(
         kernel, threads, shared, tiling.down * tiling.rows, tiling.across * tiling.columns
     )
@@ -146,7 +151,6 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
 
     rows, columns = tiling.copied(clouds)
     x, y = clouds.x.in_tiles(rows, tiling.across), clouds.y.in_tiles(columns, tiling.down)
-    result = None if sliced else _half_tiles.result_boxes(spec)
     # Both halves of a symmetric matrix must round at the same features.
     lead = 0 if spec.params["symmetric"] else min(_LEAD, (run_of(spec) - 1) // 2)
     course = Course(
@@ -159,7 +163,7 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
         tuple((cloud.lift.factors, cloud.lift.points) for cloud in clouds),
         _divisors(problem, ceil_div(window.rows, sweep.rows)),
     )
-    cluster, constants = tiling.cluster, (course, x, y, result or x)
+    cluster, constants = tiling.cluster, (course, x, y, result.boxes if result else x)
     grid = min(course.tiles, max(gpu.multiprocessors // cluster, 1)) * cluster
     bind = functools.partial(_pair_plan.bind_to, gpu, problem, shared=shared, cluster=cluster)
     launches = [*clouds.launches(gpu, problem), bind(kernel, grid, threads, *constants)]

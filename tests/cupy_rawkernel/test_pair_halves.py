@@ -64,13 +64,13 @@ def test_two_blocks_copy_points_for_each_other(target, monkeypatch, cluster, arr
 
 
 @pytest.mark.parametrize("form", ["matrix", "matmul"])
-@pytest.mark.parametrize("tiling", [SMALLEST, UNEVEN[3]])
+@pytest.mark.parametrize("tiling", [SMALLEST, UNEVEN[0], UNEVEN[3]])
 @halves
 def test_the_clouds_change_places(target, monkeypatch, form, tiling, dtype):
     """The numbers of a matrix come as arrays, and those of `Linear` by value."""
     made = force_halves(monkeypatch, tiling, planner=_pair_halves.plan_exchanged)
-    drawn((2, 91, 76, 256), "nan", form, dtype=dtype).verify(target)
-    x, y = (np.random.default_rng(n).integers(-3, 4, (n, 40)) for n in (90, 33))
+    drawn((2, 91, 136, 256), "nan", form, dtype=dtype).verify(target)
+    x, y = (np.random.default_rng(n).integers(-3, 4, (n, 40)) for n in (90, 40))
     points = [target.array(z.astype(dtype)) for z in (x, y)]
     for _ in range(3):
         got = xkern.kernel_matrix(Linear(2, 3), *points, backend=target.backend)
@@ -132,8 +132,9 @@ def test_a_product_keeps_the_matrix_in_float32(target, monkeypatch, dtype):
 @pytest.mark.parametrize(
     "view", [lambda z: z[:20, :24], lambda z: z[1:21, 3:27], lambda z: z.T[:20, :24]]
 )
-def test_only_the_result_is_written(target, monkeypatch, view):
-    force_halves(monkeypatch)
+@pytest.mark.parametrize("planner", [_pair_halves.plan, _pair_halves.plan_exchanged])
+def test_only_the_result_is_written(target, monkeypatch, view, planner):
+    force_halves(monkeypatch, planner=planner)
     x, y = (np.random.default_rng(0).integers(-3, 4, (n, 16)).astype(bfloat16) for n in (20, 24))
     wanted = np.full((40, 40), 7, bfloat16)
     whole = target.array(wanted.copy())

@@ -27,29 +27,12 @@ DEVICE void write_wide(const float (&sums)[Count], int row, const Task& task, co
   }
 }
 
-// Without the copy engine. Neighbouring lanes take neighbouring columns, unless the rows are
-// adjacent in whole fours, as in the transpose of a matrix.
+// Without the copy engine.
 DEVICE void write_strip(const u8* strip, const Task& task, int row, int column) {
   const Array out = task[kResult];
   const int lane = threadIdx.x % kWarp;
   const int rows = min(task.rows - row, 16), columns = min(task.columns - column, 64);
   u16* const corner = static_cast<u16*>(out.data) + out.index(task.row + row, task.column + column);
-  if (out.row == 1 && (out.inner | rows | u64(corner) / 2) % 4 == 0) {
-    // With the lines in this order, a lane gets four neighbours in each of two columns.
-    const int line = lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2, i = lane % 4 * 4;
-#pragma unroll
-    for (int first = 0; first < 64; first += 16) {
-      u32 words[4];
-      load_transposed(words, strip + swizzled(line, 2 * first + lane / 16 * 16));
-#pragma unroll
-      for (int n = 0; n < 4; n += 2) {
-        const int j = first + 4 * n + lane / 4;
-        auto* const place = reinterpret_cast<Vector<u32, 2>*>(corner + i + j * out.inner);
-        if (i < rows && j < columns) *place = {words[n], words[n + 1]};
-      }
-    }
-    return;
-  }
 #pragma unroll 1
   for (int j = lane; j < columns; j += kWarp) {
 #pragma unroll 8
@@ -62,30 +45,42 @@ DEVICE void write_strip(const u8* strip, const Task& task, int row, int column) 
 
 // Through a warp's strips in shared memory, of which it has `used` so many. With a map, they are
 // copied out while the next tile starts. The last one of a tile may overlap the one before.
-template <class Tile, class F>
+//
+// If Turned, the map is of the transposed result. A strip then has 16 columns of a whole band, and
+// all warps of a warpgroup fill it.
+template <class Tile, bool Turned, class F>
 DEVICE void write_narrow(const float (&sums)[Tile::kColumns / 2], int row, const Task& task,
                          const BoxMap* map, F value, int warp, u32& used) {
-  const int lane = threadIdx.x % kWarp;
-  if (row >= task.rows) return;
+  const int lane = threadIdx.x % kWarp, top = Turned ? row & ~63 : row;
+  auto meet = [&] { Turned ? named_barrier(1 + warp / 4, kGroupThreads) : __syncwarp(); };
+  if (top >= task.rows) return;
 #pragma unroll
   for (int next = 0; next < Tile::kColumns; next += 64) {
     if (next >= task.columns) break;
-    const int first = min(next, Tile::kColumns - 64);
-    u8* const strip = Tile::shared().strips[warp][used++ % Tile::kStrips];
+    const int first = min(next, Tile::kColumns - 64), turn = used++ % Tile::kStrips;
+    u8* const strip = Tile::shared().strips[warp][turn];
     if (lane == 0) await_stores<Tile::kStrips - 1>();
-    __syncwarp();
+    meet();
 #pragma unroll
     for (int n = 0; n < 32; n += 2) {
       const float low = value(sums[first / 2 + n]), high = value(sums[first / 2 + n + 1]);
-      *reinterpret_cast<u32*>(strip + swizzled(n % 4 * 4 + lane / 4, n / 4 * 16 + lane % 4 * 4)) =
-          Tile::kIsFloat16 ? half_pair(low, high) : bfloat_pair(low, high);
+      const u32 pair = Tile::kIsFloat16 ? half_pair(low, high) : bfloat_pair(low, high);
+      const int i = row - top + n % 4 * 4 + lane / 4, j = n / 4 * 8 + lane % 4 * 2;
+      if constexpr (Turned) {
+        u8* const lines = Tile::shared().strips[(warp & ~3) + n / 8][turn];
+        *reinterpret_cast<u16*>(lines + swizzled(j % 16, 2 * i)) = pair;
+        *reinterpret_cast<u16*>(lines + swizzled(j % 16 + 1, 2 * i)) = pair >> 16;
+      } else {
+        *reinterpret_cast<u32*>(strip + swizzled(i, 2 * j)) = pair;
+      }
     }
     publish_to_warpgroups();
-    __syncwarp();
-    if (!map) {
+    meet();
+    if (!Turned && !map) {
       write_strip(strip, task, row, first);
     } else if (lane == 0) {
-      store_box(strip, *map, task.column + first, task.row + row, batch_in(task, kResult));
+      const int i = task.row + top, j = task.column + first + Turned * (row - top);
+      store_box(strip, *map, Turned ? i : j, Turned ? j : i, batch_in(task, kResult));
     }
   }
 }

@@ -50,7 +50,7 @@ DEVICE void watch_tile(const Task& task, const Course& course, int watcher,
 // lifted.
 enum Summing { kOneRun, kRuns, kWidened };
 
-template <class P, class Tile, class Out, bool Sliced, Summing S>
+template <class P, class Tile, class Out, bool Sliced, Summing S, bool Turned = false>
 __global__ void __launch_bounds__(Tile::kThreads, 1)
     pair_halves(const __grid_constant__ Window window, const __grid_constant__ Problem problem,
                 const __grid_constant__ Course course, const __grid_constant__ BoxMap x,
@@ -107,8 +107,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
         if constexpr (kSame<Out, float>) {
           write_wide(band, row, task, Sliced ? part_of(task) : task[kResult], value);
         } else {
-          write_narrow<Tile>(band, row, task, course.boxed ? &result : nullptr, value, warp,
-                             strips);
+          write_narrow<Tile, Turned>(band, row, task, course.boxed ? &result : nullptr, value, warp,
+                                     strips);
         }
       });
     }

@@ -14,7 +14,7 @@ _DEEP = "Reading<double, true, true>, Reading<float, true, false>, 64, 48, 16, 2
 _UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32, 48, 16, 4"
 _WIDE = "HalfTile<BFloat16, false, true, 128, 256, 4, 2, kColumnsInCommon>, BFloat16, false, kRuns"
 _SLICED = "HalfTile<Half, true, false, 256, 80, 4, 2, kNeither>, float, true, kOneRun"
-_WIDENED = "HalfTile<Half, false, true, 64, 64, 8, 2, kNeither>, Half, false, kWidened"
+_WIDENED = "HalfTile<Half, false, true, 64, 64, 8, 2, kNeither>, Half, false, kWidened, true"
 
 KERNELS = [
     ALIGN,
