@@ -38,7 +38,7 @@ _COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 57, 18, 21, 60
 # time for points that two blocks have in common.
 _ASKEW, _IN_COMMON = {16: 2.25, 32: 1.5, 64: 1.5, 128: 1}, 0.4
 # Writing takes so much longer without the copy engine, into a transpose, and for scaled points.
-_UNBOXED, _TURNED, _LOWERED = 3.4, 1.4, 1.8
+_UNBOXED, _TURNED, _LOWERED = 3.4, 2, 1.8
 # The nanoseconds from freeing a stage until it is full again, and those of starting clusters.
 _REFILLING, _CLUSTERING = 1400, 250
 

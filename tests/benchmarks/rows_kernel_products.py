@@ -196,13 +196,15 @@ class Case:
     """Whether a Gaussian's sigma is a tensor of ones."""
     numpy: bool = False
     """Whether xkern is given NumPy arrays, and not tensors."""
+    softmax: bool = False
+    """Whether points are the softmax of normal values times 4, which span many magnitudes."""
 
     def __str__(self):
         size = f"{self.batch} × " * (self.batch > 1) + f"{self.n} × {self.m}, d = {self.d}"
         what = {"matmul": "product", "normal": "normal product", "symmetric": "symmetric matrix"}
         notes = [f"t = {self.t}"] * (self.t > 1) + [self.dtype] * (self.dtype != "float32")
         notes += ["transposed"] * self.transposed + ["a sigma per feature"] * self.per_feature
-        notes += ["NumPy arrays"] * self.numpy
+        notes += ["NumPy arrays"] * self.numpy + ["softmax outputs"] * self.softmax
         return ", ".join([f"{self.kernel} {what.get(self.operation, 'matrix')}", size, *notes])
 
     def tensors(self, device):
@@ -215,6 +217,8 @@ class Case:
             .unflatten(0, (self.batch, -1))
             for z in arrays
         )
+        if self.softmax:
+            x, y = ((z * (4 / z.std())).softmax(-1) for z in (x, y))
         if self.transposed:
             x, y, v = (z.mT.contiguous().mT for z in (x, y, v))
         return x, x if self.operation == "symmetric" else y, v
@@ -446,6 +450,10 @@ def BESIDE(device):
             "half-linear": half(4096, 4096, 4096),
             "half-linear-shallow": half(8192, 8192, 256),
             "half-linear-float16": half(4096, 4096, 1024, dtype="float16"),
+            "half-linear-float16-thin": half(10, 8000, 4096, dtype="float16"),
+            "matrix-linear-softmax": Case(
+                4096, 4096, 1024, operation="matrix", kernel="Linear", softmax=True
+            ),
             "half-linear-small": half(1000, 1000, 512),
             "half-linear-odd": half(3001, 2999, 1001),
             "half-linear-transposed": half(4096, 2048, 1024, transposed=True),

@@ -15,7 +15,7 @@ from xkern.testing._pair_problems import make_problem
 target, prepared = cupy_pairs.target, cupy_pairs.prepared
 
 CUBIC = Profile("polynomial", 3)
-X, Y, GAMMA, BETA, V, W = 0, 1, 3, 4, 7, 9
+X, Y, GAMMA, BETA, V, G, W = 0, 1, 3, 4, 7, 8, 9
 
 
 def drawn(form, d, profile=LINEAR, n=40, m=150, t=1):
@@ -39,6 +39,20 @@ def of_peaks(form, d, **options):
 )
 def test_products_of_narrow_peaks(target, prepared, form, d, t):
     of_peaks(form, d, t=t).verify(target)
+
+
+@pytest.mark.parametrize("spread", [3, 6, 12])
+@pytest.mark.parametrize("dense", [None, X, Y])
+def test_products_of_softmax_outputs(target, prepared, spread, dense):
+    """A dense cloud is large wherever the other is small, and so meets all of its losses."""
+    problem, rng = drawn("matrix", 200), np.random.default_rng(1)
+    for points in problem.operands[:2]:
+        points[...] = np.exp(spread * rng.normal(size=points.shape))
+        points /= points.sum(-1, keepdims=True)
+    if dense is not None:
+        problem.operands[dense][..., 1:], problem.operands[1 - dense][..., 0] = 1, 1e9
+        problem.operands[dense][..., 0] = 0
+    problem.verify(target)
 
 
 @pytest.mark.parametrize("scale", [2.0**-40, 2.0**28, 2.0**34, 2.0**50])
@@ -89,6 +103,16 @@ def test_a_heavy_weight_leaves_the_features_that_its_point_lacks(
     (problem.operands[V].mT if weights == V else problem.operands[W])[..., heavy] *= 1e12
     problem.operands[Y][0, heavy, 70::25] = 0
     problem.verify(target)
+
+
+@pytest.mark.parametrize(("weight", "coordinate"), [(1e35, 1), (0, 1e35), (1e30, 1e13)])
+def test_so_does_a_term_near_overflow_or_beyond(target, prepared, weight, coordinate):
+    problem = drawn("moment", 24)
+    y, v, g = (problem.operands[at] for at in (Y, V, G))
+    y[...], v[...], g[...], problem.operands[GAMMA][...] = 1, 1e-6, 1, 1
+    v[0, 0], v[0, 1], y[0, :2, 5], y[0, 0, 4] = weight, 1e12, 0, coordinate
+    got = problem.solve(target)[0]
+    np.testing.assert_allclose(got[0, :, 5], 148e-6, rtol=1e-5)
 
 
 @pytest.mark.parametrize("far", [1, 2.0**60, np.inf])

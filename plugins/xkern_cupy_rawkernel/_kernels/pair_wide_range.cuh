@@ -5,8 +5,10 @@
 #pragma once
 
 #include "pair_fragment.cuh"
+#include "pair_prepare.cuh"
 
-// Four values times Lift, as their rounded leading 11 bits and the rest.
+// Four values times Lift, as their leading 11 bits and the rest. Only lifted ones are rounded,
+// which overflows from 2^115 on.
 template <int Lift>
 struct Cut {
   float high[4], low[4];
@@ -14,14 +16,16 @@ struct Cut {
   DEVICE explicit Cut(const float (&values)[4]) {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
-      high[n] = fma(values[n], -8192.0f * Lift, values[n] * (8193.0f * Lift));
+      high[n] = Lift == 1 ? leading_part(values[n])
+                          : fma(values[n], -8192.0f * Lift, values[n] * (8193.0f * Lift));
       low[n] = fma(values[n], float(Lift), -high[n]);
     }
   }
 };
 
 // Adds a product over 16 terms to a block of 16 by 8 sums. Of these terms, a lane has four in both
-// of its rows of a, and the same four in one column of b. It loses at most 11ε of them on Hopper.
+// of its rows of a, and the same four in one column of b. On Hopper it loses at most 11ε of them if
+// they are rounded, and else 21ε.
 template <int Lift>
 DEVICE void add_block(float* sums, const Cut<Lift> (&a)[2], const Cut<Lift>& b) {
   float part[4] = {};
