@@ -70,11 +70,14 @@ def test_the_clouds_change_places(target, monkeypatch, form, tiling, dtype):
     """The numbers of a matrix come as arrays, and those of `Linear` by value."""
     made = force_halves(monkeypatch, tiling, planner=_pair_halves.plan_exchanged)
     drawn((2, 91, 136, 256), "nan", form, dtype=dtype).verify(target)
-    x, y = (np.random.default_rng(n).integers(-3, 4, (n, 40)) for n in (90, 40))
+    x, y = (np.random.default_rng(n).integers(-3, 4, (n, 256)) for n in (90, 40))
     points = [target.array(z.astype(dtype)) for z in (x, y)]
+    ones = target.array(np.ones(len(y), dtype))
     for _ in range(3):
         got = xkern.kernel_matrix(Linear(2, 3), *points, backend=target.backend)
         np.testing.assert_array_equal(target.numpy(got), (2 * x @ y.T + 3).astype(dtype))
+        got = xkern.kernel_matmul(Linear(2, 3), *points, ones, backend=target.backend)
+        np.testing.assert_array_equal(target.numpy(got), (2 * x @ y.T + 3).sum(1).astype(dtype))
     assert all("transposed" in plan.description for plan in made)
 
 
@@ -200,6 +203,18 @@ def test_a_subnormal_factor_of_a_huge_one_cuts_off_no_terms(
     problem.verify(target)
 
 
+@pytest.mark.parametrize("tiling", [UNEVEN[0], UNEVEN[2]])
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("thin", [False, True])
+def test_so_in_the_last_line_of_a_tall_or_a_wide_tile(target, monkeypatch, tiling, swapped, thin):
+    force_halves(monkeypatch, tiling._replace(down=1))
+    x, y = (np.zeros((24 if thin else n, 64)) for n in tiling[:2])
+    small, large = (y, x) if swapped else (x, y)
+    small[-1], large[-1] = 2.0**-100, 0.99 * 2.0**49
+    small[-1, ::16], large[-1, ::16] = 2.0**-133, 2.0**100 * np.array([1, -1, 1, -1])
+    of_points(x, y, result="float32").verify(target)
+
+
 def test_a_large_coordinate_leaves_a_symmetric_matrix_so(target, monkeypatch):
     """With this gamma, only the tiles that have its row doubt their small sums."""
     force_halves(monkeypatch)
@@ -252,9 +267,36 @@ def test_it_is_taken_on_hopper_within_the_budget(monkeypatch, gpu, d, other, bud
     assert ("bfloat16" in found.description) == taken
 
 
+@pytest.mark.cuda_toolchain
+@needs_emulator
+@pytest.mark.parametrize(
+    ("n", "dtype", "budget", "words"),
+    [
+        (280, bfloat16, None, "bfloat16 points, transposed"),
+        (16, "f2", None, "in TF32"),
+        (4096, "f2", None, "scaled copies"),
+        (4096, "f2", 0, "in TF32"),
+    ],
+)
+def test_the_way_suits_the_shape_and_the_budget(monkeypatch, n, dtype, budget, words):
+    monkeypatch.setattr(type(HOPPER), "bind", lambda *_, **__: None)
+    x, y = np.empty((n, 4096), dtype), np.empty((16_000, 4096), dtype)
+    with emulating(dataclasses.replace(HOPPER, multiprocessors=132)) as name:
+        found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, backend=name, max_memory=budget)
+    assert words in found.description
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "sizes", [(4096, 5000, 2048), (6000, 6000, 64), (1301, 1667, 1101), (200, 336, 50_000)]
+    "sizes",
+    [
+        (4096, 5000, 2048),
+        (6000, 6000, 64),
+        (1301, 1667, 1101),
+        (200, 336, 50_000),
+        (280, 16_000, 2056),
+        (16, 8000, 4096),
+    ],
 )
 @halves
 def test_large_matrices_are_exact_wherever_their_arrays_lie(sizes, dtype):

@@ -74,16 +74,19 @@ def test_terms_that_overflow_only_when_lifted_still_cancel(target, prepared):
 def test_a_subnormal_coordinate_keeps_all_its_bits(target, prepared):
     problem = drawn("matrix", 32)
     x, y = problem.operands[:2]
-    x[...], y[...] = abs(x) * 2.0**-130, abs(y) * 2.0**40
-    x[..., 0], y[..., 0] = 1, 0
+    x[...], y[...] = abs(x) * 2.0**-130, abs(y) * 2.0**35
+    x[..., 0], y[..., 0], problem.operands[GAMMA][...] = 1, 0, 2.0**60
     problem.verify(target)
 
 
 def test_a_long_sum_of_tails(target, prepared):
-    problem = drawn("matrix", 2500, n=33, m=33)
+    """A large term comes first, and each 16 others together are under half of its last place."""
+    problem = drawn("matrix", 4096, n=33, m=33)
     x, y = problem.operands[:2]
-    x[..., :2], y[..., :2] = (1e9, 0), (0, 1e9)
-    problem.verify(target)
+    x[...], y[...], problem.operands[GAMMA][...] = 1, 0.99 * 2.0**-28, 1
+    x[..., :2], y[..., :3] = (1e9, 0), (0, 1e9, 1)
+    lost = 1 + 4093 * 0.99 * 2.0**-28 - problem.solve(target)[0].astype(float)
+    assert abs(lost).max() < 40 * 2.0**-23
 
 
 @pytest.mark.parametrize("d", [13, 64, 130])
@@ -92,6 +95,18 @@ def test_the_gradient_of_a_tiny_feature(target, prepared, form, d):
     problem = drawn(form, d, CUBIC, m=300)
     problem.operands[Y][..., [3, -1]] *= 1e-14
     problem.verify(target)
+
+
+@pytest.mark.parametrize("power", [18, 21, 24, 27, 30])
+def test_so_where_the_halves_lose_only_some_bits(target, prepared, power):
+    """All terms are alike, so that their losses add up."""
+    problem = drawn("moment", 24)
+    for at in (Y, V):
+        problem.operands[at][...] = 1
+    y = problem.operands[Y]
+    y[..., 3] = 2.0**-power + 0.99 * 2.0**-39
+    got = problem.solve(target)[0]
+    np.testing.assert_allclose(got[..., 3] / got[..., 0], y[0, 0, 3], rtol=16 * 2.0**-23)
 
 
 @pytest.mark.parametrize(("form", "weights"), [("moment", V), ("moment of W", W)])

@@ -116,9 +116,8 @@ struct ExpandedMoment : Expansion<Profile, Steps, Single, Exact, Stages> {
     int lossy_columns = 0, lossy[2] = {};
 #pragma unroll
     for (float norm : norms) lossy_columns += __popc(__ballot_sync(kAllLanes, norm > 0));
-    // A point of zeros has a negative norm, and loses nothing.
-    Values::each_with(lines(tile).norms, [&](int r, int n, float norm) {
-      lossy[r] += norm >= 0 && scaled(r, n) != 0 && fabs(scaled(r, n) * factor[r]) < 0.25f;
+    Values::each([&](int r, int n) {
+      lossy[r] += scaled(r, n) != 0 && fabs(scaled(r, n) * factor[r]) < 0.25f;
     });
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

@@ -121,7 +121,7 @@ struct PackBlock {
 //
 // The dot form has no centre. In place of the norm it gets the least product that is not spoilt by
 // the entries too small to keep all their bits, or −∞ if it is all zeros, as those past the end
-// are.
+// are. Its scale is then 0.
 //
 // With `levels`, a column gets (C − norm / 2) log₂ e in place of its norm, and −∞ past the end. If
 // that overflows, it counts as out of range.
@@ -208,7 +208,7 @@ __global__ void __launch_bounds__(kPackThreads)
   }
   if (lane == 0) {
     in_scratch<float>(w, packed.norms)[place] = ordinary ? norm : not_a_number<float>();
-    in_scratch<float>(w, packed.scales)[place] = ordinary ? scale : 0;
+    in_scratch<float>(w, packed.scales)[place] = ordinary && !(Dot && peak == 0) ? scale : 0;
   }
 }
 

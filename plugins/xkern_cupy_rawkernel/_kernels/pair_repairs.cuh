@@ -14,7 +14,7 @@ struct Repairs {
   // A sum of more chunks than these is compensated.
   static constexpr int kPlainChunks = 32;
   // Repairing so many pairs of a quad takes as long as multiplying all those of its warp again.
-  static constexpr int kCrowd = Single ? 48 : 16;
+  static constexpr int kCrowd = 12;
 
   const Task& task;
   // A bit for each of this thread's pairs in the tile that needs repair, by row.
@@ -70,13 +70,13 @@ struct Repairs {
                                const float (&row_scales)[2], const float* scales) {
     if (!__any_sync(kAllLanes, warp_sum<4>(__popc(marked[0]) + __popc(marked[1])) > kCrowd)) return;
     // A kernel with a single chunk may have half the registers.
-    constexpr int kColumns = Single ? 32 : 64;
+    constexpr int kColumns = Single ? 32 : 64, kSteps = Single || Steps == 1 ? 1 : 2;
     const float *const x = plain(kX, first_row()), *const y = plain(kY, first_column(tile));
     const int features = chunks() * kChunk;
     auto suits = [](float scale) { return scale > 0 && scale <= 0x1p22f; };
 #pragma unroll 1
     for (int first = 0; first < tile.count; first += kColumns) {
-      const auto dots = wide_range_dots<kColumns>(x, y + i64(first) * features, features);
+      const auto dots = wide_range_dots<kColumns, kSteps>(x, y + i64(first) * features, features);
       dots.each_with(scales + first, [&](int r, int n, float scale) {
         const int place = first / 4 + n;
         if (marked[r] >> place & 1 && suits(row_scales[r]) && suits(scale) &&

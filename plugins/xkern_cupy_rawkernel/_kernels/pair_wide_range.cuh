@@ -43,30 +43,38 @@ DEVICE void add_block(float* sums, const Cut<Lift> (&a)[2], const Cut<Lift>& b) 
 }
 
 // The dot products of this thread's rows of x with some points of y, which have so many features.
-// Their terms must be under 2^76, and a sum beyond 2^80 overflows.
-template <int Columns>
+// Their terms must be under 2^76, and a sum beyond 2^80 overflows. Steps times 16 features are read
+// at once.
+template <int Columns, int Steps>
 DEVICE Fragment<float, Columns> wide_range_dots(const float* x, const float* y, int features) {
   // No part of a lifted value is subnormal, and plain sums of a run keep the bound.
   constexpr int kLift = 1 << 24, kRun = 1024;
   using Four = Cut<kLift>;
   const int line = threadIdx.x % kWarp / 4;
-  x += i64(own_row(0)) * features + 4 * quad_lane();
-  y += i64(line / 2 * 4 + line % 2) * features + 4 * quad_lane();
+  x += i64(own_row(0)) * features + 4 * Steps * quad_lane();
+  y += i64(line / 2 * 4 + line % 2) * features + 4 * Steps * quad_lane();
   Fragment<float, Columns> totals = {};
 #pragma unroll 1
   for (int first = 0; first < features; first += kRun) {
     Fragment<float, Columns> run = {};
 #pragma unroll 1
-    for (int k = first; k < min(first + kRun, features); k += 16) {
-      auto read = [&](const float* points, int point) {
-        float four[4];
-        load_vector(four, points + i64(point) * features + k);
-        return Four(four);
-      };
-      const Four rows[2] = {read(x, 0), read(x, 8)};
+    for (int k = first; k < min(first + kRun, features); k += 16 * Steps) {
+      float rows[2][Steps][4], columns[Columns / 8][Steps][4];
 #pragma unroll
-      for (int n = 0; n < Columns / 8; ++n) {
-        add_block(run.at + 4 * n, rows, read(y, n / 2 * 16 + n % 2 * 2));
+      for (int step = 0; step < Steps; ++step) {
+        auto read = [&](auto& to, const float* points, int point) {
+          load_vector(to[step], points + i64(point) * features + k + 4 * step);
+        };
+        read(rows[0], x, 0), read(rows[1], x, 8);
+#pragma unroll
+        for (int n = 0; n < Columns / 8; ++n) read(columns[n], y, n / 2 * 16 + n % 2 * 2);
+      }
+#pragma unroll
+      for (int step = 0; step < Steps; ++step) {
+        const Four two[2] = {Four(rows[0][step]), Four(rows[1][step])};
+#pragma unroll
+        for (int n = 0; n < Columns / 8; ++n)
+          add_block(run.at + 4 * n, two, Four(columns[n][step]));
       }
     }
 #pragma unroll

@@ -23,7 +23,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,11 +82,14 @@ def _precompiled(flags: Sequence[str]) -> Path:
     return path.parent
 
 
-def _build(text: str, flags: Sequence[str], key: object = None) -> Path:
-    path = _cached(text, flags, key).with_suffix(".so")
+def _build(text: str, flags: Sequence[str], headers: Mapping[str, str]) -> Path:
+    """It compiles the texts that name the binary, even if their files have changed since."""
+    path = _cached(text, flags, headers).with_suffix(".so")
     if not path.exists():
         with _drafting(path) as draft:
-            includes = ["-iquote", str(_HERE), "-iquote", str(_compiler.KERNEL_FOLDER)]
+            for name, header in headers.items():
+                draft.with_name(name).write_text(header, encoding="utf-8")
+            includes = ["-iquote", str(_HERE), "-iquote", str(draft.parent)]
             command = ["g++", "-c", *flags, *includes, "-x", "c++", "-", "-o", f"{draft}.o"]
             done = subprocess.run(command, input=text, text=True, capture_output=True, check=False)
             if done.returncode:
@@ -98,7 +101,7 @@ def _build(text: str, flags: Sequence[str], key: object = None) -> Path:
 
 @functools.cache
 def _run_grid() -> Any:
-    path = _build('#include "scheduler.cpp"', [*_FLAGS, "-O2"])
+    path = _build('#include "scheduler.cpp"', [*_FLAGS, "-O2"], {})
     run = ctypes.CDLL(str(path), mode=os.RTLD_GLOBAL).run_grid
     run.restype = ctypes.c_char_p
     return run
