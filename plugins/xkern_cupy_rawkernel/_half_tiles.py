@@ -121,11 +121,12 @@ class Result(NamedTuple):
     def of(cls, spec: Spec) -> Result | None:
         """None if it cannot."""
         out = Operand(spec.results[0])
-        for turned, (layout,) in enumerate((out, out.transposed())):
+        for turned, layout in (False, out.layout), (True, out.transposed().layout):
+            assert layout
             # Stores are not trusted to stop within 16 bytes.
-            narrow = layout and layout.dtype != "float32" and layout.shape[2] % 8 == 0
-            if layout and narrow and (boxes := Boxes.of(RESULT, layout, _STRIP_LINES)):
-                return cls(boxes, bool(turned))
+            narrow = layout.dtype != "float32" and layout.shape[2] % 8 == 0
+            if narrow and (boxes := Boxes.of(RESULT, layout, _STRIP_LINES)):
+                return cls(boxes, turned)
         return None
 
 

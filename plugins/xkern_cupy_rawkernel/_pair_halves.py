@@ -117,11 +117,10 @@ def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds, turned: bool) 
     sizes += ", " + _COMMON[tiling.down, tiling.across]
     tile, sliced = f"HalfTile<{type_of(spec, X)}, {across}, {sizes}>", cut.slices > 1
     out = CTYPE["float32" if sliced else spec.results[0].dtype]
-    summing = "kRuns" if cut.length > run_of(spec) * LINE else "kOneRun"
-    flags = (
-        f"{str(sliced).lower()}, {'kWidened' if tiling.widened else summing}" + ", true" * turned
-    )
-    entry = f"pair_halves<{profile_of(spec)}, {tile}, {out}, {flags}>"
+    long = cut.length > run_of(spec) * LINE
+    summing = "kWidened" if tiling.widened else "kRuns" if long else "kOneRun"
+    flags = f"{sliced}, {turned}".lower()
+    entry = f"pair_halves<{profile_of(spec)}, {tile}, {out}, {summing}, {flags}>"
     return Kernel("pair_halves.cu", entry, since=90, until=90)
 
 

@@ -50,7 +50,7 @@ DEVICE void watch_tile(const Task& task, const Course& course, int watcher,
 // lifted.
 enum Summing { kOneRun, kRuns, kWidened };
 
-template <class P, class Tile, class Out, bool Sliced, Summing S, bool Turned = false>
+template <class P, class Tile, class Out, Summing S, bool Sliced, bool Turned>
 __global__ void __launch_bounds__(Tile::kThreads, 1)
     pair_halves(const __grid_constant__ Window window, const __grid_constant__ Problem problem,
                 const __grid_constant__ Course course, const __grid_constant__ BoxMap x,

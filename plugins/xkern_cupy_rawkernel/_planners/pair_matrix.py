@@ -12,16 +12,20 @@ _GAUSSIAN = "Profile<double, kGaussian>"
 _THIN = "Reading<Half, true, false>, Reading<u8, false, true>, 16, 16, 16, 16, 16, 3"
 _DEEP = "Reading<double, true, true>, Reading<float, true, false>, 64, 48, 16, 24, 32, 3"
 _UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32, 48, 16, 4"
-_WIDE = "HalfTile<BFloat16, false, true, 128, 256, 4, 2, kColumnsInCommon>, BFloat16, false, kRuns"
-_SLICED = "HalfTile<Half, true, false, 256, 80, 4, 2, kNeither>, float, true, kOneRun"
-_WIDENED = "HalfTile<Half, false, true, 64, 64, 8, 2, kNeither>, Half, false, kWidened, true"
+_HALVES = (
+    "<BFloat16, false, true, 128, 256, 4, 2, kColumnsInCommon>, BFloat16, kRuns, false, false",
+    "<Half, true, false, 256, 80, 4, 2, kNeither>, float, kOneRun, true, false",
+    "<Half, false, true, 64, 64, 8, 2, kNeither>, Half, kWidened, false, true",
+)
 
 KERNELS = [
     ALIGN,
     Kernel("pair_lift.cu", "pair_lift<true, true, false, false>", since=90, until=90),
     *(
-        Kernel("pair_halves.cu", f"pair_halves<Profile<float, kTanh>, {rest}>", since=90, until=90)
-        for rest in (_WIDE, _SLICED, _WIDENED)
+        Kernel(
+            "pair_halves.cu", f"pair_halves<Profile<float, kTanh>, HalfTile{z}>", since=90, until=90
+        )
+        for z in _HALVES
     ),
     Kernel(
         "pair_dots.cu",
