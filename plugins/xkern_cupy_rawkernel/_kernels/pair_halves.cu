@@ -55,11 +55,11 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     pair_halves(const __grid_constant__ Window window, const __grid_constant__ Problem problem,
                 const __grid_constant__ Course course, const __grid_constant__ BoxMap x,
                 const __grid_constant__ BoxMap y, const __grid_constant__ BoxMap result) {
+  await_earlier();
+  if constexpr (Sliced) admit_later();
   constexpr bool kLong = S == kRuns;
   if (threadIdx.x == kWarp) prefetch_map(x), prefetch_map(y), prefetch_map(result);
   prepare_stages<Tile>(course);
-  await_earlier();
-  if constexpr (Sliced) admit_later();
   const u32 first = blockIdx.x / Tile::kBlocks, step = gridDim.x / Tile::kBlocks;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - 4;
   // The watchers have the registers that the sums can spare, for loads that are under way.
