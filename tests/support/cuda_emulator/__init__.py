@@ -88,7 +88,7 @@ def _build(text: str, flags: Sequence[str], headers: Mapping[str, str]) -> Path:
     if not path.exists():
         with _drafting(path) as draft:
             for name, header in headers.items():
-                draft.with_name(name).write_text(header, encoding="utf-8")
+                draft.with_name(Path(name).name).write_text(header, encoding="utf-8")
             includes = ["-iquote", str(_HERE), "-iquote", str(draft.parent)]
             command = ["g++", "-c", *flags, *includes, "-x", "c++", "-", "-o", f"{draft}.o"]
             done = subprocess.run(command, input=text, text=True, capture_output=True, check=False)
@@ -112,7 +112,7 @@ def _load(kernel: Kernel, capability: int) -> Any:
     _run_grid()
     text = f"""
         #include "ptx.h"
-        #include "{kernel.source}"
+        #include "{Path(kernel.source).name}"
         extern "C" void emulated_entry(void** arguments) {{ enter(&{kernel.entry}, arguments); }}
         extern "C" int emulated_size(int n) {{ return parameter_size(&{kernel.entry}, n); }}
     """
