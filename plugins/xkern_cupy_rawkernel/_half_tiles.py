@@ -10,7 +10,7 @@ from xkern.plugin import ITEMSIZE, Spec
 from xkern_cupy_rawkernel._boxes import LINE, Boxes
 from xkern_cupy_rawkernel._half_points import Clouds
 from xkern_cupy_rawkernel._pair_join import Cut
-from xkern_cupy_rawkernel._pair_specs import RESULT
+from xkern_cupy_rawkernel._pair_specs import RESULT, X, type_of
 from xkern_cupy_rawkernel._pair_times import LAUNCH, moving, overlapping
 from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
@@ -54,7 +54,7 @@ class Tiling(NamedTuple):
     across: int = 1
     """The blocks of a cluster along the rows and the columns: two at most."""
     widened: bool = False
-    """Whether float16 points are multiplied in TF32, and need no scaled copies."""
+    """Whether float16 points are multiplied in TF32."""
 
     @property
     def cluster(self) -> int:
@@ -81,6 +81,15 @@ class Tiling(NamedTuple):
         return clouds.x.copied(self.rows, self.across), clouds.y.copied(self.columns, self.down)
 
 
+def guard_of(spec: Spec, widened: bool) -> str:
+    """`Guard` in `half_stages.cuh`. A census relies on the rounding of the result to float16."""
+    if type_of(spec, X) != "Half":
+        return "kWatched"
+    if widened:
+        return "kWidened"
+    return "kCounted" if spec.results[0].dtype == "float16" else "kLifted"
+
+
 def run_of(spec: Spec) -> int:
     """The chunks that tensor cores may sum in one run."""
     roots = _STEEP_RUN if spec.params["degree"] > 2 else _RUN
@@ -101,12 +110,10 @@ def _filled(rows: int, columns: int, deep: bool, gpu: Gpu) -> Tiling:
 def tilings(spec: Spec, gpu: Gpu, clouds: Clouds, widened: bool) -> Iterator[Tiling]:
     """Each is the narrowest that needs no more tiles, or has whole strips."""
     m, deep = spec.sizes["j"], spec.sizes["k"] > run_of(spec) * LINE
-    # A tile of float16 may be widened as a whole, and its mirror image must then be so too.
-    square = clouds.lifted and spec.params["symmetric"]
     for rows, widest in _WIDEST.items():
         for columns in range(LINE, widest + 1, LINE if clouds.y.across else _STEP):
             needless = columns % LINE and ceil_div(m, columns) == ceil_div(m, columns - _STEP)
-            if not needless and (rows == columns or not square):
+            if not needless:
                 yield _filled(rows, columns, deep, gpu)._replace(widened=widened)
 
 
@@ -130,6 +137,13 @@ class Result(NamedTuple):
         return None
 
 
+def _watched_points(spec: Spec, tiling: Tiling) -> float:
+    guard, n, m = guard_of(spec, tiling.widened), spec.sizes["i"], spec.sizes["j"]
+    if guard == "kCounted":
+        return (n + m) / ceil_div(n, tiling.rows) / ceil_div(m, tiling.columns)
+    return min(tiling[:2]) if guard == "kWatched" else 0
+
+
 def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds) -> float:
     x, y = (
         points * _ASKEW[math.gcd(cloud.boxes.strides[0], 128)] * (_IN_COMMON if blocks > 1 else 1)
@@ -142,7 +156,7 @@ def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds) -> float:
         pairs = rows * min(tiling.columns, round_up(spec.sizes["j"], 32))
         return overlapping(pairs / _WIDENED[rows], (x + y) / _COPIED)
     multiplying = tiling.rows * tiling.columns / _MULTIPLIED[tiling.rows]
-    watching = 0 if clouds.lifted else min(tiling[:2]) / _WATCHED
+    watching = _watched_points(spec, tiling) / _WATCHED
     waiting = _REFILLING / LINE / (tiling.stages - 1)
     return overlapping(multiplying, (x + y) / _COPIED, watching, waiting)
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from xkern.plugin import FrozenMap, Plan, Spec
-from xkern_cupy_rawkernel import _half_tiles, _pair_join, _pair_plan
+from xkern_cupy_rawkernel import _half_tiles, _pair_join, _pair_plan, _pair_settle
 from xkern_cupy_rawkernel._boxes import LINE
 from xkern_cupy_rawkernel._half_points import Clouds
-from xkern_cupy_rawkernel._half_tiles import Result, Tiling, run_of
+from xkern_cupy_rawkernel._half_tiles import Result, Tiling, guard_of, run_of
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_methods import Method, Sweep
 from xkern_cupy_rawkernel._pair_problem import MOST, Problem, Window, lay_out
@@ -44,8 +44,10 @@ class Course(NamedTuple):
     x_bytes: int
     y_bytes: int
     """What is copied to a stage."""
+    census: int
+    """Its offset in scratch."""
     factors: tuple[tuple[int, int], ...]
-    """For each float16 cloud, where its factors are in scratch, and how many a matrix has."""
+    """For each lifted cloud, where its factors are in scratch, and how many a matrix has."""
     divisors: tuple[tuple[int, int, int], ...]
     """The tiles of a problem, of a band, across a band, across the last one, and down."""
 
@@ -56,26 +58,26 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
     slices = _pair_join.most_slices(spec, spec.sizes["g"], 1)
     # Without the copy engine, a transpose would be written value by value.
     writable = spec.results[0].dtype == "float32" or Result.of(spec)
+    orders = [(spec, slices, plan)]
+    if writable and not spec.params["symmetric"]:
+        orders.append((_exchanged(spec), 1, plan_exchanged))
     for widened in (False, True) if type_of(spec, X) == "Half" else (False,):
-        for time, tiling, cut in _choices(spec, gpu, slices, widened):
-            yield Way(time, functools.partial(plan, spec, gpu, tiling, cut))
-        if writable and not spec.params["symmetric"]:
-            for time, tiling, cut in _choices(_exchanged(spec), gpu, 1, widened):
-                yield Way(time, functools.partial(plan_exchanged, spec, gpu, tiling, cut))
-
-
-def _clouds(spec: Spec, widened: bool, offset: int = 0) -> Clouds:
-    return Clouds.of(spec, type_of(spec, X) == "Half" and not widened, offset)
+        for ordered, most_slices, planner in orders:
+            if choices := _choices(ordered, gpu, most_slices, widened):
+                time, tiling, cut = min(choices)
+                yield Way(time, functools.partial(planner, spec, gpu, tiling, cut))
 
 
 def _choices(
     spec: Spec, gpu: Gpu, most_slices: int, widened: bool
 ) -> list[tuple[float, Tiling, Cut]]:
-    g, d, clouds = spec.sizes["g"], spec.sizes["k"], _clouds(spec, widened)
+    g, d, guard = spec.sizes["g"], spec.sizes["k"], guard_of(spec, widened)
+    clouds, result = Clouds.of(spec, guard == "kLifted"), Result.of(spec)
     fewest, most = ceil_div(d, _LONGEST), max(most_slices, 1)
-    room, copying = _pair_join.room(spec, 1) - clouds.scratch_bytes, clouds.copying_time(gpu)
-    result = Result.of(spec)
-    if fewest > most or room < 0:
+    room = _pair_join.room(spec, 1) - clouds.scratch_bytes - _census_bytes(gpu, guard)
+    beside = clouds.copying_time(gpu) + _pair_settle.TIME * (guard == "kCounted")
+    # Of lifted points, a tile may be widened and its mirror image not.
+    if fewest > most or room < 0 or (clouds.lifted and spec.params["symmetric"]):
         return []
 
     def timed(tiling: Tiling) -> Iterator[tuple[float, Tiling, Cut]]:
@@ -85,7 +87,7 @@ def _choices(
             length = round_up(ceil_div(d, count), LINE)
             cut = Cut(ceil_div(d, length), length)
             if _part_bytes(spec, cut) <= room and tiles * count <= MOST:
-                time = copying + _half_tiles.time(spec, gpu, tiling, cut, clouds, result)
+                time = beside + _half_tiles.time(spec, gpu, tiling, cut, clouds, result)
                 if cut.slices > 1:
                     time += _pair_join.time(spec, gpu, cut, g) - LAUNCH / 2
                 yield time, tiling, cut
@@ -94,7 +96,7 @@ def _choices(
     found = sorted(choice for tiling in tilings for choice in timed(tiling))
     for tiling in {tiling for _, tiling, _ in found[:_CLUSTERED] if not widened}:
         found += *timed(tiling._replace(down=2)), *timed(tiling._replace(across=2))
-    return sorted(found)
+    return found
 
 
 def _applies(spec: Spec, gpu: Gpu) -> bool:
@@ -111,16 +113,19 @@ def _part_bytes(spec: Spec, cut: Cut) -> int:
     return round_up(parts * _pair_join.part_bytes(spec), 256)
 
 
+def _census_bytes(gpu: Gpu, guard: str) -> int:
+    return _pair_settle.census_bytes(gpu) if guard == "kCounted" else 0
+
+
 def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds, turned: bool) -> Kernel:
     across = ", ".join(str(cloud.across).lower() for cloud in clouds)
     sizes = ", ".join(map(str, tiling[:4]))
     sizes += ", " + _COMMON[tiling.down, tiling.across]
-    tile, sliced = f"HalfTile<{type_of(spec, X)}, {across}, {sizes}>", cut.slices > 1
+    tile, sliced = f"HalfTile<{guard_of(spec, tiling.widened)}, {across}, {sizes}>", cut.slices > 1
     out = CTYPE["float32" if sliced else spec.results[0].dtype]
-    long = cut.length > run_of(spec) * LINE
-    summing = "kWidened" if tiling.widened else "kRuns" if long else "kOneRun"
-    flags = f"{sliced}, {turned}".lower()
-    entry = f"pair_halves<{profile_of(spec)}, {tile}, {out}, {summing}, {flags}>"
+    long = cut.length > run_of(spec) * LINE and not tiling.widened
+    flags = f"{long}, {sliced}, {turned}".lower()
+    entry = f"pair_halves<{profile_of(spec)}, {tile}, {out}, {flags}>"
     return Kernel("pair_halves.cu", entry, since=90, until=90)
 
 
@@ -136,7 +141,13 @@ def _divisors(problem: Problem, down: int) -> tuple[tuple[int, int, int], ...]:
 
 def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     sliced, window = cut.slices > 1, Window(*(spec.sizes[axis] for axis in "gij"))
-    clouds, shared = _clouds(spec, tiling.widened, _part_bytes(spec, cut)), tiling.shared_bytes
+    guard, census, shared = (
+        guard_of(spec, tiling.widened),
+        _part_bytes(spec, cut),
+        tiling.shared_bytes,
+    )
+    copies = census + _census_bytes(gpu, guard)
+    clouds = Clouds.of(spec, guard == "kLifted", copies)
     result, threads = None if sliced else Result.of(spec), 128 * (tiling.groups + 1)
     kernel = _kernel(spec, tiling, cut, clouds, bool(result and result.turned))
     sweep = Sweep(
@@ -159,6 +170,7 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
         int(result is not None),
         2 * LINE * rows,
         2 * LINE * columns,
+        census,
         tuple((cloud.lift.factors, cloud.lift.points) for cloud in clouds),
         _divisors(problem, ceil_div(window.rows, sweep.rows)),
     )
@@ -171,8 +183,10 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     if sliced:
         launches.append(_pair_join.bind(spec, gpu, cut, window.batches))
         name += f", in {cut.slices} slices of the features"
+    if guard == "kCounted":
+        launches.append(_pair_settle.bind(spec, gpu, clouds, census, grid, cut.slices))
     run = _pair_plan.running(spec, problem, ([], [], launches))
-    return Plan(run, _part_bytes(spec, cut) + clouds.scratch_bytes, name)
+    return Plan(run, copies + clouds.scratch_bytes, name)
 
 
 def _exchanged(spec: Spec) -> Spec:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -90,6 +91,17 @@ def test_points_that_are_not_aligned_are_copied(target, monkeypatch, layout, dty
     problem.operands[:2] = (laid_out(z, layout) for z in problem.operands[:2])
     problem.verify(target)
     assert "copies" in made[0].description
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_a_symmetric_matrix_has_one_copy(target, monkeypatch, layout):
+    made = force_halves(monkeypatch)
+    x = np.random.default_rng(0).integers(-3, 4, (2, 71, 63))
+    points = laid_out(x.astype(bfloat16), layout)
+    for clouds in (points,), (points, laid_out(points.copy(), layout)):
+        got = target.call(xkern.kernel_matrix, Linear(), *clouds)
+        np.testing.assert_array_equal(got, (x @ x.mT).astype(bfloat16))
+    assert 2 * made[0].scratch_bytes == made[1].scratch_bytes > 0
 
 
 @pytest.mark.parametrize("d", [136, 131])
@@ -274,7 +286,7 @@ def test_it_is_taken_on_hopper_within_the_budget(monkeypatch, gpu, d, other, bud
     [
         (280, bfloat16, None, "bfloat16 points, transposed"),
         (16, "f2", None, "in TF32"),
-        (4096, "f2", None, "scaled copies"),
+        (4096, "f2", None, "float16 points$"),
         (4096, "f2", 0, "in TF32"),
     ],
 )
@@ -283,7 +295,7 @@ def test_the_way_suits_the_shape_and_the_budget(monkeypatch, n, dtype, budget, w
     x, y = np.empty((n, 4096), dtype), np.empty((16_000, 4096), dtype)
     with emulating(dataclasses.replace(HOPPER, multiprocessors=132)) as name:
         found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, backend=name, max_memory=budget)
-    assert words in found.description
+    assert re.search(words, found.description)
 
 
 @pytest.mark.gpu

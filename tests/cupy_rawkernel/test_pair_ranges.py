@@ -35,10 +35,23 @@ def of_peaks(form, d, **options):
 
 @pytest.mark.parametrize(
     ("form", "d", "t"),
-    [("matrix", 13, 1), ("symmetric", 130, 1), ("matmul", 64, 1), ("matmul", 100, 20)],
+    [
+        ("matrix", 13, 1),
+        ("matrix", 400, 1),
+        ("symmetric", 130, 1),
+        ("matmul", 64, 1),
+        ("matmul", 100, 20),
+        ("moment", 90, 1),
+        ("moment of W", 400, 1),
+    ],
 )
 def test_products_of_narrow_peaks(target, prepared, form, d, t):
+    """Several chunks are staged unsplit, and the rows of a few stay for both tiles."""
     of_peaks(form, d, t=t).verify(target)
+
+
+def test_so_in_the_gradient_of_a_polynomial(target, prepared):
+    of_peaks("moment", 130, profile=CUBIC).verify(target)
 
 
 @pytest.mark.parametrize("spread", [3, 6, 12])
@@ -56,11 +69,13 @@ def test_products_of_softmax_outputs(target, prepared, spread, dense):
 
 
 @pytest.mark.parametrize("scale", [2.0**-40, 2.0**28, 2.0**34, 2.0**50])
-def test_so_at_the_ends_of_the_range(target, prepared, scale):
-    problem = of_peaks("matrix", 64)
+@pytest.mark.parametrize(("d", "finite"), [(64, False), (100, False), (100, True)])
+def test_so_at_the_ends_of_the_range(target, prepared, scale, d, finite):
+    problem = of_peaks("matrix", d)
     for points in problem.operands[:2]:
         points *= scale
-    problem.operands[X][0, 3, 5], problem.operands[Y][0, 70, 60] = np.inf, np.nan
+    if not finite:
+        problem.operands[X][0, 3, 5], problem.operands[Y][0, 70, 60] = np.inf, np.nan
     problem.verify(target)
 
 
@@ -71,21 +86,31 @@ def test_terms_that_overflow_only_when_lifted_still_cancel(target, prepared):
     problem.verify(target)
 
 
-def test_a_subnormal_coordinate_keeps_all_its_bits(target, prepared):
-    problem = drawn("matrix", 32)
+def test_so_do_those_whose_sums_overflow(target, prepared):
+    problem = of_peaks("matrix", 400)
+    x, y = problem.operands[:2]
+    x[0, 1], y[0, 1, :200], y[0, 1, 200:] = 1.9 * 2.0**36, 1.9 * 2.0**36, -1.8 * 2.0**36
+    problem.verify(target)
+
+
+@pytest.mark.parametrize("d", [32, 128])
+def test_a_subnormal_coordinate_keeps_all_its_bits(target, prepared, d):
+    problem = drawn("matrix", d)
     x, y = problem.operands[:2]
     x[...], y[...] = abs(x) * 2.0**-130, abs(y) * 2.0**35
     x[..., 0], y[..., 0], problem.operands[GAMMA][...] = 1, 0, 2.0**60
     problem.verify(target)
 
 
-def test_a_long_sum_of_tails(target, prepared):
+@pytest.mark.parametrize("other", [1, np.nan], ids=["unsplit stages", "repairs"])
+def test_a_long_sum_of_tails(target, prepared, other):
     """A large term comes first, and each 16 others together are under half of its last place."""
     problem = drawn("matrix", 4096, n=33, m=33)
     x, y = problem.operands[:2]
     x[...], y[...], problem.operands[GAMMA][...] = 1, 0.99 * 2.0**-28, 1
     x[..., :2], y[..., :3] = (1e9, 0), (0, 1e9, 1)
-    lost = 1 + 4093 * 0.99 * 2.0**-28 - problem.solve(target)[0].astype(float)
+    x[0, 0, 5] = other
+    lost = 1 + 4093 * 0.99 * 2.0**-28 - problem.solve(target)[0][0, 1:].astype(float)
     assert abs(lost).max() < 40 * 2.0**-23
 
 

@@ -58,6 +58,12 @@ def of_points(x, y, gamma=1, profile=LINEAR, result="bfloat16", dtype="bfloat16"
     return Problem("matrix", profile, [*points, None, *numbers, *[None] * 5], result, "float32")
 
 
+def peaks(n, d):
+    """Their tails keep subnormal values, and most of their products are tiny."""
+    centres = np.random.default_rng(n).uniform(0, d, (n, 1))
+    return 255 * np.exp(-((np.arange(d) - centres) ** 2) / 50)
+
+
 def padded(z):
     """Its rows are aligned, and end before a gap of NaN."""
     wide = np.full((*z.shape[:-1], z.shape[-1] // 8 * 8 + 8), np.nan, z.dtype)

@@ -1,11 +1,12 @@
 // The ring of stages in `pair_halves.cu`, and the warps that fill and watch it.
 //
 // In each round a stage is filled, and then emptied by the warps that multiply and those that
-// watch bfloat16. Watchers report once for a tile, and a report's place is free when it is heard.
+// watch it. Watchers report once for a tile, and a report's place is free when it is heard.
 #pragma once
 
 #include "boxes.cuh"
-#include "pair_subnormals.cuh"
+#include "half_sizes.cuh"
+#include "pair_problem.cuh"
 #include "warpgroups.cuh"
 
 constexpr int kChunk = 64, kGroupThreads = 128, kReports = 2;
@@ -15,6 +16,14 @@ constexpr int kLineBytes = 128, kSquareBytes = 64 * kLineBytes, kStripBytes = 16
 // Two blocks with neighbouring tiles may have the points of X or Y in common. Each then copies half
 // of those for both, which spares L2.
 enum Common { kNeither, kRowsInCommon, kColumnsInCommon };
+
+// What keeps subnormal factors from spoiling a sum.
+enum Guard {
+  kWatched,  // Bfloat16, as in `pair_subnormals.cuh`.
+  kCounted,  // Float16, as in `half_census.cuh`.
+  kLifted,   // Float16, as in `pair_lift.cu`.
+  kWidened,  // Float16, as in `half_widened.cuh`.
+};
 
 // Divides numbers under 2^31, in a tenth of the time that a division takes.
 struct Divisor {
@@ -30,7 +39,7 @@ struct Divisor {
 
 // The fields are described in `_pair_halves.py`.
 struct Course {
-  i64 tiles, run, lead, boxed, x_bytes, y_bytes;
+  i64 tiles, run, lead, boxed, x_bytes, y_bytes, census;
   struct {
     i64 offset, pitch;
   } factors[2];
@@ -47,10 +56,11 @@ struct Course {
 
 // If Across, neighbouring addresses have points rather than features. Columns is a multiple of 16,
 // or of 64 if YAcross.
-template <class T, bool XAcross, bool YAcross, int Rows, int Columns, int Stages, int Strips,
+template <Guard G, bool XAcross, bool YAcross, int Rows, int Columns, int Stages, int Strips,
           Common C>
 struct HalfTile {
-  static constexpr bool kIsFloat16 = kSame<T, Half>;
+  static constexpr Guard kGuard = G;
+  static constexpr bool kIsFloat16 = G != kWatched;
   static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
   static constexpr int kRows = Rows, kColumns = Columns;
   // A warpgroup has so many bands of 64 rows.
@@ -89,6 +99,14 @@ struct HalfTile {
     own.row += down * kRows, own.rows = min(own.rows - down * kRows, kRows);
     own.column += across * Columns, own.columns = min(own.columns - across * Columns, Columns);
     return own;
+  }
+
+  template <class F>
+  static DEVICE void each_task(const Window& w, const Problem& p, const Course& course, F f) {
+#pragma unroll 1
+    for (u32 n = blockIdx.x / kBlocks; n < course.tiles; n += gridDim.x / kBlocks) {
+      f(task(w, p, course, n));
+    }
   }
 };
 
@@ -185,7 +203,8 @@ DEVICE float read_report(Turn<kReports>& report) {
 template <class Tile>
 DEVICE void prepare_stages(const Course& course) {
   auto& shared = Tile::shared();
-  constexpr int kReaders = 4 * Tile::kGroups + (Tile::kIsFloat16 ? 0 : kWatchers);
+  constexpr bool kWatching = Tile::kGuard == kWatched || Tile::kGuard == kCounted;
+  constexpr int kReaders = 4 * Tile::kGroups + kWatching * kWatchers;
   if (threadIdx.x < kReports) {
     shared.reported[threadIdx.x].prepare(kWatchers);
     shared.heard[threadIdx.x].prepare(4 * Tile::kGroups);
@@ -196,7 +215,7 @@ DEVICE void prepare_stages(const Course& course) {
     publish_to_warpgroups();
   }
   // The watchers also read the lines that a thin cloud leaves unfilled.
-  if constexpr (!Tile::kIsFloat16) {
+  if constexpr (Tile::kGuard == kWatched) {
     const int first = Tile::kWatchesRows ? course.x_bytes : course.y_bytes;
     const int end = kLineBytes * min(Tile::kRows, Tile::kColumns);
     for (int n = first + 16 * threadIdx.x; n < end; n += 16 * Tile::kThreads) {

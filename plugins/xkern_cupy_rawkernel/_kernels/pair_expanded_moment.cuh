@@ -5,6 +5,7 @@
 // it is taken again from the plain points.
 #pragma once
 
+#include "pair_blocked_sums.cuh"
 #include "pair_expansion.cuh"
 
 template <class Profile, int Steps, bool Single, bool Exact, int Stages = 2>
@@ -26,14 +27,12 @@ struct ExpandedMoment : Expansion<Profile, Steps, Single, Exact, Stages> {
   u32 high[8][4], low[8][4];
   float weight_scale[2], weight_sums[2] = {};
   Outputs moments = {};
-  float* outputs;
+  const BlockedSums<Steps> outputs;
   // In the dot form, a row's outputs are sound from this size on, before `weight_scale`.
   float least[2];
 
   DEVICE ExpandedMoment(const Task& task, const P& profile, u8* shared)
-      : Base(task, profile, shared),
-        outputs(in_scratch<float>(task.w, task.p.partials[0].parts) + threadIdx.x % kWarp * 4 +
-                task.destination<float>(kResult).index(task.row + warp_row(), 0)) {}
+      : Base(task, profile, shared), outputs(task) {}
 
   // Takes the repaired pairs out of w, and splits the rest for the product with Y.
   DEVICE void begin_moment(Values& w, const Tile<float>& tile) {
@@ -103,7 +102,7 @@ struct ExpandedMoment : Expansion<Profile, Steps, Single, Exact, Stages> {
         });
       }
       Outputs::each([&](int r, int k) { totals(r, k) *= factors[r]; });
-      write(totals, chunk);
+      outputs.write(totals, chunk, chunks());
     }
   }
 
@@ -145,11 +144,16 @@ struct ExpandedMoment : Expansion<Profile, Steps, Single, Exact, Stages> {
     // In local memory, so that their registers are free meanwhile.
     volatile float weights[2][Values::kWidth];
     Values::each([&](int r, int n) { weights[r][n] = w(r, n); });
-    const float* const y = this->plain(kY, this->first_column(tile)) + chunk * kChunk;
+    const float* const y = this->plain(kY, this->first_column(tile) + 4 * quad_lane()) +
+                           chunk * kChunk + threadIdx.x % kWarp / 4 * 2;
 #pragma unroll 1
     for (int step = 0; step < Steps; ++step) {
       if (!__any_sync(kAllLanes, unsound >> step & 1)) continue;
-      const auto found = wide_range_moments(weights, y + 16 * step, chunks() * kChunk);
+      auto place = [&](int group, int e, int) {
+        return y + i64(16 * group + e) * chunks() * kChunk + 16 * step;
+      };
+      const auto found =
+          wide_range_moments<1, 4>([&](int r, int n) { return weights[r][n]; }, place);
       // A point out of range has no weight here, but may make a NaN.
       Outputs::each([&](int r, int k) {
         const float again = found(r, k % 4);
@@ -159,42 +163,16 @@ struct ExpandedMoment : Expansion<Profile, Steps, Single, Exact, Stages> {
     Values::each([&](int r, int n) { w(r, n) = weights[r][n]; });
   }
 
-  // Calls f(r, k, place) for every fourth of this thread's outputs in a chunk, with its place
-  // among the blocked partial sums.
-  template <class F>
-  DEVICE void each_output(int chunk, F f) const {
-    float* const first = outputs + 8 * chunk * kChunk;
-#pragma unroll
-    for (int n = 0; n < 2 * Steps; ++n) {
-      const int r = n / Steps, step = n % Steps;
-      f(r, 4 * step, reinterpret_cast<float4*>(first + 8 * r * chunks() * kChunk + 128 * step));
-    }
-  }
-
-  DEVICE void write(const Outputs& totals, int chunk) const {
-    each_output(chunk, [&](int r, int k, float4* place) {
-      __stcg(place,
-             make_float4(totals(r, k), totals(r, k + 1), totals(r, k + 2), totals(r, k + 3)));
-    });
-  }
-
   // The running sums of M are in registers if there is one chunk, and otherwise in scratch.
   DEVICE Outputs running(int chunk) const {
-    if constexpr (Single) return moments;
-    Outputs totals;
-    each_output(chunk, [&](int r, int k, const float4* place) {
-      const float4 four = __ldcg(place);
-      totals(r, k) = four.x, totals(r, k + 1) = four.y;
-      totals(r, k + 2) = four.z, totals(r, k + 3) = four.w;
-    });
-    return totals;
+    return Single ? moments : outputs.read(chunk, chunks());
   }
 
   DEVICE void keep(const Outputs& totals, int chunk) {
     if constexpr (Single) {
       moments = totals;
     } else {
-      write(totals, chunk);
+      outputs.write(totals, chunk, chunks());
     }
   }
 };

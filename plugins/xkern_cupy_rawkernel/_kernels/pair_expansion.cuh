@@ -70,7 +70,7 @@ struct Expansion : Repairs<Profile, Steps, Single> {
     if (measuring && !resident()) {
       copy_bulk(rows(chunk, slot), halves(kX, this->first_row(), chunk), kChunkBytes);
     }
-    if (measuring && chunk == 0) {
+    if ((measuring || P::kIsLinear) && chunk == 0) {
       const Packed& y = task.p.packed[kY];
       copy_bulk(lines(tile).norms, in_scratch<float>(task.w, y.norms) + column, 4 * kColumns);
       copy_bulk(lines(tile).scales, in_scratch<float>(task.w, y.scales) + column, 4 * kColumns);

@@ -4,10 +4,12 @@
 // features into a ring of stages, three warps watch for subnormal values, and each of the
 // other warpgroups multiplies its bands of 64 rows. Products are exact, and sums are in float32. If
 // Sliced, they go to scratch for `pair_join`.
+#include "half_census.cuh"
 #include "half_factors.cuh"
 #include "half_results.cuh"
 #include "half_sums.cuh"
 #include "pair_profiles.cuh"
+#include "pair_subnormals.cuh"
 
 // Multiplies float16 points, which `pair_lift.cu` has scaled.
 template <bool Long, class Tile>
@@ -23,12 +25,12 @@ DEVICE void take_lifted(Sums<Tile>& sums, const Task& task, const Course& course
   sums.each_band([&](auto& values, int band, int) { factors.lower(values, band); });
 }
 
-// Of float16, the report says beforehand whether any value is subnormal. Of bfloat16, it gives
-// afterwards at least the size of each finite factor that has met such a value.
+// Of lifted points, the report says beforehand whether any value is subnormal. Of bfloat16, it
+// gives afterwards at least the size of each finite factor that has met such a value.
 template <class Tile>
 DEVICE void watch_tile(const Task& task, const Course& course, int watcher,
                        Turn<Tile::kStages>& turn, Turn<kReports>& report) {
-  if constexpr (Tile::kIsFloat16) {
+  if constexpr (Tile::kGuard == kLifted) {
     write_report<Tile>(has_kept_subnormal(task, course, watcher), watcher, report);
   } else {
     float partner = 0;
@@ -46,37 +48,37 @@ DEVICE void watch_tile(const Task& task, const Course& course, int watcher,
   }
 }
 
-// Whether a sum is one run of the tensor cores, or several, or of float16 points that are not
-// lifted.
-enum Summing { kOneRun, kRuns, kWidened };
-
-template <class P, class Tile, class Out, Summing S, bool Sliced, bool Turned>
+// A Long sum is several runs of the tensor cores.
+template <class P, class Tile, class Out, bool Long, bool Sliced, bool Turned>
 __global__ void __launch_bounds__(Tile::kThreads, 1)
     pair_halves(const __grid_constant__ Window window, const __grid_constant__ Problem problem,
                 const __grid_constant__ Course course, const __grid_constant__ BoxMap x,
                 const __grid_constant__ BoxMap y, const __grid_constant__ BoxMap result) {
   await_earlier();
-  if constexpr (Sliced) admit_later();
-  constexpr bool kLong = S == kRuns;
+  constexpr Guard kGuard = Tile::kGuard;
+  if constexpr (Sliced || kGuard == kCounted) admit_later();
   if (threadIdx.x == kWarp) prefetch_map(x), prefetch_map(y), prefetch_map(result);
   prepare_stages<Tile>(course);
-  const u32 first = blockIdx.x / Tile::kBlocks, step = gridDim.x / Tile::kBlocks;
+  auto each_task = [&](auto f) { Tile::each_task(window, problem, course, f); };
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - 4;
   // The watchers have the registers that the sums can spare, for loads that are under way.
   constexpr bool kNeedsRegisters = Tile::kGroups > 1, kTwo = Tile::kGroups == 2;
-  constexpr bool kCrowded = Tile::kRows * Tile::kColumns * (S == kOneRun ? 2 : 3) > 128 * 192 * 3;
+  constexpr bool kCrowded =
+      Tile::kRows * Tile::kColumns * (Long || kGuard == kWidened ? 3 : 2) > 128 * 192 * 3;
   constexpr int kForSums = kTwo ? (kCrowded ? 232 : 208) : (kCrowded ? 160 : 144);
   Turn<Tile::kStages> turn;
   Turn<kReports> report;
   if (warp < 0) {
     if constexpr (kNeedsRegisters) keep_registers<(kTwo ? 504 : 512) - Tile::kGroups * kForSums>();
-    for (u32 n = first; S != kWidened && warp >= -kWatchers && n < course.tiles; n += step) {
-      watch_tile<Tile>(Tile::task(window, problem, course, n), course, warp + kWatchers, turn,
-                       report);
-    }
-    for (u32 n = first; threadIdx.x == 0 && n < course.tiles; n += step) {
-      load_tile<Tile>(Tile::task(window, problem, course, n), x, y, course.x_bytes + course.y_bytes,
-                      turn);
+    if (const int watcher = warp + kWatchers; watcher >= 0) {
+      if constexpr (kGuard == kCounted) {
+        take_census<Tile>(window, problem, course, watcher);
+      } else if constexpr (kGuard != kWidened) {
+        each_task([&](const Task& task) { watch_tile<Tile>(task, course, watcher, turn, report); });
+      }
+    } else if (threadIdx.x == 0) {
+      const int bytes = course.x_bytes + course.y_bytes;
+      each_task([&](const Task& task) { load_tile<Tile>(task, x, y, bytes, turn); });
     }
     // The block stays until the other one has been at its gates for the last time.
     for (int n = 0; Tile::kBlocks > 1 && threadIdx.x == 0 && n < Tile::kStages;
@@ -86,24 +88,22 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   } else {
     if constexpr (kNeedsRegisters) take_registers<kForSums>();
     u32 strips = 0;
-#pragma unroll 1
-    for (u32 n = first; n < course.tiles; n += step) {
-      const Task task = Tile::task(window, problem, course, n);
+    each_task([&](const Task& task) {
       Sums<Tile> sums{warp};
-      if constexpr (S == kWidened) {
+      if constexpr (kGuard == kWidened) {
         sums.multiply_widened(task, turn);
-      } else if constexpr (Tile::kIsFloat16) {
+      } else if constexpr (kGuard == kLifted) {
         // The vote tells the compiler that the warp stays together.
         const bool widened = __any_sync(kAllLanes, read_report<Tile>(report) > 0);
-        take_lifted<kLong>(sums, task, course, turn, widened);
+        take_lifted<Long>(sums, task, course, turn, widened);
       } else {
-        sums.template multiply<kLong>(task, course, turn);
+        sums.template multiply<Long>(task, course, turn);
       }
       const P profile(task, false);
-      const float partner = Tile::kIsFloat16 ? 0 : read_report<Tile>(report);
+      const float partner = kGuard == kWatched ? read_report<Tile>(report) : 0;
       auto value = [&](float sum) { return Sliced ? sum : profile.value(sum, 0); };
       sums.each_band([&](auto& band, int, int row) {
-        if constexpr (!Tile::kIsFloat16) settle(band, row, task, profile.unit, partner);
+        if constexpr (kGuard == kWatched) settle(band, row, task, profile.unit, partner);
         if constexpr (kSame<Out, float>) {
           write_wide(band, row, task, Sliced ? part_of(task) : task[kResult], value);
         } else {
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
                                      strips);
         }
       });
-    }
+    });
     if (threadIdx.x % kWarp == 0) await_stores<0>();
   }
 }

@@ -30,6 +30,7 @@ __global__ void __launch_bounds__(kJoinThreads)
     pair_join(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 slices,
               i64 length) {
   await_earlier();
+  admit_later();
   using T = typename P::T;
   const u32 width = p.segment_length, own = threadIdx.x / Lanes, lane = threadIdx.x % Lanes;
   const Task task(w, p, kJoinThreads / Lanes / width * Pairs);

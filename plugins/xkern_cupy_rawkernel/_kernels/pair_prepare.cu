@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(kPackThreads)
     }
   }
   squares = warp_sum<4>(squares);
-  float norm = Dot ? 0x1p13f * warp_sum<4>(lossy) : float(squares);
+  float norm = Dot ? kLossyNorm * warp_sum<4>(lossy) : float(squares);
   if (Dot && peak == 0) norm = -infinity<float>();
   if (!Dot && levels && cloud == kY) {
     float offset = exists ? 0 : -infinity<float>();

@@ -11,6 +11,9 @@
 #include "pair_profiles.cuh"
 
 constexpr float kSmallNorms = 4;
+// In place of its norm, a point of a dot form has this for each coordinate that its halves cut
+// short. A product of halves is sound if it is at least the two norms together.
+constexpr float kLossyNorm = 0x1p13f;
 // Float64 operands are packed in pieces of two values for each lane of a warp.
 constexpr int kPiece = 2 * kWarp;
 

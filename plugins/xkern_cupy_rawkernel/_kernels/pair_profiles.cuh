@@ -57,6 +57,7 @@ struct Profile {
   static constexpr bool kDot = K == kPolynomial || K == kTanh;
   static constexpr bool kOffsets = Offsets;
   static constexpr bool kIsGaussian = K == kGaussian, kIsPolynomial = K == kPolynomial;
+  static constexpr bool kIsLinear = kIsPolynomial && Degree == 1;
   static constexpr bool kSingular = K == kLaplacian || K == kLaplacianCost;
   static constexpr T kOffsetUnit = kLog2E;
   // s₀: an expanded s is kept where the two squared norms add up to at most 2s + s₀.

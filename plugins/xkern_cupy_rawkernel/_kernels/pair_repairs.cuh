@@ -65,7 +65,7 @@ struct Repairs {
   }
 
   // If many dot products are marked, it sets them from a second product and unmarks them. By their
-  // scales, it leaves out the points that are out of range or beyond 2^37.
+  // scales, it leaves out the points that are out of range or beyond 2^36.
   DEVICE void multiply_crowded(float (&exact)[2][kWidth], const Tile<float>& tile,
                                const float (&row_scales)[2], const float* scales) {
     if (!__any_sync(kAllLanes, warp_sum<4>(__popc(marked[0]) + __popc(marked[1])) > kCrowd)) return;
@@ -73,7 +73,7 @@ struct Repairs {
     constexpr int kColumns = Single ? 32 : 64, kSteps = Single || Steps == 1 ? 1 : 2;
     const float *const x = plain(kX, first_row()), *const y = plain(kY, first_column(tile));
     const int features = chunks() * kChunk;
-    auto suits = [](float scale) { return scale > 0 && scale <= 0x1p22f; };
+    auto suits = [](float scale) { return scale > 0 && scale <= kGreatestLiftedScale; };
 #pragma unroll 1
     for (int first = 0; first < tile.count; first += kColumns) {
       const auto dots = wide_range_dots<kColumns, kSteps>(x, y + i64(first) * features, features);

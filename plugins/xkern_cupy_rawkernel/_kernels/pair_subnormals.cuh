@@ -5,37 +5,11 @@
 // each feature, which matters only if that factor is huge and the sum is not.
 #pragma once
 
+#include "half_sizes.cuh"
 #include "pair_problem.cuh"
-
-constexpr int kWatchers = 3;
 
 // An error under ε · 2^-126 times this is far below what any bound allows for underflow.
 constexpr float kHarmless = 0x1p33f;
-
-// What a thread has seen of some values. Each field has two doubled magnitudes, which need no mask:
-// the lowest bit of the upper one is the sign of the lower.
-class Sizes {
-  u32 least_ = ~0u;   // Less two, so that 0 counts as the greatest.
-  u32 greatest_ = 0;  // Plus one binade, so that an infinity or a NaN counts as the least.
-
- public:
-  DEVICE void read(const u8* place) {
-    const auto words = *reinterpret_cast<const Vector<u32, 4>*>(place);
-#pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      const u32 doubled = multiply_add(words.at[n], 2, 0);
-      least_ = least_unsigned_pair(least_, add_pairs(doubled, 0xfffefffe));
-      greatest_ = greatest_unsigned_pair(greatest_, add_pairs(doubled, 0x01000100));
-    }
-  }
-
-  DEVICE bool has_subnormal() const { return min(least_ >> 16, least_ & 0xffff) < 0xfe; }
-
-  // Of the finite ones.
-  DEVICE float greatest() const {
-    return __int_as_float(max(int(max(greatest_ >> 16, greatest_ & 0xffff)) - 0x100, 0) << 15);
-  }
-};
 
 // The lanes' greatest result is at least the size of each finite factor that meets a subnormal one,
 // in a warp's share of one side of a stage and all of the other. Where that share is small and has
@@ -46,18 +20,19 @@ DEVICE float partner_in(int watcher, const u8 (&side)[Bytes], const u8* other, i
   // Shares may overlap. With a fixed length, their loads do not wait for each other.
   constexpr int kStep = 16 * kWarp, kShare = (Bytes / kStep + kWatchers - 1) / kWatchers * kStep;
   const int own = 16 * (threadIdx.x % kWarp);
-  Sizes near, far;
+  Sizes<BFloat16> near, far;
 #pragma unroll
   for (int n = 0; n < kShare; n += kStep) {
     near.read(side + min(watcher * kShare, Bytes - kShare) + own + n);
   }
-  const bool subnormal = near.has_subnormal(), large = near.greatest() * features > kHarmless;
-  if (!__any_sync(kAllLanes, subnormal | large)) return near.greatest();
+  const float greatest = convert<float>(near.greatest());
+  const bool subnormal = near.has_subnormal(), large = greatest * features > kHarmless;
+  if (!__any_sync(kAllLanes, subnormal | large)) return greatest;
 #pragma unroll 1
   for (int n = own; n < other_bytes; n += 2 * kStep)
     far.read(other + n), far.read(other + n + kStep);
-  return max(__any_sync(kAllLanes, subnormal) ? far.greatest() : 0.0f,
-             __any_sync(kAllLanes, far.has_subnormal()) ? near.greatest() : 0.0f);
+  return max(__any_sync(kAllLanes, subnormal) ? convert<float>(far.greatest()) : 0.0f,
+             __any_sync(kAllLanes, far.has_subnormal()) ? greatest : 0.0f);
 }
 
 // Sums of a smaller size are in doubt. It is 0 if `gamma` leaves their errors under 2^-115.

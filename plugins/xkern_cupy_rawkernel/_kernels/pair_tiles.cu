@@ -3,7 +3,8 @@
 // A block of 256 threads takes 128 rows and walks along a segment of columns, a tile at a time. A
 // source leaves each tile's s in registers, and a sink turns it into the result. The features come
 // in chunks through stages of shared memory: one is read while the next fills. A moment walks
-// through the chunks a second time, to multiply by the points.
+// through the chunks a second time, to multiply by the points; that of a linear profile needs no s,
+// and walks only once.
 //
 // A source with three stages has a single chunk, and its two warpgroups take turns: they meet the
 // barrier at different points, so that one evaluates the profile while the other multiplies.
@@ -12,12 +13,19 @@
 #include "pair_double_products.cuh"
 #include "pair_expanded_moment.cuh"
 #include "pair_kept.cuh"
+#include "pair_plain_stages.cuh"
 #include "pair_products.cuh"
 #include "pair_sinks.cuh"
 
 // Whether the source goes straight to the exponents of the log form.
 template <class Source, class Drain>
 constexpr bool kExponents = Source::kGivesExponents && Drain::kIsLog;
+
+// The steps of the `PlainStages` that a source may give way to, if any.
+template <class Source>
+constexpr int kPlainSteps = 0;
+template <template <class, int, bool, bool, int> class Split, class P, int Steps>
+constexpr int kPlainSteps<Split<P, Steps, false, true, 2>> = P::kDot * Steps;
 
 // Sets what the source cannot know: a symmetric matrix's diagonal, a bound, and the columns past
 // the end.
@@ -67,23 +75,13 @@ struct Earlier {
   }
 };
 
-// Distances with very many features give Run, the chunks that are summed plainly.
-template <class Source, class Drain, int Blocks, int Run = 0>
-__global__ void __launch_bounds__(kTileThreads, Blocks)
-    pair_tiles(const __grid_constant__ Window window, const __grid_constant__ Problem problem) {
-  await_earlier();
+template <class Source, class Drain, int Run>
+DEVICE void walk(const Task& task) {
   using P = typename Source::P;
   using T = typename P::T;
   constexpr int kColumns = Source::kColumns, kStages = Source::kStages;
   constexpr bool kTensorCores = Source::kExpands || Drain::kUsesTensorCores;
-  constexpr bool kTakeTurns = kStages == 3;
-
-  Task task(window, problem, kTileRows);
-  if (Drain::kIsMatrix && problem.symmetric && task.column < task.row) {
-    task.columns -= min(task.row - task.column, i64(task.columns));
-    task.column = task.row;
-  }
-  if (task.is_empty() || is_declined(window, problem, task.local_batch, Source::kExpands)) return;
+  constexpr bool kTakeTurns = kStages == 3, kMeasures = !(Drain::kIsMoment && P::kIsLinear);
 
   T* const offsets = reinterpret_cast<T*>(dynamic_shared<u8>() + kHeaderBytes);
   u8* const shared = reinterpret_cast<u8*>(offsets + (P::kOffsets ? kStages * kColumns : 0));
@@ -93,7 +91,8 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
   Drain sink(task, profile, shared + source.shared_bytes());
 
   const int chunks = source.chunks(), tiles = (task.columns + kColumns - 1) / kColumns;
-  const int steps = Drain::kIsMoment && chunks > 1 ? 2 * chunks : chunks;
+  const int measured = kMeasures ? chunks : 0;
+  const int steps = Drain::kIsMoment && chunks > 1 ? measured + chunks : chunks;
   auto tile_at = [&](int number) {
     const int first = number * kColumns, buffer = u32(number) % kStages;
     return Tile<T>{task.column + first, min(task.columns - first, kColumns), number, buffer,
@@ -101,8 +100,8 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
   };
   auto fetch = [&](int number, int step, int slot) {
     const Tile<T> tile = tile_at(number);
-    source.fetch(tile, step < chunks ? step : step - chunks, kTakeTurns ? tile.buffer : slot,
-                 step < chunks);
+    source.fetch(tile, step < measured ? step : step - measured, kTakeTurns ? tile.buffer : slot,
+                 step < measured);
     if (step == 0) sink.fetch(tile);
     if (step == 0 && P::kOffsets && !kExponents<Source, Drain>) {
       stage_line<kColumns>(offsets + tile.buffer * kColumns, task, kC, tile.first, tile.count);
@@ -137,9 +136,10 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
     Earlier<typename Source::Values, T, Run> earlier;
     if (!kTakeTurns) advance(number, 0);
     source.begin(tile);
-    source.add(s, 0, stage());
+    // A large product leaves only the pairs with a point out of range in doubt.
+    kMeasures ? source.add(s, 0, stage()) : s.each([&](int r, int n) { s(r, n) = 0x1p60f; });
 #pragma unroll 1
-    for (int chunk = 1; chunk < chunks; ++chunk) {
+    for (int chunk = 1; chunk < measured; ++chunk) {
       advance(number, chunk);
       source.add(s, chunk, slot);
       if constexpr (Run > 0) earlier.update(s, chunk, chunks);
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
     if constexpr (Drain::kIsMoment) {
 #pragma unroll 1
       for (int chunk = 0; chunk < chunks; ++chunk) {
-        if (chunks > 1) advance(number, chunks + chunk);
+        if (chunks > 1 && measured + chunk > 0) advance(number, measured + chunk);
         source.add_moment(s, tile, chunk, stage(), sink.factors);
       }
     }
@@ -172,4 +172,22 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
   }
   sink.finish();
   if constexpr (Drain::kIsMoment) source.finish_moment(sink.factors);
+}
+
+// Distances with very many features give Run, the chunks that are summed plainly.
+template <class Source, class Drain, int Blocks, int Run = 0>
+__global__ void __launch_bounds__(kTileThreads, Blocks)
+    pair_tiles(const __grid_constant__ Window window, const __grid_constant__ Problem problem) {
+  await_earlier();
+  Task task(window, problem, kTileRows);
+  if (Drain::kIsMatrix && problem.symmetric && task.column < task.row) {
+    task.columns -= min(task.row - task.column, i64(task.columns));
+    task.column = task.row;
+  }
+  if (task.is_empty() || is_declined(window, problem, task.local_batch, Source::kExpands)) return;
+  if constexpr (constexpr int kSteps = kPlainSteps<Source>; kSteps > 0) {
+    using Plain = PlainStages<typename Source::P, kSteps>;
+    if (needs_plain_stages(task)) return walk<Plain, Drain, Run>(task);
+  }
+  walk<Source, Drain, Run>(task);
 }

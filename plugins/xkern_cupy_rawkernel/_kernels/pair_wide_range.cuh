@@ -1,11 +1,15 @@
 // A warp's products of the plain float32 points, for values that span too much for float16 halves.
 //
-// Both factors are cut into two TF32 parts, which have the range of float32. The points come from
-// the caches, whose rate bounds it as much as that of the tensor cores.
+// Both factors are cut into two TF32 parts, which have the range of float32.
 #pragma once
 
 #include "pair_fragment.cuh"
 #include "pair_prepare.cuh"
+
+// No part of a lifted value is subnormal. Points with at most that scale are under 2^36, so that a
+// sum of 64 lifted terms is finite.
+constexpr int kLift = 1 << 24;
+constexpr float kGreatestLiftedScale = 0x1p21f;
 
 // Four values times Lift, as their leading 11 bits and the rest. Only lifted ones are rounded,
 // which overflows from 2^115 on.
@@ -43,12 +47,12 @@ DEVICE void add_block(float* sums, const Cut<Lift> (&a)[2], const Cut<Lift>& b) 
 }
 
 // The dot products of this thread's rows of x with some points of y, which have so many features.
-// Their terms must be under 2^76, and a sum beyond 2^80 overflows. Steps times 16 features are read
-// at once.
+// A sum beyond 2^80 overflows. Steps times 16 features are read at once, from the caches, whose
+// rate bounds it as much as that of the tensor cores.
 template <int Columns, int Steps>
 DEVICE Fragment<float, Columns> wide_range_dots(const float* x, const float* y, int features) {
-  // No part of a lifted value is subnormal, and plain sums of a run keep the bound.
-  constexpr int kLift = 1 << 24, kRun = 1024;
+  // Plain sums of a run keep the bound.
+  constexpr int kRun = 1024;
   using Four = Cut<kLift>;
   const int line = threadIdx.x % kWarp / 4;
   x += i64(own_row(0)) * features + 4 * Steps * quad_lane();
@@ -85,26 +89,28 @@ DEVICE Fragment<float, Columns> wide_range_dots(const float* x, const float* y, 
   return totals;
 }
 
-// w Y, for 16 features of a tile's points, which are `pitch` values apart.
-template <int Width>
-DEVICE Fragment<float, 16> wide_range_moments(const volatile float (&w)[2][Width], const float* y,
-                                              int pitch) {
+// w Y, for 16 · Steps features of a tile's points. `place(group, e, step)` is that of this lane's
+// two features, in the eth of its quad's four points in a group of 16. Unrolled groups go together.
+template <int Steps, int Unrolled, class Weights, class Place>
+DEVICE Fragment<float, 16 * Steps> wide_range_moments(const Weights& w, Place place) {
   using Four = Cut<1>;
-  y += i64(4 * quad_lane()) * pitch + threadIdx.x % kWarp / 4 * 2;
-  float sums[2][4] = {};
-#pragma unroll 4
-  for (int n = 0; n < Width; n += 4) {
-    float two[4][2];
-#pragma unroll
-    for (int e = 0; e < 4; ++e) load_vector(two[e], y + i64(4 * n + e) * pitch);
-    auto row = [&](int r) { return Four({w[r][n], w[r][n + 1], w[r][n + 2], w[r][n + 3]}); };
+  float sums[2 * Steps][4] = {};
+#pragma unroll(Unrolled)
+  for (int n = 0; n < 32; n += 4) {
+    auto row = [&](int r) { return Four({w(r, n), w(r, n + 1), w(r, n + 2), w(r, n + 3)}); };
     const Four rows[2] = {row(0), row(1)};
 #pragma unroll
-    for (int k = 0; k < 2; ++k) {
-      add_block(sums[k], rows, Four({two[0][k], two[1][k], two[2][k], two[3][k]}));
+    for (int step = 0; step < Steps; ++step) {
+      float two[4][2];
+#pragma unroll
+      for (int e = 0; e < 4; ++e) load_vector(two[e], place(n / 4, e, step));
+#pragma unroll
+      for (int k = 0; k < 2; ++k) {
+        add_block(sums[2 * step + k], rows, Four({two[0][k], two[1][k], two[2][k], two[3][k]}));
+      }
     }
   }
-  Fragment<float, 16> found;
-  found.each([&](int r, int k) { found(r, k) = sums[k % 2][2 * r + k / 2]; });
+  Fragment<float, 16 * Steps> found;
+  found.each([&](int r, int k) { found(r, k) = sums[k / 4 * 2 + k % 2][2 * r + k % 4 / 2]; });
   return found;
 }

@@ -9,22 +9,23 @@ __all__ = ["KERNELS", "plan"]
 _POLYNOMIAL = "Profile<double, kPolynomial, false, 3>"
 _TILE = "Reading<float, true, true>, Reading<double, false, false>, 64, 64, 32, 32, 32, 3"
 _GAUSSIAN = "Profile<double, kGaussian>"
+_TANH = "Profile<float, kTanh>"
 _THIN = "Reading<Half, true, false>, Reading<u8, false, true>, 16, 16, 16, 16, 16, 3"
 _DEEP = "Reading<double, true, true>, Reading<float, true, false>, 64, 48, 16, 24, 32, 3"
 _UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32, 48, 16, 4"
 _HALVES = (
-    "<BFloat16, false, true, 128, 256, 4, 2, kColumnsInCommon>, BFloat16, kRuns, false, false",
-    "<Half, true, false, 256, 80, 4, 2, kNeither>, float, kOneRun, true, false",
-    "<Half, false, true, 64, 64, 8, 2, kNeither>, Half, kWidened, false, true",
+    "<kWatched, false, true, 128, 256, 4, 2, kColumnsInCommon>, BFloat16, true, false, false",
+    "<kCounted, true, false, 192, 192, 4, 1, kNeither>, Half, true, false, false",
+    "<kLifted, true, false, 256, 80, 4, 2, kNeither>, float, false, true, false",
+    "<kWidened, false, true, 64, 64, 8, 2, kNeither>, Half, false, false, true",
 )
 
 KERNELS = [
     ALIGN,
     Kernel("pair_lift.cu", "pair_lift<true, true, false, false>", since=90, until=90),
+    Kernel("pair_settle.cu", f"pair_settle<{_TANH}, true, false>", since=90, until=90),
     *(
-        Kernel(
-            "pair_halves.cu", f"pair_halves<Profile<float, kTanh>, HalfTile{z}>", since=90, until=90
-        )
+        Kernel("pair_halves.cu", f"pair_halves<{_TANH}, HalfTile{z}>", since=90, until=90)
         for z in _HALVES
     ),
     Kernel(
