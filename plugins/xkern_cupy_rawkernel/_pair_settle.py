@@ -17,8 +17,8 @@ from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch
 TIME = 2500
 """The nanoseconds that it adds where no value is in doubt."""
 
-_THREADS, _SHARED = 128, 49 << 10
-_RESIDENT = 3
+_THREADS, _SHARED = 128, 50 << 10
+_RESIDENT = 2
 _WATCHERS = 3
 
 

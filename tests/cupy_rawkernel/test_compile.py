@@ -57,9 +57,11 @@ def test_every_kernel_that_may_start_early_begins_by_waiting():
     """`_pair_plan.bind_to` launches each kernel that takes a `Window` in that way."""
     pattern = re.compile(r"(\w+)\(const __grid_constant__ Window [^{]*\{\s*([^;]*);")
     texts = (path.read_text(encoding="utf-8") for path in _compiler.KERNEL_FOLDER.glob("*.cu*"))
-    first_statements = dict(found for text in texts for found in pattern.findall(text))
+    waiting = re.compile(r"await_earlier\(\)|const Task task = await_task\(")
+    found = (each for text in texts for each in pattern.findall(text))
+    waits = {name: bool(waiting.match(first)) for name, first in found}
     pair_kernels = {k.entry.partition("<")[0] for k in KERNELS if k.entry.startswith("pair_")}
-    assert first_statements == dict.fromkeys(pair_kernels - {"pair_total"}, "await_earlier()")
+    assert waits == dict.fromkeys(pair_kernels - {"pair_total"}, True)
 
 
 def test_every_source_is_listed():

@@ -107,7 +107,7 @@ def test_a_value_is_in_doubt_until_its_spacing_hides_the_loss(target, monkeypatc
 
 
 @pytest.mark.parametrize("planner", [_pair_halves.plan, _pair_halves.plan_exchanged])
-@pytest.mark.parametrize("count", [2, 3], ids=["pair by pair", "whole squares"])
+@pytest.mark.parametrize("count", [2, 5], ids=["pair by pair", "whole squares"])
 @pytest.mark.parametrize("arrange", [padded, turned, np.asarray])
 def test_spoilt_values_are_taken_again(target, monkeypatch, planner, count, arrange):
     """Two squares have some, of which one is ragged. A NaN and an infinity must not hide them."""

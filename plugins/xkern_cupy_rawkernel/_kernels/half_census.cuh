@@ -7,8 +7,8 @@
 
 #include "half_stages.cuh"
 
-// For each cloud, the bits of its greatest finite size, and in the low half a number of steps. No
-// point has subnormal values in more steps of one slice.
+// For each cloud, the bits of its greatest size, and in the low half a number of steps. No
+// watcher has seen subnormal values of a point in more steps of one slice.
 struct alignas(8) Census {
   u32 clouds[2];
 
@@ -25,9 +25,13 @@ struct alignas(8) Census {
 
   // The most that subnormal factors cost a sum. Such a factor counts as 2^-14, and each of the 16
   // other terms of its step is cut 25 bits below the exponent that its product then has.
-  DEVICE float loss(float slices) const {
-    auto steps = [&](int n) { return slices * (clouds[n] & 0xffff); };
-    auto binade = [&](int n) { return half_bits_to_float(max(clouds[n] >> 16 & 0x7c00, 0x400u)); };
+  DEVICE float loss(float slices, float features) const {
+    auto steps = [&](int n) {
+      return min(kWatchers * slices * (clouds[n] & 0xffff), features / 16 + 1);
+    };
+    auto binade = [&](int n) {
+      return half_bits_to_float(min(max(clouds[n] >> 16 & 0x7c00, 0x400u), 0x7800u));
+    };
     return 0x1p-35f * (steps(0) * binade(1) + steps(1) * binade(0));
   }
 };
@@ -35,34 +39,36 @@ struct alignas(8) Census {
 // A watcher's part in the census of one cloud.
 template <bool Across>
 class Tally {
-  using Seen = Sizes<Half>;
-  Seen seen_;
+  Sizes<Half> seen_;
   u32 steps_ = 0, most_ = 0;
 
+  // A lane has two pieces of an octet, which are in the same step.
+  static DEVICE u32 place(u32 octet, int piece) {
+    const u32 line = threadIdx.x % 8, step = threadIdx.x % kWarp / 8;
+    const u32 own = Across ? swizzled(16 * step + line, 0) : swizzled(line, 32 * step);
+    const u32 common = Across ? octet / 8 * kSquareBytes + octet % 8 * 16 + piece * 8 * kLineBytes
+                              : octet * 8 * kLineBytes + piece * 16;
+    return own ^ common;
+  }
+
  public:
-  // Of a stage's `count` points, the octets from `first` on, `apart` from each other. All of a
-  // lane's values are in the same step.
+  // Of a stage's `count` points, the octets from `first` on, `apart` from each other.
   DEVICE void read(const u8* points, int count, int first, int apart) {
-    const int lane = threadIdx.x % kWarp, line = lane % 8, feature = lane / 8 * 16;
+    auto piece = [&](int n) { return points + place(first + n / 2 * apart, n % 2); };
 #pragma unroll 1
-    for (; 8 * first < count; first += 4 * apart) {
-      Seen::Words found[8] = {};
-#pragma unroll
-      for (int n = 0; n < 8; ++n) {
-        const int octet = first + n / 2 * apart, k = feature + n % 2 * 8;
-        const int at = Across ? octet / 8 * kSquareBytes + swizzled(k + line, octet % 8 * 16)
-                              : 8 * kLineBytes * octet + swizzled(line, 2 * k);
-        if (octet < (count + 7) / 8) found[n] = *reinterpret_cast<const Seen::Words*>(points + at);
-      }
-#pragma unroll
-      for (const auto& words : found) seen_.see(words);
-    }
+    for (; 8 * (first + apart) < count; first += 2 * apart) seen_.template read<4>(piece);
+    if (8 * first < count) seen_.template read<2>(piece);
     steps_ += seen_.has_subnormal();
     seen_.forget_subnormals();
   }
 
-  DEVICE void end_tile(int chunks) {
-    most_ = max(most_, min(warp_sum(steps_), u32(chunks) * kChunk / 16)), steps_ = 0;
+  // Unless Across, only every eighth lane has the same points.
+  DEVICE void end_tile() {
+#pragma unroll
+    for (int apart = Across ? 1 : 8; apart < kWarp; apart *= 2) {
+      steps_ += __shfl_xor_sync(kAllLanes, steps_, apart);
+    }
+    most_ = max(most_, steps_), steps_ = 0;
   }
 
   DEVICE u32 word() const { return u32(seen_.greatest().bits) << 16 | most_; }
@@ -78,14 +84,16 @@ DEVICE void take_census(const Window& window, const Problem& problem, const Cour
   Tally<Tile::kYAcross> y;
   Turn<Tile::kStages> turn;
   Tile::each_task(window, problem, course, [&](const Task& task) {
-    // With few octets, the first watcher has those of x and the last those of y.
-    const int x_first = u32(task.column) / Tile::kColumns + across * watcher;
-    const int y_first = u32(task.row) / Tile::kRows + down * (kWatchers - 1 - watcher);
-    visit_stages<Tile>(task, turn, [&](const auto& stage) {
-      x.read(stage.x, task.rows, x_first, kWatchers * across);
-      y.read(stage.y, task.columns, y_first, kWatchers * down);
-    });
-    x.end_tile(chunks_of(task)), y.end_tile(chunks_of(task));
+    // With few octets, the first sharer has those of x and the last those of y.
+    constexpr int kSharers = Tile::kSharers;
+    const int x_first = u32(task.column) / Tile::kColumns + watcher % kSharers * across;
+    const int y_first = u32(task.row) / Tile::kRows + (kSharers - 1 - watcher % kSharers) * down;
+    auto look = [&](const auto& stage) {
+      x.read(stage.x, task.rows, x_first, kSharers * across);
+      y.read(stage.y, task.columns, y_first, kSharers * down);
+    };
+    visit_stages<Tile>(task, turn, look, watcher);
+    x.end_tile(), y.end_tile();
   });
   const Census own = Census{x.word(), y.word()}.of_warp();
   if (threadIdx.x % kWarp == 0) {

@@ -5,33 +5,38 @@
 
 constexpr int kWatchers = 3;
 
-// What a thread has seen of some values of a 16-bit type. Each field has two doubled magnitudes,
-// which need no mask: the lowest bit of the upper one is the sign of the lower.
+// What a thread has seen of some values of a 16-bit type. Hopper's integer operations on pairs
+// would take several times as long.
 template <class T>
 class Sizes {
-  static constexpr u32 kBinade = kSame<T, Half> ? 0x800 : 0x100;
-  u32 least_ = ~0u;   // Less two, so that 0 counts as the greatest.
-  u32 greatest_ = 0;  // Plus one binade, so that an infinity or a NaN counts as the least.
+  u32 flushed_ = 0, greatest_ = 0;
+
+  static DEVICE u32 greater(u32 a, u32 b) {
+    return kSame<T, Half> ? greater_halves(a, b) : greater_bfloats(a, b);
+  }
 
  public:
-  using Words = Vector<u32, 4>;
-
-  DEVICE void see(const Words& words) {
+  // Reads 16 bytes from each of `place(0)` to `place(Count - 1)`, without waiting in between. The
+  // whole warp calls it.
+  template <int Count, class F>
+  DEVICE void read(F place) {
+    Vector<u32, 4> found[Count];
 #pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      const u32 doubled = multiply_add(words.at[n], 2, 0);
-      least_ = least_unsigned_pair(least_, add_pairs(doubled, 0xfffefffe));
-      greatest_ = greatest_unsigned_pair(greatest_, add_pairs(doubled, 0x10001 * kBinade));
+    for (int n = 0; n < Count; ++n) found[n] = *reinterpret_cast<const Vector<u32, 4>*>(place(n));
+#pragma unroll
+    for (int n = Count - 1; n >= 0; --n) {
+      const auto& [a, b, c, d] = found[n].at;
+      auto lost = [](u32 word) { return word ^ flush_halves(word); };
+      flushed_ |= lost(a) | lost(b) | lost(c) | lost(d);
+      greatest_ = greater(greatest_, greater(greater(a, b), greater(c, d)));
     }
   }
 
-  DEVICE void read(const u8* place) { see(*reinterpret_cast<const Words*>(place)); }
+  // A NaN may count as one, and so may a bfloat16 within a factor of 128 of either end of its
+  // range.
+  DEVICE bool has_subnormal() const { return flushed_; }
+  DEVICE void forget_subnormals() { flushed_ = 0; }
 
-  DEVICE bool has_subnormal() const { return min(least_ >> 16, least_ & 0xffff) < kBinade - 2; }
-  DEVICE void forget_subnormals() { least_ = ~0u; }
-
-  // Of the finite ones.
-  DEVICE T greatest() const {
-    return {u16((max(max(greatest_ >> 16, greatest_ & 0xffff), kBinade) - kBinade) / 2)};
-  }
+  // It is never NaN.
+  DEVICE T greatest() const { return {u16(max(greatest_ >> 16 & 0x7fff, greatest_ & 0x7fff))}; }
 };

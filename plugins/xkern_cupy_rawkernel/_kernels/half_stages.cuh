@@ -67,6 +67,9 @@ struct HalfTile {
   static constexpr int kBands = Rows > 192 ? 2 : 1, kGroups = Rows / 64 / kBands;
   static constexpr int kStages = Stages, kStrips = Strips, kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr bool kWatchesRows = Rows <= Columns;
+  // So many watchers share a stage. With many stages they take turns instead, as hearing of one and
+  // reading from it takes longer than multiplying it.
+  static constexpr int kSharers = Stages < 6 ? kWatchers : 1;
   static constexpr Common kCommon = C;
   static constexpr int kBlocks = C == kNeither ? 1 : 2;
 
@@ -163,11 +166,12 @@ DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y, int st
   }
 }
 
-// Calls look(stage) for each of a tile's chunks.
+// Calls look(stage) for each of a tile's chunks. A watcher skips those that are not its turn.
 template <class Tile, class F>
-DEVICE void visit_stages(const Task& task, Turn<Tile::kStages>& turn, F look) {
+DEVICE void visit_stages(const Task& task, Turn<Tile::kStages>& turn, F look, int watcher = -1) {
 #pragma unroll 1
   for (int chunks = chunks_of(task); chunks > 0; --chunks, turn.advance()) {
+    if (Tile::kSharers == 1 && watcher >= 0 && u32(turn.stage) % kWatchers != watcher) continue;
     Tile::shared().filled[turn.stage].await(turn.parity);
     look(Tile::shared().stages[turn.stage]);
     __syncwarp();
@@ -201,17 +205,16 @@ DEVICE float read_report(Turn<kReports>& report) {
 
 // The whole block calls it first.
 template <class Tile>
-DEVICE void prepare_stages(const Course& course) {
+DEVICE void prepare_stages(const Course& course, int warp) {
   auto& shared = Tile::shared();
   constexpr bool kWatching = Tile::kGuard == kWatched || Tile::kGuard == kCounted;
-  constexpr int kReaders = 4 * Tile::kGroups + kWatching * kWatchers;
-  if (threadIdx.x < kReports) {
-    shared.reported[threadIdx.x].prepare(kWatchers);
-    shared.heard[threadIdx.x].prepare(4 * Tile::kGroups);
-  }
-  if (threadIdx.x < Tile::kStages) {
-    shared.filled[threadIdx.x].prepare(1);
-    shared.emptied[threadIdx.x].prepare(kReaders * Tile::kBlocks);
+  constexpr int kReaders = 4 * Tile::kGroups + kWatching * Tile::kSharers;
+  // Several lanes would take turns, each with a fence of its own.
+  if (warp == 0 && is_elected()) {
+    for (Gate& gate : shared.filled) gate.prepare(1);
+    for (Gate& gate : shared.emptied) gate.prepare(kReaders * Tile::kBlocks);
+    for (Gate& gate : shared.reported) gate.prepare(kWatchers);
+    for (Gate& gate : shared.heard) gate.prepare(4 * Tile::kGroups);
     publish_to_warpgroups();
   }
   // The watchers also read the lines that a thin cloud leaves unfilled.

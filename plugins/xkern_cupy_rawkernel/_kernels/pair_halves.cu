@@ -26,7 +26,7 @@ DEVICE void take_lifted(Sums<Tile>& sums, const Task& task, const Course& course
 }
 
 // Of lifted points, the report says beforehand whether any value is subnormal. Of bfloat16, it
-// gives afterwards at least the size of each finite factor that has met such a value.
+// gives afterwards at least the size of each factor that has met such a value.
 template <class Tile>
 DEVICE void watch_tile(const Task& task, const Course& course, int watcher,
                        Turn<Tile::kStages>& turn, Turn<kReports>& report) {
@@ -34,16 +34,15 @@ DEVICE void watch_tile(const Task& task, const Course& course, int watcher,
     write_report<Tile>(has_kept_subnormal(task, course, watcher), watcher, report);
   } else {
     float partner = 0;
-    visit_stages<Tile>(task, turn, [&](const auto& stage) {
-      auto look = [&](const auto& side, const u8* other, int other_bytes) {
-        partner = max(partner, partner_in(watcher, side, other, other_bytes, task.p.features));
+    auto look = [&](const auto& stage) {
+      auto read = [&](const auto& side, const u8* other, int bytes) {
+        partner =
+            max(partner, partner_in<Tile::kSharers>(watcher, side, other, bytes, task.p.features));
       };
-      if constexpr (Tile::kWatchesRows) {
-        look(stage.x, stage.y, course.y_bytes);
-      } else {
-        look(stage.y, stage.x, course.x_bytes);
-      }
-    });
+      Tile::kWatchesRows ? read(stage.x, stage.y, course.y_bytes)
+                         : read(stage.y, stage.x, course.x_bytes);
+    };
+    visit_stages<Tile>(task, turn, look, watcher);
     write_report<Tile>(partner, watcher, report);
   }
 }
@@ -57,10 +56,11 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   await_earlier();
   constexpr Guard kGuard = Tile::kGuard;
   if constexpr (Sliced || kGuard == kCounted) admit_later();
-  if (threadIdx.x == kWarp) prefetch_map(x), prefetch_map(y), prefetch_map(result);
-  prepare_stages<Tile>(course);
-  auto each_task = [&](auto f) { Tile::each_task(window, problem, course, f); };
+  // The four warps that multiply nothing have negative numbers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - 4;
+  if (warp == 1 && is_elected()) prefetch_map(x), prefetch_map(y), prefetch_map(result);
+  prepare_stages<Tile>(course, warp);
+  auto each_task = [&](auto f) { Tile::each_task(window, problem, course, f); };
   // The watchers have the registers that the sums can spare, for loads that are under way.
   constexpr bool kNeedsRegisters = Tile::kGroups > 1, kTwo = Tile::kGroups == 2;
   constexpr bool kCrowded =
@@ -76,14 +76,13 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       } else if constexpr (kGuard != kWidened) {
         each_task([&](const Task& task) { watch_tile<Tile>(task, course, watcher, turn, report); });
       }
-    } else if (threadIdx.x == 0) {
+    } else if (is_elected()) {
       const int bytes = course.x_bytes + course.y_bytes;
       each_task([&](const Task& task) { load_tile<Tile>(task, x, y, bytes, turn); });
-    }
-    // The block stays until the other one has been at its gates for the last time.
-    for (int n = 0; Tile::kBlocks > 1 && threadIdx.x == 0 && n < Tile::kStages;
-         ++n, turn.advance()) {
-      Tile::shared().emptied[turn.stage].await(turn.parity ^ 1);
+      // The block stays until the other one has been at its gates for the last time.
+      for (int n = 0; Tile::kBlocks > 1 && n < Tile::kStages; ++n, turn.advance()) {
+        Tile::shared().emptied[turn.stage].await(turn.parity ^ 1);
+      }
     }
   } else {
     if constexpr (kNeedsRegisters) take_registers<kForSums>();

@@ -29,11 +29,10 @@ template <class P, int Lanes, int Pairs>
 __global__ void __launch_bounds__(kJoinThreads)
     pair_join(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 slices,
               i64 length) {
-  await_earlier();
+  const Task task = await_task(w, p, kJoinThreads / Lanes / u32(p.segment_length) * Pairs);
   admit_later();
   using T = typename P::T;
   const u32 width = p.segment_length, own = threadIdx.x / Lanes, lane = threadIdx.x % Lanes;
-  const Task task(w, p, kJoinThreads / Lanes / width * Pairs);
   const int row = own / width * Pairs, column = own % width;
   const i64 i = task.row + row, j = task.column + column, step = p.rows * p.columns;
   // So many of the thread's pairs exist.

@@ -38,13 +38,8 @@ struct PackedPoints {
   }
 };
 
-// It is the faster as soon as one pair in a hundred is in doubt. So where a 64th of the coordinates
-// are cut short, 16 pairs are tried, and one of them is enough. The whole block calls it.
-DEVICE bool needs_plain_stages(const Task& task) {
-  const PackedPoints x(task, kX), y(task, kY);
-  const int features = task.p.padded_features;
-  const float values = float(x.count + min(y.count, kTileRows)) * features;
-  if (64 * warp_sum(x.lossy() + y.lossy()) < values) return false;
+// Of the pair that this half of a warp tries.
+DEVICE bool is_nearly_doubtful(const PackedPoints& x, const PackedPoints& y, int features) {
   const int pair = threadIdx.x / 16, i = pair * x.count / 16;
   const int j = (7 * pair + 3) % 16 * y.count / 16;
   float dot = 0;
@@ -57,7 +52,17 @@ DEVICE bool needs_plain_stages(const Task& task) {
     for (int e = 0; e < 4; ++e) dot = fma(left[e], right[e], dot);
   }
   const float least = (x.norms[i] + y.norms[j]) * x.scales[i] * y.scales[j];
-  return __syncthreads_or(fabs(warp_sum<16>(dot)) < least) &&
+  return fabs(warp_sum<16>(dot)) < 4 * least;
+}
+
+// It is the faster as soon as one output in a hundred is in doubt. That is likely of a moment if a
+// 64th of the coordinates are cut short. Otherwise 16 pairs are then tried, and one that is nearly
+// in doubt is enough. The whole block calls it.
+DEVICE bool needs_plain_stages(const Task& task, bool is_moment) {
+  const PackedPoints x(task, kX), y(task, kY);
+  const float values = float(x.count + min(y.count, kTileRows)) * task.p.padded_features;
+  if (64 * warp_sum(x.lossy() + y.lossy()) < values) return false;
+  return (is_moment || __syncthreads_or(is_nearly_doubtful(x, y, task.p.padded_features))) &&
          __syncthreads_and(x.can_be_lifted() && y.can_be_lifted());
 }
 

@@ -173,6 +173,13 @@ struct Task {
   }
 };
 
+// In place of `await_earlier`, for a kernel so short that finding its task would show.
+DEVICE Task await_task(const Window& w, const Problem& p, int block_rows) {
+  const Task task(w, p, block_rows);
+  await_earlier();
+  return task;
+}
+
 // The dense matrix in scratch where a task's slice of the features leaves its sums for `pair_join`.
 DEVICE Array part_of(const Task& task) {
   const Problem& p = task.p;

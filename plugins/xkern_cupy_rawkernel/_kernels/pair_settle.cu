@@ -7,21 +7,27 @@
 #include "half_widened.cuh"
 #include "pair_profiles.cuh"
 
-// With more doubtful values than kFew, multiplying the whole square is the faster.
-constexpr int kSide = 64, kFew = 8;
+constexpr int kSide = 64;
+
+// A row and a column of a square.
+struct Spot {
+  int i, j;
+};
 
 template <bool XAcross, bool YAcross>
 struct Square {
   static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
   static constexpr int kColumns = kSide, kStages = 3;
+  // With more doubtful values than these, multiplying the whole square is the faster.
+  static constexpr int kFew = XAcross || YAcross ? 4 : 16;
 
   struct Shared {
     u8 stages[kStages][2][kSquareBytes];
     Gate filled[kStages];
-    u32 doubts[kGroupThreads];
     Census censuses[4];
-    double sums[4];
-    int counts[4];
+    Spot spots[kFew];
+    double sums[kFew][4];
+    int counts[4], listed;
   };
 
   static DEVICE Shared& shared() { return *dynamic_shared<Shared>(); }
@@ -38,15 +44,11 @@ DEVICE float doubtful_size(P profile, float loss) {
   return size > 0x1p-13f ? convert<float>(convert<Half>(size)) : -1;
 }
 
-// The row and the column of the nth value that a thread looks at. Lanes are neighbours in memory.
-struct Spot {
-  int i, j;
-
-  DEVICE Spot(const Array& out, int thread, int n) {
-    const int near = thread % kSide, far = 2 * n + thread / kSide;
-    out.inner == 1 ? (i = far, j = near) : (i = near, j = far);
-  }
-};
+// That of the nth value that a thread looks at. Lanes are neighbours in memory.
+DEVICE Spot spot_of(const Array& out, int n) {
+  const int near = threadIdx.x % kSide, far = 2 * n + threadIdx.x / kSide;
+  return out.inner == 1 ? Spot{far, near} : Spot{near, far};
+}
 
 DEVICE float half_at(const Array& array, i64 i, i64 k) {
   return load<float>(static_cast<const Half*>(array.data) + array.index(i, k));
@@ -58,7 +60,7 @@ DEVICE u32 find_doubts(const Task& task, float size) {
   u32 doubts = 0;
 #pragma unroll
   for (int n = 0; n < 32; ++n) {
-    const Spot at(out, threadIdx.x, n);
+    const Spot at = spot_of(out, n);
     const int i = min(at.i, task.rows - 1), j = min(at.j, task.columns - 1);
     const bool small = fabs(half_at(out, task.row + i, task.column + j)) <= size;
     doubts |= u32(small & i == at.i & j == at.j) << n;
@@ -66,22 +68,34 @@ DEVICE u32 find_doubts(const Task& task, float size) {
   return doubts;
 }
 
+// Those that are listed. Each warp takes a quarter of the features.
 template <class S, class P>
-DEVICE void retake_pairs(const Task& task, const P& profile) {
-  const Array xs = task[kX], ys = task[kY], out = task[kResult];
-  for (int thread = 0; thread < kGroupThreads; ++thread) {
-    for (u32 doubts = S::shared().doubts[thread]; doubts; doubts &= doubts - 1) {
-      const Spot at(out, thread, __ffs(doubts) - 1);
-      const i64 i = task.row + at.i, j = task.column + at.j;
-      double sum = 0;
-#pragma unroll 16
-      for (int k = threadIdx.x; k < int(task.p.features); k += kGroupThreads) {
-        sum += half_at(xs, i, k) * half_at(ys, j, k);
+DEVICE void retake_pairs(const Task& task, const P& profile, int count) {
+  auto& shared = S::shared();
+  const Array xs = task[kX], ys = task[kY];
+#pragma unroll 1
+  for (int n = 0; n < count; ++n) {
+    const Spot at = shared.spots[n];
+    double sum = 0;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < task.p.features; first += 8 * kGroupThreads) {
+      float part = 0;
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const int k = min(first + e * kGroupThreads, int(task.p.features) - 1);
+        const float term = half_at(xs, task.row + at.i, k) * half_at(ys, task.column + at.j, k);
+        part += k == first + e * kGroupThreads ? term : 0;
       }
-      sum = block_reduce(sum, [](double a, double b) { return a + b; }, S::shared().sums);
-      if (threadIdx.x == 0) out.set(i, j, profile.value(sum, 0));
+      sum += part;
     }
+    sum = warp_sum(sum);
+    if (threadIdx.x % kWarp == 0) shared.sums[n][threadIdx.x / kWarp] = sum;
   }
+  __syncthreads();  // Every warp has written.
+  if (threadIdx.x >= count) return;
+  const Spot at = shared.spots[threadIdx.x];
+  const auto& [a, b, c, d] = shared.sums[threadIdx.x];
+  task[kResult].set(task.row + at.i, task.column + at.j, profile.value(a + b + c + d, 0));
 }
 
 template <class S, class P>
@@ -130,7 +144,7 @@ struct Settling {
 };
 
 template <class P, bool XAcross, bool YAcross>
-__global__ void __launch_bounds__(kGroupThreads, 3)
+__global__ void __launch_bounds__(kGroupThreads, 2)
     pair_settle(const __grid_constant__ Window window, const __grid_constant__ Problem problem,
                 const __grid_constant__ Settling settling, const __grid_constant__ BoxMap x,
                 const __grid_constant__ BoxMap y) {
@@ -151,7 +165,7 @@ __global__ void __launch_bounds__(kGroupThreads, 3)
   if (threadIdx.x < S::kStages) shared.filled[threadIdx.x].prepare(1), publish_to_warpgroups();
   __syncthreads();
   for (const Census& other : shared.censuses) census = Census::joined(census, other);
-  const float loss = census.loss(settling.slices);
+  const float loss = census.loss(settling.slices, problem.features);
 
   const bool one_gamma = problem.strides[kGamma].batch == 0;
   if (one_gamma && doubtful_size(P(Task(window, problem, kSide, Place{}), false), loss) < 0) return;
@@ -162,15 +176,18 @@ __global__ void __launch_bounds__(kGroupThreads, 3)
     const P profile(task, false);
     const float size = doubtful_size(profile, loss);
     if (size < 0) continue;
-    const u32 doubts = find_doubts(task, size);
+    u32 doubts = find_doubts(task, size);
+    if (threadIdx.x == 0) shared.listed = 0;
     const int count =
         block_reduce(__popc(doubts), [](int a, int b) { return a + b; }, shared.counts);
-    if (count > kFew) {
+    if (count > S::kFew) {
       retake_square<S>(task, profile, x, y, turn);
     } else if (count) {
-      shared.doubts[threadIdx.x] = doubts;
-      __syncthreads();
-      retake_pairs<S>(task, profile);
+      for (; doubts; doubts &= doubts - 1) {
+        shared.spots[atomicAdd(&shared.listed, 1)] = spot_of(task[kResult], __ffs(doubts) - 1);
+      }
+      __syncthreads();  // The list is whole.
+      retake_pairs<S>(task, profile, count);
     }
   }
 }

@@ -11,26 +11,28 @@
 // An error under ε · 2^-126 times this is far below what any bound allows for underflow.
 constexpr float kHarmless = 0x1p33f;
 
-// The lanes' greatest result is at least the size of each finite factor that meets a subnormal one,
-// in a warp's share of one side of a stage and all of the other. Where that share is small and has
-// none, the other side is not read.
-template <int Bytes>
+// The lanes' greatest result is at least the size of each factor that meets a subnormal one,
+// in a watcher's share of one side of a stage and all of the other. Where that share is small and
+// has none, the other side is not read.
+template <int Sharers, int Bytes>
 DEVICE float partner_in(int watcher, const u8 (&side)[Bytes], const u8* other, int other_bytes,
                         float features) {
   // Shares may overlap. With a fixed length, their loads do not wait for each other.
-  constexpr int kStep = 16 * kWarp, kShare = (Bytes / kStep + kWatchers - 1) / kWatchers * kStep;
-  const int own = 16 * (threadIdx.x % kWarp);
+  constexpr int kStep = 16 * kWarp, kShare = (Bytes / kStep + Sharers - 1) / Sharers * kStep;
+  const int own = 16 * (threadIdx.x % kWarp), first = min(watcher * kShare, Bytes - kShare);
   Sizes<BFloat16> near, far;
 #pragma unroll
-  for (int n = 0; n < kShare; n += kStep) {
-    near.read(side + min(watcher * kShare, Bytes - kShare) + own + n);
+  for (int done = 0; done < kShare; done += 4 * kStep) {
+    auto place = [&](int n) { return side + first + own + min(done + n * kStep, kShare - kStep); };
+    near.read<4>(place);
   }
   const float greatest = convert<float>(near.greatest());
   const bool subnormal = near.has_subnormal(), large = greatest * features > kHarmless;
   if (!__any_sync(kAllLanes, subnormal | large)) return greatest;
 #pragma unroll 1
-  for (int n = own; n < other_bytes; n += 2 * kStep)
-    far.read(other + n), far.read(other + n + kStep);
+  for (int n = own; n < other_bytes; n += 2 * kStep) {
+    far.read<2>([&](int e) { return other + n + e * kStep; });
+  }
   return max(__any_sync(kAllLanes, subnormal) ? convert<float>(far.greatest()) : 0.0f,
              __any_sync(kAllLanes, far.has_subnormal()) ? greatest : 0.0f);
 }

@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
   if (task.is_empty() || is_declined(window, problem, task.local_batch, Source::kExpands)) return;
   if constexpr (constexpr int kSteps = kPlainSteps<Source>; kSteps > 0) {
     using Plain = PlainStages<typename Source::P, kSteps>;
-    if (needs_plain_stages(task)) return walk<Plain, Drain, Run>(task);
+    if (needs_plain_stages(task, Drain::kIsMoment)) return walk<Plain, Drain, Run>(task);
   }
   walk<Source, Drain, Run>(task);
 }

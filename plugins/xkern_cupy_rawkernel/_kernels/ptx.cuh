@@ -81,7 +81,24 @@ XKERN_ON_PAIRS(add_pairs, "add.u")
 XKERN_ON_PAIRS(least_unsigned_pair, "min.u")
 XKERN_ON_PAIRS(greatest_unsigned_pair, "max.u")
 XKERN_ON_PAIRS(multiply_halves, "mul.rn.f")
+// The greater size, with either sign. A NaN is passed over.
+XKERN_ON_PAIRS(greater_halves, "max.xorsign.abs.f")
+XKERN_ON_PAIRS(greater_bfloats, "max.xorsign.abs.bf")
 #undef XKERN_ON_PAIRS
+
+// Two float16 values, with a zero of the same sign in place of a subnormal one.
+DEVICE u32 flush_halves(u32 pair) {
+  asm("mul.rn.ftz.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x3c003c00));
+  return pair;
+}
+
+// It is true in one lane, and the compiler knows that. The whole warp calls it.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
+  return elected;
+}
 
 // The leading 16 bits of both, with the greatest finite size in place of an infinity or a NaN.
 DEVICE u32 leading_pair(float low, float high) {

@@ -27,6 +27,11 @@ inline unsigned bfloat_pair(float a, float b) {
   return bits(a) | bits(b) << 16;
 }
 
+inline int greater_size(int a, int b, int infinity) {
+  const int x = a & 0x7fff, y = b & 0x7fff;
+  return (x > infinity ? y : y > infinity ? x : max(x, y)) | (a ^ b) & 0x8000;
+}
+
 #define ON_PAIRS(name, T, result)                               \
   inline unsigned name(unsigned x, unsigned y) {                \
     auto f = [](T a, T b) { return (unsigned short)(result); }; \
@@ -37,7 +42,13 @@ ON_PAIRS(least_unsigned_pair, unsigned short, min(a, b))
 ON_PAIRS(greatest_unsigned_pair, unsigned short, max(a, b))
 ON_PAIRS(multiply_halves, unsigned short, half_bits(half_bits_to_float(a) * half_bits_to_float(b)))
 ON_PAIRS(limited_pair, unsigned short, a & 0x8000 | min(a & 0x7fff, b))
+ON_PAIRS(greater_halves, unsigned short, greater_size(a, b, 0x7c00))
+ON_PAIRS(greater_bfloats, unsigned short, greater_size(a, b, 0x7f80))
+ON_PAIRS(flushed_pair, unsigned short, (a & 0x7fff) > 0x7c00 ? 0x7fff : a & 0x7c00 ? a : a & 0x8000)
 #undef ON_PAIRS
+
+inline unsigned flush_halves(unsigned pair) { return flushed_pair(pair, 0); }
+inline bool is_elected() { return emulator::place.lane == 0; }
 
 inline unsigned leading_pair(float low, float high) {
   return limited_pair(__float_as_uint(low) >> 16 | __float_as_uint(high) & 0xffff0000, 0x7f7f7f7f);
