@@ -49,7 +49,7 @@ def _attributes(early: bool, cluster: int) -> ctypes.Array[Any]:
     return (c_uint * 18 * len(wanted))(*wanted)
 
 
-ATTRIBUTES = {(early, n): _attributes(early, n) for early in (False, True) for n in (1, 2)}
+ATTRIBUTES = {(early, n): _attributes(early, n) for early in (False, True) for n in range(1, 9)}
 """By whether it is a programmatic dependent launch, and by the blocks in a cluster."""
 
 

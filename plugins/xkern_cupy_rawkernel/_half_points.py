@@ -114,6 +114,11 @@ class Clouds(NamedTuple):
         return self.x.lift.points > 0
 
     @property
+    def are_boxed(self) -> bool:
+        """Whether the copy engine reads both where they lie."""
+        return not self.scratch_bytes
+
+    @property
     def scratch_bytes(self) -> int:
         return self.x.nbytes + self.y.nbytes
 

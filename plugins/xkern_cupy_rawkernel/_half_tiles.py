@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,12 +9,17 @@ from xkern.plugin import ITEMSIZE, Spec
 from xkern_cupy_rawkernel._boxes import LINE, Boxes
 from xkern_cupy_rawkernel._half_points import Clouds
 from xkern_cupy_rawkernel._pair_join import Cut
-from xkern_cupy_rawkernel._pair_specs import RESULT, X, type_of
+from xkern_cupy_rawkernel._pair_problem import MOST
+from xkern_cupy_rawkernel._pair_specs import RESULT, X, Y, type_of
 from xkern_cupy_rawkernel._pair_times import LAUNCH, moving, overlapping
 from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
-from xkern_cupy_rawkernel._runtime import Gpu
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu
 
+LONGEST = 2**16
+"""The most features of one block, as what is left of the earlier runs adds to the error."""
+
+_COMMON = {(1, 1): "kNeither", (1, 2): "kRowsInCommon", (2, 1): "kColumnsInCommon"}
 _STRIP_LINES = 16
 # For the gates and the watchers' reports.
 _GATE_BYTES = 512
@@ -29,18 +33,18 @@ _FEW_STAGES, _MOST_STAGES = 4, 8
 _RUN, _STEEP_RUN = 24, 11
 
 # In a nanosecond, a multiprocessor with these rows multiplies a feature of so many pairs.
-_MULTIPLIED = {64: 2500, 128: 3500, 192: 3170, 256: 3500}
-_WIDENED = {64: 500, 128: 680, 192: 680, 256: 680}
+_MULTIPLIED = {64: 4000, 128: 4000, 192: 3700, 256: 3700}
+_WIDENED = {64: 380, 128: 530, 192: 570, 256: 600}
 # It copies a feature of so many points, watches one of so many, writes so many values, or ends the
 # runs of so many sums.
-_COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 57, 18, 21, 60
-# Copying takes so much longer if lines start at multiples of only so many bytes, and so much of the
-# time for points that two blocks have in common.
-_ASKEW, _IN_COMMON = {16: 2.25, 32: 1.5, 64: 1.5, 128: 1}, 0.4
+_COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 38, 19, 17, 60
+# Copying takes so much longer if lines start in the middle of sectors, and so much of the time for
+# points that two blocks have in common.
+_ASKEW, _IN_COMMON = 1.3, 0.67
 # Writing takes so much longer without the copy engine, into a transpose, and for scaled points.
-_UNBOXED, _TURNED, _LOWERED = 3.4, 2, 1.8
+_UNBOXED, _TURNED, _LOWERED = 3.4, 1.3, 1.8
 # The nanoseconds from freeing a stage until it is full again, and those of starting clusters.
-_REFILLING, _CLUSTERING = 1400, 250
+_REFILLING, _CLUSTERING = 1150, 1000
 
 
 class Tiling(NamedTuple):
@@ -81,6 +85,15 @@ class Tiling(NamedTuple):
         return clouds.x.copied(self.rows, self.across), clouds.y.copied(self.columns, self.down)
 
 
+def applies(spec: Spec, gpu: Gpu) -> bool:
+    if gpu.capability != 90 or spec.params["form"] != "dot" or spec.working != "float32":
+        return False
+    points = type_of(spec, X)
+    if points not in ("Half", "BFloat16") or type_of(spec, Y) != points:
+        return False
+    return CTYPE[spec.results[0].dtype] in (points, "float") and max(spec.sizes.values()) <= MOST
+
+
 def guard_of(spec: Spec, widened: bool) -> str:
     """`Guard` in `half_stages.cuh`. A census relies on the rounding of the result to float16."""
     if type_of(spec, X) != "Half":
@@ -88,6 +101,17 @@ def guard_of(spec: Spec, widened: bool) -> str:
     if widened:
         return "kWidened"
     return "kCounted" if spec.results[0].dtype == "float16" else "kLifted"
+
+
+def tile_of(spec: Spec, tiling: Tiling, clouds: Clouds) -> str:
+    across = ", ".join(str(cloud.across).lower() for cloud in clouds)
+    sizes, common = ", ".join(map(str, tiling[:4])), _COMMON[tiling.down, tiling.across]
+    return f"HalfTile<{guard_of(spec, tiling.widened)}, {across}, {sizes}, {common}>"
+
+
+def describe(spec: Spec, tiling: Tiling) -> str:
+    points = "float16" if type_of(spec, X) == "Half" else "bfloat16"
+    return f"one product of {points} points" + " in TF32" * tiling.widened
 
 
 def run_of(spec: Spec) -> int:
@@ -144,21 +168,26 @@ def _watched_points(spec: Spec, tiling: Tiling) -> float:
     return min(tiling[:2]) if guard == "kWatched" else 0
 
 
-def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds) -> float:
-    x, y = (
-        points * _ASKEW[math.gcd(cloud.boxes.strides[0], 128)] * (_IN_COMMON if blocks > 1 else 1)
+def copied_points(tiling: Tiling, clouds: Clouds) -> float:
+    """Copying a tile's points takes as long as so many in aligned lines would."""
+    return sum(
+        points * (_ASKEW if cloud.boxes.strides[0] % 32 else 1) * (_IN_COMMON if blocks > 1 else 1)
         for cloud, points, blocks in zip(
             clouds, tiling.copied(clouds), (tiling.across, tiling.down), strict=True
         )
     )
+
+
+def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds) -> float:
+    copying = copied_points(tiling, clouds) / _COPIED
     if tiling.widened:
         rows = min(tiling.rows, round_up(spec.sizes["i"], LINE))
         pairs = rows * min(tiling.columns, round_up(spec.sizes["j"], 32))
-        return overlapping(pairs / _WIDENED[rows], (x + y) / _COPIED)
+        return overlapping(pairs / _WIDENED[rows], copying)
     multiplying = tiling.rows * tiling.columns / _MULTIPLIED[tiling.rows]
     watching = _watched_points(spec, tiling) / _WATCHED
     waiting = _REFILLING / LINE / (tiling.stages - 1)
-    return overlapping(multiplying, (x + y) / _COPIED, watching, waiting)
+    return overlapping(multiplying, copying, watching, waiting)
 
 
 def time(

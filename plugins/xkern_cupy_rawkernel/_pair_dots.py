@@ -84,6 +84,8 @@ _ALONE, _WAIT = 1.2, 2
 _PER_FEATURE = 2
 # A block that is alone and under the largest takes so much longer over transposed points.
 _TRANSPOSED = 1.05
+# It takes so much longer over half-precision points that are read one value at a time.
+_SINGLY = 2
 # Longer chunks are read in so much of the time, if a block has enough of them.
 _LONG_LINES = 0.96
 # With so many points on each side, small tiles read each of them so often that L2 sets the pace.
@@ -151,6 +153,8 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> float:
     barriers, endings = (1.04, 3) if tiling.blocks == 1 else (1, 1)
     if tiling.blocks == 1 and tiling != _LARGEST and is_transposed(spec):
         barriers *= _TRANSPOSED
+    if any(ITEMSIZE[z.dtype] == 2 and not Reading.of(z).packed for z in spec.operands[:SIGMA] if z):
+        barriers *= _SINGLY
     length = cut.length * (4 if repaired else barriers) + kind.ending * endings
     time = overlapping(length * feature, memory, fetching)
     return LAUNCH + time + (cut.slices > 1) * _pair_join.time(spec, gpu, cut, g)

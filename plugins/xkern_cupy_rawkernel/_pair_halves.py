@@ -11,20 +11,17 @@ from xkern.plugin import FrozenMap, Plan, Spec
 from xkern_cupy_rawkernel import _half_tiles, _pair_join, _pair_plan, _pair_settle
 from xkern_cupy_rawkernel._boxes import LINE
 from xkern_cupy_rawkernel._half_points import Clouds
-from xkern_cupy_rawkernel._half_tiles import Result, Tiling, guard_of, run_of
+from xkern_cupy_rawkernel._half_tiles import LONGEST, Result, Tiling, guard_of, run_of
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_methods import Method, Sweep
 from xkern_cupy_rawkernel._pair_problem import MOST, Problem, Window, lay_out
-from xkern_cupy_rawkernel._pair_specs import X, Y, profile_of, type_of
+from xkern_cupy_rawkernel._pair_specs import X, profile_of, type_of
 from xkern_cupy_rawkernel._pair_times import LAUNCH, Way
 from xkern_cupy_rawkernel._patches import Operand
-from xkern_cupy_rawkernel._rounding import ceil_div, round_up
+from xkern_cupy_rawkernel._rounding import ceil_div, divisor, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
-_COMMON = {(1, 1): "kNeither", (1, 2): "kRowsInCommon", (2, 1): "kColumnsInCommon"}
 _BAND_COLUMNS = 2048
-# What is left of the earlier runs adds to the error, so one block takes at most so many features.
-_LONGEST = 2**16
 # A warpgroup ends its runs so many chunks before the one above it, which keeps the cores busy.
 _LEAD = 2
 # So many of the best tilings are also timed in clusters.
@@ -53,7 +50,7 @@ class Course(NamedTuple):
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
-    if not _applies(spec, gpu):
+    if not _half_tiles.applies(spec, gpu):
         return
     slices = _pair_join.most_slices(spec, spec.sizes["g"], 1)
     # Without the copy engine, a transpose would be written value by value.
@@ -73,9 +70,9 @@ def _choices(
 ) -> list[tuple[float, Tiling, Cut]]:
     g, d, guard = spec.sizes["g"], spec.sizes["k"], guard_of(spec, widened)
     clouds, result = Clouds.of(spec, guard == "kLifted"), Result.of(spec)
-    fewest, most = ceil_div(d, _LONGEST), max(most_slices, 1)
+    fewest, most = ceil_div(d, LONGEST), max(most_slices, 1)
     room = _pair_join.room(spec, 1) - clouds.scratch_bytes - _census_bytes(gpu, guard)
-    beside = clouds.copying_time(gpu) + _pair_settle.TIME * (guard == "kCounted")
+    beside = clouds.copying_time(gpu) + _pair_settle.time(spec) * (guard == "kCounted")
     # Of lifted points, a tile may be widened and its mirror image not.
     if fewest > most or room < 0 or (clouds.lifted and spec.params["symmetric"]):
         return []
@@ -99,15 +96,6 @@ def _choices(
     return found
 
 
-def _applies(spec: Spec, gpu: Gpu) -> bool:
-    if gpu.capability != 90 or spec.params["form"] != "dot" or spec.working != "float32":
-        return False
-    points = type_of(spec, X)
-    if points not in ("Half", "BFloat16") or type_of(spec, Y) != points:
-        return False
-    return CTYPE[spec.results[0].dtype] in (points, "float") and max(spec.sizes.values()) <= MOST
-
-
 def _part_bytes(spec: Spec, cut: Cut) -> int:
     parts = spec.sizes["g"] * cut.slices * (cut.slices > 1)
     return round_up(parts * _pair_join.part_bytes(spec), 256)
@@ -118,10 +106,7 @@ def _census_bytes(gpu: Gpu, guard: str) -> int:
 
 
 def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds, turned: bool) -> Kernel:
-    across = ", ".join(str(cloud.across).lower() for cloud in clouds)
-    sizes = ", ".join(map(str, tiling[:4]))
-    sizes += ", " + _COMMON[tiling.down, tiling.across]
-    tile, sliced = f"HalfTile<{guard_of(spec, tiling.widened)}, {across}, {sizes}>", cut.slices > 1
+    tile, sliced = _half_tiles.tile_of(spec, tiling, clouds), cut.slices > 1
     out = CTYPE["float32" if sliced else spec.results[0].dtype]
     long = cut.length > run_of(spec) * LINE and not tiling.widened
     flags = f"{long}, {sliced}, {turned}".lower()
@@ -130,22 +115,15 @@ def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds, turned: bool) 
 
 
 def _divisors(problem: Problem, down: int) -> tuple[tuple[int, int, int], ...]:
-    """Each is a `Divisor`: a number, and the multiplier and the shift that divide by it."""
     segments, band, per_segment = problem.segments, problem.band, down * problem.passes
     counts = segments * per_segment, band * per_segment, band, segments % band or band, down
-    shifts = (31 + (count - 1).bit_length() for count in counts)
-    return tuple(
-        (n, ceil_div(1 << shift, n), shift) for n, shift in zip(counts, shifts, strict=True)
-    )
+    return tuple(map(divisor, counts))
 
 
 def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     sliced, window = cut.slices > 1, Window(*(spec.sizes[axis] for axis in "gij"))
-    guard, census, shared = (
-        guard_of(spec, tiling.widened),
-        _part_bytes(spec, cut),
-        tiling.shared_bytes,
-    )
+    guard, shared = guard_of(spec, tiling.widened), tiling.shared_bytes
+    census = _part_bytes(spec, cut)
     copies = census + _census_bytes(gpu, guard)
     clouds = Clouds.of(spec, guard == "kLifted", copies)
     result, threads = None if sliced else Result.of(spec), 128 * (tiling.groups + 1)
@@ -153,8 +131,7 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     sweep = Sweep(
         kernel, threads, shared, tiling.down * tiling.rows, tiling.across * tiling.columns
     )
-    name = f"one product of {'float16' if type_of(spec, X) == 'Half' else 'bfloat16'} points"
-    name += " in TF32" * tiling.widened
+    name = _half_tiles.describe(spec, tiling)
     band = _BAND_COLUMNS // sweep.columns
     problem = lay_out(spec, Method(name, (sweep,), sweep.columns, 1, band=band), window, None)[0]
     problem = problem._replace(passes=cut.slices, pass_width=cut.length)

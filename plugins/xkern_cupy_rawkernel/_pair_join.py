@@ -16,7 +16,7 @@ from xkern_cupy_rawkernel._pair_times import LAUNCH, moving
 from xkern_cupy_rawkernel._rounding import power_of_two_above
 from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch
 
-_THREADS = 256
+_THREADS, _RESIDENT = 256, 1536
 _WIDEST = 64
 # The pairs of a thread, if there are enough. Finding its place takes longer than one does.
 _EACH = 4
@@ -52,11 +52,16 @@ def time(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> float:
     return 2 * LAUNCH + moving(batches * (cut.slices + 2) * part_bytes(spec), gpu)
 
 
+def _lanes(pairs: int, slices: int, gpu: Gpu) -> int:
+    """Those that share a pair. More threads than run at once would take longer to start."""
+    most = min(_RESIDENT * gpu.multiprocessors // pairs, slices)
+    return next((x for x in (32, 8, 4, 2) if x <= most), 1)
+
+
 def bind(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> Launch:
     window = Window(batches, spec.sizes["i"], spec.sizes["j"])
     pairs = batches * window.rows * window.columns
-    most = min(4096 * gpu.multiprocessors // pairs, cut.slices // 2)
-    lanes = next((x for x in (32, 8) if x <= most), 1)
+    lanes = _lanes(pairs, cut.slices, gpu)
     each = _EACH if lanes == 1 and pairs >= _EACH * _THREADS * gpu.multiprocessors else 1
     kernel = Kernel("pair_join.cu", f"pair_join<{profile_of(spec)}, {lanes}, {each}>")
     width = min(power_of_two_above(window.columns), _THREADS // lanes, _WIDEST)

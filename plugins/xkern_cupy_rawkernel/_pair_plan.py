@@ -13,7 +13,7 @@ from xkern_cupy_rawkernel._pair_methods import PACK_THREADS, Method, methods, re
 from xkern_cupy_rawkernel._pair_problem import SURVEY_PAIRS, Arrangement, Problem, arrange, widths
 from xkern_cupy_rawkernel._pair_specs import SIGMA, C, W, is_log
 from xkern_cupy_rawkernel._rounding import ceil_div
-from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch, gpu_for
+from xkern_cupy_rawkernel._runtime import CTYPE, Dim, Gpu, Kernel, Launch, gpu_for
 
 # `Window` in `pair_problem.cuh`: twelve arrays, the scratch, a flag and three indices.
 _WINDOW_FIELDS = 17
@@ -57,7 +57,7 @@ def _repair_limit(spec: Spec) -> int:
 
 
 def bind_to(
-    gpu: Gpu, problem: Problem, kernel: Kernel, grid: int, block: int, *more: Any, **options: Any
+    gpu: Gpu, problem: Problem, kernel: Kernel, grid: Dim, block: int, *more: Any, **options: Any
 ) -> Launch:
     """A launch of a kernel that takes a `Window`, the problem and `more` constants.
 

@@ -14,8 +14,10 @@ from xkern_cupy_rawkernel._pair_specs import profile_of
 from xkern_cupy_rawkernel._rounding import round_up
 from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch
 
-TIME = 2500
-"""The nanoseconds that it adds where no value is in doubt."""
+# The nanoseconds that it adds where no value is in doubt, and for a feature of a square that is.
+_LEAST, _RETAKING = 3500, 12
+# A square has one block, which leaves the device idle on a deep product. So much of that counts.
+_RISK = 0.03
 
 _THREADS, _SHARED = 128, 50 << 10
 _RESIDENT = 2
@@ -32,6 +34,10 @@ class Settling(NamedTuple):
     """Those that took it."""
     slices: int
     """Of the features, in the product."""
+
+
+def time(spec: Spec) -> float:
+    return _LEAST + _RISK * _RETAKING * spec.sizes["k"]
 
 
 def census_bytes(gpu: Gpu) -> int:

@@ -17,3 +17,9 @@ def power_of_two_above(n: int) -> int:
 def even_share(total: int, most: int) -> int:
     """The size of the fewest nearly equal parts of `total` that hold at most `most`, or else 1."""
     return ceil_div(total, ceil_div(total, max(most, 1)))
+
+
+def divisor(n: int) -> tuple[int, int, int]:
+    """A kernel's `Divisor`: the number, and the multiplier and the shift that divide by it."""
+    shift = 31 + (n - 1).bit_length()
+    return n, ceil_div(1 << shift, n), shift

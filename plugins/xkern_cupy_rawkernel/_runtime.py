@@ -90,7 +90,7 @@ class Gpu:
         given at each launch. The others are `constants`, which are `Boxes` or go to `pack`.
         `shared` is the size of the dynamic shared memory. With `record`, the kernel takes the
         addresses as one struct. With `early`, it begins with `await_earlier`, and so may be started
-        while the kernel before it is still running. Blocks run in clusters of 1 or 2.
+        while the kernel before it is still running. Blocks run in clusters of up to 8 along x.
         """
         raise NotImplementedError
 

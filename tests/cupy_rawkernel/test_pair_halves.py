@@ -273,7 +273,7 @@ def test_a_long_sum_keeps_infinities_and_the_ends_of_the_range(target, monkeypat
 )
 def test_it_is_taken_on_hopper_within_the_budget(monkeypatch, gpu, d, other, budget, taken):
     monkeypatch.setattr(type(gpu), "bind", lambda *_, **__: None)
-    x, y = np.empty((2000, d), bfloat16), np.empty((2000, d), other)
+    x, y = np.empty((4000, d), bfloat16), np.empty((4000, d), other)
     with emulating(dataclasses.replace(gpu, multiprocessors=132)) as name:
         found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, backend=name, max_memory=budget)
     assert ("bfloat16" in found.description) == taken
@@ -285,7 +285,7 @@ def test_it_is_taken_on_hopper_within_the_budget(monkeypatch, gpu, d, other, bud
     ("n", "dtype", "budget", "words"),
     [
         (280, bfloat16, None, "bfloat16 points, transposed"),
-        (16, "f2", None, "in TF32"),
+        (16, "f2", 0, "a cluster for each tile"),
         (4096, "f2", None, "float16 points$"),
         (4096, "f2", 0, "in TF32"),
     ],
@@ -308,6 +308,8 @@ def test_the_way_suits_the_shape_and_the_budget(monkeypatch, n, dtype, budget, w
         (200, 336, 50_000),
         (280, 16_000, 2056),
         (16, 8000, 4096),
+        (136, 696, 2312),
+        (441, 95, 1951),
     ],
 )
 @halves

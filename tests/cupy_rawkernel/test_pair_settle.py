@@ -11,11 +11,14 @@ from support.cupy_halves import (
     SMALLEST,
     TILINGS,
     UNEVEN,
+    clouds,
     force_halves,
     of_points,
     padded,
     peaks,
+    plant,
     turned,
+    verify,
 )
 from support.cupy_pairs import LINEAR
 from xkern._primitives.pairs import Profile
@@ -24,33 +27,6 @@ from xkern_cupy_rawkernel import _pair_halves
 
 target = cupy_pairs.target
 arranged = pytest.mark.parametrize("arrange", [padded, turned])
-
-
-def verify(target, x, y, arrange=padded, other=None, gamma=1, profile=LINEAR):
-    problem = of_points(x, y, gamma, profile, "float16", "float16")
-    problem.operands[:2] = arrange(problem.operands[0]), (other or arrange)(problem.operands[1])
-    problem.verify(target)
-
-
-def spoilt(steps, huge=2.0**15):
-    """Two points. In each step, subnormal factors cancel and make tensor cores lose the rest."""
-    small = [2.0**-24, *[2.0**-10] * 14, 2.0**-24]
-    large = [huge, *[0.99 * 2.0**-29 * huge] * 14, -huge]
-    return np.tile(small, steps), np.tile(large, steps)
-
-
-def clouds(n, m, d):
-    """Their products are far from 0, and have only the last feature."""
-    x, y = np.zeros((n, d + 1)), np.zeros((m, d + 1))
-    x[:, d], y[:, d] = 64, 64
-    return x, y
-
-
-def plant(x, y, i, j, steps=1, huge=2.0**15, first=0):
-    """Each of those points of x with each of those of y is such a pair."""
-    x[i], y[j] = 0, 0
-    features = slice(first, first + 16 * steps)
-    x[i, features], y[j, features] = spoilt(steps, huge)
 
 
 @pytest.mark.parametrize(
@@ -76,10 +52,10 @@ def test_the_census_misses_no_point(target, monkeypatch, tiling, arrange, other,
 
 
 @arranged
-@pytest.mark.parametrize("length", [None, 64])
-def test_small_losses_add_up_over_steps_and_slices(target, monkeypatch, arrange, length):
-    """Those of any four steps are harmless."""
-    force_halves(monkeypatch, length=length)
+@pytest.mark.parametrize(("length", "stages"), [(None, 4), (None, 8), (64, 8)])
+def test_small_losses_add_up_over_steps_and_slices(target, monkeypatch, arrange, length, stages):
+    """Those of any four steps are harmless. With many stages, watchers take turns."""
+    force_halves(monkeypatch, SMALLEST._replace(stages=stages), length)
     x, y = np.zeros((2, 8, 1024))
     plant(x, y, 3, 5, steps=64, huge=2.0**6)
     verify(target, x, y, arrange)

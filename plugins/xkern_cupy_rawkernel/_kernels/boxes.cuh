@@ -87,6 +87,19 @@ DEVICE void cluster_barrier() {
           : "memory");
 }
 
+// As `__syncthreads`, for a cluster.
+DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// The same place in the shared memory of that block of the cluster.
+template <class T>
+DEVICE T* in_rank(int rank, T* own) {
+  u64 far;
+  asm volatile("mapa.u64 %0, %1, %2;" : "=l"(far) : "l"(own), "r"(rank));
+  return reinterpret_cast<T*>(far);
+}
+
 // Starts to write what of a box lies within the array.
 DEVICE void store_box(const void* shared, const BoxMap& map, int inner, int outer, int batch) {
   asm volatile(

@@ -5,19 +5,17 @@
 
 constexpr int kWatchers = 3;
 
-// What a thread has seen of some values of a 16-bit type. Hopper's integer operations on pairs
-// would take several times as long.
-template <class T>
+// What a thread has seen of some float16 values, or else bfloat16 ones.
+template <bool IsFloat16>
 class Sizes {
   u32 flushed_ = 0, greatest_ = 0;
 
   static DEVICE u32 greater(u32 a, u32 b) {
-    return kSame<T, Half> ? greater_halves(a, b) : greater_bfloats(a, b);
+    return IsFloat16 ? greater_halves(a, b) : greater_bfloats(a, b);
   }
 
  public:
-  // Reads 16 bytes from each of `place(0)` to `place(Count - 1)`, without waiting in between. The
-  // whole warp calls it.
+  // Reads 16 bytes from each of `place(0)` to `place(Count - 1)`, without waiting in between.
   template <int Count, class F>
   DEVICE void read(F place) {
     Vector<u32, 4> found[Count];
@@ -37,6 +35,6 @@ class Sizes {
   DEVICE bool has_subnormal() const { return flushed_; }
   DEVICE void forget_subnormals() { flushed_ = 0; }
 
-  // It is never NaN.
-  DEVICE T greatest() const { return {u16(max(greatest_ >> 16 & 0x7fff, greatest_ & 0x7fff))}; }
+  // Its bits, in the high half. It is never NaN.
+  DEVICE u32 greatest() const { return max(greatest_ & 0x7fff0000, greatest_ << 16 & 0x7fff0000); }
 };

@@ -88,6 +88,13 @@ struct HalfTile {
     return 64 * (warp / 4 * kBands + band) + warp % 4 * 16;
   }
 
+  // For so many threads of a block that fill each stage, and warps that read it. One thread calls
+  // it, as several lanes would take turns, each with a fence of its own.
+  static DEVICE void prepare_gates(int writers, int readers) {
+    for (Gate& gate : shared().filled) gate.prepare(writers);
+    for (Gate& gate : shared().emptied) gate.prepare(readers * kBlocks);
+  }
+
   // The warp has read a stage for the last time.
   static DEVICE void release(int stage) {
     const int lane = threadIdx.x % kWarp;
@@ -208,11 +215,8 @@ template <class Tile>
 DEVICE void prepare_stages(const Course& course, int warp) {
   auto& shared = Tile::shared();
   constexpr bool kWatching = Tile::kGuard == kWatched || Tile::kGuard == kCounted;
-  constexpr int kReaders = 4 * Tile::kGroups + kWatching * Tile::kSharers;
-  // Several lanes would take turns, each with a fence of its own.
   if (warp == 0 && is_elected()) {
-    for (Gate& gate : shared.filled) gate.prepare(1);
-    for (Gate& gate : shared.emptied) gate.prepare(kReaders * Tile::kBlocks);
+    Tile::prepare_gates(1, 4 * Tile::kGroups + kWatching * Tile::kSharers);
     for (Gate& gate : shared.reported) gate.prepare(kWatchers);
     for (Gate& gate : shared.heard) gate.prepare(4 * Tile::kGroups);
     publish_to_warpgroups();

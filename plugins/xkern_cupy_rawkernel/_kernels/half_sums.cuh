@@ -19,11 +19,12 @@ struct Sums {
 
   // Tensor cores truncate, and lose up to 4.75ε of a sum at every 16 features. So a Long sum is
   // taken in runs of chunks, between which its leading 16 bits are set aside.
-  template <bool Long>
-  DEVICE void multiply(const Task& task, const Course& course, Turn<Tile::kStages>& turn) {
+  // `look(stage)` is called while a stage is multiplied.
+  template <bool Long, class F>
+  DEVICE void multiply(const Task& task, int longest, int lead, Turn<Tile::kStages>& turn, F look) {
     int chunks = chunks_of(task);
-    int run = Long ? min(int(course.run - warp / 4 * course.lead), chunks) : chunks;
-    add(run, turn);
+    int run = Long ? min(longest - warp / 4 * lead, chunks) : chunks;
+    add(run, turn, look);
 #pragma unroll 1
     while (Long && (chunks -= run) > 0) {
       u32 aside[kBands][kCount / 2];
@@ -31,11 +32,16 @@ struct Sums {
         leading = leading_pair(low, high);
         low -= __uint_as_float(leading << 16), high -= __uint_as_float(leading & 0xffff0000);
       });
-      add(run = min(int(course.run), chunks), turn);
+      add(run = min(longest, chunks), turn, look);
       each_pair(aside, [](float& low, float& high, u32 leading) {
         low += __uint_as_float(leading << 16), high += __uint_as_float(leading & 0xffff0000);
       });
     }
+  }
+
+  template <bool Long>
+  DEVICE void multiply(const Task& task, const Course& course, Turn<Tile::kStages>& turn) {
+    multiply<Long>(task, course.run, course.lead, turn, [](const auto&) {});
   }
 
   DEVICE void multiply_widened(const Task& task, Turn<Tile::kStages>& turn) {
@@ -55,17 +61,20 @@ struct Sums {
     });
   }
 
-  DEVICE void add(int chunks, Turn<Tile::kStages>& turn) {
+  template <class F>
+  DEVICE void add(int chunks, Turn<Tile::kStages>& turn, F look) {
     auto& shared = Tile::shared();
     Turn<Tile::kStages> last;
+    // A path without any product would make the compiler wait for each of them.
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk, last = turn, turn.advance()) {
+    for (int chunk = 0; chunk == 0 || chunk < chunks; ++chunk, last = turn, turn.advance()) {
       const auto& stage = shared.stages[turn.stage];
       shared.filled[turn.stage].await(turn.parity);
       multiply_boxes<Tile::kIsFloat16, Tile::kXAcross, Tile::kYAcross>(
           at, stage.x + warp / 4 * kBands * kSquareBytes, stage.y);
       await_boxes<1>(at);
       if (chunk) Tile::release(last.stage);
+      look(stage);
     }
     await_boxes<0>(at);
     Tile::release(last.stage);

@@ -33,17 +33,6 @@ struct Square {
   static DEVICE Shared& shared() { return *dynamic_shared<Shared>(); }
 };
 
-// Values of at most this size are in doubt. It is negative if none is.
-//
-// A relative error in the argument is at most kSlopeFactor times as large in the value. A quarter
-// of the spacing is at least 2^-13 of the value, and at least 2^-26.
-template <class P>
-DEVICE float doubtful_size(P profile, float loss) {
-  profile.beta = 0;
-  const float size = fabs(profile.value(loss * P::kSlopeFactor * 0x1p13f, 0));
-  return size > 0x1p-13f ? convert<float>(convert<Half>(size)) : -1;
-}
-
 // That of the nth value that a thread looks at. Lanes are neighbours in memory.
 DEVICE Spot spot_of(const Array& out, int n) {
   const int near = threadIdx.x % kSide, far = 2 * n + threadIdx.x / kSide;
@@ -71,6 +60,7 @@ DEVICE u32 find_doubts(const Task& task, float size) {
 // Those that are listed. Each warp takes a quarter of the features.
 template <class S, class P>
 DEVICE void retake_pairs(const Task& task, const P& profile, int count) {
+  constexpr int kAtOnce = 32;
   auto& shared = S::shared();
   const Array xs = task[kX], ys = task[kY];
 #pragma unroll 1
@@ -78,10 +68,10 @@ DEVICE void retake_pairs(const Task& task, const P& profile, int count) {
     const Spot at = shared.spots[n];
     double sum = 0;
 #pragma unroll 1
-    for (int first = threadIdx.x; first < task.p.features; first += 8 * kGroupThreads) {
+    for (int first = threadIdx.x; first < task.p.features; first += kAtOnce * kGroupThreads) {
       float part = 0;
 #pragma unroll
-      for (int e = 0; e < 8; ++e) {
+      for (int e = 0; e < kAtOnce; ++e) {
         const int k = min(first + e * kGroupThreads, int(task.p.features) - 1);
         const float term = half_at(xs, task.row + at.i, k) * half_at(ys, task.column + at.j, k);
         part += k == first + e * kGroupThreads ? term : 0;

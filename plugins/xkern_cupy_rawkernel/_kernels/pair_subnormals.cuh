@@ -20,20 +20,20 @@ DEVICE float partner_in(int watcher, const u8 (&side)[Bytes], const u8* other, i
   // Shares may overlap. With a fixed length, their loads do not wait for each other.
   constexpr int kStep = 16 * kWarp, kShare = (Bytes / kStep + Sharers - 1) / Sharers * kStep;
   const int own = 16 * (threadIdx.x % kWarp), first = min(watcher * kShare, Bytes - kShare);
-  Sizes<BFloat16> near, far;
+  Sizes<false> near, far;
 #pragma unroll
   for (int done = 0; done < kShare; done += 4 * kStep) {
     auto place = [&](int n) { return side + first + own + min(done + n * kStep, kShare - kStep); };
     near.read<4>(place);
   }
-  const float greatest = convert<float>(near.greatest());
+  const float greatest = __uint_as_float(near.greatest());
   const bool subnormal = near.has_subnormal(), large = greatest * features > kHarmless;
   if (!__any_sync(kAllLanes, subnormal | large)) return greatest;
 #pragma unroll 1
   for (int n = own; n < other_bytes; n += 2 * kStep) {
     far.read<2>([&](int e) { return other + n + e * kStep; });
   }
-  return max(__any_sync(kAllLanes, subnormal) ? convert<float>(far.greatest()) : 0.0f,
+  return max(__any_sync(kAllLanes, subnormal) ? __uint_as_float(far.greatest()) : 0.0f,
              __any_sync(kAllLanes, far.has_subnormal()) ? greatest : 0.0f);
 }
 

@@ -19,14 +19,19 @@ _HALVES = (
     "<kLifted, true, false, 256, 80, 4, 2, kNeither>, float, false, true, false",
     "<kWidened, false, true, 64, 64, 8, 2, kNeither>, Half, false, false, true",
 )
+_CLUSTERS = (
+    "<kWatched, true, false, 128, 128, 6, 1, kNeither>, BFloat16, true, 1, true",
+    "<kCounted, false, true, 64, 64, 6, 1, kNeither>, Half, false, 3, false",
+)
 
 KERNELS = [
     ALIGN,
     Kernel("pair_lift.cu", "pair_lift<true, true, false, false>", since=90, until=90),
     Kernel("pair_settle.cu", f"pair_settle<{_TANH}, true, false>", since=90, until=90),
     *(
-        Kernel("pair_halves.cu", f"pair_halves<{_TANH}, HalfTile{z}>", since=90, until=90)
-        for z in _HALVES
+        Kernel(f"{name}.cu", f"{name}<{_TANH}, HalfTile{z}>", since=90, until=90)
+        for name, variants in (("pair_halves", _HALVES), ("pair_half_cluster", _CLUSTERS))
+        for z in variants
     ),
     Kernel(
         "pair_dots.cu",

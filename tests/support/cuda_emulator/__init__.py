@@ -176,7 +176,7 @@ class EmulatedGpu(Gpu):
         for fault, found in faults.items():
             if found:
                 raise EmulationError(f"{kernel.entry} {fault}")
-        sizes, in_turns = (ctypes.c_uint * 6)(*blocks, *threads), together or cluster > 1
+        sizes, in_turns = (ctypes.c_uint * 7)(*blocks, *threads, cluster), together or cluster > 1
 
         def launch(stream: int, *addresses: int) -> None:
             if len(addresses) != pointers:

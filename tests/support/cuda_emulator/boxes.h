@@ -23,7 +23,7 @@ struct BoxMap {
 
 template <class T>
 T* in_rank(int rank, T* own) {
-  return static_cast<T*>(emulator::in_block(blockIdx.x / 2 * 2 + rank, own));
+  return static_cast<T*>(emulator::in_rank(rank, own));
 }
 
 struct Gate {
@@ -58,9 +58,11 @@ inline void prefetch_map(const BoxMap&) {}
 
 inline void cluster_barrier() {
   __syncthreads();
-  if (threadIdx.x == 0) emulator::meet_partner();
+  if (threadIdx.x == 0) emulator::meet_cluster();
   __syncthreads();
 }
+
+inline void cluster_sync() { cluster_barrier(); }
 
 // What a thread has started and not yet waited for.
 template <class Work>

@@ -55,7 +55,7 @@ struct Grid {
   void (*entry)(void**);
   void** arguments;
   Dim blocks, threads;
-  size_t shared;
+  size_t shared, cluster;
   const char* error = nullptr;
   // In a cooperative launch each block has a thread, and they run in turns.
   std::vector<bool> finished;
@@ -81,6 +81,7 @@ struct Grid {
 
 struct Worker {
   Grid* grid;
+  size_t block;
   void* home;
   Fiber* running;
   std::vector<Fiber> fibers;
@@ -155,7 +156,7 @@ void run_warp(int warp, bool reverse) {
 
 void run_block(Grid& grid, size_t number) {
   thread_local Worker own;
-  worker = &own, own.grid = &grid;
+  worker = &own, own.grid = &grid, own.block = number;
   const Dim size = grid.threads, all = grid.blocks;
   const unsigned count = size.x * size.y * size.z;
   // Shared memory starts as NaN, and is followed by a guard that must stay so.
@@ -222,16 +223,20 @@ void wake_sleepers() {
   }
 }
 
-void* in_block(unsigned block, const void* own) {
-  unsigned char* const memory = worker->grid->memories.at(block);
+void* in_rank(unsigned rank, const void* own) {
+  const Grid& grid = *worker->grid;
+  if (rank >= grid.cluster) fail("a block reaches beyond its cluster");
+  unsigned char* const memory =
+      grid.memories.at(worker->block / grid.cluster * grid.cluster + rank);
   if (!memory) fail("a block reaches into one that has not started, or has ended");
   return memory + (static_cast<const unsigned char*>(own) - place.shared);
 }
 
-void meet_partner() {
-  auto& meetings = worker->grid->meetings;
-  for (++meetings.at(place.block.x); meetings[place.block.x ^ 1] < meetings[place.block.x];)
-    sleep();
+void meet_cluster() {
+  Grid& grid = *worker->grid;
+  const int own = ++grid.meetings.at(worker->block);
+  const auto first = grid.meetings.begin() + worker->block / grid.cluster * grid.cluster;
+  while (*std::min_element(first, first + grid.cluster) < own) sleep();
 }
 
 void pass_turn() {
@@ -240,7 +245,7 @@ void pass_turn() {
   if (grid.error) fail(grid.error);
   if (++grid.idle_turns > 4 * grid.finished.size()) fail("deadlock: every block waits for another");
   grid.pass();
-  grid.await(place.block.x);
+  grid.await(worker->block);
 }
 
 // The destination holds NaN until the copy is waited for.
@@ -279,8 +284,8 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
 extern "C" const char* run_grid(void (*entry)(void**), void** arguments, const unsigned* sizes,
                                 size_t shared, bool together) {
   using namespace emulator;
-  Grid grid{
-      entry, arguments, {sizes[0], sizes[1], sizes[2]}, {sizes[3], sizes[4], sizes[5]}, shared};
+  Grid grid{entry,  arguments, {sizes[0], sizes[1], sizes[2]}, {sizes[3], sizes[4], sizes[5]},
+            shared, sizes[6]};
   const size_t blocks = size_t(sizes[0]) * sizes[1] * sizes[2];
   std::vector<std::thread> threads;
   if (together) grid.finished.resize(blocks), grid.woken.resize(blocks);

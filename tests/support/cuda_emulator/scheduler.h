@@ -31,10 +31,10 @@ void collective(unsigned mask, void* payload, Collective combine);
 // Lets the other threads of the block run, until one of them calls `wake_sleepers`.
 void sleep();
 void wake_sleepers();
-// The place of `own` in the shared memory of a block that has started, in a cooperative launch.
-void* in_block(unsigned block, const void* own);
-// Waits until both blocks of a cluster of two have called it equally often, from one thread each.
-void meet_partner();
+// The place of `own` in the shared memory of a block of the cluster, which must have started.
+void* in_rank(unsigned rank, const void* own);
+// Waits until all blocks of the cluster have called it equally often, from one thread each.
+void meet_cluster();
 // Lets the next block of a cooperative launch run.
 void pass_turn();
 void start_copy(Copy copy);

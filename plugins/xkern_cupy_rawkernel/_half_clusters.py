@@ -1,0 +1,101 @@
+"""Plans `pair_half_cluster.cu`: as `_pair_halves`, for a matrix with few tiles."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+from xkern.plugin import Plan, Spec
+from xkern_cupy_rawkernel import _half_tiles, _pair_plan
+from xkern_cupy_rawkernel._boxes import LINE
+from xkern_cupy_rawkernel._half_points import Clouds
+from xkern_cupy_rawkernel._half_tiles import LONGEST, Tiling, guard_of, run_of
+from xkern_cupy_rawkernel._pair_join import Cut
+from xkern_cupy_rawkernel._pair_methods import Method, Sweep
+from xkern_cupy_rawkernel._pair_problem import Window, lay_out
+from xkern_cupy_rawkernel._pair_specs import profile_of
+from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, moving, overlapping
+from xkern_cupy_rawkernel._rounding import ceil_div, divisor, round_up
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
+
+# Two blocks with 64 rows fit on a multiprocessor.
+TILINGS = [
+    Tiling(64, 64, 6, 1),
+    Tiling(64, 128, 4, 1),
+    Tiling(128, 64, 4, 1),
+    Tiling(128, 128, 6, 1),
+]
+_NO_MAP = (0,) * 16
+_MOST_WAVES = 4
+# The share of the multiprocessors that clusters of so many blocks can have.
+_USABLE = {1: 1, 2: 1, 3: 0.9, 4: 0.9, 5: 0.8, 6: 0.8, 7: 0.75, 8: 0.85}
+
+# In a nanosecond, a block multiplies and counts a feature of so many points, and leaves so many
+# sums. A warpgroup writes so many values.
+_COUNTED, _LEFT, _WRITTEN = 36, 7, 10
+# With the copy engine and without: a block reads a feature of so many points in a nanosecond, and
+# L2 gives so many for each multiprocessor.
+_COPIED, _READ = (44, 30), (10, 11)
+# Two blocks on one multiprocessor take so much longer than one, and so does writing value by value.
+_SHARING, _UNPACKED = 1.6, 2
+# The nanoseconds of starting a block, and of meeting in a cluster.
+_STARTING, _MEETING = 250, 850
+
+
+def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
+    if not _half_tiles.applies(spec, gpu) or guard_of(spec, False) == "kLifted":
+        return
+    clouds, d = Clouds.of(spec, False), spec.sizes["k"]
+    for length in {round_up(ceil_div(d, count), LINE) for count in _USABLE}:
+        cut = Cut(ceil_div(d, length), length)
+        for tiling in TILINGS if clouds.are_boxed else TILINGS[:2]:
+            blocks = tiling.count(spec) * cut.slices
+            if length <= LONGEST and blocks <= _MOST_WAVES * gpu.multiprocessors:
+                time = _time(spec, gpu, tiling, cut, clouds)
+                yield Way(time, functools.partial(plan, spec, gpu, tiling, cut))
+
+
+def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> float:
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    tiles, points = tiling.count(spec), tiling.rows + tiling.columns
+    copied = _half_tiles.copied_points(tiling, clouds) if clouds.are_boxed else points
+    alone, together = _COPIED if clouds.are_boxed else _READ
+    values = min(tiling.rows, n) * tiling.columns / cut.slices / tiling.groups
+    block = (
+        _STARTING
+        + cut.length * overlapping(points / _COUNTED, copied / alone)
+        + tiling.rows * tiling.columns / _LEFT
+        + _MEETING * (cut.slices > 1)
+        + values / _WRITTEN * (_UNPACKED if m % 4 else 1)
+    )
+    waves = math.ceil(tiles * cut.slices / gpu.multiprocessors / _USABLE[cut.slices])
+    turns = waves // 2 * _SHARING + waves % 2 if tiling.groups == 1 else waves
+    fetching = tiles * copied * d / gpu.multiprocessors / together
+    memory = moving(2 * g * ((n + m) * d + n * m), gpu)
+    return LAUNCH + overlapping(turns * block, fetching, memory)
+
+
+def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
+    window, clouds = Window(*(spec.sizes[axis] for axis in "gij")), Clouds.of(spec, False)
+    tile, out = _half_tiles.tile_of(spec, tiling, clouds), CTYPE[spec.results[0].dtype]
+    boxed = clouds.are_boxed
+    flags = f"{cut.length > run_of(spec) * LINE}, {cut.slices}, {boxed}".lower()
+    entry = f"pair_half_cluster<{profile_of(spec)}, {tile}, {out}, {flags}>"
+    kernel = Kernel("pair_half_cluster.cu", entry, since=90, until=90)
+    threads, shared = 128 * tiling.groups + (32 if boxed else 128), tiling.shared_bytes
+    sweep = Sweep(kernel, threads, shared, tiling.rows, tiling.columns)
+    problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), window, None).problem
+    problem = problem._replace(passes=cut.slices, pass_width=cut.length)
+
+    rows, columns = tiling.copied(clouds)
+    down = ceil_div(window.rows, tiling.rows)
+    maps = (clouds.x.in_tiles(rows, 1), clouds.y.in_tiles(columns, 1)) if boxed else [_NO_MAP] * 2
+    constants = *maps, 2 * LINE * (rows + columns), run_of(spec), divisor(down)
+    grid = cut.slices, problem.segments, window.batches * down
+    launch = _pair_plan.bind_to(
+        gpu, problem, kernel, grid, threads, *constants, shared=shared, cluster=cut.slices
+    )
+    run = _pair_plan.running(spec, problem, ([], [], [launch]))
+    name = _half_tiles.describe(spec, tiling) + ", with a cluster for each tile"
+    return Plan(run, 0, name)
