@@ -10,16 +10,17 @@ from xkern.plugin import Plan, Spec
 from xkern_cupy_rawkernel import _half_tiles, _pair_plan
 from xkern_cupy_rawkernel._boxes import LINE
 from xkern_cupy_rawkernel._half_points import Clouds
-from xkern_cupy_rawkernel._half_tiles import LONGEST, Tiling, guard_of, run_of
+from xkern_cupy_rawkernel._half_tiles import LONGEST, Tiling, run_of
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_methods import Method, Sweep
 from xkern_cupy_rawkernel._pair_problem import Window, lay_out
-from xkern_cupy_rawkernel._pair_specs import profile_of
+from xkern_cupy_rawkernel._pair_specs import X, profile_of, type_of
 from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, moving, overlapping
 from xkern_cupy_rawkernel._rounding import ceil_div, divisor, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
-# Two blocks with 64 rows fit on a multiprocessor.
+# Two blocks with 64 rows fit on a multiprocessor. Only the first tiling has the registers to read
+# points without the copy engine.
 TILINGS = [
     Tiling(64, 64, 6, 1),
     Tiling(64, 128, 4, 1),
@@ -44,12 +45,12 @@ _STARTING, _MEETING = 250, 850
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
-    if not _half_tiles.applies(spec, gpu) or guard_of(spec, False) == "kLifted":
+    if not _half_tiles.applies(spec, gpu):
         return
     clouds, d = Clouds.of(spec, False), spec.sizes["k"]
     for length in {round_up(ceil_div(d, count), LINE) for count in _USABLE}:
         cut = Cut(ceil_div(d, length), length)
-        for tiling in TILINGS if clouds.are_boxed else TILINGS[:2]:
+        for tiling in TILINGS if clouds.are_boxed else TILINGS[:1]:
             blocks = tiling.count(spec) * cut.slices
             if length <= LONGEST and blocks <= _MOST_WAVES * gpu.multiprocessors:
                 time = _time(spec, gpu, tiling, cut, clouds)
@@ -78,7 +79,8 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
 
 def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     window, clouds = Window(*(spec.sizes[axis] for axis in "gij")), Clouds.of(spec, False)
-    tile, out = _half_tiles.tile_of(spec, tiling, clouds), CTYPE[spec.results[0].dtype]
+    guard = "kCounted" if type_of(spec, X) == "Half" else "kWatched"
+    tile, out = tiling.tile(guard, clouds), CTYPE[spec.results[0].dtype]
     boxed = clouds.are_boxed
     flags = f"{cut.length > run_of(spec) * LINE}, {cut.slices}, {boxed}".lower()
     entry = f"pair_half_cluster<{profile_of(spec)}, {tile}, {out}, {flags}>"

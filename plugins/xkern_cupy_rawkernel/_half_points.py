@@ -1,7 +1,7 @@
 """How `pair_halves.cu` finds the points: where they lie, or in copies.
 
-`pair_align.cu` copies points whose lines are not aligned. `pair_lift.cu` copies and scales the
-float16 points of a float32 matrix, unless they are to be widened.
+`pair_align.cu` copies points whose lines are not aligned. `pair_lift.cu` copies and scales all
+float16 points, unless they are to be widened.
 """
 
 from __future__ import annotations

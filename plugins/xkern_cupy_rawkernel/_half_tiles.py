@@ -84,6 +84,11 @@ class Tiling(NamedTuple):
         """How many of its rows and columns are copied."""
         return clouds.x.copied(self.rows, self.across), clouds.y.copied(self.columns, self.down)
 
+    def tile(self, guard: str, clouds: Clouds) -> str:
+        across = ", ".join(str(cloud.across).lower() for cloud in clouds)
+        sizes, common = ", ".join(map(str, self[:4])), _COMMON[self.down, self.across]
+        return f"HalfTile<{guard}, {across}, {sizes}, {common}>"
+
 
 def applies(spec: Spec, gpu: Gpu) -> bool:
     if gpu.capability != 90 or spec.params["form"] != "dot" or spec.working != "float32":
@@ -95,18 +100,8 @@ def applies(spec: Spec, gpu: Gpu) -> bool:
 
 
 def guard_of(spec: Spec, widened: bool) -> str:
-    """`Guard` in `half_stages.cuh`. A census relies on the rounding of the result to float16."""
-    if type_of(spec, X) != "Half":
-        return "kWatched"
-    if widened:
-        return "kWidened"
-    return "kCounted" if spec.results[0].dtype == "float16" else "kLifted"
-
-
-def tile_of(spec: Spec, tiling: Tiling, clouds: Clouds) -> str:
-    across = ", ".join(str(cloud.across).lower() for cloud in clouds)
-    sizes, common = ", ".join(map(str, tiling[:4])), _COMMON[tiling.down, tiling.across]
-    return f"HalfTile<{guard_of(spec, tiling.widened)}, {across}, {sizes}, {common}>"
+    """The `Guard` of `pair_halves.cu`."""
+    return "kWatched" if type_of(spec, X) != "Half" else "kWidened" if widened else "kLifted"
 
 
 def describe(spec: Spec, tiling: Tiling) -> str:
@@ -134,10 +129,12 @@ def _filled(rows: int, columns: int, deep: bool, gpu: Gpu) -> Tiling:
 def tilings(spec: Spec, gpu: Gpu, clouds: Clouds, widened: bool) -> Iterator[Tiling]:
     """Each is the narrowest that needs no more tiles, or has whole strips."""
     m, deep = spec.sizes["j"], spec.sizes["k"] > run_of(spec) * LINE
+    # A tile of lifted points may be widened as a whole, and its mirror image must then be so too.
+    square = clouds.lifted and spec.params["symmetric"]
     for rows, widest in _WIDEST.items():
         for columns in range(LINE, widest + 1, LINE if clouds.y.across else _STEP):
             needless = columns % LINE and ceil_div(m, columns) == ceil_div(m, columns - _STEP)
-            if not needless:
+            if not needless and (rows == columns or not square):
                 yield _filled(rows, columns, deep, gpu)._replace(widened=widened)
 
 
@@ -161,13 +158,6 @@ class Result(NamedTuple):
         return None
 
 
-def _watched_points(spec: Spec, tiling: Tiling) -> float:
-    guard, n, m = guard_of(spec, tiling.widened), spec.sizes["i"], spec.sizes["j"]
-    if guard == "kCounted":
-        return (n + m) / ceil_div(n, tiling.rows) / ceil_div(m, tiling.columns)
-    return min(tiling[:2]) if guard == "kWatched" else 0
-
-
 def copied_points(tiling: Tiling, clouds: Clouds) -> float:
     """Copying a tile's points takes as long as so many in aligned lines would."""
     return sum(
@@ -185,7 +175,7 @@ def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds) -> float:
         pairs = rows * min(tiling.columns, round_up(spec.sizes["j"], 32))
         return overlapping(pairs / _WIDENED[rows], copying)
     multiplying = tiling.rows * tiling.columns / _MULTIPLIED[tiling.rows]
-    watching = _watched_points(spec, tiling) / _WATCHED
+    watching = 0 if clouds.lifted else min(tiling[:2]) / _WATCHED
     waiting = _REFILLING / LINE / (tiling.stages - 1)
     return overlapping(multiplying, copying, watching, waiting)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from xkern.plugin import FrozenMap, Plan, Spec
-from xkern_cupy_rawkernel import _half_tiles, _pair_join, _pair_plan, _pair_settle
+from xkern_cupy_rawkernel import _half_tiles, _pair_join, _pair_plan
 from xkern_cupy_rawkernel._boxes import LINE
 from xkern_cupy_rawkernel._half_points import Clouds
 from xkern_cupy_rawkernel._half_tiles import LONGEST, Result, Tiling, guard_of, run_of
@@ -41,8 +41,6 @@ class Course(NamedTuple):
     x_bytes: int
     y_bytes: int
     """What is copied to a stage."""
-    census: int
-    """Its offset in scratch."""
     factors: tuple[tuple[int, int], ...]
     """For each lifted cloud, where its factors are in scratch, and how many a matrix has."""
     divisors: tuple[tuple[int, int, int], ...]
@@ -65,16 +63,19 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
                 yield Way(time, functools.partial(planner, spec, gpu, tiling, cut))
 
 
+def _clouds(spec: Spec, widened: bool, offset: int = 0) -> Clouds:
+    return Clouds.of(spec, guard_of(spec, widened) == "kLifted", offset)
+
+
 def _choices(
     spec: Spec, gpu: Gpu, most_slices: int, widened: bool
 ) -> list[tuple[float, Tiling, Cut]]:
-    g, d, guard = spec.sizes["g"], spec.sizes["k"], guard_of(spec, widened)
-    clouds, result = Clouds.of(spec, guard == "kLifted"), Result.of(spec)
+    g, d = spec.sizes["g"], spec.sizes["k"]
+    clouds, result = _clouds(spec, widened), Result.of(spec)
     fewest, most = ceil_div(d, LONGEST), max(most_slices, 1)
-    room = _pair_join.room(spec, 1) - clouds.scratch_bytes - _census_bytes(gpu, guard)
-    beside = clouds.copying_time(gpu) + _pair_settle.time(spec) * (guard == "kCounted")
-    # Of lifted points, a tile may be widened and its mirror image not.
-    if fewest > most or room < 0 or (clouds.lifted and spec.params["symmetric"]):
+    room = _pair_join.room(spec, 1) - clouds.scratch_bytes
+    copying = clouds.copying_time(gpu)
+    if fewest > most or room < 0:
         return []
 
     def timed(tiling: Tiling) -> Iterator[tuple[float, Tiling, Cut]]:
@@ -84,7 +85,7 @@ def _choices(
             length = round_up(ceil_div(d, count), LINE)
             cut = Cut(ceil_div(d, length), length)
             if _part_bytes(spec, cut) <= room and tiles * count <= MOST:
-                time = beside + _half_tiles.time(spec, gpu, tiling, cut, clouds, result)
+                time = copying + _half_tiles.time(spec, gpu, tiling, cut, clouds, result)
                 if cut.slices > 1:
                     time += _pair_join.time(spec, gpu, cut, g) - LAUNCH / 2
                 yield time, tiling, cut
@@ -101,12 +102,8 @@ def _part_bytes(spec: Spec, cut: Cut) -> int:
     return round_up(parts * _pair_join.part_bytes(spec), 256)
 
 
-def _census_bytes(gpu: Gpu, guard: str) -> int:
-    return _pair_settle.census_bytes(gpu) if guard == "kCounted" else 0
-
-
 def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds, turned: bool) -> Kernel:
-    tile, sliced = _half_tiles.tile_of(spec, tiling, clouds), cut.slices > 1
+    tile, sliced = tiling.tile(guard_of(spec, tiling.widened), clouds), cut.slices > 1
     out = CTYPE["float32" if sliced else spec.results[0].dtype]
     long = cut.length > run_of(spec) * LINE and not tiling.widened
     flags = f"{long}, {sliced}, {turned}".lower()
@@ -122,10 +119,8 @@ def _divisors(problem: Problem, down: int) -> tuple[tuple[int, int, int], ...]:
 
 def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     sliced, window = cut.slices > 1, Window(*(spec.sizes[axis] for axis in "gij"))
-    guard, shared = guard_of(spec, tiling.widened), tiling.shared_bytes
-    census = _part_bytes(spec, cut)
-    copies = census + _census_bytes(gpu, guard)
-    clouds = Clouds.of(spec, guard == "kLifted", copies)
+    parts, shared = _part_bytes(spec, cut), tiling.shared_bytes
+    clouds = _clouds(spec, tiling.widened, parts)
     result, threads = None if sliced else Result.of(spec), 128 * (tiling.groups + 1)
     kernel = _kernel(spec, tiling, cut, clouds, bool(result and result.turned))
     sweep = Sweep(
@@ -147,7 +142,6 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
         int(result is not None),
         2 * LINE * rows,
         2 * LINE * columns,
-        census,
         tuple((cloud.lift.factors, cloud.lift.points) for cloud in clouds),
         _divisors(problem, ceil_div(window.rows, sweep.rows)),
     )
@@ -160,10 +154,8 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     if sliced:
         launches.append(_pair_join.bind(spec, gpu, cut, window.batches))
         name += f", in {cut.slices} slices of the features"
-    if guard == "kCounted":
-        launches.append(_pair_settle.bind(spec, gpu, clouds, census, grid, cut.slices))
     run = _pair_plan.running(spec, problem, ([], [], launches))
-    return Plan(run, copies + clouds.scratch_bytes, name)
+    return Plan(run, parts + clouds.scratch_bytes, name)
 
 
 def _exchanged(spec: Spec) -> Spec:

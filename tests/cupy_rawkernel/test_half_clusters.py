@@ -11,15 +11,12 @@ pytest.importorskip("ml_dtypes")
 import xkern
 from support import cupy_pairs
 from support.cupy_halves import (
-    clouds,
     drawn,
     force_clusters,
     of_points,
     padded,
     peaks,
-    plant,
     turned,
-    verify,
 )
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Linear
@@ -49,12 +46,12 @@ def test_each_tiling_meets_the_bound(target, monkeypatch, tiling, arrangement, s
     assert made[0].scratch_bytes == 0
 
 
-@pytest.mark.parametrize("tiling", TILINGS[:2])
+@halves
 @pytest.mark.parametrize("layout", ["contiguous", "offset", "transposed", "reversed", "sliced"])
-def test_points_that_are_not_aligned_are_read_where_they_lie(target, monkeypatch, tiling, layout):
+def test_points_that_are_not_aligned_are_read_where_they_lie(target, monkeypatch, layout, dtype):
     """The ring goes round."""
-    made = force_clusters(monkeypatch, tiling, 448)
-    problem = drawn((2, tiling.rows + 19, tiling.columns + 13, 599), "nan")
+    made = force_clusters(monkeypatch, length=448)
+    problem = drawn((2, 83, 77, 599), "nan", dtype=dtype)
     problem.operands[:2] = (laid_out(z, layout) for z in problem.operands[:2])
     problem.verify(target)
     assert made[0].scratch_bytes == 0
@@ -66,44 +63,38 @@ def test_the_profile_follows_the_sum(target, monkeypatch, profile):
     drawn((2, 20, 24, 136), profile=profile).verify(target)
 
 
-def test_a_product_keeps_the_matrix_in_float32(target, monkeypatch):
+@halves
+def test_a_product_keeps_the_matrix_in_float32(target, monkeypatch, dtype):
     made = force_clusters(monkeypatch, length=128)
-    drawn((1, 70, 68, 256), form="matmul").verify(target)
+    drawn((1, 70, 68, 256), form="matmul", dtype=dtype).verify(target)
     assert made
 
 
 @pytest.mark.parametrize(
-    "view",
-    [
-        lambda z: z[:20, :24],
-        lambda z: z[1:21, 2:26],
-        lambda z: z.T[:20, :24],
-        lambda z: z[:20, ::2],
-    ],
+    "view", [lambda z: z[:20, :22], lambda z: z[1:21, 2:26], lambda z: z.T, lambda z: z[:20, ::2]]
 )
 def test_only_the_result_is_written(target, monkeypatch, view):
     force_clusters(monkeypatch, length=64)
-    x, y = (np.random.default_rng(0).integers(-3, 4, (n, 128)).astype("f2") for n in (20, 24))
     wanted = np.full((48, 48), 7, "f2")
-    whole = target.array(wanted.copy())
-    points = map(target.array, (x, y))
+    x, y = (np.random.default_rng(n).integers(-3, 4, (n, 128)) for n in view(wanted).shape)
+    whole, points = target.array(wanted.copy()), (target.array(z.astype("f2")) for z in (x, y))
     xkern.kernel_matrix(Linear(), *points, out=view(whole), backend=target.backend)
-    view(wanted)[...] = x.astype(float) @ y.astype(float).T
+    view(wanted)[...] = x @ y.T
     np.testing.assert_array_equal(target.numpy(whole), wanted)
 
 
 @pytest.mark.parametrize("tiling", TILINGS[:3])
 def test_a_symmetric_matrix_is_whole_and_exactly_so(target, monkeypatch, tiling):
     """Nearly all of a sum cancels, so that its roundings show. Only some tiles are widened."""
-    force_clusters(monkeypatch, tiling, 64)
-    x = np.random.default_rng(0).uniform(1, 2, (136, 128))
-    x[:, 64:] = x[:, :64] * np.resize([1, -1], (136, 1))
-    x[:, ::2] /= 64
-    x[0, :2], x[1:, 0] = (100, 2.0**-24), 0
-    x = x.astype("f2")
+    force_clusters(monkeypatch, tiling, 128)
+    x = np.random.default_rng(0).uniform(1, 2, (136, 2, 128))
+    x[..., 64:] = x[..., :64] * np.resize([1, -1], (136, 1, 1))
+    x[..., ::2] /= 64
+    x[0], x[1, 0, 0] = 0, 2.0**-24
+    x = x.reshape(136, -1).astype("f2")
     got, wanted = target.call(xkern.kernel_matrix, Linear(), x), x.astype(float) @ x.T
     np.testing.assert_array_equal(got, got.T)
-    np.testing.assert_allclose(got, wanted, 2.0**-10, 2.0**-12)
+    np.testing.assert_allclose(got, wanted, 2.0**-10, 2.0**-9)
 
 
 @pytest.mark.parametrize(("d", "length"), [(2048, None), (20_000, 10_048)])
@@ -115,35 +106,59 @@ def test_terms_that_tensor_cores_cut_off_stay_within_the_bound(target, monkeypat
     of_points(x, y).verify(target)
 
 
+def verify(target, x, y, arrange=padded, other=None):
+    """The points are float16. The result is in float32, which shows every error of a sum."""
+    problem = of_points(x, y, result="float32", dtype="float16")
+    problem.operands[:2] = arrange(problem.operands[0]), (other or arrange)(problem.operands[1])
+    problem.verify(target)
+
+
+def spoil(x, y, first=0, steps=1):
+    """In each step of two points, subnormal factors cancel and make tensor cores lose the rest."""
+    features = slice(first, first + 16 * steps)
+    x[features] = np.tile([2.0**-24, *[2.0**-10] * 14, 2.0**-24], steps)
+    y[features] = np.tile([2.0**15, *[0.99 * 2.0**-14] * 14, -(2.0**15)], steps)
+
+
 @pytest.mark.parametrize(
-    ("tiling", "arrangement"), list(zip(TILINGS, itertools.cycle(ARRANGEMENTS)))
+    ("tiling", "arrangement"), list(zip(TILINGS, ARRANGEMENTS[::-1], strict=True))
 )
 @pytest.mark.parametrize("swapped", [False, True])
-def test_the_census_misses_no_point_and_no_slice(target, monkeypatch, tiling, arrangement, swapped):
-    """The pair moves through the warps' octets, the blocks' slices and their shares of the sums."""
+def test_the_census_misses_no_point(target, monkeypatch, tiling, arrangement, swapped):
+    """The pair moves through the octets and the steps. All other pairs have a large term."""
     force_clusters(monkeypatch, tiling, 64)
     n, m = tiling.rows - 3, tiling.columns - 4
     for place in range(0, max(n, m) + 8, 9):
-        x, y = clouds(n, m, 191)
+        x, y = np.zeros((n, 128)), np.zeros((m, 128))
         i, j = min(place % (n + 8), n - 1), min(5 * place % (m + 8), m - 1)
-        plant(*((y, x, j, i) if swapped else (x, y, i, j)), first=place % 11 * 16)
+        x[:, ::64], y[:, ::64], x[:, 1::64], y[:, 1::64] = 64, 64, 64, 64
+        x[i, ::64], y[j, 1::64] = 0, 0
+        spoil(*((y[j], x[i]) if swapped else (x[i], y[j])), first=(16, 32, 48, 112)[place % 4])
         verify(target, x, y, *arrangement)
 
 
-@pytest.mark.parametrize("length", [None, 128])
-def test_small_losses_add_up_over_steps_and_slices(target, monkeypatch, length):
-    """Those of any eight steps are harmless."""
-    force_clusters(monkeypatch, length=length)
-    x, y = np.zeros((2, 8, 1024))
-    plant(x, y, 3, 5, steps=64, huge=2.0**5)
-    verify(target, x, y)
+@pytest.mark.parametrize("arrange", [padded, turned])
+@pytest.mark.parametrize("steps", [1, 60])
+def test_a_sum_is_in_doubt_until_its_terms_hide_the_loss(target, monkeypatch, arrange, steps):
+    """Two more terms grow, and cancel or not. Each pair has a tile of its own."""
+    force_clusters(monkeypatch)
+    x, y = np.zeros((1, 1024)), np.zeros((2, 20, 64, 1024))
+    for point in y[:, :, 0].reshape(-1, 1024):
+        spoil(x[0], point, steps=steps)
+    x[0, -2:], y[:, :, 0, -2:] = 1, 2.0 ** np.arange(-12, 8)[:, None]
+    y[1, ..., -1] *= -1
+    # The other points of a tile repeat the first, so that they raise no doubt of their own.
+    verify(target, x, y[:, :, :1].repeat(64, 2).reshape(-1, 1024), padded, arrange)
 
 
 @pytest.mark.parametrize("arrange", [padded, np.asarray])
-def test_narrow_peaks_keep_their_tiny_products(target, monkeypatch, arrange):
-    """The ring of stages goes on from where the first pass has left it."""
-    force_clusters(monkeypatch, length=320)
-    verify(target, peaks(70, 601), peaks(100, 601), turned, arrange, gamma=2.0**-4)
+@pytest.mark.parametrize("length", [320, 512])
+def test_a_slice_is_taken_again_from_where_the_ring_stands(target, monkeypatch, arrange, length):
+    force_clusters(monkeypatch, length=length)
+    x, y = peaks(70, 2 * length - 9), peaks(100, 2 * length - 9)
+    x[69], y[27] = 0, 0
+    spoil(x[69], y[27], steps=length // 16 + 1)
+    verify(target, x, y, turned, arrange)
 
 
 @pytest.mark.parametrize("arrange", [padded, turned])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import re
 
 import numpy as np
 import pytest
@@ -286,7 +285,7 @@ def test_it_is_taken_on_hopper_within_the_budget(monkeypatch, gpu, d, other, bud
     [
         (280, bfloat16, None, "bfloat16 points, transposed"),
         (16, "f2", 0, "a cluster for each tile"),
-        (4096, "f2", None, "float16 points$"),
+        (4096, "f2", None, "scaled copies"),
         (4096, "f2", 0, "in TF32"),
     ],
 )
@@ -295,7 +294,7 @@ def test_the_way_suits_the_shape_and_the_budget(monkeypatch, n, dtype, budget, w
     x, y = np.empty((n, 4096), dtype), np.empty((16_000, 4096), dtype)
     with emulating(dataclasses.replace(HOPPER, multiprocessors=132)) as name:
         found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, backend=name, max_memory=budget)
-    assert re.search(words, found.description)
+    assert words in found.description
 
 
 @pytest.mark.gpu

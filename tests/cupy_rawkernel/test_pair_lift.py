@@ -1,10 +1,11 @@
-"""For a float32 matrix, float16 points are scaled out of the subnormal range or widened."""
+"""Float16 points are scaled out of the subnormal range before Hopper multiplies them."""
 
 import numpy as np
 import pytest
 
 pytest.importorskip("hypothesis")
 
+import xkern
 from support import cupy_pairs
 from support.cupy_halves import (
     SMALLEST,
@@ -16,6 +17,8 @@ from support.cupy_halves import (
     peaks,
     turned,
 )
+from xkern.kernels import Linear
+from xkern_cupy_rawkernel import _half_tiles
 
 target = cupy_pairs.target
 arranged = pytest.mark.parametrize("arrange", [padded, turned])
@@ -129,9 +132,35 @@ def test_a_long_widened_sum_stays_within_the_bound(target, monkeypatch):
     verify(target, x, y, padded)
 
 
+def test_one_such_point_leaves_a_symmetric_matrix_so(target, monkeypatch):
+    """Nearly all of a sum cancels, so that its roundings show. Oblong tiles come first."""
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(
+        _half_tiles, "time", lambda spec, gpu, tiling, *_: tiling.widened * 1e9 - tiling.columns
+    )
+    x = np.random.default_rng(0).uniform(1, 2, (270, 128))
+    x[:, 64:] = x[:, :64] * np.resize([1, -1], (270, 1))
+    x[:, ::2] /= 64
+    x[0, :2] = 100, 2.0**-24
+    got = target.call(xkern.kernel_matrix, Linear(), x.astype("f2"))
+    np.testing.assert_array_equal(got, got.T)
+
+
 @arranged
 def test_an_infinity_makes_no_other_coordinate_overflow(target, monkeypatch, arrange):
     force_halves(monkeypatch)
     x, y = np.random.default_rng(0).uniform(1, 2, (2, 8, 64))
     x[0, :2], x[1, :2], x[2], x[3, 0], y[0, 0] = (np.inf, -65504), (-np.inf, 9), 0, 65504, 2.0**-24
     verify(target, x, y, arrange)
+
+
+@arranged
+def test_a_symmetric_matrix_has_one_copy(target, monkeypatch, arrange):
+    made = force_halves(monkeypatch)
+    x = np.random.default_rng(0).integers(-3, 4, (2, 72, 64)).astype(float)
+    x *= 2.0 ** -(np.arange(144) % 7).reshape(2, 72, 1)
+    points = arrange(x.astype("f2"))
+    for clouds in (points,), (points, arrange(points)):
+        got = target.call(xkern.kernel_matrix, Linear(), *clouds)
+        np.testing.assert_array_equal(got, (x @ x.mT).astype("f2"))
+    assert 2 * made[0].scratch_bytes == made[1].scratch_bytes

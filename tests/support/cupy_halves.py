@@ -77,30 +77,3 @@ def padded(z):
 
 def turned(z):
     return padded(z.mT).mT
-
-
-def verify(target, x, y, arrange=padded, other=None, gamma=1, profile=LINEAR):
-    problem = of_points(x, y, gamma, profile, "float16", "float16")
-    problem.operands[:2] = arrange(problem.operands[0]), (other or arrange)(problem.operands[1])
-    problem.verify(target)
-
-
-def spoilt(steps, huge=2.0**15):
-    """Two points. In each step, subnormal factors cancel and make tensor cores lose the rest."""
-    small = [2.0**-24, *[2.0**-10] * 14, 2.0**-24]
-    large = [huge, *[0.99 * 2.0**-29 * huge] * 14, -huge]
-    return np.tile(small, steps), np.tile(large, steps)
-
-
-def clouds(n, m, d):
-    """Their products are far from 0, and have only the last feature."""
-    x, y = np.zeros((n, d + 1)), np.zeros((m, d + 1))
-    x[:, d], y[:, d] = 64, 64
-    return x, y
-
-
-def plant(x, y, i, j, steps=1, huge=2.0**15, first=0):
-    """Each of those points of x with each of those of y is such a pair."""
-    x[i], y[j] = 0, 0
-    features = slice(first, first + 16 * steps)
-    x[i, features], y[j, features] = spoilt(steps, huge)

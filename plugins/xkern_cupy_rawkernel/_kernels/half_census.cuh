@@ -1,20 +1,16 @@
-// A census of two half-precision clouds, which bounds what subnormal values cost their products.
+// A census of a tile's half-precision points, which bounds what subnormal values cost their
+// products.
 //
 // Warps take it from the stages, in octets of points. A step is 16 features, which tensor cores sum
 // at once.
 #pragma once
 
-#include "half_stages.cuh"
+#include "half_widened.cuh"
 
 // For each cloud, the bits of its greatest size, and in the low half a number of steps. No point
-// has subnormal values in more steps of one slice.
+// has subnormal values in more steps.
 struct alignas(8) Census {
   u32 clouds[2];
-
-  static DEVICE Census joined(Census a, Census b) {
-    return {greatest_unsigned_pair(a.clouds[0], b.clouds[0]),
-            greatest_unsigned_pair(a.clouds[1], b.clouds[1])};
-  }
 
   // The whole warp calls it.
   DEVICE Census of_warp() const {
@@ -31,11 +27,10 @@ struct alignas(8) Census {
     return __uint_as_float(max(met(0), met(1)));
   }
 
-  // The most that subnormal float16 factors cost a sum of so many slices. Such a factor counts as
-  // 2^-14, and each of the 16 other terms of its step is cut 25 bits below the exponent that its
-  // product then has.
-  DEVICE float loss(float slices, float features) const {
-    auto steps = [&](int n) { return min(slices * (clouds[n] & 0xffff), features / 16 + 1); };
+  // The most that subnormal float16 factors cost a sum. Such a factor counts as 2^-14, and each of
+  // the 16 other terms of its step is cut 25 bits below the exponent that its product then has.
+  DEVICE float loss() const {
+    auto steps = [&](int n) { return clouds[n] & 0xffff; };
     auto binade = [&](int n) {
       return half_bits_to_float(min(max(clouds[n] >> 16 & 0x7c00, 0x400u), 0x7800u));
     };
@@ -43,22 +38,11 @@ struct alignas(8) Census {
   }
 };
 
-// Values of at most this size are in doubt. It is negative if none is.
-//
-// A relative error in the argument is at most kSlopeFactor times as large in the value. A quarter
-// of the spacing is at least 2^-13 of the value, and at least 2^-26.
-template <class P>
-DEVICE float doubtful_size(P profile, float loss) {
-  profile.beta = 0;
-  const float size = fabs(profile.value(loss * P::kSlopeFactor * 0x1p13f, 0));
-  return size > 0x1p-13f ? convert<float>(convert<Half>(size)) : -1;
-}
-
 // A warp's part in the census of one cloud.
 template <bool IsFloat16, bool Across>
 class Tally {
   Sizes<IsFloat16> seen_;
-  u32 steps_ = 0, most_ = 0;
+  u32 steps_ = 0;
 
   // A lane has two pieces of an octet, which are in the same step.
   static DEVICE u32 place(u32 octet, int piece) {
@@ -69,62 +53,69 @@ class Tally {
     return own ^ common;
   }
 
-  DEVICE void end_stage() { steps_ += seen_.has_subnormal(), seen_.forget_subnormals(); }
-
  public:
-  // Of a stage's `count` points, the octets from `first` on, `apart` from each other.
-  DEVICE void read(const u8* points, int count, int first, int apart) {
-    auto piece = [&](int n) { return points + place(first + n / 2 * apart, n % 2); };
-#pragma unroll 1
-    for (; 8 * (first + apart) < count; first += 2 * apart) seen_.template read<4>(piece);
-    if (8 * first < count) seen_.template read<2>(piece);
-    end_stage();
-  }
-
-  // The same for at most so many octets, without a loop. The last one may be read repeatedly.
+  // Of a stage's `count` points, so many octets from `first` on, `apart` from each other. The last
+  // one stands in for those beyond it.
   template <int Octets>
   DEVICE void read(const u8* points, int count, int first, int apart) {
     auto octet = [&](int n) { return min(first + n * apart, (count - 1) / 8); };
     seen_.template read<2 * Octets>([&](int n) { return points + place(octet(n / 2), n % 2); });
-    end_stage();
+    steps_ += seen_.has_subnormal();
+    seen_.forget_subnormals();
   }
 
-  // So many warps have taken turns at these points. Unless Across, only every eighth lane has them.
-  DEVICE void end_tile(int warps) {
+  // The whole warp calls it. Unless Across, only every eighth lane has the same points.
+  DEVICE u32 word() const {
+    u32 steps = steps_;
 #pragma unroll
     for (int apart = Across ? 1 : 8; apart < kWarp; apart *= 2) {
-      steps_ += __shfl_xor_sync(kAllLanes, steps_, apart);
+      steps += __shfl_xor_sync(kAllLanes, steps, apart);
     }
-    most_ = max(most_, warps * steps_), steps_ = 0;
+    return seen_.greatest() | steps;
   }
-
-  DEVICE u32 word() const { return seen_.greatest() | most_; }
 };
 
-// A watcher's census of the block's tiles in `pair_halves.cu`, which goes to a place of its own in
-// scratch. All tiles with the same points share out their octets, so that each value is read once.
+// Adds the sizes of a stage's float16 terms, for 16 rows and 16 columns from there on.
 template <class Tile>
-DEVICE void take_census(const Window& window, const Problem& problem, const Course& course,
-                        int watcher) {
-  const int down = (u32(problem.rows) + Tile::kRows - 1) / Tile::kRows;
-  const int across = (u32(problem.columns) + Tile::kColumns - 1) / Tile::kColumns;
-  Tally<true, Tile::kXAcross> x;
-  Tally<true, Tile::kYAcross> y;
-  Turn<Tile::kStages> turn;
-  Tile::each_task(window, problem, course, [&](const Task& task) {
-    // With few octets, the first sharer has those of x and the last those of y.
-    constexpr int kSharers = Tile::kSharers;
-    const int x_first = u32(task.column) / Tile::kColumns + watcher % kSharers * across;
-    const int y_first = u32(task.row) / Tile::kRows + (kSharers - 1 - watcher % kSharers) * down;
-    auto look = [&](const auto& stage) {
-      x.read(stage.x, task.rows, x_first, kSharers * across);
-      y.read(stage.y, task.columns, y_first, kSharers * down);
-    };
-    visit_stages<Tile>(task, turn, look, watcher);
-    x.end_tile(kWatchers / kSharers), y.end_tile(kWatchers / kSharers);
-  });
-  const Census own = Census{x.word(), y.word()}.of_warp();
-  if (threadIdx.x % kWarp == 0) {
-    in_scratch<Census>(window, course.census)[kWatchers * blockIdx.x + watcher] = own;
+DEVICE void add_sizes(float (&sums)[2][4], const u8* x, const u8* y, int row, int column) {
+#pragma unroll
+  for (int k = 0; k < kChunk; k += 16) {
+    u32 left[4], right[4];
+    load_square<Tile::kXAcross>(left, x, row, k), load_square<Tile::kYAcross>(right, y, column, k);
+#pragma unroll
+    for (int n = 0; n < 4; ++n) left[n] &= 0x7fff7fff, right[n] &= 0x7fff7fff;
+    mma_f16(sums[0], left, right[0], right[2]), mma_f16(sums[1], left, right[1], right[3]);
   }
+}
+
+// Whether a warp's float16 sums of the 16 rows from `row` on may have lost too much.
+//
+// Their runs leave room in the bound for a loss of ε·√d/4 times the sum of the terms' sizes. That
+// is at least the size of the sum, and at least what the terms in the stages give.
+template <class Tile>
+DEVICE bool is_in_doubt(const float (&sums)[Tile::kColumns / 2], int row, const Task& task,
+                        float loss) {
+  constexpr int kCount = Tile::kColumns / 2;
+  const float least = loss * 0x1p25f * approx_rsqrt(task.p.features);
+  const int lane = threadIdx.x % kWarp, stages = min(chunks_of(task), Tile::kStages);
+  u64 doubts = 0;
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    const int i = row + n % 4 / 2 * 8 + lane / 4, j = n / 4 * 8 + lane % 4 * 2 + n % 2;
+    doubts |= u64(fabs(sums[n]) < least & i < task.rows & j < task.columns) << n;
+  }
+#pragma unroll 1
+  for (int stage = 0; __any_sync(kAllLanes, doubts != 0); ++stage) {
+    if (stage == stages) return true;
+    const auto& [x, y] = Tile::shared().stages[stage];
+#pragma unroll 1
+    for (int column = 0; column < Tile::kColumns; column += 16) {
+      if (!__any_sync(kAllLanes, doubts >> column / 2 & 0xff)) continue;
+      float sizes[2][4] = {};
+      add_sizes<Tile>(sizes, x, y, row, column);
+#pragma unroll
+      for (int n = 0; n < 8; ++n) doubts &= ~(u64(sizes[n / 4][n % 4] >= least) << column / 2 + n);
+    }
+  }
+  return false;
 }

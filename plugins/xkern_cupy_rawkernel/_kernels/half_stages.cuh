@@ -39,7 +39,7 @@ struct Divisor {
 
 // The fields are described in `_pair_halves.py`.
 struct Course {
-  i64 tiles, run, lead, boxed, x_bytes, y_bytes, census;
+  i64 tiles, run, lead, boxed, x_bytes, y_bytes;
   struct {
     i64 offset, pitch;
   } factors[2];
@@ -214,9 +214,8 @@ DEVICE float read_report(Turn<kReports>& report) {
 template <class Tile>
 DEVICE void prepare_stages(const Course& course, int warp) {
   auto& shared = Tile::shared();
-  constexpr bool kWatching = Tile::kGuard == kWatched || Tile::kGuard == kCounted;
   if (warp == 0 && is_elected()) {
-    Tile::prepare_gates(1, 4 * Tile::kGroups + kWatching * Tile::kSharers);
+    Tile::prepare_gates(1, 4 * Tile::kGroups + (Tile::kGuard == kWatched) * Tile::kSharers);
     for (Gate& gate : shared.reported) gate.prepare(kWatchers);
     for (Gate& gate : shared.heard) gate.prepare(4 * Tile::kGroups);
     publish_to_warpgroups();

@@ -7,14 +7,19 @@
 // 16 points and 16 features from there on. With two features in each word, a lane has those of
 // point lane / 4 and of 8 later, and then the same of 8 features later.
 template <bool Across>
-DEVICE void load_square(float (&values)[4][2], const u8* points, int point, int feature) {
+DEVICE void load_square(u32 (&words)[4], const u8* points, int point, int feature) {
   const int lane = threadIdx.x % kWarp, i = point + lane / 8 % 2 * 8, k = feature + lane / 16 * 8;
-  u32 words[4];
   if constexpr (Across) {
     load_transposed(words, points + i / 64 * kSquareBytes + swizzled(k + lane % 8, i % 64 * 2));
   } else {
     load_matrices(words, points + swizzled(i + lane % 8, 2 * k));
   }
+}
+
+template <bool Across>
+DEVICE void load_square(float (&values)[4][2], const u8* points, int point, int feature) {
+  u32 words[4];
+  load_square<Across>(words, points, point, feature);
 #pragma unroll
   for (int n = 0; n < 8; ++n) values[n / 2][n % 2] = half_bits_to_float(words[n / 2] >> n % 2 * 16);
 }

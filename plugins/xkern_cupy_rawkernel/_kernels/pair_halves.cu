@@ -4,7 +4,6 @@
 // features into a ring of stages, three warps watch for subnormal values, and each of the
 // other warpgroups multiplies its bands of 64 rows. Products are exact, and sums are in float32. If
 // Sliced, they go to scratch for `pair_join`.
-#include "half_census.cuh"
 #include "half_factors.cuh"
 #include "half_results.cuh"
 #include "half_sums.cuh"
@@ -55,7 +54,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
                 const __grid_constant__ BoxMap y, const __grid_constant__ BoxMap result) {
   await_earlier();
   constexpr Guard kGuard = Tile::kGuard;
-  if constexpr (Sliced || kGuard == kCounted) admit_later();
+  if constexpr (Sliced) admit_later();
   // The four warps that multiply nothing have negative numbers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - 4;
   if (warp == 1 && is_elected()) prefetch_map(x), prefetch_map(y), prefetch_map(result);
@@ -71,9 +70,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   if (warp < 0) {
     if constexpr (kNeedsRegisters) keep_registers<(kTwo ? 504 : 512) - Tile::kGroups * kForSums>();
     if (const int watcher = warp + kWatchers; watcher >= 0) {
-      if constexpr (kGuard == kCounted) {
-        take_census<Tile>(window, problem, course, watcher);
-      } else if constexpr (kGuard != kWidened) {
+      if constexpr (kGuard != kWidened) {
         each_task([&](const Task& task) { watch_tile<Tile>(task, course, watcher, turn, report); });
       }
     } else if (is_elected()) {

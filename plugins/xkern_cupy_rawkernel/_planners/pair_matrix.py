@@ -15,7 +15,7 @@ _DEEP = "Reading<double, true, true>, Reading<float, true, false>, 64, 48, 16, 2
 _UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32, 48, 16, 4"
 _HALVES = (
     "<kWatched, false, true, 128, 256, 4, 2, kColumnsInCommon>, BFloat16, true, false, false",
-    "<kCounted, true, false, 192, 192, 4, 1, kNeither>, Half, true, false, false",
+    "<kLifted, true, false, 192, 192, 4, 1, kNeither>, Half, true, false, false",
     "<kLifted, true, false, 256, 80, 4, 2, kNeither>, float, false, true, false",
     "<kWidened, false, true, 64, 64, 8, 2, kNeither>, Half, false, false, true",
 )
@@ -27,7 +27,6 @@ _CLUSTERS = (
 KERNELS = [
     ALIGN,
     Kernel("pair_lift.cu", "pair_lift<true, true, false, false>", since=90, until=90),
-    Kernel("pair_settle.cu", f"pair_settle<{_TANH}, true, false>", since=90, until=90),
     *(
         Kernel(f"{name}.cu", f"{name}<{_TANH}, HalfTile{z}>", since=90, until=90)
         for name, variants in (("pair_halves", _HALVES), ("pair_half_cluster", _CLUSTERS))

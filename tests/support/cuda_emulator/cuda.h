@@ -65,7 +65,6 @@ inline double __dmul_rn(double a, double b) { return a * b; }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
-inline int atomicAdd(int* word, int more) { return (*word += more) - more; }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 
 // ---- memory ----

@@ -39,7 +39,6 @@ inline int greater_size(int a, int b, int infinity) {
   }
 ON_PAIRS(add_pairs, unsigned short, a + b)
 ON_PAIRS(least_unsigned_pair, unsigned short, min(a, b))
-ON_PAIRS(greatest_unsigned_pair, unsigned short, max(a, b))
 ON_PAIRS(multiply_halves, unsigned short, half_bits(half_bits_to_float(a) * half_bits_to_float(b)))
 ON_PAIRS(limited_pair, unsigned short, a & 0x8000 | min(a & 0x7fff, b))
 ON_PAIRS(greater_halves, unsigned short, greater_size(a, b, 0x7c00))
