@@ -1,4 +1,4 @@
-"""The tilings of `pair_halves.cu`, and estimates of their times."""
+"""The tilings of half-precision products, and estimates of their times in `pair_halves.cu`."""
 
 from __future__ import annotations
 

@@ -116,8 +116,8 @@ def verify(target, x, y, arrange=padded, other=None):
 def spoil(x, y, first=0, steps=1):
     """In each step of two points, subnormal factors cancel and make tensor cores lose the rest."""
     features = slice(first, first + 16 * steps)
-    x[features] = np.tile([2.0**-24, *[2.0**-10] * 14, 2.0**-24], steps)
-    y[features] = np.tile([2.0**15, *[0.99 * 2.0**-14] * 14, -(2.0**15)], steps)
+    x[features] = np.tile([2.0**-24, *[2.0**-11] * 14, 2.0**-24], steps)
+    y[features] = np.tile([2.0**15, *[0.99 * 2.0**-13] * 14, -(2.0**15)], steps)
 
 
 @pytest.mark.parametrize(
@@ -138,17 +138,16 @@ def test_the_census_misses_no_point(target, monkeypatch, tiling, arrangement, sw
 
 
 @pytest.mark.parametrize("arrange", [padded, turned])
-@pytest.mark.parametrize("steps", [1, 60])
+@pytest.mark.parametrize("steps", [1, 124])
 def test_a_sum_is_in_doubt_until_its_terms_hide_the_loss(target, monkeypatch, arrange, steps):
-    """Two more terms grow, and cancel or not. Each pair has a tile of its own."""
+    """Two more terms grow, and cancel or not. Each point of y fills a tile."""
     force_clusters(monkeypatch)
-    x, y = np.zeros((1, 1024)), np.zeros((2, 20, 64, 1024))
-    for point in y[:, :, 0].reshape(-1, 1024):
+    x, y = np.zeros((1, 2048)), np.zeros((2, 8, 2048))
+    for point in y.reshape(-1, 2048):
         spoil(x[0], point, steps=steps)
-    x[0, -2:], y[:, :, 0, -2:] = 1, 2.0 ** np.arange(-12, 8)[:, None]
+    x[0, -2:], y[..., -2:] = 1, steps * 2.0 ** np.arange(-7, 1)[:, None]
     y[1, ..., -1] *= -1
-    # The other points of a tile repeat the first, so that they raise no doubt of their own.
-    verify(target, x, y[:, :, :1].repeat(64, 2).reshape(-1, 1024), padded, arrange)
+    verify(target, x, y.reshape(-1, 2048).repeat(64, 0), padded, arrange)
 
 
 @pytest.mark.parametrize("arrange", [padded, np.asarray])

@@ -46,7 +46,7 @@ def of_peaks(form, d, **options):
     ],
 )
 def test_products_of_narrow_peaks(target, prepared, form, d, t):
-    """Several chunks are staged unsplit, and the rows of a few stay for both tiles."""
+    """With several chunks, the stages hold the plain points."""
     of_peaks(form, d, t=t).verify(target)
 
 

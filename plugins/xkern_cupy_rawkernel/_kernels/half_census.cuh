@@ -97,12 +97,11 @@ DEVICE bool is_in_doubt(const float (&sums)[Tile::kColumns / 2], int row, const 
                         float loss) {
   constexpr int kCount = Tile::kColumns / 2;
   const float least = loss * 0x1p25f * approx_rsqrt(task.p.features);
-  const int lane = threadIdx.x % kWarp, stages = min(chunks_of(task), Tile::kStages);
+  const int stages = min(chunks_of(task), Tile::kStages);
   u64 doubts = 0;
 #pragma unroll
   for (int n = 0; n < kCount; ++n) {
-    const int i = row + n % 4 / 2 * 8 + lane / 4, j = n / 4 * 8 + lane % 4 * 2 + n % 2;
-    doubts |= u64(fabs(sums[n]) < least & i < task.rows & j < task.columns) << n;
+    doubts |= u64(fabs(sums[n]) < least & Spot(row, n).is_in(task)) << n;
   }
 #pragma unroll 1
   for (int stage = 0; __any_sync(kAllLanes, doubts != 0); ++stage) {

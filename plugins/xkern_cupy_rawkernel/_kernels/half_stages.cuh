@@ -1,4 +1,4 @@
-// The ring of stages in `pair_halves.cu`, and the warps that fill and watch it.
+// The ring of stages of a half-precision product, and the warps that fill and watch it.
 //
 // In each round a stage is filled, and then emptied by the warps that multiply and those that
 // watch it. Watchers report once for a tile, and a report's place is free when it is heard.
@@ -118,6 +118,17 @@ struct HalfTile {
       f(task(w, p, course, n));
     }
   }
+};
+
+// Where a thread's nth sum lies in its tile, if its warp has the 16 rows from `row` on.
+struct Spot {
+  int i, j;
+
+  DEVICE Spot(int row, int n)
+      : i(row + n % 4 / 2 * 8 + threadIdx.x % kWarp / 4),
+        j(n / 4 * 8 + threadIdx.x % 4 * 2 + n % 2) {}
+
+  DEVICE bool is_in(const Task& task) const { return i < task.rows & j < task.columns; }
 };
 
 // A place in the ring, and the parity of its round.

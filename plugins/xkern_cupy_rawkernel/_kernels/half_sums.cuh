@@ -1,4 +1,4 @@
-// The sums of a warp of `pair_halves.cu`.
+// The sums of a warp in a half-precision product.
 #pragma once
 
 #include "half_widened.cuh"

@@ -63,7 +63,7 @@ struct Expansion : Repairs<Profile, Steps, Single> {
     return Stages * sizeof(Lines) + (Stages + (resident() ? chunks() : Stages)) * kChunkBytes;
   }
 
-  // `measuring` is false when the chunk is fetched again for a moment.
+  // `measuring` is false when the chunk is fetched for a moment, and not for s.
   DEVICE void fetch(const Tile<float>& tile, int chunk, int slot, bool measuring) const {
     const i64 column = this->first_column(tile);
     copy_bulk(columns(slot), halves(kY, column, chunk), kChunkBytes);

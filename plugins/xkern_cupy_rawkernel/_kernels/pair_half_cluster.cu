@@ -51,9 +51,10 @@ struct Cluster {
     }
   }
 
-  // Calls f(i, j, totals) for this thread's share of the tile, Width columns at a time.
+  // Calls f(i, j, totals) for this thread's share of the tile, Width columns at a time. It
+  // leaves out those pairs where i exceeds j by more than `below`.
   template <int Width, class F>
-  static DEVICE void each_total(const Task& task, F f) {
+  static DEVICE void each_total(const Task& task, int below, F f) {
     constexpr int kAtOnce = Slices < 8 ? 8 / Slices : 1, kApart = Slices * kThreads;
     constexpr u32 kAcross = Tile::kColumns / Width;
     const Parts* all[Slices];
@@ -67,7 +68,7 @@ struct Cluster {
 #pragma unroll
         for (int n = 0; n < kAtOnce; ++n) {
           const int i = (first + n * kApart) / kAcross, j = (first + n * kApart) % kAcross * Width;
-          if (i < task.rows && j < task.columns) visit(n, i, j);
+          if (i < task.rows && j < task.columns && i <= j + below) visit(n, i, j);
         }
       };
       float found[kAtOnce][Slices][Width];
@@ -96,19 +97,18 @@ DEVICE void write_totals(const Task& task, const P& profile) {
   Out* const corner = data + out.index(task.row, task.column);
   const bool aligned = (out.row | task.columns | u64(corner) / sizeof(Out)) % 4 == 0;
   if (aligned && out.inner == 1 && !task.p.symmetric) {
-    C::template each_total<4>(task, [&](int i, int j, auto& totals) {
+    C::template each_total<4>(task, task.rows, [&](int i, int j, auto& totals) {
 #pragma unroll
       for (float& total : totals) total = profile.value(total, 0);
       store_vector(corner + i * out.row + j, totals);
     });
   } else {
-    const int above = task.p.symmetric ? task.column - task.row : 1 << 30;
+    const int below = task.p.symmetric ? task.column - task.row : task.rows;
     Out* const mirror = data + out.index(task.column, task.row);
-    C::template each_total<1>(task, [&](int i, int j, auto& totals) {
-      if (i > j + above) return;
+    C::template each_total<1>(task, below, [&](int i, int j, auto& totals) {
       const float value = profile.value(totals[0], 0);
       store(corner + i * out.row + j * out.inner, value);
-      if (task.p.symmetric && i < j + above) store(mirror + j * out.row + i * out.inner, value);
+      if (task.p.symmetric && i < j + below) store(mirror + j * out.row + i * out.inner, value);
     });
   }
 }
@@ -156,6 +156,6 @@ __global__ void __launch_bounds__(Cluster<Tile, Slices, Boxed>::kThreads, Tile::
   if (!fills) C::leave(own, row);
   Slices > 1 ? cluster_sync() : __syncthreads();
   write_totals<C, Out>(task, profile);
-  // A block stays until the others have read its sums.
+  // A block stays until the others have read its sums, which they have when they have used them.
   if constexpr (Slices > 1) cluster_barrier();
 }

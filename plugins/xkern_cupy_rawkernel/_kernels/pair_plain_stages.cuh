@@ -55,9 +55,9 @@ DEVICE bool is_nearly_doubtful(const PackedPoints& x, const PackedPoints& y, int
   return fabs(warp_sum<16>(dot)) < 4 * least;
 }
 
-// It is the faster as soon as one output in a hundred is in doubt. That is likely of a moment if a
-// 64th of the coordinates are cut short. Otherwise 16 pairs are then tried, and one that is nearly
-// in doubt is enough. The whole block calls it.
+// It is the faster as soon as one output in a hundred is in doubt. That takes a 64th of the
+// coordinates to be cut short, which for a moment is enough. For other results, one of 16 pairs
+// must also be nearly in doubt. The whole block calls it.
 DEVICE bool needs_plain_stages(const Task& task, bool is_moment) {
   const PackedPoints x(task, kX), y(task, kY);
   const float values = float(x.count + min(y.count, kTileRows)) * task.p.padded_features;

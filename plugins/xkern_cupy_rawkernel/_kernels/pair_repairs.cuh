@@ -25,11 +25,9 @@ struct Repairs {
   DEVICE int chunks() const { return Single ? 1 : int(task.p.padded_features) / kChunk; }
 
   // Places among the packed points of the window.
-  DEVICE i64 first_row() const {
-    return task.local_batch * task.p.packed[kX].points + task.row - task.w.row;
-  }
+  DEVICE i64 first_row() const { return packed_place(task, kX, task.row); }
   DEVICE i64 first_column(const Tile<float>& tile) const {
-    return task.local_batch * task.p.packed[kY].points + tile.first - task.w.column;
+    return packed_place(task, kY, tile.first);
   }
 
   DEVICE const float* plain(Slot cloud, i64 point) const {

@@ -5,8 +5,7 @@
 // each feature, which matters only if that factor is huge and the sum is not.
 #pragma once
 
-#include "half_sizes.cuh"
-#include "pair_problem.cuh"
+#include "half_stages.cuh"
 
 // An error under ε · 2^-126 times this is far below what any bound allows for underflow.
 constexpr float kHarmless = 0x1p33f;
@@ -72,10 +71,8 @@ DEVICE void settle(float (&sums)[Count], int row, const Task& task, float gamma,
   for (int n = 0; n < Count; ++n) own[n] = sums[n];
 #pragma unroll 1
   for (int n = 0; n < Count; ++n) {
-    const int lane = threadIdx.x % kWarp, i = row + n % 4 / 2 * 8 + lane / 4;
-    const int j = n / 4 * 8 + lane % 4 * 2 + n % 2;
-    if (i < task.rows && j < task.columns && fabs(own[n]) < limit) {
-      own[n] = settled(own[n], task, gamma, i, j);
+    if (const Spot at(row, n); at.is_in(task) && fabs(own[n]) < limit) {
+      own[n] = settled(own[n], task, gamma, at.i, at.j);
     }
   }
 #pragma unroll

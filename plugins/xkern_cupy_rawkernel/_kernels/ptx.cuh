@@ -124,7 +124,7 @@ DEVICE T* pinned_shared(T* p) {
 }
 
 // Waits until the stream's earlier kernels have ended. A kernel that is bound as `early` may have
-// started before that, and must call this before anything else.
+// started before that, and must call this before it touches global memory.
 DEVICE void await_earlier() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
