@@ -59,8 +59,9 @@ struct Cluster {
     constexpr u32 kAcross = Tile::kColumns / Width;
     const Parts* all[Slices];
 #pragma unroll
-    for (int slice = 0; slice < Slices; ++slice)
+    for (int slice = 0; slice < Slices; ++slice) {
       all[slice] = Slices > 1 ? in_rank(slice, &parts()) : &parts();
+    }
 #pragma unroll 1
     for (u32 first = task.pass * kThreads + threadIdx.x; first < task.rows * kAcross;
          first += kAtOnce * kApart) {
