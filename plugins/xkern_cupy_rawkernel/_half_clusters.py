@@ -77,27 +77,28 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
     return LAUNCH + overlapping(turns * block, fetching, memory)
 
 
+def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds) -> Kernel:
+    tile = tiling.tile("kCounted" if type_of(spec, X) == "Half" else "kWatched", clouds)
+    tile = tile if clouds.are_boxed else f"Unboxed<{tile}>"
+    out, long = CTYPE[spec.results[0].dtype], str(cut.length > run_of(spec) * LINE).lower()
+    entry = f"pair_half_cluster<{profile_of(spec)}, {tile}, {out}, {long}, {cut.slices}>"
+    return Kernel("pair_half_cluster.cu", entry, since=90, until=90)
+
+
 def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     window, clouds = Window(*(spec.sizes[axis] for axis in "gij")), Clouds.of(spec, False)
-    guard = "kCounted" if type_of(spec, X) == "Half" else "kWatched"
-    tile, out = tiling.tile(guard, clouds), CTYPE[spec.results[0].dtype]
-    boxed = clouds.are_boxed
-    flags = f"{cut.length > run_of(spec) * LINE}, {cut.slices}, {boxed}".lower()
-    entry = f"pair_half_cluster<{profile_of(spec)}, {tile}, {out}, {flags}>"
-    kernel = Kernel("pair_half_cluster.cu", entry, since=90, until=90)
+    kernel, boxed = _kernel(spec, tiling, cut, clouds), clouds.are_boxed
     threads, shared = 128 * tiling.groups + (32 if boxed else 128), tiling.shared_bytes
     sweep = Sweep(kernel, threads, shared, tiling.rows, tiling.columns)
     problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), window, None).problem
     problem = problem._replace(passes=cut.slices, pass_width=cut.length)
 
-    rows, columns = tiling.copied(clouds)
-    down = ceil_div(window.rows, tiling.rows)
+    (rows, columns), down = tiling.copied(clouds), ceil_div(window.rows, tiling.rows)
     maps = (clouds.x.in_tiles(rows, 1), clouds.y.in_tiles(columns, 1)) if boxed else [_NO_MAP] * 2
     constants = *maps, 2 * LINE * (rows + columns), run_of(spec), divisor(down)
     grid = cut.slices, problem.segments, window.batches * down
     launch = _pair_plan.bind_to(
         gpu, problem, kernel, grid, threads, *constants, shared=shared, cluster=cut.slices
     )
-    run = _pair_plan.running(spec, problem, ([], [], [launch]))
     name = _half_tiles.describe(spec, tiling) + ", with a cluster for each tile"
-    return Plan(run, 0, name)
+    return Plan(_pair_plan.running(spec, problem, ([], [], [launch])), 0, name)

@@ -60,7 +60,7 @@ template <Guard G, bool XAcross, bool YAcross, int Rows, int Columns, int Stages
           Common C>
 struct HalfTile {
   static constexpr Guard kGuard = G;
-  static constexpr bool kIsFloat16 = G != kWatched;
+  static constexpr bool kIsFloat16 = G != kWatched, kBoxed = true;
   static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
   static constexpr int kRows = Rows, kColumns = Columns;
   // A warpgroup has so many bands of 64 rows.
@@ -88,9 +88,9 @@ struct HalfTile {
     return 64 * (warp / 4 * kBands + band) + warp % 4 * 16;
   }
 
-  // For so many threads of a block that fill each stage, and warps that read it. One thread calls
+  // For so many of a block's arrivals after reading a stage, and after writing it. One thread calls
   // it, as several lanes would take turns, each with a fence of its own.
-  static DEVICE void prepare_gates(int writers, int readers) {
+  static DEVICE void prepare_gates(int readers, int writers = 1) {
     for (Gate& gate : shared().filled) gate.prepare(writers);
     for (Gate& gate : shared().emptied) gate.prepare(readers * kBlocks);
   }
@@ -226,7 +226,7 @@ template <class Tile>
 DEVICE void prepare_stages(const Course& course, int warp) {
   auto& shared = Tile::shared();
   if (warp == 0 && is_elected()) {
-    Tile::prepare_gates(1, 4 * Tile::kGroups + (Tile::kGuard == kWatched) * Tile::kSharers);
+    Tile::prepare_gates(4 * Tile::kGroups + (Tile::kGuard == kWatched) * Tile::kSharers);
     for (Gate& gate : shared.reported) gate.prepare(kWatchers);
     for (Gate& gate : shared.heard) gate.prepare(4 * Tile::kGroups);
     publish_to_warpgroups();

@@ -5,6 +5,18 @@
 
 constexpr int kFillers = 4;
 
+// A `HalfTile` that is filled in this way. Every thread that has used a stage arrives at its gate.
+template <class Tile>
+struct Unboxed : Tile {
+  static constexpr bool kBoxed = false;
+
+  static DEVICE void prepare_gates(int readers) {
+    Tile::prepare_gates(readers * kWarp, kFillers * kWarp);
+  }
+
+  static DEVICE void release(int stage) { Tile::shared().emptied[stage].arrive(); }
+};
+
 // A filler's lines of so many points of a stage. A lane has two neighbours in each.
 template <int Count, bool Across>
 class Lines {
@@ -42,7 +54,7 @@ class Lines {
   }
 };
 
-// As `load_tile`. All threads of so many warps call it, and arrive at the gates.
+// As `load_tile`. All threads of the fillers call it.
 template <class Tile>
 DEVICE void read_tile(const Task& task, int filler, Turn<Tile::kStages> turn) {
   auto& shared = Tile::shared();

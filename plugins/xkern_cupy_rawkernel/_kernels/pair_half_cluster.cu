@@ -9,11 +9,11 @@
 #include "pair_profiles.cuh"
 #include "pair_subnormals.cuh"
 
-// If Boxed, one more warp has the copy engine fill the stages.
-template <class Tile, int Slices, bool Boxed>
+// One more warp has the copy engine fill the stages, unless the tile is `Unboxed`.
+template <class Tile, int Slices>
 struct Cluster {
   static constexpr int kWarps = 4 * Tile::kGroups;
-  static constexpr int kThreads = (kWarps + (Boxed ? 1 : kFillers)) * kWarp;
+  static constexpr int kThreads = (kWarps + (Tile::kBoxed ? 1 : kFillers)) * kWarp;
   // With the padding, a warp's rows are in different banks.
   static constexpr int kPitch = Tile::kColumns + 8;
   using Parts = float[Tile::kRows][kPitch];
@@ -115,18 +115,16 @@ DEVICE void write_totals(const Task& task, const P& profile) {
 }
 
 // The grid has slices along x, a row of tiles along y, and those of all problems along z.
-template <class P, class Tile, class Out, bool Long, int Slices, bool Boxed>
-__global__ void __launch_bounds__(Cluster<Tile, Slices, Boxed>::kThreads, Tile::kGroups > 1 ? 1 : 2)
+template <class P, class Tile, class Out, bool Long, int Slices>
+__global__ void __launch_bounds__(Cluster<Tile, Slices>::kThreads, Tile::kGroups > 1 ? 1 : 2)
     pair_half_cluster(const __grid_constant__ Window window,
                       const __grid_constant__ Problem problem, const __grid_constant__ BoxMap x,
                       const __grid_constant__ BoxMap y, i64 stage_bytes, i64 run, Divisor down) {
   await_earlier();
-  using C = Cluster<Tile, Slices, Boxed>;
+  using C = Cluster<Tile, Slices>;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-  if (Boxed && warp == 0 && is_elected()) prefetch_map(x), prefetch_map(y);
-  if (warp == 1 && is_elected()) {
-    Tile::prepare_gates(Boxed ? 1 : kFillers * kWarp, C::kWarps), publish_to_warpgroups();
-  }
+  if (Tile::kBoxed && warp == 0 && is_elected()) prefetch_map(x), prefetch_map(y);
+  if (warp == 1 && is_elected()) Tile::prepare_gates(C::kWarps), publish_to_warpgroups();
   u32 tile_row = blockIdx.z;
   const u32 batch = down.take(tile_row);
   const Task task(window, problem, Tile::kRows, Place{batch, blockIdx.y, tile_row, blockIdx.x});
@@ -134,8 +132,8 @@ __global__ void __launch_bounds__(Cluster<Tile, Slices, Boxed>::kThreads, Tile::
   __syncthreads();
   const P profile(task, false);
   auto fill = [&](Turn<Tile::kStages> turn) {
-    if constexpr (!Boxed) read_tile<Tile>(task, warp - C::kWarps, turn);
-    if (Boxed && is_elected()) load_tile<Tile>(task, x, y, stage_bytes, turn);
+    if constexpr (!Tile::kBoxed) read_tile<Tile>(task, warp - C::kWarps, turn);
+    if (Tile::kBoxed && is_elected()) load_tile<Tile>(task, x, y, stage_bytes, turn);
     __syncwarp();
   };
   const bool fills = warp >= C::kWarps;

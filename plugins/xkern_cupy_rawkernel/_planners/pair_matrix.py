@@ -20,17 +20,20 @@ _HALVES = (
     "<kWidened, false, true, 64, 64, 8, 2, kNeither>, Half, false, false, true",
 )
 _CLUSTERS = (
-    "<kWatched, true, false, 128, 128, 6, 1, kNeither>, BFloat16, true, 1, true",
-    "<kCounted, false, true, 64, 64, 6, 1, kNeither>, Half, false, 3, false",
+    "HalfTile<kWatched, true, false, 128, 128, 6, 1, kNeither>, BFloat16, true, 1",
+    "Unboxed<HalfTile<kCounted, false, true, 64, 64, 6, 1, kNeither>>, Half, false, 3",
 )
 
 KERNELS = [
     ALIGN,
     Kernel("pair_lift.cu", "pair_lift<true, true, false, false>", since=90, until=90),
     *(
-        Kernel(f"{name}.cu", f"{name}<{_TANH}, HalfTile{z}>", since=90, until=90)
-        for name, variants in (("pair_halves", _HALVES), ("pair_half_cluster", _CLUSTERS))
-        for z in variants
+        Kernel("pair_halves.cu", f"pair_halves<{_TANH}, HalfTile{z}>", since=90, until=90)
+        for z in _HALVES
+    ),
+    *(
+        Kernel("pair_half_cluster.cu", f"pair_half_cluster<{_TANH}, {z}>", since=90, until=90)
+        for z in _CLUSTERS
     ),
     Kernel(
         "pair_dots.cu",
