@@ -461,6 +461,11 @@ def BESIDE(device):
             "half-linear-thin": half(10, 8000, 4096),
             "half-linear-few-points": half(200, 200, 50_000),
             "half-linear-ragged": half(280, 14_288, 7760),
+            "half-linear-float16-ragged": half(280, 14_288, 7760, dtype="float16"),
+            "half-linear-float16-small": half(1000, 1000, 512, dtype="float16"),
+            "half-linear-few-tiles": half(896, 88, 3168),
+            "half-linear-small-odd": half(190, 402, 207),
+            "half-linear-split": half(480, 2328, 11_936),
             "one-row": Case(1, 100_000, 768, operation="matrix", kernel="Linear"),
             "linear-deep": Case(4097, 4097, 2048, kernel="Linear"),
         }
