@@ -9,7 +9,7 @@
 // The profile of values that are those of K already.
 struct Identity {
   using T = double;
-  static constexpr bool kDot = true, kOffsets = false;
+  static constexpr bool kDot = true, kOffsets = false, kIsLinear = false;
 
   DEVICE Identity(const Task&, bool) {}
   static DEVICE T padding() { return 0; }
