@@ -33,8 +33,8 @@ _MOST_WAVES = 4
 _USABLE = {1: 1, 2: 1, 3: 0.9, 4: 0.9, 5: 0.8, 6: 0.8, 7: 0.75, 8: 0.85}
 
 # In a nanosecond, a block multiplies and counts a feature of so many points, and leaves so many
-# sums. A warpgroup writes so many values.
-_COUNTED, _LEFT, _WRITTEN = 36, 7, 10
+# sums, which for float16 it checks first. A warpgroup writes so many values.
+_COUNTED, _LEFT, _WRITTEN = 36, {"BFloat16": 7, "Half": 3.5}, 10
 # With the copy engine and without: a block reads a feature of so many points in a nanosecond, and
 # L2 gives so many for each multiprocessor.
 _COPIED, _READ = (44, 30), (10, 11)
@@ -66,7 +66,7 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
     block = (
         _STARTING
         + cut.length * overlapping(points / _COUNTED, copied / alone)
-        + tiling.rows * tiling.columns / _LEFT
+        + tiling.rows * tiling.columns / _LEFT[type_of(spec, X)]
         + _MEETING * (cut.slices > 1)
         + values / _WRITTEN * (_UNPACKED if m % 4 else 1)
     )
