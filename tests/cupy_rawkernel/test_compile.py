@@ -62,6 +62,8 @@ def test_every_kernel_that_may_start_early_begins_by_waiting():
     waits = {name: bool(waiting.match(first)) for name, first in found}
     pair_kernels = {k.entry.partition("<")[0] for k in KERNELS if k.entry.startswith("pair_")}
     assert waits == dict.fromkeys(pair_kernels - {"pair_total"}, True)
+    helper = r"Task await_task\([^{]*\{\s*const Task task\([^;]*;\s*await_earlier\(\);"
+    assert re.search(helper, _compiler.sources("pair_problem.cuh")["pair_problem.cuh"])
 
 
 def test_every_source_is_listed():

@@ -13,10 +13,12 @@ from support import cupy_pairs
 from support.cupy_halves import (
     drawn,
     force_clusters,
+    halves,
     of_points,
     padded,
     peaks,
     turned,
+    verify_float16,
 )
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Linear
@@ -25,7 +27,6 @@ from xkern_cupy_rawkernel._half_clusters import TILINGS
 
 target = cupy_pairs.target
 
-halves = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 ARRANGEMENTS = list(itertools.product([padded, turned], repeat=2))
 
 
@@ -106,13 +107,6 @@ def test_terms_that_tensor_cores_cut_off_stay_within_the_bound(target, monkeypat
     of_points(x, y).verify(target)
 
 
-def verify(target, x, y, arrange=padded, other=None):
-    """The points are float16. The result is in float32, which shows every error of a sum."""
-    problem = of_points(x, y, result="float32", dtype="float16")
-    problem.operands[:2] = arrange(problem.operands[0]), (other or arrange)(problem.operands[1])
-    problem.verify(target)
-
-
 def spoil(x, y, first=0, steps=1):
     """In each step of two points, subnormal factors cancel and make tensor cores lose the rest."""
     features = slice(first, first + 16 * steps)
@@ -134,7 +128,7 @@ def test_the_census_misses_no_point(target, monkeypatch, tiling, arrangement, sw
         x[:, ::64], y[:, ::64], x[:, 1::64], y[:, 1::64] = 64, 64, 64, 64
         x[i, ::64], y[j, 1::64] = 0, 0
         spoil(*((y[j], x[i]) if swapped else (x[i], y[j])), first=(16, 32, 48, 112)[place % 4])
-        verify(target, x, y, *arrangement)
+        verify_float16(target, x, y, *arrangement)
 
 
 @pytest.mark.parametrize("arrange", [padded, turned])
@@ -147,7 +141,7 @@ def test_a_sum_is_in_doubt_until_its_terms_hide_the_loss(target, monkeypatch, ar
         spoil(x[0], point, steps=steps)
     x[0, -2:], y[..., -2:] = 1, steps * 2.0 ** np.arange(-7, 1)[:, None]
     y[1, ..., -1] *= -1
-    verify(target, x, y.reshape(-1, 2048).repeat(64, 0), padded, arrange)
+    verify_float16(target, x, y.reshape(-1, 2048).repeat(64, 0), padded, arrange)
 
 
 @pytest.mark.parametrize("arrange", [padded, np.asarray])
@@ -157,7 +151,7 @@ def test_a_slice_is_taken_again_from_where_the_ring_stands(target, monkeypatch, 
     x, y = peaks(70, 2 * length - 9), peaks(100, 2 * length - 9)
     x[69], y[27] = 0, 0
     spoil(x[69], y[27], steps=length // 16 + 1)
-    verify(target, x, y, turned, arrange)
+    verify_float16(target, x, y, turned, arrange)
 
 
 @pytest.mark.parametrize("arrange", [padded, turned])

@@ -20,6 +20,7 @@ from support.cupy_halves import (
     UNEVEN,
     drawn,
     force_halves,
+    halves,
     of_points,
     padded,
     turned,
@@ -30,8 +31,6 @@ from xkern.testing._drawing import laid_out
 from xkern_cupy_rawkernel import _pair_halves, _pair_panels
 
 target = cupy_pairs.target
-
-halves = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 
 
 ARRANGEMENTS = [(padded, padded), (turned, turned), (padded, turned), (turned, padded)]

@@ -12,23 +12,16 @@ from support.cupy_halves import (
     TILINGS,
     UNEVEN,
     force_halves,
-    of_points,
     padded,
     peaks,
     turned,
+    verify_float16,
 )
 from xkern.kernels import Linear
 from xkern_cupy_rawkernel import _half_tiles
 
 target = cupy_pairs.target
 arranged = pytest.mark.parametrize("arrange", [padded, turned])
-
-
-def verify(target, x, y, arrange, other=None):
-    """The result is in float32, which shows every error of a sum."""
-    problem = of_points(x, y, result="float32", dtype="float16")
-    problem.operands[:2] = arrange(problem.operands[0]), (other or arrange)(problem.operands[1])
-    problem.verify(target)
 
 
 def of_every_scale(n, d):
@@ -46,7 +39,7 @@ def of_every_scale(n, d):
 def test_each_point_has_its_own_scale(target, monkeypatch, arrange, n, m, d):
     """From one thread to a whole block share a point."""
     made = force_halves(monkeypatch)
-    verify(target, of_every_scale(n, d), of_every_scale(m, d), arrange)
+    verify_float16(target, of_every_scale(n, d), of_every_scale(m, d), arrange)
     assert "float16 points, from scaled copies" in made[0].description
 
 
@@ -55,7 +48,7 @@ def test_each_sum_of_a_tile_is_scaled_back(target, monkeypatch, tiling, length):
     tiling = TILINGS[tiling]
     force_halves(monkeypatch, tiling, length)
     x, y = of_every_scale(tiling.rows + 21, 100), of_every_scale(tiling.columns + 71, 100)
-    verify(target, x, y, padded, turned)
+    verify_float16(target, x, y, padded, turned)
 
 
 @pytest.mark.parametrize("tiling", UNEVEN[:2])
@@ -63,7 +56,7 @@ def test_so_is_that_of_an_uneven_one_whether_widened_or_not(target, monkeypatch,
     force_halves(monkeypatch, tiling)
     x, y = of_every_scale(tiling.rows + 21, 100), of_every_scale(tiling.columns + 71, 100)
     y[-1, :2] = 2**15, 2.0**-24
-    verify(target, x, y, turned, padded)
+    verify_float16(target, x, y, turned, padded)
 
 
 @arranged
@@ -80,7 +73,7 @@ def test_a_subnormal_factor_cuts_off_no_terms(
     x[69, :128], y[27, :128] = 2.0**-14, 0.99 * 2.0**-10
     x[69, :128:16], y[27, :128:16] = 2.0**-24, np.resize([2**15, -(2**15)], 8)
     x[69, 128], x[68, 70], y[26, 70] = greatest, np.nan, np.nan
-    verify(target, *((y, x) if swapped else (x, y)), arrange)
+    verify_float16(target, *((y, x) if swapped else (x, y)), arrange)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +85,7 @@ def test_tiles_with_subnormal_values_are_widened(target, monkeypatch, tiling, ar
     tiling = TILINGS[tiling]
     force_halves(monkeypatch, tiling)
     x, y = (np.vstack([peaks(n, d), np.ones((9, d))]) for n in tiling[:2])
-    verify(target, x, y, arrange, other)
+    verify_float16(target, x, y, arrange, other)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +102,9 @@ def test_points_are_widened_without_being_lifted(
 ):
     """The last tile has few rows and columns. Only lines that are not aligned are copied."""
     made = force_halves(monkeypatch, tiling._replace(widened=True), length)
-    verify(target, peaks(tiling.rows + 9, 99), peaks(tiling.columns + 9, 99), arrange, other)
+    verify_float16(
+        target, peaks(tiling.rows + 9, 99), peaks(tiling.columns + 9, 99), arrange, other
+    )
     assert "TF32" in made[0].description
     assert ("copies" in made[0].description) == (arrange is np.asarray)
 
@@ -121,7 +116,7 @@ def test_one_such_point_is_found_anywhere_in_its_tile(target, monkeypatch, row, 
     x, y = np.zeros((2, 256, 17))
     x[row or column or 0] = [2.0**-24, *[2.0**-14] * 14, 2.0**-24, 2**15]
     y[:, :16] = [2**15, *[0.99 * 2.0**-10] * 14, -(2**15)]
-    verify(target, *((x, y[:8]) if column is None else (y[:8], x)), padded)
+    verify_float16(target, *((x, y[:8]) if column is None else (y[:8], x)), padded)
 
 
 def test_a_long_widened_sum_stays_within_the_bound(target, monkeypatch):
@@ -129,7 +124,7 @@ def test_a_long_widened_sum_stays_within_the_bound(target, monkeypatch):
     force_halves(monkeypatch)
     x, y = np.ones((2, 4096)), np.full((8, 4096), 0.99 * 2.0**-13)
     y[:, 0], y[:, 1], y[:, -1] = 2**12, 2.0**-24, -(2**12)
-    verify(target, x, y, padded)
+    verify_float16(target, x, y, padded)
 
 
 def test_one_such_point_leaves_a_symmetric_matrix_so(target, monkeypatch):
@@ -151,7 +146,7 @@ def test_an_infinity_makes_no_other_coordinate_overflow(target, monkeypatch, arr
     force_halves(monkeypatch)
     x, y = np.random.default_rng(0).uniform(1, 2, (2, 8, 64))
     x[0, :2], x[1, :2], x[2], x[3, 0], y[0, 0] = (np.inf, -65504), (-np.inf, 9), 0, 65504, 2.0**-24
-    verify(target, x, y, arrange)
+    verify_float16(target, x, y, arrange)
 
 
 @arranged

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pytest
 
 from support.cupy_pairs import LINEAR, force
 from xkern.testing._drawing import rounded
@@ -36,6 +37,8 @@ UNEVEN = [
     Tiling(128, 96, 6, 3),
 ]
 SMALLEST = TILINGS[-1]
+
+halves = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 
 
 def force_halves(monkeypatch, tiling=SMALLEST, length=None, planner=_pair_halves.plan):
@@ -77,3 +80,10 @@ def padded(z):
 
 def turned(z):
     return padded(z.mT).mT
+
+
+def verify_float16(target, x, y, arrange, other=None):
+    """The result is in float32, which shows every error of a sum."""
+    problem = of_points(x, y, result="float32", dtype="float16")
+    problem.operands[:2] = arrange(problem.operands[0]), (other or arrange)(problem.operands[1])
+    problem.verify(target)
