@@ -10,7 +10,7 @@ from xkern.plugin import Plan, Spec
 from xkern_cupy_rawkernel import _half_tiles, _pair_plan
 from xkern_cupy_rawkernel._boxes import LINE
 from xkern_cupy_rawkernel._half_points import Clouds
-from xkern_cupy_rawkernel._half_tiles import LONGEST, Tiling, run_of
+from xkern_cupy_rawkernel._half_tiles import LONGEST, Tiling, guard_of, run_of
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_methods import Method, Sweep
 from xkern_cupy_rawkernel._pair_problem import Window, lay_out
@@ -27,6 +27,7 @@ TILINGS = [
     Tiling(128, 64, 4, 1),
     Tiling(128, 128, 6, 1),
 ]
+WATCH = True
 _NO_MAP = (0,) * 16
 _MOST_WAVES = 4
 # The share of the multiprocessors that clusters of so many blocks can have.
@@ -47,7 +48,7 @@ _STARTING, _MEETING = 250, 850
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
     if not _half_tiles.applies(spec, gpu):
         return
-    clouds, d = Clouds.of(spec, False), spec.sizes["k"]
+    clouds, d = Clouds.of(spec), spec.sizes["k"]
     for length in {round_up(ceil_div(d, count), LINE) for count in _USABLE}:
         cut = Cut(ceil_div(d, length), length)
         for tiling in TILINGS if clouds.are_boxed else TILINGS[:1]:
@@ -78,17 +79,17 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
 
 
 def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds) -> Kernel:
-    tile = tiling.tile("kCounted" if type_of(spec, X) == "Half" else "kWatched", clouds)
+    tile = tiling.tile(guard_of(spec), clouds)
     tile = tile if clouds.are_boxed else f"Unboxed<{tile}>"
     out, long = CTYPE[spec.results[0].dtype], str(cut.length > run_of(spec) * LINE).lower()
-    entry = f"pair_half_cluster<{profile_of(spec)}, {tile}, {out}, {long}, {cut.slices}>"
+    entry = f"pair_half_cluster<{profile_of(spec)}, {tile}, {out}, {long}, {cut.slices}, {str(WATCH and clouds.are_boxed).lower()}>"
     return Kernel("pair_half_cluster.cu", entry, since=90, until=90)
 
 
 def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
-    window, clouds = Window(*(spec.sizes[axis] for axis in "gij")), Clouds.of(spec, False)
+    window, clouds = Window(*(spec.sizes[axis] for axis in "gij")), Clouds.of(spec)
     kernel, boxed = _kernel(spec, tiling, cut, clouds), clouds.are_boxed
-    threads, shared = 128 * tiling.groups + (32 if boxed else 128), tiling.shared_bytes
+    threads, shared = 128 * tiling.groups + (32 if boxed and not WATCH else 128), tiling.shared_bytes
     sweep = Sweep(kernel, threads, shared, tiling.rows, tiling.columns)
     problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), window, None).problem
     problem = problem._replace(passes=cut.slices, pass_width=cut.length)

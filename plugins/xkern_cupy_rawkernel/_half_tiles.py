@@ -26,6 +26,7 @@ _GATE_BYTES = 512
 # For each count of rows, the most columns whose sums fit in the registers.
 _WIDEST = {64: 256, 128: 256, 192: 192, 256: 144}
 _STEP = 16
+_UNIT, _WATCHERS = 32, 3
 _FEW_STAGES, _MOST_STAGES = 4, 8
 
 # A sum keeps its bound in runs of up to so many times the root of all its features. A power of 3 or
@@ -41,8 +42,10 @@ _COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 38, 19, 17, 60
 # Copying takes so much longer if lines start in the middle of sectors, and so much of the time for
 # points that two blocks have in common.
 _ASKEW, _IN_COMMON = 1.3, 0.67
-# Writing takes so much longer without the copy engine, into a transpose, and for scaled points.
-_UNBOXED, _TURNED, _LOWERED = 3.4, 1.3, 1.8
+# Writing takes so much longer without the copy engine, and into a transpose.
+_UNBOXED, _TURNED = 3.4, 1.3
+# A census takes so much longer than a watch.
+_COUNTING = 0.8
 # The nanoseconds from freeing a stage until it is full again, and those of starting clusters.
 _REFILLING, _CLUSTERING = 1150, 1000
 
@@ -99,9 +102,9 @@ def applies(spec: Spec, gpu: Gpu) -> bool:
     return CTYPE[spec.results[0].dtype] in (points, "float") and max(spec.sizes.values()) <= MOST
 
 
-def guard_of(spec: Spec, widened: bool) -> str:
-    """The `Guard` of `pair_halves.cu`."""
-    return "kWatched" if type_of(spec, X) != "Half" else "kWidened" if widened else "kLifted"
+def guard_of(spec: Spec, widened: bool = False) -> str:
+    """The `Guard` of a first product."""
+    return "kWatched" if type_of(spec, X) != "Half" else "kWidened" if widened else "kCounted"
 
 
 def describe(spec: Spec, tiling: Tiling) -> str:
@@ -129,12 +132,10 @@ def _filled(rows: int, columns: int, deep: bool, gpu: Gpu) -> Tiling:
 def tilings(spec: Spec, gpu: Gpu, clouds: Clouds, widened: bool) -> Iterator[Tiling]:
     """Each is the narrowest that needs no more tiles, or has whole strips."""
     m, deep = spec.sizes["j"], spec.sizes["k"] > run_of(spec) * LINE
-    # A tile of lifted points may be widened as a whole, and its mirror image must then be so too.
-    square = clouds.lifted and spec.params["symmetric"]
     for rows, widest in _WIDEST.items():
         for columns in range(LINE, widest + 1, LINE if clouds.y.across else _STEP):
             needless = columns % LINE and ceil_div(m, columns) == ceil_div(m, columns - _STEP)
-            if not needless and (rows == columns or not square):
+            if not needless:
                 yield _filled(rows, columns, deep, gpu)._replace(widened=widened)
 
 
@@ -168,6 +169,17 @@ def copied_points(tiling: Tiling, clouds: Clouds) -> float:
     )
 
 
+def _watched(spec: Spec, tiling: Tiling) -> float:
+    """The points of a tile that the watchers read. In a census, the busiest one counts."""
+    if guard_of(spec) == "kWatched":
+        return min(tiling[:2])
+    n, m = spec.sizes["i"], spec.sizes["j"]
+    down, across = ceil_div(n, tiling.rows), ceil_div(m, tiling.columns)
+    x = ceil_div(min(tiling.rows, n), _UNIT * across)
+    y = ceil_div(min(tiling.columns, m), _UNIT * down)
+    return _COUNTING * _UNIT * _WATCHERS * ceil_div(x + y, _WATCHERS)
+
+
 def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds) -> float:
     copying = copied_points(tiling, clouds) / _COPIED
     if tiling.widened:
@@ -175,7 +187,7 @@ def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds) -> float:
         pairs = rows * min(tiling.columns, round_up(spec.sizes["j"], 32))
         return overlapping(pairs / _WIDENED[rows], copying)
     multiplying = tiling.rows * tiling.columns / _MULTIPLIED[tiling.rows]
-    watching = 0 if clouds.lifted else min(tiling[:2]) / _WATCHED
+    watching = _watched(spec, tiling) / _WATCHED
     waiting = _REFILLING / LINE / (tiling.stages - 1)
     return overlapping(multiplying, copying, watching, waiting)
 
@@ -191,7 +203,7 @@ def time(
         writing *= _UNBOXED if result is None else _TURNED if result.turned else 1
     runs = 1 if tiling.widened else ceil_div(cut.length, run_of(spec) * LINE)
     tile = cut.length * _feature_time(spec, tiling, clouds)
-    tile += writing * (_LOWERED if clouds.lifted else 1)
+    tile += writing
     tile += (runs - 1) * tiling.rows * tiling.columns / _SET_ASIDE
     products = ceil_div(tiling.count(spec) * cut.slices, gpu.multiprocessors) * tile
     memory = moving(g * (2 * (n + m) * d + n * m * size), gpu)

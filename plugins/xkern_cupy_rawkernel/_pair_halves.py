@@ -19,13 +19,16 @@ from xkern_cupy_rawkernel._pair_specs import X, profile_of, type_of
 from xkern_cupy_rawkernel._pair_times import LAUNCH, Way
 from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import ceil_div, divisor, round_up
-from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 
 _BAND_COLUMNS = 2048
 # A warpgroup ends its runs so many chunks before the one above it, which keeps the cores busy.
 _LEAD = 2
 # So many of the best tilings are also timed in clusters.
 _CLUSTERED = 8
+_CENSUS_BYTES = 64
+# The nanoseconds of a second launch that finds the census sound, with those of its scratch.
+_CHECKING = 3500
 
 
 class Course(NamedTuple):
@@ -41,8 +44,9 @@ class Course(NamedTuple):
     x_bytes: int
     y_bytes: int
     """What is copied to a stage."""
-    factors: tuple[tuple[int, int], ...]
-    """For each lifted cloud, where its factors are in scratch, and how many a matrix has."""
+    censuses: int
+    counters: int
+    """Where the censuses of float16 are in scratch, and how many blocks have left one."""
     divisors: tuple[tuple[int, int, int], ...]
     """The tiles of a problem, of a band, across a band, across the last one, and down."""
 
@@ -63,18 +67,27 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
                 yield Way(time, functools.partial(planner, spec, gpu, tiling, cut))
 
 
-def _clouds(spec: Spec, widened: bool, offset: int = 0) -> Clouds:
-    return Clouds.of(spec, guard_of(spec, widened) == "kLifted", offset)
+def _census_bytes(spec: Spec, gpu: Gpu, widened: bool) -> int:
+    counted = guard_of(spec, widened) == "kCounted"
+    return counted * round_up(_CENSUS_BYTES * gpu.multiprocessors, 256)
+
+
+def _cut(d: int, most: int) -> Cut:
+    """The last slice has a whole chunk if it can, as a census of a few features proves little."""
+    length = round_up(ceil_div(d, most), LINE)
+    while 0 < d % length < LINE and length < min(d, LONGEST):
+        length += LINE
+    return Cut(ceil_div(d, length), length)
 
 
 def _choices(
     spec: Spec, gpu: Gpu, most_slices: int, widened: bool
 ) -> list[tuple[float, Tiling, Cut]]:
     g, d = spec.sizes["g"], spec.sizes["k"]
-    clouds, result = _clouds(spec, widened), Result.of(spec)
+    clouds, result, census = Clouds.of(spec), Result.of(spec), _census_bytes(spec, gpu, widened)
     fewest, most = ceil_div(d, LONGEST), max(most_slices, 1)
-    room = _pair_join.room(spec, 1) - clouds.scratch_bytes
-    copying = clouds.copying_time(gpu)
+    room = _pair_join.room(spec, 1) - clouds.scratch_bytes - census
+    beside = clouds.copying_time(gpu) + _CHECKING * (census > 0)
     if fewest > most or room < 0:
         return []
 
@@ -82,10 +95,9 @@ def _choices(
         tiles = tiling.count(spec)
         filling = (halves * gpu.multiprocessors // (2 * tiles) for halves in (1, 2))
         for count in {min(max(x, fewest), most) for x in (1, *filling)}:
-            length = round_up(ceil_div(d, count), LINE)
-            cut = Cut(ceil_div(d, length), length)
+            cut = _cut(d, count)
             if _part_bytes(spec, cut) <= room and tiles * count <= MOST:
-                time = copying + _half_tiles.time(spec, gpu, tiling, cut, clouds, result)
+                time = beside + _half_tiles.time(spec, gpu, tiling, cut, clouds, result)
                 if cut.slices > 1:
                     time += _pair_join.time(spec, gpu, cut, g) - LAUNCH / 2
                 yield time, tiling, cut
@@ -102,8 +114,8 @@ def _part_bytes(spec: Spec, cut: Cut) -> int:
     return round_up(parts * _pair_join.part_bytes(spec), 256)
 
 
-def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds, turned: bool) -> Kernel:
-    tile, sliced = tiling.tile(guard_of(spec, tiling.widened), clouds), cut.slices > 1
+def _kernel(spec: Spec, tiling: Tiling, cut: Cut, tile: str, turned: bool) -> Kernel:
+    sliced = cut.slices > 1
     out = CTYPE["float32" if sliced else spec.results[0].dtype]
     long = cut.length > run_of(spec) * LINE and not tiling.widened
     flags = f"{long}, {sliced}, {turned}".lower()
@@ -117,18 +129,35 @@ def _divisors(problem: Problem, down: int) -> tuple[tuple[int, int, int], ...]:
     return tuple(map(divisor, counts))
 
 
-def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
-    sliced, window = cut.slices > 1, Window(*(spec.sizes[axis] for axis in "gij"))
-    parts, shared = _part_bytes(spec, cut), tiling.shared_bytes
-    clouds = _clouds(spec, tiling.widened, parts)
-    result, threads = None if sliced else Result.of(spec), 128 * (tiling.groups + 1)
-    kernel = _kernel(spec, tiling, cut, clouds, bool(result and result.turned))
+class _Scratch(NamedTuple):
+    """What follows the parts of any slices."""
+
+    clouds: Clouds
+    censuses: int
+    nbytes: int
+
+    @classmethod
+    def of(cls, spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> _Scratch:
+        parts = _part_bytes(spec, cut)
+        clouds = Clouds.of(spec, parts)
+        censuses = parts + clouds.scratch_bytes
+        return cls(clouds, censuses, censuses + _census_bytes(spec, gpu, tiling.widened))
+
+
+def _product(
+    spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, scratch: _Scratch, counters: int = 0
+) -> tuple[Launch, Problem, int]:
+    """With its count of blocks. It is the second product, if so many have left a census."""
+    window, clouds = Window(*(spec.sizes[axis] for axis in "gij")), scratch.clouds
+    result, threads = None if cut.slices > 1 else Result.of(spec), 128 * (tiling.groups + 1)
+    tile = tiling.tile("kRetaken" if counters else guard_of(spec, tiling.widened), clouds)
+    kernel = _kernel(spec, tiling, cut, tile, bool(result and result.turned))
+    shared, cluster = tiling.shared_bytes, tiling.cluster
     sweep = Sweep(
         kernel, threads, shared, tiling.down * tiling.rows, tiling.across * tiling.columns
     )
-    name = _half_tiles.describe(spec, tiling)
     band = _BAND_COLUMNS // sweep.columns
-    problem = lay_out(spec, Method(name, (sweep,), sweep.columns, 1, band=band), window, None)[0]
+    problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1, band=band), window, None)[0]
     problem = problem._replace(passes=cut.slices, pass_width=cut.length)
 
     rows, columns = tiling.copied(clouds)
@@ -142,20 +171,30 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
         int(result is not None),
         2 * LINE * rows,
         2 * LINE * columns,
-        tuple((cloud.lift.factors, cloud.lift.points) for cloud in clouds),
+        scratch.censuses,
+        counters,
         _divisors(problem, ceil_div(window.rows, sweep.rows)),
     )
-    cluster, constants = tiling.cluster, (course, x, y, result.boxes if result else x)
+    constants = course, x, y, result.boxes if result else x
     grid = min(course.tiles, max(gpu.multiprocessors // cluster, 1)) * cluster
     bind = functools.partial(_pair_plan.bind_to, gpu, problem, shared=shared, cluster=cluster)
-    launches = [*clouds.launches(gpu, problem), bind(kernel, grid, threads, *constants)]
-    if clouds.scratch_bytes:
-        name += f", from {'scaled' if clouds.lifted else 'aligned'} copies"
-    if sliced:
-        launches.append(_pair_join.bind(spec, gpu, cut, window.batches))
+    return bind(kernel, grid, threads, *constants), problem, grid
+
+
+def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
+    scratch, name = _Scratch.of(spec, gpu, tiling, cut), _half_tiles.describe(spec, tiling)
+    first, problem, blocks = _product(spec, gpu, tiling, cut, scratch)
+    launches = [*scratch.clouds.launches(gpu, problem), first]
+    if guard_of(spec, tiling.widened) == "kCounted":
+        single = tiling._replace(down=1, across=1)
+        launches.append(_product(spec, gpu, single, cut, scratch, blocks)[0])
+        name += ", with a census"
+    if not scratch.clouds.are_boxed:
+        name += ", from aligned copies"
+    if cut.slices > 1:
+        launches.append(_pair_join.bind(spec, gpu, cut, spec.sizes["g"]))
         name += f", in {cut.slices} slices of the features"
-    run = _pair_plan.running(spec, problem, ([], [], launches))
-    return Plan(run, parts + clouds.scratch_bytes, name)
+    return Plan(_pair_plan.running(spec, problem, ([], [], launches)), scratch.nbytes, name)
 
 
 def _exchanged(spec: Spec) -> Spec:

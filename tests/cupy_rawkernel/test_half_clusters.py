@@ -17,6 +17,7 @@ from support.cupy_halves import (
     of_points,
     padded,
     peaks,
+    spoil,
     turned,
     verify_float16,
 )
@@ -107,19 +108,12 @@ def test_terms_that_tensor_cores_cut_off_stay_within_the_bound(target, monkeypat
     of_points(x, y).verify(target)
 
 
-def spoil(x, y, first=0, steps=1):
-    """In each step of two points, subnormal factors cancel and make tensor cores lose the rest."""
-    features = slice(first, first + 16 * steps)
-    x[features] = np.tile([2.0**-24, *[2.0**-11] * 14, 2.0**-24], steps)
-    y[features] = np.tile([2.0**15, *[0.99 * 2.0**-13] * 14, -(2.0**15)], steps)
-
-
 @pytest.mark.parametrize(
     ("tiling", "arrangement"), list(zip(TILINGS, ARRANGEMENTS[::-1], strict=True))
 )
 @pytest.mark.parametrize("swapped", [False, True])
 def test_the_census_misses_no_point(target, monkeypatch, tiling, arrangement, swapped):
-    """The pair moves through the octets and the steps. All other pairs have a large term."""
+    """The pair moves through the units and the steps. All other pairs have a large term."""
     force_clusters(monkeypatch, tiling, 64)
     n, m = tiling.rows - 3, tiling.columns - 4
     for place in range(0, max(n, m) + 8, 9):
@@ -159,7 +153,7 @@ def test_a_slice_is_taken_again_from_where_the_ring_stands(target, monkeypatch, 
 def test_a_subnormal_bfloat16_cuts_off_no_terms_beside_a_huge_one(
     target, monkeypatch, arrange, swapped
 ):
-    """The two points are in the octets of different warps. A NaN must not hide them."""
+    """The two points are in the units of different warps. A NaN must not hide them."""
     force_clusters(monkeypatch, length=64)
     x, y = np.zeros((2, 72, 128))
     x[53, 64:], y[27, 64:] = 2.0**-100, 0.99 * 2.0**49

@@ -284,7 +284,7 @@ def test_it_is_taken_on_hopper_within_the_budget(monkeypatch, gpu, d, other, bud
     [
         (280, bfloat16, None, "bfloat16 points, transposed"),
         (16, "f2", 0, "a cluster for each tile"),
-        (4096, "f2", None, "scaled copies"),
+        (4096, "f2", None, "with a census"),
         (4096, "f2", 0, "in TF32"),
     ],
 )

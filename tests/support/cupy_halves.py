@@ -71,6 +71,13 @@ def peaks(n, d):
     return 255 * np.exp(-((np.arange(d) - centres) ** 2) / 50)
 
 
+def spoil(x, y, first=0, steps=1, huge=2.0**15):
+    """In each step of two points, subnormal factors cancel and make tensor cores lose the rest."""
+    features = slice(first, first + 16 * steps)
+    x[features] = np.tile([2.0**-24, *[2.0**-14 * huge**0.2] * 14, 2.0**-24], steps)
+    y[features] = np.tile([huge, *[0.99 * 2.0**-25 * huge**0.8] * 14, -huge], steps)
+
+
 def padded(z):
     """Its rows are aligned, and end before a gap of NaN."""
     wide = np.full((*z.shape[:-1], z.shape[-1] // 8 * 8 + 8), np.nan, z.dtype)

@@ -5,11 +5,11 @@
 #pragma once
 
 #include "boxes.cuh"
-#include "half_sizes.cuh"
+#include "half_census.cuh"
 #include "pair_problem.cuh"
 #include "warpgroups.cuh"
 
-constexpr int kChunk = 64, kGroupThreads = 128, kReports = 2;
+constexpr int kChunk = 64, kGroupThreads = 128, kWatchers = 3, kReports = 2;
 // The bytes of one point and of 64 in a chunk, and of a warp's 16 rows in 64 columns of the result.
 constexpr int kLineBytes = 128, kSquareBytes = 64 * kLineBytes, kStripBytes = 16 * kLineBytes;
 
@@ -21,7 +21,7 @@ enum Common { kNeither, kRowsInCommon, kColumnsInCommon };
 enum Guard {
   kWatched,  // Bfloat16, as in `pair_subnormals.cuh`.
   kCounted,  // Float16, as in `half_census.cuh`.
-  kLifted,   // Float16, as in `pair_lift.cu`.
+  kRetaken,  // Float16, as in `half_retaking.cuh`.
   kWidened,  // Float16, as in `half_widened.cuh`.
 };
 
@@ -39,10 +39,7 @@ struct Divisor {
 
 // The fields are described in `_pair_halves.py`.
 struct Course {
-  i64 tiles, run, lead, boxed, x_bytes, y_bytes;
-  struct {
-    i64 offset, pitch;
-  } factors[2];
+  i64 tiles, run, lead, boxed, x_bytes, y_bytes, censuses, counters;
   Divisor problem, band, widths[2], down;
 
   // As `place_of`.
@@ -67,9 +64,9 @@ struct HalfTile {
   static constexpr int kBands = Rows > 192 ? 2 : 1, kGroups = Rows / 64 / kBands;
   static constexpr int kStages = Stages, kStrips = Strips, kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr bool kWatchesRows = Rows <= Columns;
-  // So many watchers share a stage. With many stages they take turns instead, as hearing of one and
-  // reading from it takes longer than multiplying it.
-  static constexpr int kSharers = Stages < 6 ? kWatchers : 1;
+  // So many watchers share a stage. With many stages of bfloat16 they take turns instead, as hearing
+  // of one and reading from it takes longer than multiplying it.
+  static constexpr int kSharers = G != kWatched || Stages < 6 ? kWatchers : 1;
   static constexpr Common kCommon = C;
   static constexpr int kBlocks = C == kNeither ? 1 : 2;
 
@@ -78,8 +75,9 @@ struct HalfTile {
       u8 x[Rows * kLineBytes], y[Columns * kLineBytes];
     } stages[Stages];
     u8 strips[4 * kGroups][Strips][kStripBytes];
-    Gate filled[Stages], emptied[Stages], reported[kReports], heard[kReports];
+    Gate filled[Stages], scaled[Stages], emptied[Stages], reported[kReports], heard[kReports];
     float findings[kReports][kWatchers];
+    Census census;
   };
 
   static DEVICE Shared& shared() { return *dynamic_shared<Shared>(); }
@@ -95,6 +93,8 @@ struct HalfTile {
     for (Gate& gate : shared().emptied) gate.prepare(readers * kBlocks);
   }
 
+  static DEVICE Gate& ready(int stage) { return (G == kRetaken ? shared().scaled : shared().filled)[stage]; }
+
   // The warp has read a stage for the last time.
   static DEVICE void release(int stage) {
     const int lane = threadIdx.x % kWarp;
@@ -109,14 +109,6 @@ struct HalfTile {
     own.row += down * kRows, own.rows = min(own.rows - down * kRows, kRows);
     own.column += across * Columns, own.columns = min(own.columns - across * Columns, Columns);
     return own;
-  }
-
-  template <class F>
-  static DEVICE void each_task(const Window& w, const Problem& p, const Course& course, F f) {
-#pragma unroll 1
-    for (u32 n = blockIdx.x / kBlocks; n < course.tiles; n += gridDim.x / kBlocks) {
-      f(task(w, p, course, n));
-    }
   }
 };
 
@@ -141,10 +133,11 @@ struct Turn {
   }
 };
 
-DEVICE int chunks_of(const Task& task) {
-  const int features = min(task.p.features - task.pass * task.p.pass_width, task.p.pass_width);
-  return (features + kChunk - 1) / kChunk;
+DEVICE int features_of(const Task& task) {
+  return min(task.p.features - task.pass * task.p.pass_width, task.p.pass_width);
 }
+
+DEVICE int chunks_of(const Task& task) { return (features_of(task) + kChunk - 1) / kChunk; }
 
 DEVICE int batch_in(const Task& task, Slot slot) {
   return task.p.strides[slot].batch ? task.batch : 0;
@@ -182,6 +175,17 @@ DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y, int st
     load_points<Tile::kColumns, Tile::kYAcross, Tile::kCommon == kColumnsInCommon>(
         stage.y, y, task.column, k, y_batch, filled);
   }
+}
+
+// Calls f with 16 bytes from each of `place(0)` to `place(Count - 1)`. Going backwards keeps the
+// compiler from waiting between the loads.
+template <int Count, class Place, class F>
+DEVICE void read_together(Place place, F f) {
+  Vector<u32, 4> found[Count];
+#pragma unroll
+  for (int n = 0; n < Count; ++n) found[n] = *reinterpret_cast<const Vector<u32, 4>*>(place(n));
+#pragma unroll
+  for (int n = Count - 1; n >= 0; --n) f(found[n]);
 }
 
 // Calls look(stage) for each of a tile's chunks. A watcher skips those that are not its turn.
@@ -226,11 +230,16 @@ template <class Tile>
 DEVICE void prepare_stages(const Course& course, int warp) {
   auto& shared = Tile::shared();
   if (warp == 0 && is_elected()) {
-    Tile::prepare_gates(4 * Tile::kGroups + (Tile::kGuard == kWatched) * Tile::kSharers);
-    for (Gate& gate : shared.reported) gate.prepare(kWatchers);
-    for (Gate& gate : shared.heard) gate.prepare(4 * Tile::kGroups);
+    Tile::prepare_gates(4 * Tile::kGroups + (Tile::kGuard <= kCounted) * Tile::kSharers);
+    if constexpr (Tile::kGuard == kWatched) {
+      for (Gate& gate : shared.reported) gate.prepare(kWatchers);
+      for (Gate& gate : shared.heard) gate.prepare(4 * Tile::kGroups);
+    } else if constexpr (Tile::kGuard == kRetaken) {
+      for (Gate& gate : shared.scaled) gate.prepare(kWatchers * kWarp);
+    }
     publish_to_warpgroups();
   }
+  if (Tile::kGuard == kCounted && threadIdx.x < Census::kWords) shared.census[threadIdx.x] = 0;
   // The watchers also read the lines that a thin cloud leaves unfilled.
   if constexpr (Tile::kGuard == kWatched) {
     const int first = Tile::kWatchesRows ? course.x_bytes : course.y_bytes;

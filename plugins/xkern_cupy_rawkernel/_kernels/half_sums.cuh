@@ -10,11 +10,11 @@ struct Sums {
   const int warp;
   float at[kBands][kCount] = {};
 
-  // Calls f(sums, band, row) for each band, with the first of the warp's rows.
+  // Calls f(sums, row) for each band, with the first of the warp's rows.
   template <class F>
   DEVICE void each_band(F f) {
 #pragma unroll
-    for (int band = 0; band < kBands; ++band) f(at[band], band, Tile::row(warp, band));
+    for (int band = 0; band < kBands; ++band) f(at[band], Tile::row(warp, band));
   }
 
   // Tensor cores truncate, and lose up to 4.75ε of a sum at every 16 features. So a Long sum is
@@ -46,7 +46,7 @@ struct Sums {
 
   DEVICE void multiply_widened(const Task& task, Turn<Tile::kStages>& turn) {
     visit_stages<Tile>(task, turn, [&](const auto& stage) {
-      each_band([&](auto& sums, int, int row) {
+      each_band([&](auto& sums, int row) {
         if (row < task.rows) add_widened<Tile>(sums, stage.x, stage.y, row, task.columns);
       });
     });
@@ -55,10 +55,11 @@ struct Sums {
  private:
   template <class F>
   DEVICE void each_pair(u32 (&words)[kBands][kCount / 2], F f) {
-    each_band([&](auto& sums, int band, int) {
 #pragma unroll
-      for (int n = 0; n < kCount; n += 2) f(sums[n], sums[n + 1], words[band][n / 2]);
-    });
+    for (int band = 0; band < kBands; ++band) {
+#pragma unroll
+      for (int n = 0; n < kCount; n += 2) f(at[band][n], at[band][n + 1], words[band][n / 2]);
+    }
   }
 
   template <class F>
@@ -69,7 +70,7 @@ struct Sums {
 #pragma unroll 1
     for (int chunk = 0; chunk == 0 || chunk < chunks; ++chunk, last = turn, turn.advance()) {
       const auto& stage = shared.stages[turn.stage];
-      shared.filled[turn.stage].await(turn.parity);
+      Tile::ready(turn.stage).await(turn.parity);
       multiply_boxes<Tile::kIsFloat16, Tile::kXAcross, Tile::kYAcross>(
           at, stage.x + warp / 4 * kBands * kSquareBytes, stage.y);
       await_boxes<1>(at);

@@ -1,6 +1,27 @@
-// Copies clouds of 16-bit values to scratch, in lines that boxes can be taken from. Memory bounds
-// it.
-#include "half_copies.cuh"
+// Copies clouds of 16-bit values to scratch, in lines that boxes can be taken from. A thread copies
+// one piece of a line. Memory bounds it.
+#include "pair_problem.cuh"
+
+constexpr int kCopyThreads = 256, kPiece = 8;
+using Piece = Vector<u32, kPiece / 2>;
+
+// The fields are described in `_half_points.py`.
+struct Copy {
+  i64 slot, offset, sizes[3], strides[3], pitch, blocks;
+};
+
+// With zeros beyond the line's end.
+DEVICE Piece read_piece(const Window& window, const Copy& c, u32 matrix, u32 line, u32 piece) {
+  const u16* const from =
+      static_cast<const u16*>(window.arrays[c.slot]) + matrix * c.strides[0] + line * c.strides[1];
+  Piece found = {};
+#pragma unroll
+  for (int n = 0; n < kPiece; ++n) {
+    const u32 k = piece * kPiece + n;
+    found.at[n / 2] |= u32(k < c.sizes[2] ? from[k * c.strides[2]] : 0) << n % 2 * 16;
+  }
+  return found;
+}
 
 __global__ void __launch_bounds__(kCopyThreads)
     pair_align(const __grid_constant__ Window window, const __grid_constant__ Problem,

@@ -10,6 +10,29 @@
 // An error under ε · 2^-126 times this is far below what any bound allows for underflow.
 constexpr float kHarmless = 0x1p33f;
 
+// What a thread has seen of some bfloat16 values.
+class Sizes {
+  u32 flushed_ = 0, greatest_ = 0;
+
+ public:
+  template <int Count, class F>
+  DEVICE void read(F place) {
+    read_together<Count>(place, [&](const auto& piece) {
+      const auto& [a, b, c, d] = piece.at;
+      auto lost = [](u32 word) { return word ^ flush_halves(word); };
+      flushed_ |= lost(a) | lost(b) | lost(c) | lost(d);
+      greatest_ = greater_bfloats(greatest_, greater_bfloats(greater_bfloats(a, b), greater_bfloats(c, d)));
+    });
+  }
+
+  // A NaN may count as one, and so may a value within a factor of 128 of either end of its
+  // range.
+  DEVICE bool has_subnormal() const { return flushed_; }
+
+  // Its bits, in the high half. It is never NaN.
+  DEVICE u32 greatest() const { return max(greatest_ & 0x7fff0000, greatest_ << 16 & 0x7fff0000); }
+};
+
 // The lanes' greatest result is at least the size of each factor that meets a subnormal one,
 // in a watcher's share of one side of a stage and all of the other. Where that share is small and
 // has none, the other side is not read.
@@ -19,7 +42,7 @@ DEVICE float partner_in(int watcher, const u8 (&side)[Bytes], const u8* other, i
   // Shares may overlap. With a fixed length, their loads do not wait for each other.
   constexpr int kStep = 16 * kWarp, kShare = (Bytes / kStep + Sharers - 1) / Sharers * kStep;
   const int own = 16 * (threadIdx.x % kWarp), first = min(watcher * kShare, Bytes - kShare);
-  Sizes<false> near, far;
+  Sizes near, far;
 #pragma unroll
   for (int done = 0; done < kShare; done += 4 * kStep) {
     auto place = [&](int n) { return side + first + own + min(done + n * kStep, kShare - kStep); };

@@ -79,9 +79,9 @@ DEVICE u32 bfloat_pair(float first, float second) {
   }
 XKERN_ON_PAIRS(add_pairs, "add.u")
 XKERN_ON_PAIRS(least_unsigned_pair, "min.u")
+XKERN_ON_PAIRS(greatest_unsigned_pair, "max.u")
 XKERN_ON_PAIRS(multiply_halves, "mul.rn.f")
 // The greater size, with either sign. A NaN is passed over.
-XKERN_ON_PAIRS(greater_halves, "max.xorsign.abs.f")
 XKERN_ON_PAIRS(greater_bfloats, "max.xorsign.abs.bf")
 #undef XKERN_ON_PAIRS
 

@@ -15,8 +15,8 @@ _DEEP = "Reading<double, true, true>, Reading<float, true, false>, 64, 48, 16, 2
 _UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32, 48, 16, 4"
 _HALVES = (
     "<kWatched, false, true, 128, 256, 4, 2, kColumnsInCommon>, BFloat16, true, false, false",
-    "<kLifted, true, false, 192, 192, 4, 1, kNeither>, Half, true, false, false",
-    "<kLifted, true, false, 256, 80, 4, 2, kNeither>, float, false, true, false",
+    "<kCounted, true, false, 192, 192, 4, 1, kNeither>, Half, true, false, false",
+    "<kRetaken, true, false, 256, 80, 4, 2, kNeither>, float, false, true, false",
     "<kWidened, false, true, 64, 64, 8, 2, kNeither>, Half, false, false, true",
 )
 _CLUSTERS = (
@@ -26,7 +26,6 @@ _CLUSTERS = (
 
 KERNELS = [
     ALIGN,
-    Kernel("pair_lift.cu", "pair_lift<true, true, false, false>", since=90, until=90),
     *(
         Kernel("pair_halves.cu", f"pair_halves<{_TANH}, HalfTile{z}>", since=90, until=90)
         for z in _HALVES

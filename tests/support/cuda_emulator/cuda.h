@@ -66,8 +66,14 @@ inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline unsigned __dp2a_lo(unsigned pair, unsigned bytes, unsigned sum) {
+  return sum + (pair & 0xffff) * (bytes & 0xff) + (pair >> 16) * (bytes >> 8 & 0xff);
+}
 
 // ---- memory ----
+
+// It serves shared memory only, as the threads of a block take turns.
+inline int atomicMax(int* p, int x) { return std::exchange(*p, max(*p, x)); }
 
 template <class T>
 T __ldcg(const T* p) {

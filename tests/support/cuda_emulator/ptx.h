@@ -27,8 +27,8 @@ inline unsigned bfloat_pair(float a, float b) {
   return bits(a) | bits(b) << 16;
 }
 
-inline int greater_size(int a, int b, int infinity) {
-  const int x = a & 0x7fff, y = b & 0x7fff;
+inline int greater_bfloat(int a, int b) {
+  const int x = a & 0x7fff, y = b & 0x7fff, infinity = 0x7f80;
   return (x > infinity ? y : y > infinity ? x : max(x, y)) | (a ^ b) & 0x8000;
 }
 
@@ -39,10 +39,10 @@ inline int greater_size(int a, int b, int infinity) {
   }
 ON_PAIRS(add_pairs, unsigned short, a + b)
 ON_PAIRS(least_unsigned_pair, unsigned short, min(a, b))
+ON_PAIRS(greatest_unsigned_pair, unsigned short, max(a, b))
 ON_PAIRS(multiply_halves, unsigned short, half_bits(half_bits_to_float(a) * half_bits_to_float(b)))
 ON_PAIRS(limited_pair, unsigned short, a & 0x8000 | min(a & 0x7fff, b))
-ON_PAIRS(greater_halves, unsigned short, greater_size(a, b, 0x7c00))
-ON_PAIRS(greater_bfloats, unsigned short, greater_size(a, b, 0x7f80))
+ON_PAIRS(greater_bfloats, unsigned short, greater_bfloat(a, b))
 ON_PAIRS(flushed_pair, unsigned short, (a & 0x7fff) > 0x7c00 ? 0x7fff : a & 0x7c00 ? a : a & 0x8000)
 #undef ON_PAIRS
 

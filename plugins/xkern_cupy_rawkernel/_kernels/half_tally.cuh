@@ -1,0 +1,160 @@
+// How warps take the census of `half_census.cuh` from a tile's stages, in units of 32 points.
+#pragma once
+
+#include "half_stages.cuh"
+
+constexpr int kUnit = 32;
+
+// What a lane has seen of some values.
+struct Extremes {
+  u32 signs = 0;
+  u32 least = ~0u;  // In both halves, less 1.
+
+  DEVICE int faintness() const { return 0x7fff - min(min(least & 0xffff, least >> 16), 0x7fffu); }
+};
+
+// A lane's part in a unit: one point, or if Across every other four features of two.
+template <bool IsFloat16, bool Across>
+class Unit {
+  u32 greatest_ = 0, logs_[1 + Across] = {};
+
+  DEVICE void add(u32 pair, Extremes& seen) {
+    const u32 sizes = pair & 0x7fff7fff;
+    greatest_ = greatest_unsigned_pair(greatest_, sizes);
+    seen.least = least_unsigned_pair(seen.least, add_pairs(sizes, ~0u));
+    if constexpr (IsFloat16) {
+      seen.signs |= pair;
+      logs_[0] = __dp2a_lo(sizes, Across ? 0x001u : 0x101u, logs_[0]);
+      if constexpr (Across) logs_[1] = __dp2a_lo(sizes, 0x100u, logs_[1]);
+    }
+  }
+
+ public:
+  // Its first point is `first`, of so many in the stage. The copy engine fills whole lines.
+  DEVICE void read(const u8* points, int count, u32 first, Extremes& seen) {
+    // With the stage's place in them, the compiler does not keep all the addresses in registers.
+    const u8* const all = dynamic_shared<u8>();
+    const u32 lane = threadIdx.x % kWarp, stage = points - all;
+    if constexpr (Across) {
+      const u32 own = stage + first / 64 * kSquareBytes + (swizzled(lane / 16 * 4, lane % 16 * 4) ^ first % 64 * 2);
+#pragma unroll 1
+      for (int line = 0; line < 4; ++line) {
+        const u8* const column = all + (own ^ line * swizzled(1, 0));
+#pragma unroll
+        for (int n = 0; n < kSquareBytes; n += 8 * kLineBytes) {
+          add(*reinterpret_cast<const u32*>(column + n), seen);
+        }
+      }
+    } else if (first + lane < count) {
+      const u32 own = stage + first * kLineBytes + swizzled(lane, 0);
+#pragma unroll
+      for (int half = 0; half < kLineBytes; half += 64) {
+        read_together<4>([&](int n) { return all + (own ^ half + 16 * n); }, [&](const auto& piece) {
+#pragma unroll
+          for (const u32 pair : piece.at) add(pair, seen);
+        });
+      }
+    }
+  }
+
+  // After all of a task's features. The whole warp calls it.
+  DEVICE void report(Census::Cloud& cloud, const Task& task) const {
+    int greatest = max(greatest_ & 0xffff, greatest_ >> 16);
+    u32 logs = logs_[0];
+    Census::add(cloud.greatest, greatest);
+    if constexpr (!IsFloat16) return;
+    if constexpr (Across) {
+      auto other = [](u32 own) { return __shfl_xor_sync(kAllLanes, own, 16); };
+      const bool second = threadIdx.x & 16;
+      greatest = greatest_unsigned_pair(greatest_, other(greatest_)) >> 16 * second & 0xffff;
+      logs = (second ? logs_[1] : logs_[0]) + other(second ? logs_[0] : logs_[1]);
+    }
+    const int features = features_of(task);
+    const float each = approx_rcp(features);
+    const bool counts = greatest > 0 && greatest < 0x7c00;
+    const float inverse = counts ? approx_exp2(15 - logs * each / 1024) : 0;
+    const float c = fma(mass_for(features, task.p.features), each, 0x1p-15f);
+    const float size = half_bits_to_float(min(max(greatest, 0x400), 0x7bff));
+    Census::add(cloud.spread, __float_as_int(c * size * inverse));
+    Census::add(cloud.inverse, __float_as_int(inverse));
+  }
+};
+
+// A warp's part in one side of a tile, if so many warps of so many tiles share out its units.
+template <class Tile, Slot Side, int Warps>
+struct Tally {
+  static constexpr int kPoints = Side == kX ? Tile::kRows : Tile::kColumns;
+  static constexpr int kUnits = (kPoints - 1) / kUnit / Warps + 1;
+  using Units = Unit<Tile::kIsFloat16, Side == kX ? Tile::kXAcross : Tile::kYAcross>[kUnits];
+
+  // Several are in local memory, as a watcher has few registers.
+  Units& units;
+  const int count, first, apart;
+  Extremes seen = {};
+
+  DEVICE Tally(Units& units, int count, int warp, int tile, int tiles)
+      : units(units), count(count), first(kUnit * (tile + warp * tiles)), apart(kUnit * Warps * tiles) {}
+
+  // Calls f(unit, its first point).
+  template <class F>
+  DEVICE void each_unit(F f) const {
+#pragma unroll 1
+    for (int n = 0, point = first; point < count; ++n, point += apart) {
+      f(units[kUnits > 1 ? n : 0], point);
+    }
+  }
+
+  DEVICE void read(const u8* points) {
+    each_unit([&](auto& unit, int point) {
+      auto own = unit;
+      own.read(points, count, point, seen);
+      unit = own;
+    });
+  }
+
+  DEVICE void report(const Task& task) const {
+    if (first >= count) return;
+    Census& census = Tile::shared().census;
+    each_unit([&](const auto& unit, int) { unit.report(census.clouds[Side], task); });
+    Census::add(census.clouds[Side].faintness, seen.faintness());
+    Census::add(census.faintness, seen.signs & 0x80008000 ? Census::kFaintest : 0);
+  }
+};
+
+// The part of one among so many warps. `visit(look)` must call look(stage) for each chunk. If
+// Shared, all tiles with the same points share them out, so that each value is read once.
+template <class Tile, int Warps, bool Shared, class F>
+DEVICE void take_census(const Task& task, int warp, F visit) {
+  using X = Tally<Tile, kX, Warps>;
+  using Y = Tally<Tile, kY, Warps>;
+  auto down = [](u32 row) -> int { return Shared ? row / Tile::kRows : 0; };
+  auto across = [](u32 column) -> int { return Shared ? column / Tile::kColumns : 0; };
+  typename X::Units xs;
+  typename Y::Units ys;
+  // With few units, the first warp has those of x and the last those of y.
+  X x{xs, task.rows, warp, across(task.column), across(task.p.columns - 1) + 1};
+  Y y{ys, task.columns, Warps - 1 - warp, down(task.row), down(task.p.rows - 1) + 1};
+  visit([&](const auto& stage) { x.read(stage.x), y.read(stage.y); });
+  x.report(task), y.report(task);
+}
+
+template <class Tile, bool Shared>
+DEVICE void count_tile(const Task& task, int watcher, Turn<Tile::kStages>& turn) {
+  take_census<Tile, kWatchers, Shared>(task, watcher, [&](auto look) { visit_stages<Tile>(task, turn, look); });
+}
+
+// Counts a warp's sums of the 16 rows from `row` on, unless one shows that a point has a sign.
+template <class Tile>
+DEVICE void count_sums(const float (&sums)[Tile::kColumns / 2], int row, const Task& task) {
+  if (__any_sync(kAllLanes, Spot(row, 0).is_in(task) & sums[0] < 0)) return;
+  u32 least[2] = {Census::kFaintest, Census::kFaintest};
+#pragma unroll
+  for (int n = 0; n < Tile::kColumns / 2; ++n) {
+    if (n % 4 == 0 && 2 * n >= task.columns) break;
+    least[n % 4 / 2] = min(least[n % 4 / 2], __float_as_uint(sums[n]) - 1);
+  }
+  auto faintness = [&](int half) {
+    return row + 8 * half < task.rows ? Census::kFaintest - int(least[half]) : 0;
+  };
+  Census::add(Tile::shared().census.faintness, max(faintness(0), faintness(1)));
+}
