@@ -49,8 +49,15 @@ def _attributes(early: bool, cluster: int) -> ctypes.Array[Any]:
     return (c_uint * 18 * len(wanted))(*wanted)
 
 
-ATTRIBUTES = {(early, n): _attributes(early, n) for early in (False, True) for n in range(1, 9)}
-"""By whether it is a programmatic dependent launch, and by the blocks in a cluster."""
+_ATTRIBUTES = {(early, n): _attributes(early, n) for early in (False, True) for n in range(1, 9)}
+
+
+def configure(
+    grid: tuple[int, ...], block: tuple[int, ...], shared: int, early: bool, cluster: int
+) -> LaunchConfig:
+    """For clusters of so many blocks. If `early`, it is a programmatic dependent launch."""
+    attributes = _ATTRIBUTES[early, cluster]
+    return LaunchConfig(grid, block, shared, None, ctypes.addressof(attributes), len(attributes))
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 
 from xkern.plugin import Plan, Spec
@@ -26,12 +25,10 @@ TILINGS = [
     Tiling(64, 128, 4, 1),
     Tiling(128, 64, 4, 1),
     Tiling(128, 128, 6, 1),
+    Tiling(128, 64, 8, 1),
 ]
-WATCH = True
 _NO_MAP = (0,) * 16
-_MOST_WAVES = 4
-# The share of the multiprocessors that clusters of so many blocks can have.
-_USABLE = {1: 1, 2: 1, 3: 0.9, 4: 0.9, 5: 0.8, 6: 0.8, 7: 0.75, 8: 0.85}
+_MOST_WAVES, _MOST_BLOCKS = 4, 8
 
 # In a nanosecond, a block multiplies and counts a feature of so many points, and leaves so many
 # sums, which for float16 it checks first. A warpgroup writes so many values.
@@ -49,7 +46,7 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
     if not _half_tiles.applies(spec, gpu):
         return
     clouds, d = Clouds.of(spec), spec.sizes["k"]
-    for length in {round_up(ceil_div(d, count), LINE) for count in _USABLE}:
+    for length in {round_up(ceil_div(d, count), LINE) for count in range(1, _MOST_BLOCKS + 1)}:
         cut = Cut(ceil_div(d, length), length)
         for tiling in TILINGS if clouds.are_boxed else TILINGS[:1]:
             blocks = tiling.count(spec) * cut.slices
@@ -71,7 +68,7 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
         + _MEETING * (cut.slices > 1)
         + values / _WRITTEN * (_UNPACKED if m % 4 else 1)
     )
-    waves = math.ceil(tiles * cut.slices / gpu.multiprocessors / _USABLE[cut.slices])
+    waves = ceil_div(tiles * cut.slices, _half_tiles.resident(gpu, cut.slices))
     turns = waves // 2 * _SHARING + waves % 2 if tiling.groups == 1 else waves
     fetching = tiles * copied * d / gpu.multiprocessors / together
     memory = moving(2 * g * ((n + m) * d + n * m), gpu)
@@ -82,14 +79,14 @@ def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds) -> Kernel:
     tile = tiling.tile(guard_of(spec), clouds)
     tile = tile if clouds.are_boxed else f"Unboxed<{tile}>"
     out, long = CTYPE[spec.results[0].dtype], str(cut.length > run_of(spec) * LINE).lower()
-    entry = f"pair_half_cluster<{profile_of(spec)}, {tile}, {out}, {long}, {cut.slices}, {str(WATCH and clouds.are_boxed).lower()}>"
+    entry = f"pair_half_cluster<{profile_of(spec)}, {tile}, {out}, {long}, {cut.slices}>"
     return Kernel("pair_half_cluster.cu", entry, since=90, until=90)
 
 
 def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     window, clouds = Window(*(spec.sizes[axis] for axis in "gij")), Clouds.of(spec)
     kernel, boxed = _kernel(spec, tiling, cut, clouds), clouds.are_boxed
-    threads, shared = 128 * tiling.groups + (32 if boxed and not WATCH else 128), tiling.shared_bytes
+    threads, shared = 128 * tiling.groups + (32 if boxed else 128), tiling.shared_bytes
     sweep = Sweep(kernel, threads, shared, tiling.rows, tiling.columns)
     problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), window, None).problem
     problem = problem._replace(passes=cut.slices, pass_width=cut.length)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Spec
 from xkern_cupy_rawkernel._boxes import LINE, Boxes
-from xkern_cupy_rawkernel._half_points import Clouds
+from xkern_cupy_rawkernel._half_points import ALIGN, Clouds
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_problem import MOST
 from xkern_cupy_rawkernel._pair_specs import RESULT, X, Y, type_of
@@ -19,7 +20,7 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu
 LONGEST = 2**16
 """The most features of one block, as what is left of the earlier runs adds to the error."""
 
-_COMMON = {(1, 1): "kNeither", (1, 2): "kRowsInCommon", (2, 1): "kColumnsInCommon"}
+_CLUSTERS = (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4)
 _STRIP_LINES = 16
 # For the gates and the watchers' reports.
 _GATE_BYTES = 512
@@ -40,8 +41,8 @@ _WIDENED = {64: 380, 128: 530, 192: 570, 256: 600}
 # runs of so many sums.
 _COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 38, 19, 17, 60
 # Copying takes so much longer if lines start in the middle of sectors, and so much of the time for
-# points that two blocks have in common.
-_ASKEW, _IN_COMMON = 1.3, 0.67
+# points that another block copies.
+_ASKEW, _HEARD = 1.3, 0.34
 # Writing takes so much longer without the copy engine, and into a transpose.
 _UNBOXED, _TURNED = 3.4, 1.3
 # A census takes so much longer than a watch.
@@ -59,7 +60,7 @@ class Tiling(NamedTuple):
     strips: int
     down: int = 1
     across: int = 1
-    """The blocks of a cluster along the rows and the columns: two at most."""
+    """The blocks of a cluster along the rows and the columns."""
     widened: bool = False
     """Whether float16 points are multiplied in TF32."""
 
@@ -78,10 +79,14 @@ class Tiling(NamedTuple):
         return 2 * LINE * lines + _GATE_BYTES
 
     def count(self, spec: Spec) -> int:
-        """The blocks' tiles, of which the second of a cluster may be empty."""
+        """The blocks' tiles, of which some of a cluster may be empty."""
         g, n, m = (spec.sizes[axis] for axis in "gij")
         down, across = ceil_div(n, self.down * self.rows), ceil_div(m, self.across * self.columns)
         return g * down * across * self.cluster
+
+    def clustered(self) -> Iterator[Tiling]:
+        """In each kind of cluster. A box's lines are a multiple of 16, and so share out evenly."""
+        return (self._replace(down=down, across=across) for down, across in _CLUSTERS)
 
     def copied(self, clouds: Clouds) -> tuple[int, int]:
         """How many of its rows and columns are copied."""
@@ -89,8 +94,7 @@ class Tiling(NamedTuple):
 
     def tile(self, guard: str, clouds: Clouds) -> str:
         across = ", ".join(str(cloud.across).lower() for cloud in clouds)
-        sizes, common = ", ".join(map(str, self[:4])), _COMMON[self.down, self.across]
-        return f"HalfTile<{guard}, {across}, {sizes}, {common}>"
+        return f"HalfTile<{guard}, {across}, {', '.join(map(str, self[:6]))}>"
 
 
 def applies(spec: Spec, gpu: Gpu) -> bool:
@@ -100,6 +104,14 @@ def applies(spec: Spec, gpu: Gpu) -> bool:
     if points not in ("Half", "BFloat16") or type_of(spec, Y) != points:
         return False
     return CTYPE[spec.results[0].dtype] in (points, "float") and max(spec.sizes.values()) <= MOST
+
+
+@functools.cache
+def resident(gpu: Gpu, cluster: int) -> int:
+    """The multiprocessors that clusters of so many blocks can have, which differ between cards."""
+    if cluster <= 2:
+        return max(gpu.multiprocessors // cluster, 1) * cluster
+    return max(gpu.resident_blocks(ALIGN, 128, gpu.max_shared, cluster), cluster)
 
 
 def guard_of(spec: Spec, widened: bool = False) -> str:
@@ -162,7 +174,7 @@ class Result(NamedTuple):
 def copied_points(tiling: Tiling, clouds: Clouds) -> float:
     """Copying a tile's points takes as long as so many in aligned lines would."""
     return sum(
-        points * (_ASKEW if cloud.boxes.strides[0] % 32 else 1) * (_IN_COMMON if blocks > 1 else 1)
+        points * (_ASKEW if cloud.boxes.strides[0] % 32 else 1) * (_HEARD + (1 - _HEARD) / blocks)
         for cloud, points, blocks in zip(
             clouds, tiling.copied(clouds), (tiling.across, tiling.down), strict=True
         )
@@ -180,8 +192,8 @@ def _watched(spec: Spec, tiling: Tiling) -> float:
     return _COUNTING * _UNIT * _WATCHERS * ceil_div(x + y, _WATCHERS)
 
 
-def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds) -> float:
-    copying = copied_points(tiling, clouds) / _COPIED
+def _feature_time(spec: Spec, tiling: Tiling, copied: float) -> float:
+    copying = copied / _COPIED
     if tiling.widened:
         rows = min(tiling.rows, round_up(spec.sizes["i"], LINE))
         pairs = rows * min(tiling.columns, round_up(spec.sizes["j"], 32))
@@ -193,18 +205,18 @@ def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds) -> float:
 
 
 def time(
-    spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds, result: Result | None
+    spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, copied: float, result: Result | None
 ) -> float:
-    """That of the product alone."""
+    """That of the product alone, given its `copied_points`."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     size = ITEMSIZE[spec.results[0].dtype]
     writing = tiling.rows * round_up(tiling.columns, LINE) / _WRITTEN
     if cut.slices == 1 and size == 2:
         writing *= _UNBOXED if result is None else _TURNED if result.turned else 1
     runs = 1 if tiling.widened else ceil_div(cut.length, run_of(spec) * LINE)
-    tile = cut.length * _feature_time(spec, tiling, clouds)
+    tile = cut.length * _feature_time(spec, tiling, copied)
     tile += writing
     tile += (runs - 1) * tiling.rows * tiling.columns / _SET_ASIDE
-    products = ceil_div(tiling.count(spec) * cut.slices, gpu.multiprocessors) * tile
+    products = ceil_div(tiling.count(spec) * cut.slices, resident(gpu, tiling.cluster)) * tile
     memory = moving(g * (2 * (n + m) * d + n * m * size), gpu)
     return LAUNCH + overlapping(products, memory) + _CLUSTERING * (tiling.cluster > 1)

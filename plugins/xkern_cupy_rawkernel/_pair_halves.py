@@ -24,8 +24,8 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 _BAND_COLUMNS = 2048
 # A warpgroup ends its runs so many chunks before the one above it, which keeps the cores busy.
 _LEAD = 2
-# So many of the best tilings are also timed in clusters.
-_CLUSTERED = 8
+# So many tilings are timed in full: those that would be best if clusters left this share to copy.
+_TIMED, _SPARED = 10, 0.7
 _CENSUS_BYTES = 64
 # The nanoseconds of a second launch that finds the census sound, with those of its scratch.
 _CHECKING = 3500
@@ -69,7 +69,7 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
 
 def _census_bytes(spec: Spec, gpu: Gpu, widened: bool) -> int:
     counted = guard_of(spec, widened) == "kCounted"
-    return counted * round_up(_CENSUS_BYTES * gpu.multiprocessors, 256)
+    return counted * round_up(_CENSUS_BYTES * max(gpu.multiprocessors, 8), 256)
 
 
 def _cut(d: int, most: int) -> Cut:
@@ -91,22 +91,26 @@ def _choices(
     if fewest > most or room < 0:
         return []
 
-    def timed(tiling: Tiling) -> Iterator[tuple[float, Tiling, Cut]]:
-        tiles = tiling.count(spec)
-        filling = (halves * gpu.multiprocessors // (2 * tiles) for halves in (1, 2))
+    def timed(tiling: Tiling, share: float = 1) -> Iterator[tuple[float, Tiling, Cut]]:
+        tiles, copied = tiling.count(spec), share * _half_tiles.copied_points(tiling, clouds)
+        resident = _half_tiles.resident(gpu, tiling.cluster)
+        filling = (halves * resident // (2 * tiles) for halves in (1, 2))
         for count in {min(max(x, fewest), most) for x in (1, *filling)}:
             cut = _cut(d, count)
             if _part_bytes(spec, cut) <= room and tiles * count <= MOST:
-                time = beside + _half_tiles.time(spec, gpu, tiling, cut, clouds, result)
+                time = beside + _half_tiles.time(spec, gpu, tiling, cut, copied, result)
                 if cut.slices > 1:
                     time += _pair_join.time(spec, gpu, cut, g) - LAUNCH / 2
                 yield time, tiling, cut
 
     tilings = _half_tiles.tilings(spec, gpu, clouds, widened)
-    found = sorted(choice for tiling in tilings for choice in timed(tiling))
-    for tiling in {tiling for _, tiling, _ in found[:_CLUSTERED] if not widened}:
-        found += *timed(tiling._replace(down=2)), *timed(tiling._replace(across=2))
-    return found
+    ranked = sorted(
+        choice for tiling in tilings for choice in timed(tiling, 1 if widened else _SPARED)
+    )
+    if widened:
+        return ranked
+    best = list(dict.fromkeys(tiling for _, tiling, _ in ranked))[:_TIMED]
+    return [x for tiling in best for each in (tiling, *tiling.clustered()) for x in timed(each)]
 
 
 def _part_bytes(spec: Spec, cut: Cut) -> int:
@@ -176,7 +180,7 @@ def _product(
         _divisors(problem, ceil_div(window.rows, sweep.rows)),
     )
     constants = course, x, y, result.boxes if result else x
-    grid = min(course.tiles, max(gpu.multiprocessors // cluster, 1)) * cluster
+    grid = min(course.tiles * cluster, _half_tiles.resident(gpu, cluster))
     bind = functools.partial(_pair_plan.bind_to, gpu, problem, shared=shared, cluster=cluster)
     return bind(kernel, grid, threads, *constants), problem, grid
 

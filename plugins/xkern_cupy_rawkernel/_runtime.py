@@ -116,7 +116,7 @@ class Gpu:
         as_addresses = struct.Struct(f"{given.size // 8}Q").unpack
         return lambda stream, *values: launch(stream, *as_addresses(given.pack(*values)))
 
-    def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0) -> int:
+    def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0, cluster: int = 1) -> int:
         """How many blocks of a kernel the whole device runs at once."""
         raise NotImplementedError
 
@@ -144,9 +144,8 @@ class _CudaGpu(Gpu):
         early: bool = False,
         cluster: int = 1,
     ) -> Launch:
-        config = _driver.LaunchConfig(dim3(grid), dim3(block), shared)
-        attributes = _driver.ATTRIBUTES[early and self.starts_early, cluster]
-        config.attributes, config.attribute_count = ctypes.addressof(attributes), len(attributes)
+        early = early and self.starts_early
+        config = _driver.configure(dim3(grid), dim3(block), shared, early, cluster)
         function = self._function(kernel)
         return launcher(kernel, function, self.context, config, pointers, constants, record)
 
@@ -168,9 +167,15 @@ class _CudaGpu(Gpu):
     def taking(self, launch: Launch, fields: str) -> Launch:
         return vars(launch)["taking"](fields)
 
-    def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0) -> int:
-        arguments = self._function(kernel), block, c_size_t(shared)
+    def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0, cluster: int = 1) -> int:
+        function = self._function(kernel)
         with _driver.current(self.context):
+            if cluster > 1:
+                config = byref(
+                    _driver.configure(dim3(cluster), dim3(block), shared, False, cluster)
+                )
+                return cluster * _driver.query("cuOccupancyMaxActiveClusters", function, config)
+            arguments = function, block, c_size_t(shared)
             each = _driver.query("cuOccupancyMaxActiveBlocksPerMultiprocessor", *arguments)
         return each * self.multiprocessors
 

@@ -75,7 +75,9 @@ def test_ordinary_points_are_multiplied_once(monkeypatch, is_retaken, arrange):
     force_halves(monkeypatch)
     kinds = "normal", "short", "heavy tails", "scales", "rectified", "whole numbers"
     for n in 11, 70:
-        found = {k: is_retaken(cloud(k, n), cloud(k, 88), arrange) for k in (*kinds, "sparse", "faint")}
+        found = {
+            k: is_retaken(cloud(k, n), cloud(k, 88), arrange) for k in (*kinds, "sparse", "faint")
+        }
         assert found == dict.fromkeys(kinds, False) | {"sparse": True, "faint": True}
 
 
@@ -89,6 +91,20 @@ def test_one_faint_point_can_make_a_cloud_too_thin(monkeypatch, is_retaken, arra
     for size, wanted in (1.25 * 2.0**-5, False), (2.0**-5, True):
         x[37, 1:] = size
         assert is_retaken(*((y, x) if swapped else (x, y)), arrange) == wanted
+
+
+@arranged
+@pytest.mark.parametrize("point", [36, 37])
+@pytest.mark.parametrize("feature", [0, 5])
+def test_a_point_with_only_a_subnormal_value_is_not_0(
+    monkeypatch, is_retaken, arrange, point, feature
+):
+    force_halves(monkeypatch)
+    x, y = np.ones((40, 64)), -np.ones((40, 64))
+    x[point], x[0, 0] = -0.0, 2.0**-24
+    assert not is_retaken(x, y, arrange)
+    x[point, feature] = 2.0**-24
+    assert is_retaken(x, y, arrange)
 
 
 @pytest.mark.parametrize(("i", "j"), [(0, 0), (63, 63), (64, 71), (74, 64), (8, 7)])
@@ -181,9 +197,7 @@ def test_a_subnormal_factor_cuts_off_no_terms(
         (SMALLEST, np.asarray, np.asarray, None),
     ],
 )
-def test_points_are_widened_from_the_start(
-    target, monkeypatch, tiling, arrange, other, length
-):
+def test_points_are_widened_from_the_start(target, monkeypatch, tiling, arrange, other, length):
     """The last tile has few rows and columns. Only lines that are not aligned are copied."""
     made = force_halves(monkeypatch, tiling._replace(widened=True), length)
     verify_float16(

@@ -109,7 +109,7 @@ def test_terms_that_tensor_cores_cut_off_stay_within_the_bound(target, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("tiling", "arrangement"), list(zip(TILINGS, ARRANGEMENTS[::-1], strict=True))
+    ("tiling", "arrangement"), list(zip(TILINGS, itertools.cycle(ARRANGEMENTS[::-1])))
 )
 @pytest.mark.parametrize("swapped", [False, True])
 def test_the_census_misses_no_point(target, monkeypatch, tiling, arrangement, swapped):

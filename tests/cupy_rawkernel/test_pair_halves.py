@@ -29,6 +29,7 @@ from xkern._primitives.pairs import Profile
 from xkern.kernels import Linear
 from xkern.testing._drawing import laid_out
 from xkern_cupy_rawkernel import _pair_halves, _pair_panels
+from xkern_cupy_rawkernel._half_tiles import Tiling
 
 target = cupy_pairs.target
 
@@ -52,12 +53,20 @@ def test_each_tiling_meets_the_bound(target, monkeypatch, tiling, arrangement):
     assert made[0].scratch_bytes == 0
 
 
-@pytest.mark.parametrize("cluster", [{"down": 2}, {"across": 2}], ids=str)
-@pytest.mark.parametrize(("arrange", "length"), [(padded, None), (turned, None), (padded, 384)])
-def test_two_blocks_copy_points_for_each_other(target, monkeypatch, cluster, arrange, length):
-    """With three tiles on each side, the second block of some clusters has none."""
-    force_halves(monkeypatch, SMALLEST._replace(stages=3, **cluster), length)
-    problem = drawn((1, 130, 136, 650), "nan")
+@pytest.mark.parametrize(
+    ("tiling", "arrange", "length"),
+    [
+        (Tiling(64, 64, 3, 1, 2, 2), turned, None),
+        (Tiling(64, 64, 3, 1, 1, 2), padded, 384),
+        (Tiling(64, 80, 3, 1, 4, 2), padded, None),
+        (Tiling(64, 96, 3, 1, 3, 1), padded, 384),
+        (Tiling(64, 64, 3, 1, 2, 4), turned, 384),
+    ],
+)
+def test_blocks_copy_points_for_each_other(target, monkeypatch, tiling, arrange, length):
+    """With three tiles on each side, some blocks of a cluster have none."""
+    force_halves(monkeypatch, tiling, length)
+    problem = drawn((1, 130, 2 * tiling.columns + 8, 650), "nan")
     problem.operands[:2] = map(arrange, problem.operands[:2])
     problem.verify(target)
 

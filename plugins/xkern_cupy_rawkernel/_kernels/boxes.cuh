@@ -1,13 +1,13 @@
 // Hopper's copies of boxes of an array, and the barriers that they report to. The emulator has its
 // own stand-ins.
 //
-// A box has lines of 128 bytes in shared memory, and starts at a multiple of 1024.
+// A box has lines of 128 bytes in shared memory, which are swizzled by their addresses.
 #pragma once
 
 #include "ptx.cuh"
 
-// Where a byte of a box lies.
-DEVICE int swizzled(int line, int byte) { return line * 128 + (byte ^ line % 8 * 16); }
+// Where a byte lies in a box that starts at a multiple of 1024.
+DEVICE int swizzled(int line, int byte) { return line * 128 + (byte ^ (line & 7) * 16); }
 
 #ifndef XKERN_EMULATED
 
@@ -65,13 +65,13 @@ DEVICE void load_box(void* shared, const BoxMap& map, int inner, int outer, int 
       : "memory");
 }
 
-// As `load_box`, to the same places in both blocks of a cluster of two.
-DEVICE void load_box_twice(void* shared, const BoxMap& map, int inner, int outer, int batch,
-                           Gate& gate) {
+// As `load_box`, to the same places in those blocks of the cluster whose bits are set.
+DEVICE void load_box_for(u16 blocks, void* shared, const BoxMap& map, int inner, int outer,
+                         int batch, Gate& gate) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(inner), "r"(outer), "r"(batch), "r"(shared_address(&gate)), "h"(u16(3))
+      "l"(&map), "r"(inner), "r"(outer), "r"(batch), "r"(shared_address(&gate)), "h"(blocks)
       : "memory");
 }
 

@@ -18,18 +18,18 @@ struct Census {
   static constexpr int kWords = 16, kFaintest = 0x7fffffff;
 
   struct Cloud {
-    // The bits of its greatest size, and 2^15 less those of its least but for 0.
-    int greatest, faintness;
+    // The bits of its greatest size, unless that is subnormal.
+    int greatest;
+    // It is not 0 if a value is subnormal. As in `pair_subnormals.cuh`, others may count too.
+    int subnormal;
     // The bits of two floats, as described at `is_dense`.
     int spread, inverse;
 
-    DEVICE int least() const { return 0x8000 - faintness; }
-    DEVICE bool has_subnormal() const { return least() < 0x400; }
     DEVICE int exponent() const { return min(max(greatest >> 10, 1), 30) - 15; }
 
-    // Times 2 to this, its values stay finite and, if it `is_scalable`, none is subnormal.
-    DEVICE int shift() const { return min(15 - exponent(), 10); }
-    DEVICE bool is_scalable() const { return least() << shift() >= 0x400; }
+    // Times 2 to this, no value is subnormal. If it `is_scalable`, none overflows either.
+    DEVICE int shift() const { return subnormal ? 10 : 0; }
+    DEVICE bool is_scalable() const { return exponent() + shift() <= 15; }
   } clouds[2];
 
   // kFaintest less the bits of the least sum but for 0. It is kFaintest if a point has a sign.
@@ -46,17 +46,18 @@ struct Census {
 
   // Of bfloat16, as in `pair_subnormals.cuh`.
   DEVICE float partner() const {
-    auto met = [&](int n) { return clouds[1 - n].least() < 0x80 ? clouds[n].greatest : 0; };
-    return __int_as_float(min(max(met(0), met(1)), 0x7f80) << 16);
+    auto met = [&](int n) { return clouds[1 - n].subnormal ? clouds[n].greatest : 0; };
+    return __int_as_float(max(met(0), met(1)) << 16);
   }
 
   // Whether every pair has enough mass, by the geometric means of its two points.
   //
-  // Read as a logarithm, a value's bits b give 2^(b/1024 - 15). That is at most its size and 2^-15,
-  // and at most M: the greater of 2^-14 and the point's greatest size. Let G be its geometric mean
-  // over n features. A pair's mass is then at least n·(Gx·Gy - 2^-15·(Mx + My)), which is enough
-  // if Gx·Gy ≥ c·(Mx + My), with c = 2^-15 + mass_for(n) / n. A cloud has the greatest c·M/G as its
-  // spread and the greatest 1/G as its inverse, of all points that are finite and not 0.
+  // Read as a logarithm, a value's bits b give 2^(b/1024 - 15), with b = 0 if it is subnormal. That
+  // is at most its size plus 2^-15, and at most M: the greater of 2^-14 and the point's greatest
+  // size. Let G be its geometric mean over n features. A pair's mass is then at least n·(Gx·Gy -
+  // 2^-15·(Mx + My)), which is enough if Gx·Gy ≥ c·(Mx + My), with c = 2^-15 + mass_for(n) / n. A
+  // cloud has the greatest c·M/G as its spread and the greatest 1/G as its inverse, of all points
+  // that are finite and not 0.
   DEVICE bool is_dense() const {
     auto term = [&](int n) {
       return __int_as_float(clouds[n].spread) * __int_as_float(clouds[1 - n].inverse);
@@ -67,7 +68,7 @@ struct Census {
   // A sum of so many features is sound if its mass is at least this, which is 0 if all are sound.
   DEVICE float least_mass(int features, i64 all_features) const {
     auto met = [&](int n) {
-      return clouds[1 - n].has_subnormal() ? __int_as_float(127 + clouds[n].exponent() << 23) : 0;
+      return clouds[1 - n].subnormal ? __int_as_float(127 + clouds[n].exponent() << 23) : 0;
     };
     return is_dense() ? 0 : mass_for(features, all_features) * max(met(0), met(1));
   }

@@ -16,8 +16,8 @@ DEVICE void add_sizes(float (&sums)[2][4], const u8* x, const u8* y, int row, in
   }
 }
 
-// Whether the mass of one of a warp's sums, of the 16 rows from `row` on, may be under `least`. It is
-// at least the size of the sum, and at least what the terms in the stages give.
+// Whether the mass of one of a warp's sums, of the 16 rows from `row` on, may be under `least`. It
+// is at least the size of the sum, and at least what the terms in the stages give.
 template <class Tile>
 DEVICE bool is_in_doubt(const float (&sums)[Tile::kColumns / 2], int row, const Task& task,
                         float least) {

@@ -49,6 +49,7 @@ DEVICE void scale_side(u8 (&side)[Bytes], int watcher, const Census::Cloud& clou
   using Piece = Vector<u32, 4>;
   constexpr int kAtOnce = 4, kRound = kAtOnce * kWarp;
   static_assert(Bytes % (kRound * sizeof(Piece)) == 0);
+  if (!cloud.subnormal) return;
   const u32 factor = (15 + cloud.shift()) * 0x4000400;
 #pragma unroll 1
   for (int first = watcher * kRound; first < Bytes / sizeof(Piece); first += kWatchers * kRound) {

@@ -13,10 +13,6 @@ constexpr int kChunk = 64, kGroupThreads = 128, kWatchers = 3, kReports = 2;
 // The bytes of one point and of 64 in a chunk, and of a warp's 16 rows in 64 columns of the result.
 constexpr int kLineBytes = 128, kSquareBytes = 64 * kLineBytes, kStripBytes = 16 * kLineBytes;
 
-// Two blocks with neighbouring tiles may have the points of X or Y in common. Each then copies half
-// of those for both, which spares L2.
-enum Common { kNeither, kRowsInCommon, kColumnsInCommon };
-
 // What keeps subnormal factors from spoiling a sum.
 enum Guard {
   kWatched,  // Bfloat16, as in `pair_subnormals.cuh`.
@@ -53,8 +49,11 @@ struct Course {
 
 // If Across, neighbouring addresses have points rather than features. Columns is a multiple of 16,
 // or of 64 if YAcross.
+//
+// A cluster has Down by Beside neighbouring tiles. Blocks with points in common each copy a share
+// of those for all, which spares L2.
 template <Guard G, bool XAcross, bool YAcross, int Rows, int Columns, int Stages, int Strips,
-          Common C>
+          int Down = 1, int Beside = 1>
 struct HalfTile {
   static constexpr Guard kGuard = G;
   static constexpr bool kIsFloat16 = G != kWatched, kBoxed = true;
@@ -64,11 +63,12 @@ struct HalfTile {
   static constexpr int kBands = Rows > 192 ? 2 : 1, kGroups = Rows / 64 / kBands;
   static constexpr int kStages = Stages, kStrips = Strips, kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr bool kWatchesRows = Rows <= Columns;
-  // So many watchers share a stage. With many stages of bfloat16 they take turns instead, as hearing
-  // of one and reading from it takes longer than multiplying it.
+  // So many watchers share a stage. With many stages of bfloat16 they take turns instead, as
+  // hearing of one and reading from it takes longer than multiplying it.
   static constexpr int kSharers = G != kWatched || Stages < 6 ? kWatchers : 1;
-  static constexpr Common kCommon = C;
-  static constexpr int kBlocks = C == kNeither ? 1 : 2;
+  static constexpr int kDown = Down, kBeside = Beside, kBlocks = Down * Beside;
+  // The blocks that have points in common with one, which is among them.
+  static constexpr int kPartners = Down + Beside - 1;
 
   struct Shared {
     struct Stage {
@@ -81,7 +81,9 @@ struct HalfTile {
   };
 
   static DEVICE Shared& shared() { return *dynamic_shared<Shared>(); }
-  static DEVICE int rank() { return blockIdx.x % kBlocks; }
+  // This block's place in its cluster.
+  static DEVICE int down() { return blockIdx.x / Beside % Down; }
+  static DEVICE int beside() { return blockIdx.x % Beside; }
   static DEVICE int row(int warp, int band) {
     return 64 * (warp / 4 * kBands + band) + warp % 4 * 16;
   }
@@ -90,24 +92,28 @@ struct HalfTile {
   // it, as several lanes would take turns, each with a fence of its own.
   static DEVICE void prepare_gates(int readers, int writers = 1) {
     for (Gate& gate : shared().filled) gate.prepare(writers);
-    for (Gate& gate : shared().emptied) gate.prepare(readers * kBlocks);
+    for (Gate& gate : shared().emptied) gate.prepare(readers * kPartners);
   }
 
-  static DEVICE Gate& ready(int stage) { return (G == kRetaken ? shared().scaled : shared().filled)[stage]; }
+  static DEVICE Gate& ready(int stage) {
+    return (G == kRetaken ? shared().scaled : shared().filled)[stage];
+  }
 
   // The warp has read a stage for the last time.
   static DEVICE void release(int stage) {
     const int lane = threadIdx.x % kWarp;
     if (kBlocks == 1 && lane == 0) shared().emptied[stage].arrive();
-    if (kBlocks == 2 && lane < 2) shared().emptied[stage].arrive_in(lane);
+    if (kBlocks == 1 || lane >= kPartners) return;
+    const u32 further = lane < Beside ? 0 : lane + 1 - Beside;
+    shared().emptied[stage].arrive_in((down() + further) % Down * Beside +
+                                      (further ? beside() : lane));
   }
 
   // This block's part of the nth tile of its cluster. It may have no rows or no columns.
   static DEVICE Task task(const Window& w, const Problem& p, const Course& course, u32 n) {
-    Task own(w, p, C == kColumnsInCommon ? 2 * kRows : kRows, course.place(n, p));
-    const int down = (C == kColumnsInCommon) * rank(), across = (C == kRowsInCommon) * rank();
-    own.row += down * kRows, own.rows = min(own.rows - down * kRows, kRows);
-    own.column += across * Columns, own.columns = min(own.columns - across * Columns, Columns);
+    Task own(w, p, Down * Rows, course.place(n, p));
+    own.row += down() * Rows, own.rows = min(own.rows - down() * Rows, Rows);
+    own.column += beside() * Columns, own.columns = min(own.columns - beside() * Columns, Columns);
     return own;
   }
 };
@@ -143,15 +149,24 @@ DEVICE int batch_in(const Task& task, Slot slot) {
   return task.p.strides[slot].batch ? task.batch : 0;
 }
 
-template <int Count, bool Across, bool InCommon>
+// This block's share of one side of a stage.
+template <class Tile, Slot Side>
 DEVICE void load_points(u8* to, const BoxMap& map, int point, int feature, int batch, Gate& gate) {
-  const int skipped = InCommon ? blockIdx.x % 2 * (Across ? kChunk : Count) / 2 : 0;
+  constexpr bool kAcross = Side == kX ? Tile::kXAcross : Tile::kYAcross;
+  constexpr int kCount = Side == kX ? Tile::kRows : Tile::kColumns;
+  constexpr int kBlocks = Side == kX ? Tile::kBeside : Tile::kDown,
+                kLines = kAcross ? kChunk : kCount;
+  static_assert(kLines % kBlocks == 0);
+  // The bits of the blocks in a cluster's first row, and in its first column.
+  constexpr int kRow = (1 << Tile::kBeside) - 1, kColumn = ((1 << Tile::kBlocks) - 1) / kRow;
+  const int blocks = Side == kX ? kRow << Tile::down() * Tile::kBeside : kColumn << Tile::beside();
+  const int skipped = (Side == kX ? Tile::beside() : Tile::down()) * (kLines / kBlocks);
 #pragma unroll
-  for (int n = 0; n < (Across ? Count / 64 : 1); ++n) {
-    const int inner = Across ? point + 64 * n : feature, outer = Across ? feature : point;
-    u8* const box = to + n * kSquareBytes;
-    if constexpr (InCommon) {
-      load_box_twice(box + skipped * kLineBytes, map, inner, outer + skipped, batch, gate);
+  for (int n = 0; n < (kAcross ? kCount / 64 : 1); ++n) {
+    const int inner = kAcross ? point + 64 * n : feature, outer = kAcross ? feature : point;
+    u8* const box = to + n * kSquareBytes + skipped * kLineBytes;
+    if constexpr (kBlocks > 1) {
+      load_box_for(blocks, box, map, inner, outer + skipped, batch, gate);
     } else {
       load_box(box, map, inner, outer, batch, gate);
     }
@@ -170,20 +185,18 @@ DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y, int st
     Gate& filled = shared.filled[turn.stage];
     shared.emptied[turn.stage].await(turn.parity ^ 1);
     filled.arrive_expecting(stage_bytes);
-    load_points<Tile::kRows, Tile::kXAcross, Tile::kCommon == kRowsInCommon>(stage.x, x, task.row,
-                                                                             k, x_batch, filled);
-    load_points<Tile::kColumns, Tile::kYAcross, Tile::kCommon == kColumnsInCommon>(
-        stage.y, y, task.column, k, y_batch, filled);
+    load_points<Tile, kX>(stage.x, x, task.row, k, x_batch, filled);
+    load_points<Tile, kY>(stage.y, y, task.column, k, y_batch, filled);
   }
 }
 
-// Calls f with 16 bytes from each of `place(0)` to `place(Count - 1)`. Going backwards keeps the
-// compiler from waiting between the loads.
-template <int Count, class Place, class F>
+// Calls f with so many words from each of `place(0)` to `place(Count - 1)`. Going backwards keeps
+// the compiler from waiting between the loads.
+template <int Count, int Words, class Place, class F>
 DEVICE void read_together(Place place, F f) {
-  Vector<u32, 4> found[Count];
+  u32 found[Count][Words];
 #pragma unroll
-  for (int n = 0; n < Count; ++n) found[n] = *reinterpret_cast<const Vector<u32, 4>*>(place(n));
+  for (int n = 0; n < Count; ++n) load_in_order(found[n], place(n));
 #pragma unroll
   for (int n = Count - 1; n >= 0; --n) f(found[n]);
 }

@@ -5,70 +5,73 @@
 
 constexpr int kUnit = 32;
 
-// What a lane has seen of some values.
-struct Extremes {
-  u32 signs = 0;
-  u32 least = ~0u;  // In both halves, less 1.
-
-  DEVICE int faintness() const { return 0x7fff - min(min(least & 0xffff, least >> 16), 0x7fffu); }
-};
-
 // A lane's part in a unit: one point, or if Across every other four features of two.
 template <bool IsFloat16, bool Across>
-class Unit {
-  u32 greatest_ = 0, logs_[1 + Across] = {};
+class alignas(16) Unit {
+  // The greatest sizes, the signs and subnormal values, and the sums of the normal sizes' bits.
+  u32 greatest_ = 0, lost_ = 0, logs_[2] = {};
 
-  DEVICE void add(u32 pair, Extremes& seen) {
-    const u32 sizes = pair & 0x7fff7fff;
-    greatest_ = greatest_unsigned_pair(greatest_, sizes);
-    seen.least = least_unsigned_pair(seen.least, add_pairs(sizes, ~0u));
+  DEVICE void add(u32 pair) {
+    const u32 sizes = normal_sizes(pair);
+    lost_ |= pair ^ sizes;
     if constexpr (IsFloat16) {
-      seen.signs |= pair;
+      greatest_ = greatest_unsigned_pair(greatest_, sizes);
       logs_[0] = __dp2a_lo(sizes, Across ? 0x001u : 0x101u, logs_[0]);
       if constexpr (Across) logs_[1] = __dp2a_lo(sizes, 0x100u, logs_[1]);
+    } else {
+      greatest_ = greater_bfloats(greatest_, pair);
     }
   }
 
+  // Adds 16 words, of which so many lie at each `place(n)`.
+  template <int Words, class F>
+  DEVICE void add(F place) {
+    read_together<16 / Words, Words>(place, [&](const auto& piece) {
+#pragma unroll
+      for (const u32 pair : piece) add(pair);
+    });
+  }
+
  public:
-  // Its first point is `first`, of so many in the stage. The copy engine fills whole lines.
-  DEVICE void read(const u8* points, int count, u32 first, Extremes& seen) {
+  // Its first point is `first`. Of the stage's `count`, the last stands in for those beyond it,
+  // unless Across, where they are 0. The whole warp calls it.
+  DEVICE void read(const u8* points, int count, u32 first) {
     // With the stage's place in them, the compiler does not keep all the addresses in registers.
     const u8* const all = dynamic_shared<u8>();
     const u32 lane = threadIdx.x % kWarp, stage = points - all;
     if constexpr (Across) {
-      const u32 own = stage + first / 64 * kSquareBytes + (swizzled(lane / 16 * 4, lane % 16 * 4) ^ first % 64 * 2);
+      const u32 own = stage + first / 64 * kSquareBytes +
+                      (swizzled(lane / 16 * 4, lane % 16 * 4) ^ first % 64 * 2);
 #pragma unroll 1
-      for (int line = 0; line < 4; ++line) {
-        const u8* const column = all + (own ^ line * swizzled(1, 0));
-#pragma unroll
-        for (int n = 0; n < kSquareBytes; n += 8 * kLineBytes) {
-          add(*reinterpret_cast<const u32*>(column + n), seen);
-        }
-      }
-    } else if (first + lane < count) {
-      const u32 own = stage + first * kLineBytes + swizzled(lane, 0);
-#pragma unroll
-      for (int half = 0; half < kLineBytes; half += 64) {
-        read_together<4>([&](int n) { return all + (own ^ half + 16 * n); }, [&](const auto& piece) {
-#pragma unroll
-          for (const u32 pair : piece.at) add(pair, seen);
+      for (int line = 0; line < 4; line += 2) {
+        add<1>([&](int n) {
+          return all + (own ^ (line + n / 8) * swizzled(1, 0)) + n % 8 * 8 * kLineBytes;
         });
       }
+    } else {
+      const u32 own = stage + swizzled(min(first + lane, count - 1u), 0);
+      add<4>([&](int n) { return all + (own ^ 16 * n); });
+      add<4>([&](int n) { return all + (own ^ 16 * n + 64); });
     }
   }
 
   // After all of a task's features. The whole warp calls it.
-  DEVICE void report(Census::Cloud& cloud, const Task& task) const {
-    int greatest = max(greatest_ & 0xffff, greatest_ >> 16);
-    u32 logs = logs_[0];
-    Census::add(cloud.greatest, greatest);
+  DEVICE void report(Census& census, Slot side, const Task& task) const {
+    auto both = [](u32 pair) -> int { return max(pair & 0x7fff, pair >> 16 & 0x7fff); };
+    Census::Cloud& cloud = census.clouds[side];
+    Census::add(cloud.greatest, both(greatest_));
+    Census::add(cloud.subnormal, both(lost_));
     if constexpr (!IsFloat16) return;
+    Census::add(census.faintness, lost_ & 0x80008000 ? Census::kFaintest : 0);
+    // It is 0 only for a point that is.
+    u32 sizes = greatest_unsigned_pair(greatest_, lost_ & 0x3ff03ff), logs = logs_[0];
     if constexpr (Across) {
       auto other = [](u32 own) { return __shfl_xor_sync(kAllLanes, own, 16); };
       const bool second = threadIdx.x & 16;
-      greatest = greatest_unsigned_pair(greatest_, other(greatest_)) >> 16 * second & 0xffff;
+      sizes = greatest_unsigned_pair(sizes, other(sizes)) & (second ? 0xffff0000 : 0xffff);
       logs = (second ? logs_[1] : logs_[0]) + other(second ? logs_[0] : logs_[1]);
     }
+    const int greatest = both(sizes);
     const int features = features_of(task);
     const float each = approx_rcp(features);
     const bool counts = greatest > 0 && greatest < 0x7c00;
@@ -90,10 +93,12 @@ struct Tally {
   // Several are in local memory, as a watcher has few registers.
   Units& units;
   const int count, first, apart;
-  Extremes seen = {};
 
   DEVICE Tally(Units& units, int count, int warp, int tile, int tiles)
-      : units(units), count(count), first(kUnit * (tile + warp * tiles)), apart(kUnit * Warps * tiles) {}
+      : units(units),
+        count(count),
+        first(kUnit * (tile + warp * tiles)),
+        apart(kUnit * Warps * tiles) {}
 
   // Calls f(unit, its first point).
   template <class F>
@@ -107,17 +112,13 @@ struct Tally {
   DEVICE void read(const u8* points) {
     each_unit([&](auto& unit, int point) {
       auto own = unit;
-      own.read(points, count, point, seen);
+      own.read(points, count, point);
       unit = own;
     });
   }
 
   DEVICE void report(const Task& task) const {
-    if (first >= count) return;
-    Census& census = Tile::shared().census;
-    each_unit([&](const auto& unit, int) { unit.report(census.clouds[Side], task); });
-    Census::add(census.clouds[Side].faintness, seen.faintness());
-    Census::add(census.faintness, seen.signs & 0x80008000 ? Census::kFaintest : 0);
+    each_unit([&](const auto& unit, int) { unit.report(Tile::shared().census, Side, task); });
   }
 };
 
@@ -136,11 +137,6 @@ DEVICE void take_census(const Task& task, int warp, F visit) {
   Y y{ys, task.columns, Warps - 1 - warp, down(task.row), down(task.p.rows - 1) + 1};
   visit([&](const auto& stage) { x.read(stage.x), y.read(stage.y); });
   x.report(task), y.report(task);
-}
-
-template <class Tile, bool Shared>
-DEVICE void count_tile(const Task& task, int watcher, Turn<Tile::kStages>& turn) {
-  take_census<Tile, kWatchers, Shared>(task, watcher, [&](auto look) { visit_stages<Tile>(task, turn, look); });
 }
 
 // Counts a warp's sums of the 16 rows from `row` on, unless one shows that a point has a sign.

@@ -59,8 +59,7 @@ DEVICE void read_tile(const Task& task, int filler, Turn<Tile::kStages> turn) {
   for (int k = first; k < end; k += kChunk, turn.advance()) {
     const int rest = task.p.features - k;
     const Lines<Tile::kXAcross> x(task[kX], task.row, task.rows, k, rest, filler);
-    const Lines<Tile::kYAcross> y(task[kY], task.column, task.columns, k, rest,
-                                                  filler);
+    const Lines<Tile::kYAcross> y(task[kY], task.column, task.columns, k, rest, filler);
     shared.emptied[turn.stage].await(turn.parity ^ 1);
     x.leave(shared.stages[turn.stage].x, filler), y.leave(shared.stages[turn.stage].y, filler);
     publish_to_warpgroups();

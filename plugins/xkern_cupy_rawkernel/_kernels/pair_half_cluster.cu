@@ -1,8 +1,8 @@
 // A matrix as in `pair_halves.cu` that has few tiles, in one launch and without scratch.
 //
 // A cluster has one tile, and each of its blocks a slice of the features. The blocks leave their
-// sums in shared memory, and each adds up a share of the pairs. A block also takes a census of
-// its points. If that leaves a float16 sum in doubt, it takes its slice again, widened.
+// sums in shared memory, and each adds up a share of the pairs. The warps that multiply also take
+// a census. If that leaves a float16 sum in doubt, the block takes its slice again, widened.
 #include "half_doubts.cuh"
 #include "half_sums.cuh"
 #include "half_tally.cuh"
@@ -10,12 +10,11 @@
 #include "pair_profiles.cuh"
 #include "pair_subnormals.cuh"
 
-// One more warp has the copy engine fill the stages, and the watchers take the census. An `Unboxed`
-// tile has four warps that fill them, and those that multiply take it.
-template <class Tile, int Slices, bool Watch>
+// One more warp has the copy engine fill the stages, unless the tile is `Unboxed`.
+template <class Tile, int Slices>
 struct Cluster {
   static constexpr int kWarps = 4 * Tile::kGroups;
-  static constexpr int kThreads = (kWarps + (Tile::kBoxed && !Watch ? 1 : 4)) * kWarp;
+  static constexpr int kThreads = (kWarps + (Tile::kBoxed ? 1 : kFillers)) * kWarp;
   // With the padding, a warp's rows are in different banks.
   static constexpr int kPitch = Tile::kColumns + 8;
   using Parts = float[Tile::kRows][kPitch];
@@ -27,16 +26,12 @@ struct Cluster {
   template <bool Long>
   static DEVICE void multiply(Sums<Tile>& sums, const Task& task, int run) {
     Turn<Tile::kStages> turn;
-    if constexpr (Watch) {
-      sums.template multiply<Long>(task, run, 0, turn, [](const auto&) {});
-    } else {
-      take_census<Tile, kWarps, false>(task, sums.warp, [&](auto look) {
-        sums.template multiply<Long>(task, run, 0, turn, [&](const auto& stage) {
-          look(stage);
-          __syncwarp();
-        });
+    take_census<Tile, kWarps, false>(task, sums.warp, [&](auto look) {
+      sums.template multiply<Long>(task, run, 0, turn, [&](const auto& stage) {
+        look(stage);
+        __syncwarp();
       });
-    }
+    });
   }
 
   // A warp's sums of the 16 rows from `row` on.
@@ -113,16 +108,16 @@ DEVICE void write_totals(const Task& task, const P& profile) {
 }
 
 // The grid has slices along x, a row of tiles along y, and those of all problems along z.
-template <class P, class Tile, class Out, bool Long, int Slices, bool Watch>
-__global__ void __launch_bounds__(Cluster<Tile, Slices, Watch>::kThreads, Tile::kGroups > 1 ? 1 : 2)
+template <class P, class Tile, class Out, bool Long, int Slices>
+__global__ void __launch_bounds__(Cluster<Tile, Slices>::kThreads, Tile::kGroups > 1 ? 1 : 2)
     pair_half_cluster(const __grid_constant__ Window window,
                       const __grid_constant__ Problem problem, const __grid_constant__ BoxMap x,
                       const __grid_constant__ BoxMap y, i64 stage_bytes, i64 run, Divisor down) {
   await_earlier();
-  using C = Cluster<Tile, Slices, Watch>;
+  using C = Cluster<Tile, Slices>;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   if (Tile::kBoxed && warp == 0 && is_elected()) prefetch_map(x), prefetch_map(y);
-  if (warp == 1 && is_elected()) Tile::prepare_gates(C::kWarps + Watch * kWatchers), publish_to_warpgroups();
+  if (warp == 1 && is_elected()) Tile::prepare_gates(C::kWarps), publish_to_warpgroups();
   Census& census = Tile::shared().census;
   if (threadIdx.x < Census::kWords) census[threadIdx.x] = 0;
   u32 tile_row = blockIdx.z;
@@ -131,23 +126,16 @@ __global__ void __launch_bounds__(Cluster<Tile, Slices, Watch>::kThreads, Tile::
   if (problem.symmetric && task.row >= task.column + task.columns) return;
   __syncthreads();
   const P profile(task, false);
-  // `watch` is what a watcher does meanwhile.
-  auto fill = [&](Turn<Tile::kStages> turn, auto watch) {
-    if constexpr (!Tile::kBoxed) {
-      read_tile<Tile>(task, warp - C::kWarps, turn);
-    } else if (Watch && warp > C::kWarps) {
-      watch(turn);
-    } else if (is_elected()) {
-      load_tile<Tile>(task, x, y, stage_bytes, turn);
-    }
+  auto fill = [&](Turn<Tile::kStages> turn) {
+    if constexpr (!Tile::kBoxed) read_tile<Tile>(task, warp - C::kWarps, turn);
+    if (Tile::kBoxed && is_elected()) load_tile<Tile>(task, x, y, stage_bytes, turn);
     __syncwarp();
   };
   const bool fills = warp >= C::kWarps;
   const int row = Tile::row(warp, 0);
   Sums<Tile> sums{warp};
   auto& [own] = sums.at;
-  auto count = [&](auto& turn) { count_tile<Tile, false>(task, warp - C::kWarps - 1, turn); };
-  fills ? fill({}, count) : C::template multiply<Long>(sums, task, run);
+  fills ? fill({}) : C::template multiply<Long>(sums, task, run);
   __syncthreads();  // The stages are read, and the census is whole.
   if constexpr (!Tile::kIsFloat16) {
     if (!fills) settle(own, row, task, profile.unit, census.partner());
@@ -157,8 +145,7 @@ __global__ void __launch_bounds__(Cluster<Tile, Slices, Watch>::kThreads, Tile::
     Turn<Tile::kStages> turn{chunks % Tile::kStages, chunks / Tile::kStages % 2};
 #pragma unroll
     for (float& sum : own) sum = 0;
-    auto pass = [&](auto& turn) { visit_stages<Tile>(task, turn, [](const auto&) {}); };
-    fills ? fill(turn, pass) : sums.multiply_widened(task, turn);
+    fills ? fill(turn) : sums.multiply_widened(task, turn);
     __syncthreads();  // The stages are read again.
   }
   if (!fills) C::leave(own, row);

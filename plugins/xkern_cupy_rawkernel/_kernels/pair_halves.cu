@@ -63,14 +63,17 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       if constexpr (kGuard == kWatched) {
         each_task([&](const Task& task) { watch_tile<Tile>(task, course, watcher, turn, report); });
       } else if constexpr (kGuard == kCounted) {
-        each_task([&](const Task& task) { count_tile<Tile, true>(task, watcher, turn); });
+        each_task([&](const Task& task) {
+          take_census<Tile, kWatchers, true>(
+              task, watcher, [&](auto look) { visit_stages<Tile>(task, turn, look); });
+        });
       } else if (kGuard == kRetaken && are_scalable<Tile>()) {
         each_task([&](const Task& task) { scale_tile<Tile>(task, watcher, turn); });
       }
     } else if (is_elected()) {
       const int bytes = course.x_bytes + course.y_bytes;
       each_task([&](const Task& task) { load_tile<Tile>(task, x, y, bytes, turn); });
-      // The block stays until the other one has been at its gates for the last time.
+      // The block stays until its partners have been at its gates for the last time.
       for (int n = 0; Tile::kBlocks > 1 && n < Tile::kStages; ++n, turn.advance()) {
         Tile::shared().emptied[turn.stage].await(turn.parity ^ 1);
       }

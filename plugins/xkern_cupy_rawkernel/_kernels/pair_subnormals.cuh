@@ -17,17 +17,18 @@ class Sizes {
  public:
   template <int Count, class F>
   DEVICE void read(F place) {
-    read_together<Count>(place, [&](const auto& piece) {
-      const auto& [a, b, c, d] = piece.at;
-      auto lost = [](u32 word) { return word ^ flush_halves(word); };
+    read_together<Count, 4>(place, [&](const auto& piece) {
+      const auto& [a, b, c, d] = piece;
+      auto lost = [](u32 word) { return word ^ normal_sizes(word); };
       flushed_ |= lost(a) | lost(b) | lost(c) | lost(d);
-      greatest_ = greater_bfloats(greatest_, greater_bfloats(greater_bfloats(a, b), greater_bfloats(c, d)));
+      greatest_ =
+          greater_bfloats(greatest_, greater_bfloats(greater_bfloats(a, b), greater_bfloats(c, d)));
     });
   }
 
   // A NaN may count as one, and so may a value within a factor of 128 of either end of its
   // range.
-  DEVICE bool has_subnormal() const { return flushed_; }
+  DEVICE bool has_subnormal() const { return flushed_ & 0x7fff7fff; }
 
   // Its bits, in the high half. It is never NaN.
   DEVICE u32 greatest() const { return max(greatest_ & 0x7fff0000, greatest_ << 16 & 0x7fff0000); }

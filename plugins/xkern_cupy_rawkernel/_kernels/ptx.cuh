@@ -77,18 +77,31 @@ DEVICE u32 bfloat_pair(float first, float second) {
     asm(instruction "16x2 %0, %1, %2;" : "=r"(c) : "r"(a), "r"(b)); \
     return c;                                                       \
   }
-XKERN_ON_PAIRS(add_pairs, "add.u")
-XKERN_ON_PAIRS(least_unsigned_pair, "min.u")
 XKERN_ON_PAIRS(greatest_unsigned_pair, "max.u")
 XKERN_ON_PAIRS(multiply_halves, "mul.rn.f")
 // The greater size, with either sign. A NaN is passed over.
 XKERN_ON_PAIRS(greater_bfloats, "max.xorsign.abs.bf")
 #undef XKERN_ON_PAIRS
 
-// Two float16 values, with a zero of the same sign in place of a subnormal one.
-DEVICE u32 flush_halves(u32 pair) {
-  asm("mul.rn.ftz.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x3c003c00));
+// The sizes of two float16 values, with 0 in place of a subnormal one.
+DEVICE u32 normal_sizes(u32 pair) {
+  asm("abs.f16x2 %0, %0;\nmul.rn.ftz.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x3c003c00));
   return pair;
+}
+
+// Loads from shared memory that the compiler keeps in their order.
+DEVICE void load_in_order(u32 (&r)[1], const void* shared) {
+  asm volatile("ld.volatile.shared.u32 %0, [%1];"
+               : "=r"(r[0])
+               : "r"(shared_address(shared))
+               : "memory");
+}
+
+DEVICE void load_in_order(u32 (&r)[4], const void* shared) {
+  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(shared))
+               : "memory");
 }
 
 // It is true in one lane, and the compiler knows that. The whole warp calls it.

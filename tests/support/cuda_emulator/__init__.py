@@ -194,8 +194,9 @@ class EmulatedGpu(Gpu):
     def bind_together(self, kernel: Kernel, **launch: Any) -> Launch:
         return self.bind(kernel, together=True, **launch)
 
-    def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0) -> int:
-        return self.multiprocessors * (1 if 2 * shared > self.max_shared else 2)
+    def resident_blocks(self, kernel: Kernel, block: int, shared: int = 0, cluster: int = 1) -> int:
+        blocks = self.multiprocessors * (1 if 2 * shared > self.max_shared else 2)
+        return blocks - blocks % cluster
 
     def read(self, address: int, size: int, stream: int) -> bytearray:
         return bytearray(ctypes.string_at(address, size))

@@ -11,12 +11,13 @@ struct BoxMap {
   // Calls f(the element in shared memory, that in the array or null).
   template <class F>
   void each(const void* shared, int inner, int outer, int batch, F f) const {
-    if (size_t(shared) % 1024 || size_t(address) % 16) emulator::fail("a misaligned box");
+    if (size_t(shared) % 128 || size_t(address) % 16) emulator::fail("a misaligned box");
     for (int n = 0; n < 64 * lines; ++n) {
       const long long i = outer + n / 64, j = inner + n % 64;
       const bool within = j < sizes[0] && i < sizes[1] && batch < sizes[2];
       unsigned char* const far = address + batch * strides[1] + i * strides[0] + 2 * j;
-      f(((unsigned short*)shared)[n ^ (n >> 3 & 0x38)], within ? (unsigned short*)far : nullptr);
+      const size_t near = size_t(shared) + 2 * n;
+      f(*(unsigned short*)(near ^ (near >> 3 & 0x70)), within ? (unsigned short*)far : nullptr);
     }
   }
 };
@@ -47,9 +48,10 @@ inline void load_box(void* shared, const BoxMap& map, int inner, int outer, int 
   gate.bytes -= 128 * map.lines, gate.settle();
 }
 
-inline void load_box_twice(void* shared, const BoxMap& map, int inner, int outer, int batch,
+inline void load_box_for(int blocks, void* shared, const BoxMap& map, int inner, int outer, int batch,
                            Gate& gate) {
-  for (int rank : {0, 1}) {
+  for (int rank = 0; blocks >> rank; ++rank) {
+    if (!(blocks >> rank & 1)) continue;
     load_box(in_rank(rank, shared), map, inner, outer, batch, *in_rank(rank, &gate));
   }
 }

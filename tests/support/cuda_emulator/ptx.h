@@ -37,16 +37,21 @@ inline int greater_bfloat(int a, int b) {
     auto f = [](T a, T b) { return (unsigned short)(result); }; \
     return f(x, y) | unsigned(f(x >> 16, y >> 16)) << 16;       \
   }
-ON_PAIRS(add_pairs, unsigned short, a + b)
-ON_PAIRS(least_unsigned_pair, unsigned short, min(a, b))
 ON_PAIRS(greatest_unsigned_pair, unsigned short, max(a, b))
 ON_PAIRS(multiply_halves, unsigned short, half_bits(half_bits_to_float(a) * half_bits_to_float(b)))
 ON_PAIRS(limited_pair, unsigned short, a & 0x8000 | min(a & 0x7fff, b))
 ON_PAIRS(greater_bfloats, unsigned short, greater_bfloat(a, b))
-ON_PAIRS(flushed_pair, unsigned short, (a & 0x7fff) > 0x7c00 ? 0x7fff : a & 0x7c00 ? a : a & 0x8000)
+ON_PAIRS(flushed_pair, unsigned short, a > 0x7c00 ? 0x7fff : a & 0x7c00 ? a : 0)
 #undef ON_PAIRS
 
-inline unsigned flush_halves(unsigned pair) { return flushed_pair(pair, 0); }
+inline unsigned normal_sizes(unsigned pair) { return flushed_pair(pair & 0x7fff7fff, 0); }
+
+template <int N>
+void load_in_order(unsigned (&r)[N], const void* shared) {
+  if (size_t(shared) % sizeof(r)) emulator::fail("a misaligned load");
+  memcpy(r, shared, sizeof(r));
+}
+
 inline bool is_elected() { return emulator::place.lane == 0; }
 
 inline unsigned leading_pair(float low, float high) {
