@@ -25,14 +25,14 @@ TILINGS = [
     Tiling(64, 128, 4, 1),
     Tiling(128, 64, 4, 1),
     Tiling(128, 128, 6, 1),
-    Tiling(128, 64, 8, 1),
 ]
 _NO_MAP = (0,) * 16
 _MOST_WAVES, _MOST_BLOCKS = 4, 8
 
 # In a nanosecond, a block multiplies and counts a feature of so many points, and leaves so many
 # sums, which for float16 it checks first. A warpgroup writes so many values.
-_COUNTED, _LEFT, _WRITTEN = 36, {"BFloat16": 7, "Half": 3.5}, 10
+_COUNTED, _LEFT, _WRITTEN = 55, {"BFloat16": 7, "Half": 3.5}, 10
+_MULTIPLIED = 4000
 # With the copy engine and without: a block reads a feature of so many points in a nanosecond, and
 # L2 gives so many for each multiprocessor.
 _COPIED, _READ = (44, 30), (10, 11)
@@ -61,9 +61,10 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
     copied = _half_tiles.copied_points(tiling, clouds) if clouds.are_boxed else points
     alone, together = _COPIED if clouds.are_boxed else _READ
     values = min(tiling.rows, n) * tiling.columns / cut.slices / tiling.groups
+    read = points if type_of(spec, X) == "Half" else min(tiling.copied(clouds))
     block = (
         _STARTING
-        + cut.length * overlapping(points / _COUNTED, copied / alone)
+        + cut.length * overlapping(tiling.rows * tiling.columns / _MULTIPLIED + read / _COUNTED, copied / alone)
         + tiling.rows * tiling.columns / _LEFT[type_of(spec, X)]
         + _MEETING * (cut.slices > 1)
         + values / _WRITTEN * (_UNPACKED if m % 4 else 1)
@@ -76,7 +77,7 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
 
 
 def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds) -> Kernel:
-    tile = tiling.tile(guard_of(spec), clouds)
+    tile = tiling.tile(spec, guard_of(spec, tiling), clouds)
     tile = tile if clouds.are_boxed else f"Unboxed<{tile}>"
     out, long = CTYPE[spec.results[0].dtype], str(cut.length > run_of(spec) * LINE).lower()
     entry = f"pair_half_cluster<{profile_of(spec)}, {tile}, {out}, {long}, {cut.slices}>"
@@ -93,7 +94,7 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
 
     (rows, columns), down = tiling.copied(clouds), ceil_div(window.rows, tiling.rows)
     maps = (clouds.x.in_tiles(rows, 1), clouds.y.in_tiles(columns, 1)) if boxed else [_NO_MAP] * 2
-    constants = *maps, 2 * LINE * (rows + columns), run_of(spec), divisor(down)
+    constants = *maps, 2 * LINE * rows, 2 * LINE * columns, run_of(spec), divisor(down)
     grid = cut.slices, problem.segments, window.batches * down
     launch = _pair_plan.bind_to(
         gpu, problem, kernel, grid, threads, *constants, shared=shared, cluster=cut.slices

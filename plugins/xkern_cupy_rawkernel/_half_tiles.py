@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Spec
@@ -45,8 +45,8 @@ _COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 38, 19, 17, 60
 _ASKEW, _HEARD = 1.3, 0.34
 # Writing takes so much longer without the copy engine, and into a transpose.
 _UNBOXED, _TURNED = 3.4, 1.3
-# A census takes so much longer than a watch.
-_COUNTING = 0.8
+# A census takes as long as watching so many points more.
+_COUNTING = 20
 # The nanoseconds from freeing a stage until it is full again, and those of starting clusters.
 _REFILLING, _CLUSTERING = 1150, 1000
 
@@ -63,6 +63,8 @@ class Tiling(NamedTuple):
     """The blocks of a cluster along the rows and the columns."""
     widened: bool = False
     """Whether float16 points are multiplied in TF32."""
+    counted: bool = False
+    """Whether bfloat16 points have a census, as other float16 points do, rather than a watch."""
 
     @property
     def cluster(self) -> int:
@@ -92,9 +94,18 @@ class Tiling(NamedTuple):
         """How many of its rows and columns are copied."""
         return clouds.x.copied(self.rows, self.across), clouds.y.copied(self.columns, self.down)
 
-    def tile(self, guard: str, clouds: Clouds) -> str:
+    def shares(self, spec: Spec, clouds: Clouds) -> tuple[int, int]:
+        """How many of its rows and columns it reads for a census."""
+        n, m = spec.sizes["i"], spec.sizes["j"]
+        rows = ceil_div(min(self.rows, n), ceil_div(m, self.columns))
+        columns = ceil_div(min(self.columns, m), ceil_div(n, self.rows))
+        x, y = (_UNIT if cloud.across else 8 for cloud in clouds)
+        return round_up(rows, x), round_up(columns, y)
+
+    def tile(self, spec: Spec, guard: str, clouds: Clouds, shares: Sequence[int] = ()) -> str:
         across = ", ".join(str(cloud.across).lower() for cloud in clouds)
-        return f"HalfTile<{guard}, {across}, {', '.join(map(str, self[:6]))}>"
+        sizes = *self[:6], *(ceil_div(share, _UNIT * _WATCHERS) for share in shares)
+        return f"HalfTile<{type_of(spec, X)}, {guard}, {across}, {', '.join(map(str, sizes))}>"
 
 
 def applies(spec: Spec, gpu: Gpu) -> bool:
@@ -114,9 +125,11 @@ def resident(gpu: Gpu, cluster: int) -> int:
     return max(gpu.resident_blocks(ALIGN, 128, gpu.max_shared, cluster), cluster)
 
 
-def guard_of(spec: Spec, widened: bool = False) -> str:
+def guard_of(spec: Spec, tiling: Tiling) -> str:
     """The `Guard` of a first product."""
-    return "kWatched" if type_of(spec, X) != "Half" else "kWidened" if widened else "kCounted"
+    if type_of(spec, X) == "Half":
+        return "kWidened" if tiling.widened else "kCounted"
+    return "kCounted" if tiling.counted else "kWatched"
 
 
 def describe(spec: Spec, tiling: Tiling) -> str:
@@ -141,14 +154,14 @@ def _filled(rows: int, columns: int, deep: bool, gpu: Gpu) -> Tiling:
     return Tiling(rows, columns, stages, 1 + strips)
 
 
-def tilings(spec: Spec, gpu: Gpu, clouds: Clouds, widened: bool) -> Iterator[Tiling]:
+def tilings(spec: Spec, gpu: Gpu, clouds: Clouds) -> Iterator[Tiling]:
     """Each is the narrowest that needs no more tiles, or has whole strips."""
     m, deep = spec.sizes["j"], spec.sizes["k"] > run_of(spec) * LINE
     for rows, widest in _WIDEST.items():
         for columns in range(LINE, widest + 1, LINE if clouds.y.across else _STEP):
             needless = columns % LINE and ceil_div(m, columns) == ceil_div(m, columns - _STEP)
             if not needless:
-                yield _filled(rows, columns, deep, gpu)._replace(widened=widened)
+                yield _filled(rows, columns, deep, gpu)
 
 
 class Result(NamedTuple):
@@ -181,40 +194,32 @@ def copied_points(tiling: Tiling, clouds: Clouds) -> float:
     )
 
 
-def _watched(spec: Spec, tiling: Tiling) -> float:
-    """The points of a tile that the watchers read. In a census, the busiest one counts."""
-    if guard_of(spec) == "kWatched":
-        return min(tiling[:2])
-    n, m = spec.sizes["i"], spec.sizes["j"]
-    down, across = ceil_div(n, tiling.rows), ceil_div(m, tiling.columns)
-    x = ceil_div(min(tiling.rows, n), _UNIT * across)
-    y = ceil_div(min(tiling.columns, m), _UNIT * down)
-    return _COUNTING * _UNIT * _WATCHERS * ceil_div(x + y, _WATCHERS)
-
-
-def _feature_time(spec: Spec, tiling: Tiling, copied: float) -> float:
-    copying = copied / _COPIED
+def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds, share: float) -> float:
+    copying = share * copied_points(tiling, clouds) / _COPIED
     if tiling.widened:
         rows = min(tiling.rows, round_up(spec.sizes["i"], LINE))
         pairs = rows * min(tiling.columns, round_up(spec.sizes["j"], 32))
         return overlapping(pairs / _WIDENED[rows], copying)
     multiplying = tiling.rows * tiling.columns / _MULTIPLIED[tiling.rows]
-    watching = _watched(spec, tiling) / _WATCHED
+    if guard_of(spec, tiling) == "kCounted":
+        watching = (sum(tiling.shares(spec, clouds)) + _COUNTING) / _WATCHED
+    else:
+        watching = min(tiling.copied(clouds)) / _WATCHED
     waiting = _REFILLING / LINE / (tiling.stages - 1)
     return overlapping(multiplying, copying, watching, waiting)
 
 
 def time(
-    spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, copied: float, result: Result | None
+    spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds, result: Result | None, share: float
 ) -> float:
-    """That of the product alone, given its `copied_points`."""
+    """That of the product alone, if it copied only that share of its points."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     size = ITEMSIZE[spec.results[0].dtype]
     writing = tiling.rows * round_up(tiling.columns, LINE) / _WRITTEN
     if cut.slices == 1 and size == 2:
         writing *= _UNBOXED if result is None else _TURNED if result.turned else 1
     runs = 1 if tiling.widened else ceil_div(cut.length, run_of(spec) * LINE)
-    tile = cut.length * _feature_time(spec, tiling, copied)
+    tile = cut.length * _feature_time(spec, tiling, clouds, share)
     tile += writing
     tile += (runs - 1) * tiling.rows * tiling.columns / _SET_ASIDE
     products = ceil_div(tiling.count(spec) * cut.slices, resident(gpu, tiling.cluster)) * tile

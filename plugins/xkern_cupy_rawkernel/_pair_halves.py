@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xkern.plugin import FrozenMap, Plan, Spec
@@ -44,9 +44,11 @@ class Course(NamedTuple):
     x_bytes: int
     y_bytes: int
     """What is copied to a stage."""
+    shares: tuple[int, int]
+    """The rows and columns that a tile reads for a census."""
     censuses: int
     counters: int
-    """Where the censuses of float16 are in scratch, and how many blocks have left one."""
+    """Where the censuses are in scratch, and how many blocks have left one."""
     divisors: tuple[tuple[int, int, int], ...]
     """The tiles of a problem, of a band, across a band, across the last one, and down."""
 
@@ -60,16 +62,17 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
     orders = [(spec, slices, plan)]
     if writable and not spec.params["symmetric"]:
         orders.append((_exchanged(spec), 1, plan_exchanged))
-    for widened in (False, True) if type_of(spec, X) == "Half" else (False,):
+    other = "widened" if type_of(spec, X) == "Half" else "counted"
+    for guard in {}, {other: True}:
         for ordered, most_slices, planner in orders:
-            if choices := _choices(ordered, gpu, most_slices, widened):
+            if choices := _choices(ordered, gpu, most_slices, guard):
                 time, tiling, cut = min(choices)
                 yield Way(time, functools.partial(planner, spec, gpu, tiling, cut))
 
 
-def _census_bytes(spec: Spec, gpu: Gpu, widened: bool) -> int:
-    counted = guard_of(spec, widened) == "kCounted"
-    return counted * round_up(_CENSUS_BYTES * max(gpu.multiprocessors, 8), 256)
+def _census_bytes(spec: Spec, gpu: Gpu, tiling: Tiling) -> int:
+    blocks = _half_tiles.resident(gpu, tiling.cluster) * (guard_of(spec, tiling) == "kCounted")
+    return round_up(_CENSUS_BYTES * blocks, 256)
 
 
 def _cut(d: int, most: int) -> Cut:
@@ -81,34 +84,33 @@ def _cut(d: int, most: int) -> Cut:
 
 
 def _choices(
-    spec: Spec, gpu: Gpu, most_slices: int, widened: bool
+    spec: Spec, gpu: Gpu, most_slices: int, guard: Mapping[str, Any]
 ) -> list[tuple[float, Tiling, Cut]]:
+    """`guard` has fields of their tilings."""
     g, d = spec.sizes["g"], spec.sizes["k"]
-    clouds, result, census = Clouds.of(spec), Result.of(spec), _census_bytes(spec, gpu, widened)
+    clouds, result = Clouds.of(spec), Result.of(spec)
+    tilings = [tiling._replace(**guard) for tiling in _half_tiles.tilings(spec, gpu, clouds)]
     fewest, most = ceil_div(d, LONGEST), max(most_slices, 1)
+    census = _census_bytes(spec, gpu, tilings[0])
     room = _pair_join.room(spec, 1) - clouds.scratch_bytes - census
     beside = clouds.copying_time(gpu) + _CHECKING * (census > 0)
     if fewest > most or room < 0:
         return []
 
     def timed(tiling: Tiling, share: float = 1) -> Iterator[tuple[float, Tiling, Cut]]:
-        tiles, copied = tiling.count(spec), share * _half_tiles.copied_points(tiling, clouds)
-        resident = _half_tiles.resident(gpu, tiling.cluster)
+        tiles, resident = tiling.count(spec), _half_tiles.resident(gpu, tiling.cluster)
         filling = (halves * resident // (2 * tiles) for halves in (1, 2))
         for count in {min(max(x, fewest), most) for x in (1, *filling)}:
             cut = _cut(d, count)
             if _part_bytes(spec, cut) <= room and tiles * count <= MOST:
-                time = beside + _half_tiles.time(spec, gpu, tiling, cut, copied, result)
+                time = beside + _half_tiles.time(spec, gpu, tiling, cut, clouds, result, share)
                 if cut.slices > 1:
                     time += _pair_join.time(spec, gpu, cut, g) - LAUNCH / 2
                 yield time, tiling, cut
 
-    tilings = _half_tiles.tilings(spec, gpu, clouds, widened)
-    ranked = sorted(
-        choice for tiling in tilings for choice in timed(tiling, 1 if widened else _SPARED)
-    )
-    if widened:
-        return ranked
+    if tilings[0].widened:
+        return [choice for tiling in tilings for choice in timed(tiling)]
+    ranked = sorted(choice for tiling in tilings for choice in timed(tiling, _SPARED))
     best = list(dict.fromkeys(tiling for _, tiling, _ in ranked))[:_TIMED]
     return [x for tiling in best for each in (tiling, *tiling.clustered()) for x in timed(each)]
 
@@ -145,7 +147,7 @@ class _Scratch(NamedTuple):
         parts = _part_bytes(spec, cut)
         clouds = Clouds.of(spec, parts)
         censuses = parts + clouds.scratch_bytes
-        return cls(clouds, censuses, censuses + _census_bytes(spec, gpu, tiling.widened))
+        return cls(clouds, censuses, censuses + _census_bytes(spec, gpu, tiling))
 
 
 def _product(
@@ -154,7 +156,8 @@ def _product(
     """With its count of blocks. It is the second product, if so many have left a census."""
     window, clouds = Window(*(spec.sizes[axis] for axis in "gij")), scratch.clouds
     result, threads = None if cut.slices > 1 else Result.of(spec), 128 * (tiling.groups + 1)
-    tile = tiling.tile("kRetaken" if counters else guard_of(spec, tiling.widened), clouds)
+    guard, shares = "kRetaken" if counters else guard_of(spec, tiling), tiling.shares(spec, clouds)
+    tile = tiling.tile(spec, guard, clouds, shares if guard == "kCounted" else ())
     kernel = _kernel(spec, tiling, cut, tile, bool(result and result.turned))
     shared, cluster = tiling.shared_bytes, tiling.cluster
     sweep = Sweep(
@@ -175,6 +178,7 @@ def _product(
         int(result is not None),
         2 * LINE * rows,
         2 * LINE * columns,
+        shares,
         scratch.censuses,
         counters,
         _divisors(problem, ceil_div(window.rows, sweep.rows)),
@@ -189,7 +193,7 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     scratch, name = _Scratch.of(spec, gpu, tiling, cut), _half_tiles.describe(spec, tiling)
     first, problem, blocks = _product(spec, gpu, tiling, cut, scratch)
     launches = [*scratch.clouds.launches(gpu, problem), first]
-    if guard_of(spec, tiling.widened) == "kCounted":
+    if guard_of(spec, tiling) == "kCounted":
         single = tiling._replace(down=1, across=1)
         launches.append(_product(spec, gpu, single, cut, scratch, blocks)[0])
         name += ", with a census"

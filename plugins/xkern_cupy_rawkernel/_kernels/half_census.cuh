@@ -34,7 +34,9 @@ struct Census {
 
   // kFaintest less the bits of the least sum but for 0. It is kFaintest if a point has a sign.
   int faintness;
-  int unused[kWords - 9];
+  // The bits of the greatest size of gamma, for bfloat16.
+  int gamma;
+  int unused[kWords - 10];
 
   DEVICE int& operator[](int word) { return reinterpret_cast<int*>(this)[word]; }
 
@@ -43,6 +45,8 @@ struct Census {
     const int all = __reduce_max_sync(kAllLanes, own);
     if (threadIdx.x % kWarp == 0) atomicMax(&field, all);
   }
+
+  DEVICE void add_gamma(float own) { add(gamma, __float_as_int(min(fabs(own), infinity<float>()))); }
 
   // Of bfloat16, as in `pair_subnormals.cuh`.
   DEVICE float partner() const {

@@ -1,11 +1,11 @@
-// The second launch of a float16 product, which has work only if the census of the first is not
-// sound.
+// The second launch of a product, which has work only if the census of the first is not sound.
 //
-// The watchers then scale each stage out of the subnormal range, before it is multiplied. Clouds
-// that span too much for that are widened.
+// Bfloat16 is then watched. Of float16, the watchers scale each stage out of the subnormal range
+// before it is multiplied, and clouds that span too much for that are widened.
 #pragma once
 
 #include "half_sums.cuh"
+#include "pair_subnormals.cuh"
 
 // Leaves that of a block in scratch. The whole block calls it.
 template <class Tile>
@@ -36,6 +36,13 @@ DEVICE void join_censuses(const Window& window, const Course& course) {
   __syncthreads();
   if (own) atomicMax(&census[threadIdx.x % Census::kWords], own);
   __syncthreads();
+}
+
+template <class Tile>
+DEVICE bool is_sound(const Problem& problem) {
+  const Census& census = Tile::shared().census;
+  if constexpr (Tile::kIsFloat16) return census.is_sound(problem.pass_width, problem.features);
+  return doubtful_below(census.partner(), problem.features, __int_as_float(census.gamma)) == 0;
 }
 
 // The vote tells the compiler that the warp stays together.

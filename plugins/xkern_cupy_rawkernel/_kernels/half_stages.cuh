@@ -16,9 +16,9 @@ constexpr int kLineBytes = 128, kSquareBytes = 64 * kLineBytes, kStripBytes = 16
 // What keeps subnormal factors from spoiling a sum.
 enum Guard {
   kWatched,  // Bfloat16, as in `pair_subnormals.cuh`.
-  kCounted,  // Float16, as in `half_census.cuh`.
-  kRetaken,  // Float16, as in `half_retaking.cuh`.
   kWidened,  // Float16, as in `half_widened.cuh`.
+  kCounted,  // As in `half_census.cuh`.
+  kRetaken,  // As in `half_retaking.cuh`.
 };
 
 // Divides numbers under 2^31, in a tenth of the time that a division takes.
@@ -35,7 +35,7 @@ struct Divisor {
 
 // The fields are described in `_pair_halves.py`.
 struct Course {
-  i64 tiles, run, lead, boxed, x_bytes, y_bytes, censuses, counters;
+  i64 tiles, run, lead, boxed, x_bytes, y_bytes, x_share, y_share, censuses, counters;
   Divisor problem, band, widths[2], down;
 
   // As `place_of`.
@@ -51,21 +51,22 @@ struct Course {
 // or of 64 if YAcross.
 //
 // A cluster has Down by Beside neighbouring tiles. Blocks with points in common each copy a share
-// of those for all, which spares L2.
-template <Guard G, bool XAcross, bool YAcross, int Rows, int Columns, int Stages, int Strips,
-          int Down = 1, int Beside = 1>
+// of those for all, which spares L2. In a census, a warp reads so many units of x and of y.
+template <class T, Guard G, bool XAcross, bool YAcross, int Rows, int Columns, int Stages, int Strips,
+          int Down = 1, int Beside = 1, int XUnits = 1, int YUnits = 1>
 struct HalfTile {
   static constexpr Guard kGuard = G;
-  static constexpr bool kIsFloat16 = G != kWatched, kBoxed = true;
+  static constexpr bool kIsFloat16 = kSame<T, Half>, kBoxed = true;
+  static constexpr bool kWatches = !kIsFloat16 && G != kCounted, kScales = kIsFloat16 && G == kRetaken;
+  static constexpr int kXUnits = XUnits, kYUnits = YUnits;
   static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
   static constexpr int kRows = Rows, kColumns = Columns;
   // A warpgroup has so many bands of 64 rows.
   static constexpr int kBands = Rows > 192 ? 2 : 1, kGroups = Rows / 64 / kBands;
   static constexpr int kStages = Stages, kStrips = Strips, kThreads = (kGroups + 1) * kGroupThreads;
-  static constexpr bool kWatchesRows = Rows <= Columns;
   // So many watchers share a stage. With many stages of bfloat16 they take turns instead, as
   // hearing of one and reading from it takes longer than multiplying it.
-  static constexpr int kSharers = G != kWatched || Stages < 6 ? kWatchers : 1;
+  static constexpr int kSharers = !kWatches || Stages < 6 ? kWatchers : 1;
   static constexpr int kDown = Down, kBeside = Beside, kBlocks = Down * Beside;
   // The blocks that have points in common with one, which is among them.
   static constexpr int kPartners = Down + Beside - 1;
@@ -78,6 +79,7 @@ struct HalfTile {
     Gate filled[Stages], scaled[Stages], emptied[Stages], reported[kReports], heard[kReports];
     float findings[kReports][kWatchers];
     Census census;
+    int partner;
   };
 
   static DEVICE Shared& shared() { return *dynamic_shared<Shared>(); }
@@ -96,7 +98,7 @@ struct HalfTile {
   }
 
   static DEVICE Gate& ready(int stage) {
-    return (G == kRetaken ? shared().scaled : shared().filled)[stage];
+    return (kScales ? shared().scaled : shared().filled)[stage];
   }
 
   // The warp has read a stage for the last time.
@@ -240,29 +242,19 @@ DEVICE float read_report(Turn<kReports>& report) {
 
 // The whole block calls it first.
 template <class Tile>
-DEVICE void prepare_stages(const Course& course, int warp) {
+DEVICE void prepare_stages(int warp) {
   auto& shared = Tile::shared();
   if (warp == 0 && is_elected()) {
-    Tile::prepare_gates(4 * Tile::kGroups + (Tile::kGuard <= kCounted) * Tile::kSharers);
-    if constexpr (Tile::kGuard == kWatched) {
+    Tile::prepare_gates(4 * Tile::kGroups + (Tile::kWatches || Tile::kGuard == kCounted) * Tile::kSharers);
+    if constexpr (Tile::kWatches) {
       for (Gate& gate : shared.reported) gate.prepare(kWatchers);
       for (Gate& gate : shared.heard) gate.prepare(4 * Tile::kGroups);
-    } else if constexpr (Tile::kGuard == kRetaken) {
+    } else if constexpr (Tile::kScales) {
       for (Gate& gate : shared.scaled) gate.prepare(kWatchers * kWarp);
     }
     publish_to_warpgroups();
   }
   if (Tile::kGuard == kCounted && threadIdx.x < Census::kWords) shared.census[threadIdx.x] = 0;
-  // The watchers also read the lines that a thin cloud leaves unfilled.
-  if constexpr (Tile::kGuard == kWatched) {
-    const int first = Tile::kWatchesRows ? course.x_bytes : course.y_bytes;
-    const int end = kLineBytes * min(Tile::kRows, Tile::kColumns);
-    for (int n = first + 16 * threadIdx.x; n < end; n += 16 * Tile::kThreads) {
-      for (auto& stage : shared.stages) {
-        *reinterpret_cast<Vector<u32, 4>*>((Tile::kWatchesRows ? stage.x : stage.y) + n) = {};
-      }
-    }
-  }
   __syncthreads();
   if constexpr (Tile::kBlocks > 1) cluster_barrier();
 }

@@ -7,7 +7,7 @@ constexpr int kUnit = 32;
 
 // A lane's part in a unit: one point, or if Across every other four features of two.
 template <bool IsFloat16, bool Across>
-class alignas(16) Unit {
+class Unit {
   // The greatest sizes, the signs and subnormal values, and the sums of the normal sizes' bits.
   u32 greatest_ = 0, lost_ = 0, logs_[2] = {};
 
@@ -33,9 +33,8 @@ class alignas(16) Unit {
   }
 
  public:
-  // Its first point is `first`. Of the stage's `count`, the last stands in for those beyond it,
-  // unless Across, where they are 0. The whole warp calls it.
-  DEVICE void read(const u8* points, int count, u32 first) {
+  // Its points are those from `first` on. If Across, any beyond `end` are 0.
+  DEVICE void read(const u8* points, u32 first, int end) {
     // With the stage's place in them, the compiler does not keep all the addresses in registers.
     const u8* const all = dynamic_shared<u8>();
     const u32 lane = threadIdx.x % kWarp, stage = points - all;
@@ -48,8 +47,8 @@ class alignas(16) Unit {
           return all + (own ^ (line + n / 8) * swizzled(1, 0)) + n % 8 * 8 * kLineBytes;
         });
       }
-    } else {
-      const u32 own = stage + swizzled(min(first + lane, count - 1u), 0);
+    } else if (first + lane < end) {
+      const u32 own = stage + swizzled(first + lane, 0);
       add<4>([&](int n) { return all + (own ^ 16 * n); });
       add<4>([&](int n) { return all + (own ^ 16 * n + 64); });
     }
@@ -83,60 +82,53 @@ class alignas(16) Unit {
   }
 };
 
-// A warp's part in one side of a tile, if so many warps of so many tiles share out its units.
+// A warp's part in one side of a tile, of whose points so many warps read those from `begin` to
+// `end`.
 template <class Tile, Slot Side, int Warps>
-struct Tally {
-  static constexpr int kPoints = Side == kX ? Tile::kRows : Tile::kColumns;
-  static constexpr int kUnits = (kPoints - 1) / kUnit / Warps + 1;
-  using Units = Unit<Tile::kIsFloat16, Side == kX ? Tile::kXAcross : Tile::kYAcross>[kUnits];
-
-  // Several are in local memory, as a watcher has few registers.
-  Units& units;
-  const int count, first, apart;
-
-  DEVICE Tally(Units& units, int count, int warp, int tile, int tiles)
-      : units(units),
-        count(count),
-        first(kUnit * (tile + warp * tiles)),
-        apart(kUnit * Warps * tiles) {}
+class Tally {
+  static constexpr int kUnits = Side == kX ? Tile::kXUnits : Tile::kYUnits;
+  Unit<Tile::kIsFloat16, Side == kX ? Tile::kXAcross : Tile::kYAcross> units_[kUnits];
+  const int first_, end_;
 
   // Calls f(unit, its first point).
   template <class F>
-  DEVICE void each_unit(F f) const {
-#pragma unroll 1
-    for (int n = 0, point = first; point < count; ++n, point += apart) {
-      f(units[kUnits > 1 ? n : 0], point);
+  DEVICE void each_unit(F f) {
+#pragma unroll
+    for (int n = 0; n < kUnits; ++n) {
+      if (const int first = first_ + n * Warps * kUnit; first < end_) f(units_[n], first);
     }
   }
 
+ public:
+  DEVICE Tally(int warp, int begin, int end) : first_(begin + kUnit * warp), end_(end) {}
+
   DEVICE void read(const u8* points) {
-    each_unit([&](auto& unit, int point) {
-      auto own = unit;
-      own.read(points, count, point);
-      unit = own;
-    });
+    each_unit([&](auto& unit, int first) { unit.read(points, first, end_); });
   }
 
-  DEVICE void report(const Task& task) const {
-    each_unit([&](const auto& unit, int) { unit.report(Tile::shared().census, Side, task); });
+  DEVICE void report(const Task& task) {
+    each_unit([&](auto& unit, int) { unit.report(Tile::shared().census, Side, task); });
   }
 };
 
-// The part of one among so many warps. `visit(look)` must call look(stage) for each chunk. If
-// Shared, all tiles with the same points share them out, so that each value is read once.
-template <class Tile, int Warps, bool Shared, class F>
-DEVICE void take_census(const Task& task, int warp, F visit) {
-  using X = Tally<Tile, kX, Warps>;
-  using Y = Tally<Tile, kY, Warps>;
-  auto down = [](u32 row) -> int { return Shared ? row / Tile::kRows : 0; };
-  auto across = [](u32 column) -> int { return Shared ? column / Tile::kColumns : 0; };
-  typename X::Units xs;
-  typename Y::Units ys;
+// The part of one among so many warps, in so many rows from `row` and columns from `column` on.
+// `visit(look)` must call look(stage) for each chunk.
+template <class Tile, int Warps, class F>
+DEVICE void take_census(const Task& task, int warp, int row, int rows, int column, int columns, F visit) {
   // With few units, the first warp has those of x and the last those of y.
-  X x{xs, task.rows, warp, across(task.column), across(task.p.columns - 1) + 1};
-  Y y{ys, task.columns, Warps - 1 - warp, down(task.row), down(task.p.rows - 1) + 1};
+  Tally<Tile, kX, Warps> x(warp, row, min(row + rows, task.rows));
+  Tally<Tile, kY, Warps> y(Warps - 1 - warp, column, min(column + columns, task.columns));
   visit([&](const auto& stage) { x.read(stage.x), y.read(stage.y); });
   x.report(task), y.report(task);
+}
+
+// A watcher's part, where all tiles with the same points share them out.
+template <class Tile>
+DEVICE void count_share(const Task& task, const Course& course, int watcher, Turn<Tile::kStages>& turn) {
+  const u32 rows = course.x_share, columns = course.y_share;
+  const u32 across = min(u32(task.column) / Tile::kColumns, 256u), down = min(u32(task.row) / Tile::kRows, 256u);
+  take_census<Tile, kWatchers>(task, watcher, across * rows, rows, down * columns, columns,
+                               [&](auto look) { visit_stages<Tile>(task, turn, look); });
 }
 
 // Counts a warp's sums of the 16 rows from `row` on, unless one shows that a point has a sign.

@@ -1,8 +1,8 @@
 // A matrix as in `pair_halves.cu` that has few tiles, in one launch and without scratch.
 //
 // A cluster has one tile, and each of its blocks a slice of the features. The blocks leave their
-// sums in shared memory, and each adds up a share of the pairs. The warps that multiply also take
-// a census. If that leaves a float16 sum in doubt, the block takes its slice again, widened.
+// sums in shared memory, and each adds up a share of the pairs. The warps that multiply also watch
+// bfloat16, or take a census of float16. If that leaves a sum in doubt, the block takes its slice again, widened.
 #include "half_doubts.cuh"
 #include "half_sums.cuh"
 #include "half_tally.cuh"
@@ -23,15 +23,25 @@ struct Cluster {
   // They take the place of the stages, once those are read.
   static DEVICE Parts& parts() { return reinterpret_cast<Parts&>(Tile::shared().stages); }
 
+  // Multiplies a warp's rows, and adds to the census or the partner.
   template <bool Long>
-  static DEVICE void multiply(Sums<Tile>& sums, const Task& task, int run) {
-    Turn<Tile::kStages> turn;
-    take_census<Tile, kWarps, false>(task, sums.warp, [&](auto look) {
+  static DEVICE void multiply(Sums<Tile>& sums, const Task& task, int run, int x_bytes, int y_bytes) {
+    auto visit = [&](auto look) {
+      Turn<Tile::kStages> turn;
       sums.template multiply<Long>(task, run, 0, turn, [&](const auto& stage) {
         look(stage);
         __syncwarp();
       });
-    });
+    };
+    if constexpr (Tile::kIsFloat16) {
+      take_census<Tile, kWarps>(task, sums.warp, 0, Tile::kRows, 0, Tile::kColumns, visit);
+    } else {
+      float partner = 0;
+      visit([&](const auto& stage) {
+        partner = max(partner, partner_in(stage, x_bytes, y_bytes, sums.warp, kWarps, task.p.features));
+      });
+      Census::add(Tile::shared().partner, __float_as_int(partner));
+    }
   }
 
   // A warp's sums of the 16 rows from `row` on.
@@ -112,7 +122,7 @@ template <class P, class Tile, class Out, bool Long, int Slices>
 __global__ void __launch_bounds__(Cluster<Tile, Slices>::kThreads, Tile::kGroups > 1 ? 1 : 2)
     pair_half_cluster(const __grid_constant__ Window window,
                       const __grid_constant__ Problem problem, const __grid_constant__ BoxMap x,
-                      const __grid_constant__ BoxMap y, i64 stage_bytes, i64 run, Divisor down) {
+                      const __grid_constant__ BoxMap y, i64 x_bytes, i64 y_bytes, i64 run, Divisor down) {
   await_earlier();
   using C = Cluster<Tile, Slices>;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
@@ -120,6 +130,7 @@ __global__ void __launch_bounds__(Cluster<Tile, Slices>::kThreads, Tile::kGroups
   if (warp == 1 && is_elected()) Tile::prepare_gates(C::kWarps), publish_to_warpgroups();
   Census& census = Tile::shared().census;
   if (threadIdx.x < Census::kWords) census[threadIdx.x] = 0;
+  if (threadIdx.x == 0) Tile::shared().partner = 0;
   u32 tile_row = blockIdx.z;
   const u32 batch = down.take(tile_row);
   const Task task(window, problem, Tile::kRows, Place{batch, blockIdx.y, tile_row, blockIdx.x});
@@ -128,17 +139,17 @@ __global__ void __launch_bounds__(Cluster<Tile, Slices>::kThreads, Tile::kGroups
   const P profile(task, false);
   auto fill = [&](Turn<Tile::kStages> turn) {
     if constexpr (!Tile::kBoxed) read_tile<Tile>(task, warp - C::kWarps, turn);
-    if (Tile::kBoxed && is_elected()) load_tile<Tile>(task, x, y, stage_bytes, turn);
+    if (Tile::kBoxed && is_elected()) load_tile<Tile>(task, x, y, x_bytes + y_bytes, turn);
     __syncwarp();
   };
   const bool fills = warp >= C::kWarps;
   const int row = Tile::row(warp, 0);
   Sums<Tile> sums{warp};
   auto& [own] = sums.at;
-  fills ? fill({}) : C::template multiply<Long>(sums, task, run);
+  fills ? fill({}) : C::template multiply<Long>(sums, task, run, x_bytes, y_bytes);
   __syncthreads();  // The stages are read, and the census is whole.
   if constexpr (!Tile::kIsFloat16) {
-    if (!fills) settle(own, row, task, profile.unit, census.partner());
+    if (!fills) settle(own, row, task, profile.unit, __int_as_float(Tile::shared().partner));
   } else if (const float least = census.least_mass(features_of(task), problem.features);
              least > 0 && __syncthreads_or(!fills && is_in_doubt<Tile>(own, row, task, least))) {
     const int chunks = chunks_of(task);

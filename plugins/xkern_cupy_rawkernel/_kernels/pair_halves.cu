@@ -16,12 +16,7 @@ DEVICE void watch_tile(const Task& task, const Course& course, int watcher,
                        Turn<Tile::kStages>& turn, Turn<kReports>& report) {
   float partner = 0;
   auto look = [&](const auto& stage) {
-    auto read = [&](const auto& side, const u8* other, int bytes) {
-      partner =
-          max(partner, partner_in<Tile::kSharers>(watcher, side, other, bytes, task.p.features));
-    };
-    Tile::kWatchesRows ? read(stage.x, stage.y, course.y_bytes)
-                       : read(stage.y, stage.x, course.x_bytes);
+    partner = max(partner, partner_in(stage, course.x_bytes, course.y_bytes, watcher % Tile::kSharers, Tile::kSharers, task.p.features));
   };
   visit_stages<Tile>(task, turn, look, watcher);
   write_report<Tile>(partner, watcher, report);
@@ -38,12 +33,12 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   if constexpr (Sliced || kGuard == kCounted) admit_later();
   if constexpr (kGuard == kRetaken) {
     join_censuses<Tile>(window, course);
-    if (Tile::shared().census.is_sound(problem.pass_width, problem.features)) return;
+    if (is_sound<Tile>(problem)) return;
   }
   // The four warps that multiply nothing have negative numbers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - 4;
   if (warp == 1 && is_elected()) prefetch_map(x), prefetch_map(y), prefetch_map(result);
-  prepare_stages<Tile>(course, warp);
+  prepare_stages<Tile>(warp);
   auto each_task = [&](auto f) {
 #pragma unroll 1
     for (u32 n = blockIdx.x / Tile::kBlocks; n < course.tiles; n += gridDim.x / Tile::kBlocks) {
@@ -53,21 +48,18 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   // The watchers have the registers that the sums can spare, for loads that are under way.
   constexpr bool kNeedsRegisters = Tile::kGroups > 1, kTwo = Tile::kGroups == 2;
   constexpr bool kCrowded =
-      Tile::kRows * Tile::kColumns * (Long || kGuard > kCounted ? 3 : 2) > 128 * 192 * 3;
+      Tile::kRows * Tile::kColumns * (Long || kGuard == kWidened || Tile::kScales ? 3 : 2) > 128 * 192 * 3;
   constexpr int kForSums = kTwo ? (kCrowded ? 232 : 208) : (kCrowded ? 160 : 144);
   Turn<Tile::kStages> turn;
   Turn<kReports> report;
   if (warp < 0) {
     if constexpr (kNeedsRegisters) keep_registers<(kTwo ? 504 : 512) - Tile::kGroups * kForSums>();
     if (const int watcher = warp + kWatchers; watcher >= 0) {
-      if constexpr (kGuard == kWatched) {
+      if constexpr (Tile::kWatches) {
         each_task([&](const Task& task) { watch_tile<Tile>(task, course, watcher, turn, report); });
       } else if constexpr (kGuard == kCounted) {
-        each_task([&](const Task& task) {
-          take_census<Tile, kWatchers, true>(
-              task, watcher, [&](auto look) { visit_stages<Tile>(task, turn, look); });
-        });
-      } else if (kGuard == kRetaken && are_scalable<Tile>()) {
+        each_task([&](const Task& task) { count_share<Tile>(task, course, watcher, turn); });
+      } else if (Tile::kScales && are_scalable<Tile>()) {
         each_task([&](const Task& task) { scale_tile<Tile>(task, watcher, turn); });
       }
     } else if (is_elected()) {
@@ -85,17 +77,18 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       Sums<Tile> sums{warp};
       if constexpr (kGuard == kWidened) {
         sums.multiply_widened(task, turn);
-      } else if constexpr (kGuard == kRetaken) {
+      } else if constexpr (Tile::kScales) {
         retake<Long>(sums, task, course, turn);
       } else {
         sums.template multiply<Long>(task, course, turn);
       }
       const P profile(task, false);
-      const float partner = kGuard == kWatched ? read_report<Tile>(report) : 0;
+      const float partner = Tile::kWatches ? read_report<Tile>(report) : 0;
+      if (kGuard == kCounted && !Tile::kIsFloat16 && warp == 0) Tile::shared().census.add_gamma(profile.unit);
       auto value = [&](float sum) { return Sliced ? sum : profile.value(sum, 0); };
       sums.each_band([&](auto& band, int row) {
-        if constexpr (kGuard == kWatched) settle(band, row, task, profile.unit, partner);
-        if constexpr (kGuard == kCounted) count_sums<Tile>(band, row, task);
+        if constexpr (Tile::kWatches) settle(band, row, task, profile.unit, partner);
+        if constexpr (kGuard == kCounted && Tile::kIsFloat16) count_sums<Tile>(band, row, task);
         if constexpr (kSame<Out, float>) {
           write_wide(band, row, task, Sliced ? part_of(task) : task[kResult], value);
         } else {

@@ -15,54 +15,48 @@ class Sizes {
   u32 flushed_ = 0, greatest_ = 0;
 
  public:
-  template <int Count, class F>
-  DEVICE void read(F place) {
-    read_together<Count, 4>(place, [&](const auto& piece) {
-      const auto& [a, b, c, d] = piece;
-      auto lost = [](u32 word) { return word ^ normal_sizes(word); };
-      flushed_ |= lost(a) | lost(b) | lost(c) | lost(d);
-      greatest_ =
-          greater_bfloats(greatest_, greater_bfloats(greater_bfloats(a, b), greater_bfloats(c, d)));
-    });
+  // Of some lines, every so many eight from the `first` eight on.
+  DEVICE Sizes(const u8* lines, int bytes, int first = 0, int every = 1) {
+    constexpr int kStep = 16 * kWarp;
+    const u8* const own = lines + 16 * (threadIdx.x % kWarp);
+#pragma unroll 2
+    for (int n = 2 * kStep * first; n < bytes; n += 2 * kStep * every) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto [a, b, c, d] = reinterpret_cast<const Vector<u32, 4>*>(own + n + half * kStep)->at;
+        auto lost = [](u32 word) { return word ^ normal_sizes(word); };
+        flushed_ |= lost(a) | lost(b) | lost(c) | lost(d);
+        greatest_ = greater_bfloats(greatest_, greater_bfloats(greater_bfloats(a, b), greater_bfloats(c, d)));
+      }
+    }
   }
 
-  // A NaN may count as one, and so may a value within a factor of 128 of either end of its
-  // range.
+  // A NaN may count as one, and so may a value within a factor of 128 of either end of the range.
   DEVICE bool has_subnormal() const { return flushed_ & 0x7fff7fff; }
 
-  // Its bits, in the high half. It is never NaN.
-  DEVICE u32 greatest() const { return max(greatest_ & 0x7fff0000, greatest_ << 16 & 0x7fff0000); }
+  // It is never NaN.
+  DEVICE float greatest() const {
+    return __uint_as_float(max(greatest_ & 0x7fff0000, greatest_ << 16 & 0x7fff0000));
+  }
 };
 
-// The lanes' greatest result is at least the size of each factor that meets a subnormal one,
-// in a watcher's share of one side of a stage and all of the other. Where that share is small and
-// has none, the other side is not read.
-template <int Sharers, int Bytes>
-DEVICE float partner_in(int watcher, const u8 (&side)[Bytes], const u8* other, int other_bytes,
+// The lanes' greatest result is at least the size of each factor that meets a subnormal one, in a
+// warp's share of a stage's shorter side and all of the other. Where that share is small and has
+// none, the other side is not read.
+template <class Stage>
+DEVICE float partner_in(const Stage& stage, int x_bytes, int y_bytes, int warp, int warps,
                         float features) {
-  // Shares may overlap. With a fixed length, their loads do not wait for each other.
-  constexpr int kStep = 16 * kWarp, kShare = (Bytes / kStep + Sharers - 1) / Sharers * kStep;
-  const int own = 16 * (threadIdx.x % kWarp), first = min(watcher * kShare, Bytes - kShare);
-  Sizes near, far;
-#pragma unroll
-  for (int done = 0; done < kShare; done += 4 * kStep) {
-    auto place = [&](int n) { return side + first + own + min(done + n * kStep, kShare - kStep); };
-    near.read<4>(place);
-  }
-  const float greatest = __uint_as_float(near.greatest());
-  const bool subnormal = near.has_subnormal(), large = greatest * features > kHarmless;
-  if (!__any_sync(kAllLanes, subnormal | large)) return greatest;
-#pragma unroll 1
-  for (int n = own; n < other_bytes; n += 2 * kStep) {
-    far.read<2>([&](int e) { return other + n + e * kStep; });
-  }
-  return max(__any_sync(kAllLanes, subnormal) ? __uint_as_float(far.greatest()) : 0.0f,
-             __any_sync(kAllLanes, far.has_subnormal()) ? greatest : 0.0f);
+  const bool rows = x_bytes <= y_bytes;
+  const Sizes near(rows ? stage.x : stage.y, min(x_bytes, y_bytes), warp, warps);
+  const bool subnormal = near.has_subnormal(), large = near.greatest() * features > kHarmless;
+  if (!__any_sync(kAllLanes, subnormal | large)) return near.greatest();
+  const Sizes far(rows ? stage.y : stage.x, max(x_bytes, y_bytes));
+  return max(__any_sync(kAllLanes, subnormal) ? far.greatest() : 0.0f,
+             __any_sync(kAllLanes, far.has_subnormal()) ? near.greatest() : 0.0f);
 }
 
 // Sums of a smaller size are in doubt. It is 0 if `gamma` leaves their errors under 2^-115.
-DEVICE float doubtful_below(float partner, const Task& task, float gamma) {
-  const float features = task.p.features;
+DEVICE float doubtful_below(float partner, float features, float gamma) {
   return partner * fabs(gamma) * features > kHarmless ? partner * 0x1p-126f * features : 0;
 }
 
@@ -82,13 +76,13 @@ DEVICE float settled(float sum, const Task& task, float gamma, int i, int j) {
     if (smaller > 0 && smaller < 0x1p-126f) partner = max(partner, max(fabs(x), fabs(y)));
     exact += double(x) * y;
   }
-  return fabs(sum) < doubtful_below(partner, task, gamma) ? exact : sum;
+  return fabs(sum) < doubtful_below(partner, task.p.features, gamma) ? exact : sum;
 }
 
 // Settles a warp's sums of the 16 rows from `row` on.
 template <int Count>
 DEVICE void settle(float (&sums)[Count], int row, const Task& task, float gamma, float partner) {
-  const float limit = doubtful_below(partner, task, gamma);
+  const float limit = doubtful_below(partner, task.p.features, gamma);
   if (limit == 0) return;
   volatile float own[Count];  // Indexed at run time, so that the code is not repeated.
 #pragma unroll

@@ -14,14 +14,14 @@ _THIN = "Reading<Half, true, false>, Reading<u8, false, true>, 16, 16, 16, 16, 1
 _DEEP = "Reading<double, true, true>, Reading<float, true, false>, 64, 48, 16, 24, 32, 3"
 _UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32, 48, 16, 4"
 _HALVES = (
-    "<kWatched, false, true, 128, 256, 4, 2, 4, 2>, BFloat16, true, false, false",
-    "<kCounted, true, false, 192, 192, 4, 1>, Half, true, false, false",
-    "<kRetaken, true, false, 256, 80, 4, 2>, float, false, true, false",
-    "<kWidened, false, true, 64, 64, 8, 2>, Half, false, false, true",
+    "<BFloat16, kWatched, false, true, 128, 256, 4, 2, 4, 2>, BFloat16, true, false, false",
+    "<Half, kCounted, true, false, 192, 192, 4, 1, 1, 1, 2, 1>, Half, true, false, false",
+    "<Half, kRetaken, true, false, 256, 80, 4, 2>, float, false, true, false",
+    "<Half, kWidened, false, true, 64, 64, 8, 2>, Half, false, false, true",
 )
 _CLUSTERS = (
-    "HalfTile<kWatched, true, false, 128, 128, 6, 1>, BFloat16, true, 1",
-    "Unboxed<HalfTile<kCounted, false, true, 64, 64, 6, 1>>, Half, false, 3",
+    "HalfTile<BFloat16, kWatched, true, false, 128, 128, 6, 1>, BFloat16, true, 1",
+    "Unboxed<HalfTile<Half, kCounted, false, true, 64, 64, 6, 1>>, Half, false, 3",
 )
 
 KERNELS = [
