@@ -61,10 +61,11 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
     copied = _half_tiles.copied_points(tiling, clouds) if clouds.are_boxed else points
     alone, together = _COPIED if clouds.are_boxed else _READ
     values = min(tiling.rows, n) * tiling.columns / cut.slices / tiling.groups
-    read = points if type_of(spec, X) == "Half" else min(tiling.copied(clouds))
+    read = points if type_of(spec, X) == "Half" else min(tiling[:2])
     block = (
         _STARTING
-        + cut.length * overlapping(tiling.rows * tiling.columns / _MULTIPLIED + read / _COUNTED, copied / alone)
+        + cut.length
+        * overlapping(tiling.rows * tiling.columns / _MULTIPLIED + read / _COUNTED, copied / alone)
         + tiling.rows * tiling.columns / _LEFT[type_of(spec, X)]
         + _MEETING * (cut.slices > 1)
         + values / _WRITTEN * (_UNPACKED if m % 4 else 1)

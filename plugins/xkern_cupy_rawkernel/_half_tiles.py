@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Spec
 from xkern_cupy_rawkernel._boxes import LINE, Boxes
-from xkern_cupy_rawkernel._half_points import ALIGN, Clouds
+from xkern_cupy_rawkernel._half_points import ALIGN, Cloud, Clouds
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_problem import MOST
 from xkern_cupy_rawkernel._pair_specs import RESULT, X, Y, type_of
@@ -27,7 +27,7 @@ _GATE_BYTES = 512
 # For each count of rows, the most columns whose sums fit in the registers.
 _WIDEST = {64: 256, 128: 256, 192: 192, 256: 144}
 _STEP = 16
-_UNIT, _WATCHERS = 32, 3
+_WATCHERS = 3
 _FEW_STAGES, _MOST_STAGES = 4, 8
 
 # A sum keeps its bound in runs of up to so many times the root of all its features. A power of 3 or
@@ -95,17 +95,23 @@ class Tiling(NamedTuple):
         return clouds.x.copied(self.rows, self.across), clouds.y.copied(self.columns, self.down)
 
     def shares(self, spec: Spec, clouds: Clouds) -> tuple[int, int]:
-        """How many of its rows and columns it reads for a census."""
+        """How many of its rows and columns each watcher reads for a census."""
         n, m = spec.sizes["i"], spec.sizes["j"]
-        rows = ceil_div(min(self.rows, n), ceil_div(m, self.columns))
-        columns = ceil_div(min(self.columns, m), ceil_div(n, self.rows))
-        x, y = (_UNIT if cloud.across else 8 for cloud in clouds)
-        return round_up(rows, x), round_up(columns, y)
+        return (
+            _share(min(self.rows, n), ceil_div(m, self.columns), clouds.x),
+            _share(min(self.columns, m), ceil_div(n, self.rows), clouds.y),
+        )
 
     def tile(self, spec: Spec, guard: str, clouds: Clouds, shares: Sequence[int] = ()) -> str:
         across = ", ".join(str(cloud.across).lower() for cloud in clouds)
-        sizes = *self[:6], *(ceil_div(share, _UNIT * _WATCHERS) for share in shares)
+        sizes = *self[:6], *shares
         return f"HalfTile<{type_of(spec, X)}, {guard}, {across}, {', '.join(map(str, sizes))}>"
+
+
+def _share(points: int, tiles: int, cloud: Cloud) -> int:
+    """Larger ones come in larger steps, which leaves few units and few kernels."""
+    least = ceil_div(points, _WATCHERS * tiles)
+    return round_up(least, 16 if least > 24 else 8 if least > 4 or cloud.across else 4)
 
 
 def applies(spec: Spec, gpu: Gpu) -> bool:
@@ -202,15 +208,21 @@ def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds, share: float) -> f
         return overlapping(pairs / _WIDENED[rows], copying)
     multiplying = tiling.rows * tiling.columns / _MULTIPLIED[tiling.rows]
     if guard_of(spec, tiling) == "kCounted":
-        watching = (sum(tiling.shares(spec, clouds)) + _COUNTING) / _WATCHED
+        watching = (_WATCHERS * sum(tiling.shares(spec, clouds)) + _COUNTING) / _WATCHED
     else:
-        watching = min(tiling.copied(clouds)) / _WATCHED
+        watching = min(tiling[:2]) / _WATCHED
     waiting = _REFILLING / LINE / (tiling.stages - 1)
     return overlapping(multiplying, copying, watching, waiting)
 
 
 def time(
-    spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds, result: Result | None, share: float
+    spec: Spec,
+    gpu: Gpu,
+    tiling: Tiling,
+    cut: Cut,
+    clouds: Clouds,
+    result: Result | None,
+    share: float,
 ) -> float:
     """That of the product alone, if it copied only that share of its points."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")

@@ -44,8 +44,6 @@ class Course(NamedTuple):
     x_bytes: int
     y_bytes: int
     """What is copied to a stage."""
-    shares: tuple[int, int]
-    """The rows and columns that a tile reads for a census."""
     censuses: int
     counters: int
     """Where the censuses are in scratch, and how many blocks have left one."""
@@ -156,8 +154,10 @@ def _product(
     """With its count of blocks. It is the second product, if so many have left a census."""
     window, clouds = Window(*(spec.sizes[axis] for axis in "gij")), scratch.clouds
     result, threads = None if cut.slices > 1 else Result.of(spec), 128 * (tiling.groups + 1)
-    guard, shares = "kRetaken" if counters else guard_of(spec, tiling), tiling.shares(spec, clouds)
-    tile = tiling.tile(spec, guard, clouds, shares if guard == "kCounted" else ())
+    guard = "kRetaken" if counters else guard_of(spec, tiling)
+    tile = tiling.tile(
+        spec, guard, clouds, tiling.shares(spec, clouds) if guard == "kCounted" else ()
+    )
     kernel = _kernel(spec, tiling, cut, tile, bool(result and result.turned))
     shared, cluster = tiling.shared_bytes, tiling.cluster
     sweep = Sweep(
@@ -178,7 +178,6 @@ def _product(
         int(result is not None),
         2 * LINE * rows,
         2 * LINE * columns,
-        shares,
         scratch.censuses,
         counters,
         _divisors(problem, ceil_div(window.rows, sweep.rows)),

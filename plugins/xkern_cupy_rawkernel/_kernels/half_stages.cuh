@@ -35,7 +35,7 @@ struct Divisor {
 
 // The fields are described in `_pair_halves.py`.
 struct Course {
-  i64 tiles, run, lead, boxed, x_bytes, y_bytes, x_share, y_share, censuses, counters;
+  i64 tiles, run, lead, boxed, x_bytes, y_bytes, censuses, counters;
   Divisor problem, band, widths[2], down;
 
   // As `place_of`.
@@ -51,14 +51,14 @@ struct Course {
 // or of 64 if YAcross.
 //
 // A cluster has Down by Beside neighbouring tiles. Blocks with points in common each copy a share
-// of those for all, which spares L2. In a census, a warp reads so many units of x and of y.
+// of those for all, which spares L2. In a census, a watcher reads so many rows and columns.
 template <class T, Guard G, bool XAcross, bool YAcross, int Rows, int Columns, int Stages, int Strips,
-          int Down = 1, int Beside = 1, int XUnits = 1, int YUnits = 1>
+          int Down = 1, int Beside = 1, int XShare = 0, int YShare = 0>
 struct HalfTile {
   static constexpr Guard kGuard = G;
   static constexpr bool kIsFloat16 = kSame<T, Half>, kBoxed = true;
   static constexpr bool kWatches = !kIsFloat16 && G != kCounted, kScales = kIsFloat16 && G == kRetaken;
-  static constexpr int kXUnits = XUnits, kYUnits = YUnits;
+  static constexpr int kXShare = XShare, kYShare = YShare;
   static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
   static constexpr int kRows = Rows, kColumns = Columns;
   // A warpgroup has so many bands of 64 rows.

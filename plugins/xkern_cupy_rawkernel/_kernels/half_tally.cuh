@@ -1,13 +1,18 @@
-// How warps take the census of `half_census.cuh` from a tile's stages, in units of 32 points.
+// How warps take the census of `half_census.cuh` from a tile's stages.
+//
+// While tensor cores work, a warp gets only about one register from shared memory in 25 cycles,
+// however few of its lanes ask. So all lanes of all the warps have equal parts.
 #pragma once
 
 #include "half_stages.cuh"
 
-constexpr int kUnit = 32;
-
-// A lane's part in a unit: one point, or if Across every other four features of two.
-template <bool IsFloat16, bool Across>
+// A lane's part in so many points, which are a power of two up to 32. It has some features of one
+// point, or if Across of two.
+template <bool IsFloat16, bool Across, int Points>
 class Unit {
+  // Lanes that are this far apart have the same points.
+  static constexpr int kApart = Across ? Points / 2 : Points;
+  static_assert(kApart >= 4);
   // The greatest sizes, the signs and subnormal values, and the sums of the normal sizes' bits.
   u32 greatest_ = 0, lost_ = 0, logs_[2] = {};
 
@@ -23,34 +28,27 @@ class Unit {
     }
   }
 
-  // Adds 16 words, of which so many lie at each `place(n)`.
-  template <int Words, class F>
-  DEVICE void add(F place) {
-    read_together<16 / Words, Words>(place, [&](const auto& piece) {
-#pragma unroll
-      for (const u32 pair : piece) add(pair);
-    });
-  }
-
  public:
-  // Its points are those from `first` on. If Across, any beyond `end` are 0.
-  DEVICE void read(const u8* points, u32 first, int end) {
+  // Its points are those from `first` on. The last of the stage's `count` stands in for any beyond.
+  DEVICE void read(const u8* points, int first, int count) {
+    constexpr int kWords = Across ? 1 : 4, kLoads = Points / kWords, kRun = Points / 8;
+    constexpr int kAtOnce = Points > 16 ? kLoads / 2 : kLoads;
+    const u32 lane = threadIdx.x % kWarp, part = lane / kApart;
+    const u32 point = min(first + lane % kApart * (1 + Across), count - 1u);
     // With the stage's place in them, the compiler does not keep all the addresses in registers.
     const u8* const all = dynamic_shared<u8>();
-    const u32 lane = threadIdx.x % kWarp, stage = points - all;
-    if constexpr (Across) {
-      const u32 own = stage + first / 64 * kSquareBytes +
-                      (swizzled(lane / 16 * 4, lane % 16 * 4) ^ first % 64 * 2);
-#pragma unroll 1
-      for (int line = 0; line < 4; line += 2) {
-        add<1>([&](int n) {
-          return all + (own ^ (line + n / 8) * swizzled(1, 0)) + n % 8 * 8 * kLineBytes;
-        });
-      }
-    } else if (first + lane < end) {
-      const u32 own = stage + swizzled(first + lane, 0);
-      add<4>([&](int n) { return all + (own ^ 16 * n); });
-      add<4>([&](int n) { return all + (own ^ 16 * n + 64); });
+    const u32 own = u32(points - all) + (Across ? point / 64 * kSquareBytes + swizzled(part * kRun, point % 64 / 2 * 4)
+                                                : swizzled(point, 16 * kLoads * part));
+    auto place = [&](int n) {
+      if constexpr (Across) return all + (own ^ swizzled(n / 8, 0)) + n % 8 * 8 * kLineBytes;
+      return all + (own ^ 16 * n);
+    };
+#pragma unroll
+    for (int done = 0; done < kLoads; done += kAtOnce) {
+      read_together<kAtOnce, kWords>([&](int n) { return place(done + n); }, [&](const auto& piece) {
+#pragma unroll
+        for (const u32 pair : piece) add(pair);
+      });
     }
   }
 
@@ -63,14 +61,16 @@ class Unit {
     if constexpr (!IsFloat16) return;
     Census::add(census.faintness, lost_ & 0x80008000 ? Census::kFaintest : 0);
     // It is 0 only for a point that is.
-    u32 sizes = greatest_unsigned_pair(greatest_, lost_ & 0x3ff03ff), logs = logs_[0];
-    if constexpr (Across) {
-      auto other = [](u32 own) { return __shfl_xor_sync(kAllLanes, own, 16); };
-      const bool second = threadIdx.x & 16;
-      sizes = greatest_unsigned_pair(sizes, other(sizes)) & (second ? 0xffff0000 : 0xffff);
-      logs = (second ? logs_[1] : logs_[0]) + other(second ? logs_[0] : logs_[1]);
+    u32 sizes = greatest_unsigned_pair(greatest_, lost_ & 0x3ff03ff), low = logs_[0], high = logs_[1];
+#pragma unroll
+    for (int apart = kApart; apart < kWarp; apart *= 2) {
+      auto other = [&](u32 own) { return __shfl_xor_sync(kAllLanes, own, apart); };
+      sizes = greatest_unsigned_pair(sizes, other(sizes)), low += other(low);
+      if constexpr (Across) high += other(high);
     }
-    const int greatest = both(sizes);
+    const bool second = Across && threadIdx.x & 16;
+    const int greatest = both(Across ? sizes & 0xffff << 16 * second : sizes);
+    const u32 logs = second ? high : low;
     const int features = features_of(task);
     const float each = approx_rcp(features);
     const bool counts = greatest > 0 && greatest < 0x7c00;
@@ -82,53 +82,52 @@ class Unit {
   }
 };
 
-// A warp's part in one side of a tile, of whose points so many warps read those from `begin` to
-// `end`.
-template <class Tile, Slot Side, int Warps>
+// A warp's part in one side of a tile: so many points from `first` on, in units.
+template <class Tile, Slot Side, int Points>
 class Tally {
-  static constexpr int kUnits = Side == kX ? Tile::kXUnits : Tile::kYUnits;
-  Unit<Tile::kIsFloat16, Side == kX ? Tile::kXAcross : Tile::kYAcross> units_[kUnits];
-  const int first_, end_;
-
-  // Calls f(unit, its first point).
-  template <class F>
-  DEVICE void each_unit(F f) {
-#pragma unroll
-    for (int n = 0; n < kUnits; ++n) {
-      if (const int first = first_ + n * Warps * kUnit; first < end_) f(units_[n], first);
-    }
-  }
+  static constexpr int kHead = Points >= 32 ? 32 : Points >= 16 ? 16 : Points >= 8 ? 8 : 4;
+  Unit<Tile::kIsFloat16, Side == kX ? Tile::kXAcross : Tile::kYAcross, kHead> head_;
+  Tally<Tile, Side, Points - kHead> rest_;
 
  public:
-  DEVICE Tally(int warp, int begin, int end) : first_(begin + kUnit * warp), end_(end) {}
-
-  DEVICE void read(const u8* points) {
-    each_unit([&](auto& unit, int first) { unit.read(points, first, end_); });
-  }
-
-  DEVICE void report(const Task& task) {
-    each_unit([&](auto& unit, int) { unit.report(Tile::shared().census, Side, task); });
+  // Calls f(unit, its first point) for those that have any of the side's `count` points.
+  template <class F>
+  DEVICE void each_unit(int first, int count, F f) {
+    if (first < count) f(head_, first), rest_.each_unit(first + kHead, count, f);
   }
 };
 
-// The part of one among so many warps, in so many rows from `row` and columns from `column` on.
-// `visit(look)` must call look(stage) for each chunk.
-template <class Tile, int Warps, class F>
-DEVICE void take_census(const Task& task, int warp, int row, int rows, int column, int columns, F visit) {
-  // With few units, the first warp has those of x and the last those of y.
-  Tally<Tile, kX, Warps> x(warp, row, min(row + rows, task.rows));
-  Tally<Tile, kY, Warps> y(Warps - 1 - warp, column, min(column + columns, task.columns));
-  visit([&](const auto& stage) { x.read(stage.x), y.read(stage.y); });
-  x.report(task), y.report(task);
+template <class Tile, Slot Side>
+struct Tally<Tile, Side, 0> {
+  template <class F>
+  DEVICE void each_unit(int, int, F) {}
+};
+
+// The part of a warp that has the nth Rows rows and the mth Columns columns. `visit(look)` must call
+// look(stage) for each chunk.
+template <class Tile, int Rows, int Columns, class F>
+DEVICE void take_census(const Task& task, int n, int m, F visit) {
+  Tally<Tile, kX, Rows> x;
+  Tally<Tile, kY, Columns> y;
+  auto each_unit = [&](auto f) {
+    x.each_unit(n * Rows, task.rows, [&](auto& unit, int first) { f(unit, kX, first, task.rows); });
+    y.each_unit(m * Columns, task.columns, [&](auto& unit, int first) { f(unit, kY, first, task.columns); });
+  };
+  visit([&](const auto& stage) {
+    each_unit([&](auto& unit, Slot side, int first, int count) {
+      unit.read(side == kX ? stage.x : stage.y, first, count);
+    });
+  });
+  each_unit([&](auto& unit, Slot side, int, int) { unit.report(Tile::shared().census, side, task); });
 }
 
-// A watcher's part, where all tiles with the same points share them out.
+// A watcher's part, where the watchers of all tiles with the same points share them out.
 template <class Tile>
-DEVICE void count_share(const Task& task, const Course& course, int watcher, Turn<Tile::kStages>& turn) {
-  const u32 rows = course.x_share, columns = course.y_share;
-  const u32 across = min(u32(task.column) / Tile::kColumns, 256u), down = min(u32(task.row) / Tile::kRows, 256u);
-  take_census<Tile, kWatchers>(task, watcher, across * rows, rows, down * columns, columns,
-                               [&](auto look) { visit_stages<Tile>(task, turn, look); });
+DEVICE void count_share(const Task& task, int watcher, Turn<Tile::kStages>& turn) {
+  auto share = [&](u32 tile) { return min(tile, 256u) * kWatchers + watcher; };
+  take_census<Tile, Tile::kXShare, Tile::kYShare>(
+      task, share(u32(task.column) / Tile::kColumns), share(u32(task.row) / Tile::kRows),
+      [&](auto look) { visit_stages<Tile>(task, turn, look); });
 }
 
 // Counts a warp's sums of the 16 rows from `row` on, unless one shows that a point has a sign.

@@ -34,11 +34,11 @@ struct Cluster {
       });
     };
     if constexpr (Tile::kIsFloat16) {
-      take_census<Tile, kWarps>(task, sums.warp, 0, Tile::kRows, 0, Tile::kColumns, visit);
+      take_census<Tile, Tile::kRows / kWarps, Tile::kColumns / kWarps>(task, sums.warp, sums.warp, visit);
     } else {
       float partner = 0;
       visit([&](const auto& stage) {
-        partner = max(partner, partner_in(stage, x_bytes, y_bytes, sums.warp, kWarps, task.p.features));
+        partner = max(partner, partner_in<kWarps>(stage, x_bytes, y_bytes, sums.warp, task.p.features));
       });
       Census::add(Tile::shared().partner, __float_as_int(partner));
     }

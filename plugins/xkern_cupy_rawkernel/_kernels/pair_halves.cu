@@ -16,7 +16,7 @@ DEVICE void watch_tile(const Task& task, const Course& course, int watcher,
                        Turn<Tile::kStages>& turn, Turn<kReports>& report) {
   float partner = 0;
   auto look = [&](const auto& stage) {
-    partner = max(partner, partner_in(stage, course.x_bytes, course.y_bytes, watcher % Tile::kSharers, Tile::kSharers, task.p.features));
+    partner = max(partner, partner_in<Tile::kSharers>(stage, course.x_bytes, course.y_bytes, watcher % Tile::kSharers, task.p.features));
   };
   visit_stages<Tile>(task, turn, look, watcher);
   write_report<Tile>(partner, watcher, report);
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       if constexpr (Tile::kWatches) {
         each_task([&](const Task& task) { watch_tile<Tile>(task, course, watcher, turn, report); });
       } else if constexpr (kGuard == kCounted) {
-        each_task([&](const Task& task) { count_share<Tile>(task, course, watcher, turn); });
+        each_task([&](const Task& task) { count_share<Tile>(task, watcher, turn); });
       } else if (Tile::kScales && are_scalable<Tile>()) {
         each_task([&](const Task& task) { scale_tile<Tile>(task, watcher, turn); });
       }

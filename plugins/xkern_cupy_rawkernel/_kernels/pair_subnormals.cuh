@@ -15,20 +15,16 @@ class Sizes {
   u32 flushed_ = 0, greatest_ = 0;
 
  public:
-  // Of some lines, every so many eight from the `first` eight on.
-  DEVICE Sizes(const u8* lines, int bytes, int first = 0, int every = 1) {
-    constexpr int kStep = 16 * kWarp;
-    const u8* const own = lines + 16 * (threadIdx.x % kWarp);
-#pragma unroll 2
-    for (int n = 2 * kStep * first; n < bytes; n += 2 * kStep * every) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const auto [a, b, c, d] = reinterpret_cast<const Vector<u32, 4>*>(own + n + half * kStep)->at;
-        auto lost = [](u32 word) { return word ^ normal_sizes(word); };
-        flushed_ |= lost(a) | lost(b) | lost(c) | lost(d);
-        greatest_ = greater_bfloats(greatest_, greater_bfloats(greater_bfloats(a, b), greater_bfloats(c, d)));
-      }
-    }
+  // Reads 16 bytes from each of `place(0)` to `place(Count - 1)`.
+  template <int Count, class F>
+  DEVICE void read(F place) {
+    read_together<(Count < 4 ? Count : 4), 4>(place, [&](const auto& piece) {
+      const auto& [a, b, c, d] = piece;
+      auto lost = [](u32 word) { return word ^ normal_sizes(word); };
+      flushed_ |= lost(a) | lost(b) | lost(c) | lost(d);
+      greatest_ = greater_bfloats(greatest_, greater_bfloats(greater_bfloats(a, b), greater_bfloats(c, d)));
+    });
+    if constexpr (Count > 4) read<Count - 4>([&](int n) { return place(n + 4); });
   }
 
   // A NaN may count as one, and so may a value within a factor of 128 of either end of the range.
@@ -43,14 +39,22 @@ class Sizes {
 // The lanes' greatest result is at least the size of each factor that meets a subnormal one, in a
 // warp's share of a stage's shorter side and all of the other. Where that share is small and has
 // none, the other side is not read.
-template <class Stage>
-DEVICE float partner_in(const Stage& stage, int x_bytes, int y_bytes, int warp, int warps,
-                        float features) {
-  const bool rows = x_bytes <= y_bytes;
-  const Sizes near(rows ? stage.x : stage.y, min(x_bytes, y_bytes), warp, warps);
+template <int Warps, class Stage>
+DEVICE float partner_in(const Stage& stage, int x_bytes, int y_bytes, int warp, float features) {
+  constexpr bool kRows = sizeof(stage.x) <= sizeof(stage.y);
+  constexpr int kStep = 16 * kWarp, kBytes = kRows ? sizeof(stage.x) : sizeof(stage.y);
+  const int own = 16 * (threadIdx.x % kWarp), last = (kRows ? x_bytes : y_bytes) - kStep;
+  Sizes near, far;
+  // Shares may overlap. With a fixed length, their loads do not wait for each other.
+  near.read<(kBytes / kStep + Warps - 1) / Warps>([&](int n) {
+    return (kRows ? stage.x : stage.y) + own + min((n * Warps + warp) * kStep, last);
+  });
   const bool subnormal = near.has_subnormal(), large = near.greatest() * features > kHarmless;
   if (!__any_sync(kAllLanes, subnormal | large)) return near.greatest();
-  const Sizes far(rows ? stage.y : stage.x, max(x_bytes, y_bytes));
+#pragma unroll 1
+  for (int n = own; n < (kRows ? y_bytes : x_bytes); n += 2 * kStep) {
+    far.read<2>([&](int e) { return (kRows ? stage.y : stage.x) + n + e * kStep; });
+  }
   return max(__any_sync(kAllLanes, subnormal) ? far.greatest() : 0.0f,
              __any_sync(kAllLanes, far.has_subnormal()) ? near.greatest() : 0.0f);
 }

@@ -15,7 +15,7 @@ _DEEP = "Reading<double, true, true>, Reading<float, true, false>, 64, 48, 16, 2
 _UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32, 48, 16, 4"
 _HALVES = (
     "<BFloat16, kWatched, false, true, 128, 256, 4, 2, 4, 2>, BFloat16, true, false, false",
-    "<Half, kCounted, true, false, 192, 192, 4, 1, 1, 1, 2, 1>, Half, true, false, false",
+    "<Half, kCounted, true, false, 192, 192, 4, 1, 1, 1, 24, 4>, Half, true, false, false",
     "<Half, kRetaken, true, false, 256, 80, 4, 2>, float, false, true, false",
     "<Half, kWidened, false, true, 64, 64, 8, 2>, Half, false, false, true",
 )
