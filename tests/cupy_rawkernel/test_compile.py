@@ -1,6 +1,7 @@
 """Every kernel that a planner lists in `KERNELS` compiles for each supported architecture."""
 
 import importlib
+import itertools
 import re
 
 import pytest
@@ -13,19 +14,16 @@ MODULES = {
     for name, target in xkern_cupy_rawkernel.backend.planners.items()
 }
 KERNELS = list(dict.fromkeys(k for m in MODULES.values() for k in getattr(m, "KERNELS", ())))
+# Those of one source are compiled together, which spares reading it again.
+ENTRIES = {}
+for kernel, capability in itertools.product(KERNELS, (75, 80, 90)):
+    if kernel.since <= capability <= kernel.until:
+        ENTRIES.setdefault((kernel.source, capability), []).append(kernel.entry)
 
 
 @pytest.mark.cuda_toolchain
-@pytest.mark.parametrize(
-    ("kernel", "capability"),
-    [
-        pytest.param(kernel, capability, id=f"sm_{capability}-{kernel.entry}")
-        for kernel in KERNELS
-        for capability in (75, 80, 90)
-        if kernel.since <= capability <= kernel.until
-    ],
-)
-def test_kernel_compiles(kernel, capability):
+@pytest.mark.parametrize(("source", "capability"), ENTRIES)
+def test_kernels_compile(source, capability):
     core = pytest.importorskip("cuda.core")
     options = core.ProgramOptions(
         arch=_compiler.architecture(capability),
@@ -35,8 +33,10 @@ def test_kernel_compiles(kernel, capability):
         ofast_compile="max",
         include_path=str(_compiler.KERNEL_FOLDER),
     )
-    program = core.Program(_compiler.sources(kernel.source)[kernel.source], "c++", options)
-    assert program.compile("cubin", name_expressions=(kernel.entry,)).code.startswith(b"\x7fELF")
+    program = core.Program(_compiler.sources(source)[source], "c++", options)
+    compiled = program.compile("cubin", name_expressions=ENTRIES[source, capability])
+    for entry in ENTRIES[source, capability]:
+        assert b".text." + compiled.symbol_mapping[entry] in compiled.code
 
 
 def test_every_offered_primitive_has_a_planner():

@@ -38,7 +38,7 @@ from xkern_cupy_rawkernel._launching import pack
 from xkern_cupy_rawkernel._runtime import Dim, Gpu, Kernel, Launch
 
 _HERE = Path(__file__).parent
-_FLAGS = "-std=c++17 -O1 -fPIC -march=native -ffp-contract=off -fno-strict-aliasing -w".split()  # noqa: SIM905
+_FLAGS = "-std=c++17 -Og -fPIC -march=native -ffp-contract=off -fno-strict-aliasing -w".split()  # noqa: SIM905
 _KERNEL_FLAGS = [*_FLAGS, "-fsanitize=alignment", "-fvisibility-inlines-hidden", "-fno-gnu-unique"]
 
 needs_emulator = pytest.mark.skipif(
@@ -101,7 +101,8 @@ def _build(text: str, flags: Sequence[str], headers: Mapping[str, str]) -> Path:
 
 @functools.cache
 def _run_grid() -> Any:
-    path = _build('#include "scheduler.cpp"', [*_FLAGS, "-O2"], {})
+    text = '#include "scheduler.cpp"\n#include "tensor_cores.cpp"'
+    path = _build(text, [*_FLAGS, "-O3", "-fopenmp-simd", "-fno-trapping-math"], {})
     run = ctypes.CDLL(str(path), mode=os.RTLD_GLOBAL).run_grid
     run.restype = ctypes.c_char_p
     return run

@@ -48,8 +48,8 @@ inline void load_box(void* shared, const BoxMap& map, int inner, int outer, int 
   gate.bytes -= 128 * map.lines, gate.settle();
 }
 
-inline void load_box_for(int blocks, void* shared, const BoxMap& map, int inner, int outer, int batch,
-                           Gate& gate) {
+inline void load_box_for(int blocks, void* shared, const BoxMap& map, int inner, int outer,
+                         int batch, Gate& gate) {
   for (int rank = 0; blocks >> rank; ++rank) {
     if (!(blocks >> rank & 1)) continue;
     load_box(in_rank(rank, shared), map, inner, outer, batch, *in_rank(rank, &gate));
@@ -104,41 +104,19 @@ void await_stores() {
   });
 }
 
-struct BoxFactors {
-  const void* first;
-  bool is_half, across;
-
-  void read(float (&x)[64], int point) const {
-    for (int k = 0; k < 64; ++k) {
-      const int n = across ? point / 64 * 4096 + k * 64 + point % 64 : point * 64 + k;
-      const unsigned short bits = static_cast<const unsigned short*>(first)[n ^ (n >> 3 & 0x38)];
-      x[k] = is_half ? half_bits_to_float(bits) : __uint_as_float(unsigned(bits) << 16);
-    }
-  }
-};
-
-struct BoxProduct {
-  BoxFactors a, b;
-};
-
 template <bool IsHalf, bool AAcross, bool BAcross, int Bands, int N>
 void multiply_boxes(float (&)[Bands][N], const void* a, const void* b) {
-  Backlog<BoxProduct>::own().push({{a, IsHalf, AAcross}, {b, IsHalf, BAcross}});
+  const auto factor = IsHalf ? emulator::kFloat16 : emulator::kBFloat16;
+  Backlog<emulator::GroupProduct>::own().push(
+      {nullptr, {a, 128, AAcross}, {b, 128, BAcross}, factor, 0, 2 * N, 64});
 }
 
 template <int Pending, int Bands, int N>
 void await_boxes(float (&d)[Bands][N]) {
-  const int lane = emulator::place.lane, row = emulator::place.warp % 4 * 16 + lane / 4;
-  Backlog<BoxProduct>::own().finish(Pending, [&](BoxProduct product) {
-    float x[2 * Bands][64], y[64];
-    for (int r = 0; r < 2 * Bands; ++r) product.a.read(x[r], row + r / 2 * 64 + r % 2 * 8);
-    for (int n = 0; n < N / 2; ++n) {
-      product.b.read(y, n / 2 * 8 + lane % 4 * 2 + n % 2);
-      for (int step = 0; step < 8 * Bands; ++step) {
-        float& sum = d[step / 8][n / 2 * 4 + step / 4 % 2 * 2 + n % 2];
-        sum = truncating_sum(sum, x[step / 4] + step % 4 * 16, y + step % 4 * 16, 16,
-                             product.a.is_half ? 0x1p-14 : 0x1p-126);
-      }
+  Backlog<emulator::GroupProduct>::own().finish(Pending, [&](auto product) {
+    for (int band = 0; band < Bands; ++band) {
+      product.d = d[band], product.row = 64 * band;
+      emulator::multiply_group(product);
     }
   });
   __syncwarp();

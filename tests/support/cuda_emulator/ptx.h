@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda.h"
+#include "tensor_cores.h"
 
 template <class T>
 T* dynamic_shared() {
@@ -126,109 +127,24 @@ inline void load_transposed(unsigned (&r)[4], const void* shared) {
   });
 }
 
-// One fused sum of a tensor core, as measured in arXiv:2511.10909 and arXiv:2512.07004. Products
-// are exact and not normalised. They and `start` are cut towards zero `bits` places below the
-// greatest exponent among them, and their exact sum is cut to float32. A subnormal factor has
-// the exponent of the `least` normal one.
-inline float fused_sum(float start, const float* a, const float* b, int count, int bits,
-                       double least) {
-  auto binade = [](float x) { return double(__uint_as_float(__float_as_uint(x) & 0x7f800000)); };
-  double terms[17] = {start}, top = start == 0 ? 0 : fmax(binade(start), 0x1p-126), sum = start;
-  for (int k = 0; k < count; ++k) {
-    sum += terms[k + 1] = double(a[k]) * b[k];
-    const double own =
-        terms[k + 1] == 0 ? 0 : fmax(binade(a[k]), least) * fmax(binade(b[k]), least);
-    top = own > top ? own : top;
-  }
-  if (top == 0 || !isfinite(sum)) return sum;
-  const double unit = top / (1 << bits);
-  long long units = 0;
-  for (int k = 0; k <= count; ++k) units += (long long)(terms[k] / unit);
-  return __double2float_rz(units * unit);
-}
-
-// Hopper sums all `count` products of an instruction at once. Older cards take them in two halves,
-// and keep one bit less.
-inline float truncating_sum(float start, const float* a, const float* b, int count = 16,
-                            double least = 0x1p-126) {
-  if (__CUDA_ARCH__ >= 900) return fused_sum(start, a, b, count, 25, least);
-  const int half = count / 2;
-  return fused_sum(fused_sum(start, a, b, half, 24, least), a + half, b + half, half, 24, least);
-}
-
-template <bool BFloat>
-void mma_16_bits(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  struct Lane {
-    float* d;
-    const unsigned* a;
-    unsigned b[2];
-  } own{d, a, {b0, b1}};
-  emulator::collective(~0u, &own, [](void** payloads) {
-    Lane** lanes = reinterpret_cast<Lane**>(payloads);
-    auto value = [](unsigned pair, int k) {
-      const unsigned short bits = pair >> k % 2 * 16;
-      return BFloat ? __uint_as_float(unsigned(bits) << 16) : half_bits_to_float(bits);
-    };
-    float a[16][16], b[8][16];
-    for (int k = 0; k < 16; ++k) {
-      for (int r = 0; r < 16; ++r) {
-        a[r][k] = value(lanes[r % 8 * 4 + k % 8 / 2]->a[r / 8 + k / 8 * 2], k);
-      }
-      for (int c = 0; c < 8; ++c) b[c][k] = value(lanes[c * 4 + k % 8 / 2]->b[k / 8], k);
-    }
-    for (int n = 0; n < 128; ++n) {
-      float& d = lanes[n / 4]->d[n % 4];
-      d = truncating_sum(d, a[n / 16 + n % 4 / 2 * 8], b[n / 4 % 4 * 2 + n % 2], 16,
-                         BFloat ? 0x1p-126 : 0x1p-14);
-    }
-  });
+template <emulator::Factor Type, class T>
+void mma_of(float (&d)[4], const T (&a)[4], T b0, T b1) {
+  const T b[2] = {b0, b1};
+  emulator::multiply_warp({d, a, b}, Type, __CUDA_ARCH__ >= 900);
 }
 
 inline void mma_f16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  mma_16_bits<false>(d, a, b0, b1);
+  mma_of<emulator::kFloat16>(d, a, b0, b1);
 }
 inline void mma_bf16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  mma_16_bits<true>(d, a, b0, b1);
+  mma_of<emulator::kBFloat16>(d, a, b0, b1);
 }
-
 inline void mma_tf32(float (&d)[4], const float (&a)[4], float b0, float b1) {
-  struct Lane {
-    float* d;
-    const float* a;
-    float b[2];
-  } own{d, a, {b0, b1}};
-  emulator::collective(~0u, &own, [](void** payloads) {
-    Lane** lanes = reinterpret_cast<Lane**>(payloads);
-    auto cut = [](float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); };
-    float a[16][8], b[8][8];
-    for (int k = 0; k < 8; ++k) {
-      for (int r = 0; r < 16; ++r) a[r][k] = cut(lanes[r % 8 * 4 + k % 4]->a[r / 8 + k / 4 * 2]);
-      for (int c = 0; c < 8; ++c) b[c][k] = cut(lanes[c * 4 + k % 4]->b[k / 4]);
-    }
-    for (int n = 0; n < 128; ++n) {
-      float& d = lanes[n / 4]->d[n % 4];
-      d = truncating_sum(d, a[n / 16 + n % 4 / 2 * 8], b[n / 4 % 4 * 2 + n % 2], 8);
-    }
-  });
+  mma_of<emulator::kTF32>(d, a, b0, b1);
 }
-
 inline void mma_f64(double (&d)[4], const double (&a)[4], double b0, double b1) {
-  struct Lane {
-    double* d;
-    const double* a;
-    double b[2];
-  } own{d, a, {b0, b1}};
-  emulator::collective(~0u, &own, [](void** payloads) {
-    Lane** lanes = reinterpret_cast<Lane**>(payloads);
-    for (int n = 0; n < 128; ++n) {
-      const int row = n / 16, half = n % 4 / 2, column = n / 4 % 4 * 2 + n % 2;
-      double& d = lanes[n / 4]->d[n % 4];
-      for (int k = 0; k < 8; ++k) {
-        d = fma(lanes[row * 4 + k % 4]->a[half + k / 4 * 2], lanes[column * 4 + k % 4]->b[k / 4],
-                d);
-      }
-    }
-  });
+  const double b[2] = {b0, b1};
+  emulator::multiply_doubles({d, a, b});
 }
 
 // Stand-ins for warpgroups.cuh. A product is done as soon as it is started.
@@ -238,24 +154,7 @@ inline void warpgroup_commit() {}
 inline void warpgroup_wait(float (&)[16][4]) {}
 
 inline void warpgroup_bf16(float (&d)[16][4], const void* a, const void* b) {
-  const unsigned char* shared = emulator::place.shared;
-  auto read = [=](float (&x)[16], const void* start, int row) {
-    for (int k = 0; k < 16; ++k) {
-      const size_t at = static_cast<const unsigned char*>(start) - shared + row * 64 + k * 2;
-      const auto* bits = reinterpret_cast<const unsigned short*>(shared + (at ^ (at >> 3 & 0x30)));
-      x[k] = __uint_as_float(unsigned(*bits) << 16);
-    }
-  };
-  const int lane = emulator::place.lane, row = emulator::place.warp % 4 * 16 + lane / 4;
-  float x[2][16], y[16];
-  for (int half = 0; half < 2; ++half) read(x[half], a, row + 8 * half);
-  for (int n = 0; n < 32; ++n) {
-    read(y, b, n / 2 * 8 + lane % 4 * 2 + n % 2);
-    for (int half = 0; half < 2; ++half) {
-      float& sum = d[n / 2][2 * half + n % 2];
-      sum = truncating_sum(sum, x[half], y);
-    }
-  }
+  emulator::multiply_group({d[0], {a, 64}, {b, 64}, emulator::kBFloat16, 0, 128, 16});
 }
 
 #include "boxes.h"

@@ -87,6 +87,8 @@ struct Worker {
   std::vector<Fiber> fibers;
   char* stacks = static_cast<char*>(mmap(nullptr, kStack* kMaxThreads, PROT_READ | PROT_WRITE,
                                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  // Huge pages would have to be cleared, though a fiber uses little of its stack.
+  Worker() { madvise(stacks, kStack * kMaxThreads, MADV_NOHUGEPAGE); }
   ~Worker() { munmap(stacks, kStack * kMaxThreads); }
 };
 
