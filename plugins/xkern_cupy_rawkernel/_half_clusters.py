@@ -29,17 +29,16 @@ TILINGS = [
 _NO_MAP = (0,) * 16
 _MOST_WAVES, _MOST_BLOCKS = 4, 8
 
-# In a nanosecond, a block multiplies and counts a feature of so many points, and leaves so many
-# sums, which for float16 it checks first. A warpgroup writes so many values.
-_COUNTED, _LEFT, _WRITTEN = 55, {"BFloat16": 7, "Half": 3.5}, 10
-_MULTIPLIED = 4000
+# In a nanosecond, a block multiplies a feature of so many pairs, or looks at one of so many points. It
+# leaves so many sums, and a warpgroup writes so many values.
+_MULTIPLIED, _COUNTED, _LEFT, _WRITTEN = 4400, 30, 12, 5.5
 # With the copy engine and without: a block reads a feature of so many points in a nanosecond, and
 # L2 gives so many for each multiprocessor.
 _COPIED, _READ = (44, 30), (10, 11)
 # Two blocks on one multiprocessor take so much longer than one, and so does writing value by value.
-_SHARING, _UNPACKED = 1.6, 2
+_SHARING, _UNPACKED = 1.5, 2
 # The nanoseconds of starting a block, and of meeting in a cluster.
-_STARTING, _MEETING = 250, 850
+_STARTING, _MEETING = 750, 1050
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
@@ -66,7 +65,7 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
         _STARTING
         + cut.length
         * overlapping(tiling.rows * tiling.columns / _MULTIPLIED + read / _COUNTED, copied / alone)
-        + tiling.rows * tiling.columns / _LEFT[type_of(spec, X)]
+        + tiling.rows * tiling.columns / _LEFT
         + _MEETING * (cut.slices > 1)
         + values / _WRITTEN * (_UNPACKED if m % 4 else 1)
     )

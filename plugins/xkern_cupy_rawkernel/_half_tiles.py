@@ -39,16 +39,16 @@ _MULTIPLIED = {64: 4000, 128: 4000, 192: 3700, 256: 3700}
 _WIDENED = {64: 380, 128: 530, 192: 570, 256: 600}
 # It copies a feature of so many points, watches one of so many, writes so many values, or ends the
 # runs of so many sums.
-_COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 38, 19, 17, 60
+_COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 38, 18, 16, 60
 # Copying takes so much longer if lines start in the middle of sectors, and so much of the time for
 # points that another block copies.
-_ASKEW, _HEARD = 1.3, 0.34
+_ASKEW, _HEARD = 1.45, 0.2
 # Writing takes so much longer without the copy engine, and into a transpose.
-_UNBOXED, _TURNED = 3.4, 1.3
-# A census takes as long as watching so many points more.
-_COUNTING = 20
+_UNBOXED, _TURNED = 3, 1.8
+# A census takes so many nanoseconds of a chunk, and counts a feature of so many points in each more.
+_HEARING, _COUNTED = 160, 30
 # The nanoseconds from freeing a stage until it is full again, and those of starting clusters.
-_REFILLING, _CLUSTERING = 1150, 1000
+_REFILLING, _CLUSTERING = 1300, 1400
 
 
 class Tiling(NamedTuple):
@@ -208,7 +208,7 @@ def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds, share: float) -> f
         return overlapping(pairs / _WIDENED[rows], copying)
     multiplying = tiling.rows * tiling.columns / _MULTIPLIED[tiling.rows]
     if guard_of(spec, tiling) == "kCounted":
-        watching = (_WATCHERS * sum(tiling.shares(spec, clouds)) + _COUNTING) / _WATCHED
+        watching = _HEARING / LINE + _WATCHERS * sum(tiling.shares(spec, clouds)) / _COUNTED
     else:
         watching = min(tiling[:2]) / _WATCHED
     waiting = _REFILLING / LINE / (tiling.stages - 1)

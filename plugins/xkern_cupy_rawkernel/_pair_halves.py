@@ -27,8 +27,9 @@ _LEAD = 2
 # So many tilings are timed in full: those that would be best if clusters left this share to copy.
 _TIMED, _SPARED = 10, 0.7
 _CENSUS_BYTES = 64
-# The nanoseconds of a second launch that finds the census sound, with those of its scratch.
-_CHECKING = 3500
+# The nanoseconds that a second launch adds if the census is sound, and the least that the host needs
+# for both.
+_CHECKING, _TWO_LAUNCHES = 3700, 13_500
 
 
 class Course(NamedTuple):
@@ -85,13 +86,11 @@ def _choices(
     spec: Spec, gpu: Gpu, most_slices: int, guard: Mapping[str, Any]
 ) -> list[tuple[float, Tiling, Cut]]:
     """`guard` has fields of their tilings."""
-    g, d = spec.sizes["g"], spec.sizes["k"]
-    clouds, result = Clouds.of(spec), Result.of(spec)
+    d, clouds, result = spec.sizes["k"], Clouds.of(spec), Result.of(spec)
     tilings = [tiling._replace(**guard) for tiling in _half_tiles.tilings(spec, gpu, clouds)]
     fewest, most = ceil_div(d, LONGEST), max(most_slices, 1)
     census = _census_bytes(spec, gpu, tilings[0])
     room = _pair_join.room(spec, 1) - clouds.scratch_bytes - census
-    beside = clouds.copying_time(gpu) + _CHECKING * (census > 0)
     if fewest > most or room < 0:
         return []
 
@@ -101,16 +100,31 @@ def _choices(
         for count in {min(max(x, fewest), most) for x in (1, *filling)}:
             cut = _cut(d, count)
             if _part_bytes(spec, cut) <= room and tiles * count <= MOST:
-                time = beside + _half_tiles.time(spec, gpu, tiling, cut, clouds, result, share)
-                if cut.slices > 1:
-                    time += _pair_join.time(spec, gpu, cut, g) - LAUNCH / 2
-                yield time, tiling, cut
+                yield _time(spec, gpu, tiling, cut, clouds, result, share), tiling, cut
 
     if tilings[0].widened:
         return [choice for tiling in tilings for choice in timed(tiling)]
     ranked = sorted(choice for tiling in tilings for choice in timed(tiling, _SPARED))
     best = list(dict.fromkeys(tiling for _, tiling, _ in ranked))[:_TIMED]
     return [x for tiling in best for each in (tiling, *tiling.clustered()) for x in timed(each)]
+
+
+def _time(
+    spec: Spec,
+    gpu: Gpu,
+    tiling: Tiling,
+    cut: Cut,
+    clouds: Clouds,
+    result: Result | None,
+    share: float = 1,
+) -> float:
+    time = _half_tiles.time(spec, gpu, tiling, cut, clouds, result, share)
+    time += clouds.copying_time(gpu)
+    if cut.slices > 1:
+        time += _pair_join.time(spec, gpu, cut, spec.sizes["g"]) - LAUNCH / 2
+    if guard_of(spec, tiling) == "kCounted":
+        time = max(time + _CHECKING, _TWO_LAUNCHES + LAUNCH * (cut.slices > 1))
+    return time
 
 
 def _part_bytes(spec: Spec, cut: Cut) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 pytest.importorskip("hypothesis")
+pytest.importorskip("ml_dtypes")
 
 import xkern
 from support import cupy_pairs
@@ -39,10 +40,10 @@ def is_retaken(target, monkeypatch):
         spec = dataclasses.replace(spec, params=params)
         return product(spec, gpu, tiling, cut, scratch, counters)
 
-    def is_retaken(x, y, arrange=padded):
-        x, y = (arrange(z.astype("f2")) for z in (x, y))
+    def is_retaken(x, y, arrange=padded, dtype="float16"):
+        x, y = (arrange(z.astype(dtype)) for z in (x, y))
         got = target.call(xkern.kernel_matrix, Linear(2.0**-30, 3), x, y)
-        (value,) = np.unique(got[np.isfinite(got)].round())
+        (value,) = np.unique(got[np.isfinite(got)].astype(float).round())
         return {3: False, 9: True}[value]
 
     monkeypatch.setattr(_pair_halves, "_product", squaring)
@@ -128,6 +129,7 @@ def test_without_signs_the_least_sum_decides(monkeypatch, is_retaken, i, j):
         (UNEVEN[2], padded, padded, (1, 1)),
         (TILINGS[3], padded, turned, (2, 1)),
         (SMALLEST._replace(down=2), turned, turned, (3, 2)),
+        (SMALLEST, padded, padded, (2, 6)),
     ],
 )
 @pytest.mark.parametrize("swapped", [False, True])
@@ -135,9 +137,9 @@ def test_the_census_misses_no_point(target, monkeypatch, tiling, arrange, other,
     """The pair moves through the units and the steps. All other points are 0."""
     force_halves(monkeypatch, tiling)
     n, m = tiles[0] * tiling.rows - 3, tiles[1] * tiling.columns - 4
-    for place in range(0, max(n, m) + 32, 33):
+    for place in range(0, max(n, m) + 16, 17):
         x, y = np.zeros((n, 64)), np.zeros((m, 64))
-        pair = x[min(place % (n + 32), n - 1)], y[max(m - 1 - place % (m + 32), 0)]
+        pair = x[min(place % (n + 16), n - 1)], y[max(m - 1 - place % (m + 16), 0)]
         spoil(*pair[:: -1 if swapped else 1], first=place % 4 * 16)
         verify_float16(target, x, y, arrange, other)
 
@@ -158,6 +160,29 @@ def test_stages_are_scaled_or_else_widened(target, monkeypatch, tiling, arrange,
         x[-1], y[-1], x[0, 0], y[0, 0] = 0, 0, 63, greatest
         spoil(x[-1], y[-1], steps=38, huge=32)
         verify_float16(target, x, y, arrange, other)
+
+
+@pytest.mark.parametrize(("huge", "gamma"), [(2.0**100, 1), (2.0**20, 2.0**60)])
+@pytest.mark.parametrize("swapped", [False, True])
+def test_bfloat16_is_watched_if_its_census_is_not_sound(target, monkeypatch, huge, gamma, swapped):
+    """Only the second problem has that gamma, and a NaN in the first must not hide it."""
+    force_halves(monkeypatch, SMALLEST._replace(counted=True, down=2))
+    x, y = np.zeros((2, 136, 128))
+    x[53, 64:], y[131, 64:] = 2.0**-100, 0.99 * 2.0**-51 * huge
+    x[53, 64::16], y[131, 64::16] = 2.0**-133, huge * np.array([1, -1, 1, -1])
+    problem = of_points(*((y, x) if swapped else (x, y)), result="float32")
+    for first in 1, np.nan:
+        problem.operands[3] = np.float32([first, gamma])
+        problem.verify(target)
+
+
+def test_ordinary_bfloat16_is_multiplied_once(monkeypatch, is_retaken):
+    force_halves(monkeypatch, SMALLEST._replace(counted=True))
+    x, y = cloud("sparse", 11), cloud("faint", 88)
+    x[0, 0] = 2.0**-133
+    assert not is_retaken(x, y, dtype="bfloat16")
+    y[87, 199], x[:, 199] = 2.0**70, 0
+    assert is_retaken(x, y, dtype="bfloat16")
 
 
 def test_one_problem_of_a_batch_is_enough(target, monkeypatch):

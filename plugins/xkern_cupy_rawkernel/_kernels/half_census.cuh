@@ -13,9 +13,15 @@ DEVICE float mass_for(int features, i64 all_features) {
   return 0x1p-10f * ((features + 15) / 16) * approx_rsqrt(all_features);
 }
 
+// Raises a number in shared memory to the greatest of the lanes'. The whole warp calls it.
+DEVICE void raise_to_greatest(int& number, int own) {
+  const int all = __reduce_max_sync(kAllLanes, own);
+  if (threadIdx.x % kWarp == 0) atomicMax(&number, all);
+}
+
 // No field is negative, and that of two censuses together is the greater. That of nothing is 0.
 struct Census {
-  static constexpr int kWords = 16, kFaintest = 0x7fffffff;
+  static constexpr int kWords = 16, kUsed = 10, kFaintest = 0x7fffffff;
 
   struct Cloud {
     // The bits of its greatest size, unless that is subnormal.
@@ -36,17 +42,21 @@ struct Census {
   int faintness;
   // The bits of the greatest size of gamma, for bfloat16.
   int gamma;
-  int unused[kWords - 10];
+  int unused[kWords - kUsed];
 
   DEVICE int& operator[](int word) { return reinterpret_cast<int*>(this)[word]; }
 
-  // Adds the lanes' values to a field in shared memory. The whole warp calls it.
-  static DEVICE void add(int& field, int own) {
-    const int all = __reduce_max_sync(kAllLanes, own);
-    if (threadIdx.x % kWarp == 0) atomicMax(&field, all);
+  // Adds those of the lanes to one in shared memory. The whole warp calls it.
+  DEVICE void add(Census& own) {
+    const int lane = threadIdx.x % kWarp;
+    int found = 0;
+#pragma unroll
+    for (int word = 0; word < kUsed; ++word) {
+      const int all = __reduce_max_sync(kAllLanes, own[word]);
+      if (lane == word) found = all;
+    }
+    if (found) atomicMax(&(*this)[lane], found);
   }
-
-  DEVICE void add_gamma(float own) { add(gamma, __float_as_int(min(fabs(own), infinity<float>()))); }
 
   // Of bfloat16, as in `pair_subnormals.cuh`.
   DEVICE float partner() const {

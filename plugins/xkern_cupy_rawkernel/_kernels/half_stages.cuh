@@ -52,12 +52,13 @@ struct Course {
 //
 // A cluster has Down by Beside neighbouring tiles. Blocks with points in common each copy a share
 // of those for all, which spares L2. In a census, a watcher reads so many rows and columns.
-template <class T, Guard G, bool XAcross, bool YAcross, int Rows, int Columns, int Stages, int Strips,
-          int Down = 1, int Beside = 1, int XShare = 0, int YShare = 0>
+template <class T, Guard G, bool XAcross, bool YAcross, int Rows, int Columns, int Stages,
+          int Strips, int Down = 1, int Beside = 1, int XShare = 0, int YShare = 0>
 struct HalfTile {
   static constexpr Guard kGuard = G;
   static constexpr bool kIsFloat16 = kSame<T, Half>, kBoxed = true;
-  static constexpr bool kWatches = !kIsFloat16 && G != kCounted, kScales = kIsFloat16 && G == kRetaken;
+  static constexpr bool kWatches = !kIsFloat16 && G != kCounted,
+                        kScales = kIsFloat16 && G == kRetaken;
   static constexpr int kXShare = XShare, kYShare = YShare;
   static constexpr bool kXAcross = XAcross, kYAcross = YAcross;
   static constexpr int kRows = Rows, kColumns = Columns;
@@ -196,9 +197,9 @@ DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y, int st
 // the compiler from waiting between the loads.
 template <int Count, int Words, class Place, class F>
 DEVICE void read_together(Place place, F f) {
-  u32 found[Count][Words];
+  Vector<u32, Words> found[Count];
 #pragma unroll
-  for (int n = 0; n < Count; ++n) load_in_order(found[n], place(n));
+  for (int n = 0; n < Count; ++n) found[n] = *reinterpret_cast<const Vector<u32, Words>*>(place(n));
 #pragma unroll
   for (int n = Count - 1; n >= 0; --n) f(found[n]);
 }
@@ -245,7 +246,8 @@ template <class Tile>
 DEVICE void prepare_stages(int warp) {
   auto& shared = Tile::shared();
   if (warp == 0 && is_elected()) {
-    Tile::prepare_gates(4 * Tile::kGroups + (Tile::kWatches || Tile::kGuard == kCounted) * Tile::kSharers);
+    Tile::prepare_gates(4 * Tile::kGroups +
+                        (Tile::kWatches || Tile::kGuard == kCounted) * Tile::kSharers);
     if constexpr (Tile::kWatches) {
       for (Gate& gate : shared.reported) gate.prepare(kWatchers);
       for (Gate& gate : shared.heard) gate.prepare(4 * Tile::kGroups);

@@ -37,31 +37,34 @@ class Unit {
     const u32 point = min(first + lane % kApart * (1 + Across), count - 1u);
     // With the stage's place in them, the compiler does not keep all the addresses in registers.
     const u8* const all = dynamic_shared<u8>();
-    const u32 own = u32(points - all) + (Across ? point / 64 * kSquareBytes + swizzled(part * kRun, point % 64 / 2 * 4)
-                                                : swizzled(point, 16 * kLoads * part));
+    const u32 own = u32(points - all) +
+                    (Across ? point / 64 * kSquareBytes + swizzled(part * kRun, point % 64 / 2 * 4)
+                            : swizzled(point, 16 * kLoads * part));
     auto place = [&](int n) {
       if constexpr (Across) return all + (own ^ swizzled(n / 8, 0)) + n % 8 * 8 * kLineBytes;
       return all + (own ^ 16 * n);
     };
 #pragma unroll
     for (int done = 0; done < kLoads; done += kAtOnce) {
-      read_together<kAtOnce, kWords>([&](int n) { return place(done + n); }, [&](const auto& piece) {
+      read_together<kAtOnce, kWords>([&](int n) { return place(done + n); },
+                                     [&](const auto& piece) {
 #pragma unroll
-        for (const u32 pair : piece) add(pair);
-      });
+                                       for (const u32 pair : piece.at) add(pair);
+                                     });
     }
   }
 
-  // After all of a task's features. The whole warp calls it.
+  // Adds to a lane's own census, after all of a task's features. The whole warp calls it.
   DEVICE void report(Census& census, Slot side, const Task& task) const {
     auto both = [](u32 pair) -> int { return max(pair & 0x7fff, pair >> 16 & 0x7fff); };
+    auto raise = [](int& field, int own) { field = max(field, own); };
     Census::Cloud& cloud = census.clouds[side];
-    Census::add(cloud.greatest, both(greatest_));
-    Census::add(cloud.subnormal, both(lost_));
+    raise(cloud.greatest, both(greatest_)), raise(cloud.subnormal, both(lost_));
     if constexpr (!IsFloat16) return;
-    Census::add(census.faintness, lost_ & 0x80008000 ? Census::kFaintest : 0);
+    if (lost_ & 0x80008000) census.faintness = Census::kFaintest;
     // It is 0 only for a point that is.
-    u32 sizes = greatest_unsigned_pair(greatest_, lost_ & 0x3ff03ff), low = logs_[0], high = logs_[1];
+    u32 sizes = greatest_unsigned_pair(greatest_, lost_ & 0x3ff03ff), low = logs_[0],
+        high = logs_[1];
 #pragma unroll
     for (int apart = kApart; apart < kWarp; apart *= 2) {
       auto other = [&](u32 own) { return __shfl_xor_sync(kAllLanes, own, apart); };
@@ -77,8 +80,8 @@ class Unit {
     const float inverse = counts ? approx_exp2(15 - logs * each / 1024) : 0;
     const float c = fma(mass_for(features, task.p.features), each, 0x1p-15f);
     const float size = half_bits_to_float(min(max(greatest, 0x400), 0x7bff));
-    Census::add(cloud.spread, __float_as_int(c * size * inverse));
-    Census::add(cloud.inverse, __float_as_int(inverse));
+    raise(cloud.spread, __float_as_int(c * size * inverse));
+    raise(cloud.inverse, __float_as_int(inverse));
   }
 };
 
@@ -90,35 +93,39 @@ class Tally {
   Tally<Tile, Side, Points - kHead> rest_;
 
  public:
-  // Calls f(unit, its first point) for those that have any of the side's `count` points.
+  // Calls f(unit, its first point).
   template <class F>
-  DEVICE void each_unit(int first, int count, F f) {
-    if (first < count) f(head_, first), rest_.each_unit(first + kHead, count, f);
+  DEVICE void each_unit(int first, F f) {
+    f(head_, first), rest_.each_unit(first + kHead, f);
   }
 };
 
 template <class Tile, Slot Side>
 struct Tally<Tile, Side, 0> {
   template <class F>
-  DEVICE void each_unit(int, int, F) {}
+  DEVICE void each_unit(int, F) {}
 };
 
-// The part of a warp that has the nth Rows rows and the mth Columns columns. `visit(look)` must call
-// look(stage) for each chunk.
+// The part of a warp that has the nth Rows rows and the mth Columns columns. `visit(look)` must
+// call look(stage) for each chunk. It reads even if it has no points, as loads behind a branch
+// would wait for those before it.
 template <class Tile, int Rows, int Columns, class F>
 DEVICE void take_census(const Task& task, int n, int m, F visit) {
   Tally<Tile, kX, Rows> x;
   Tally<Tile, kY, Columns> y;
   auto each_unit = [&](auto f) {
-    x.each_unit(n * Rows, task.rows, [&](auto& unit, int first) { f(unit, kX, first, task.rows); });
-    y.each_unit(m * Columns, task.columns, [&](auto& unit, int first) { f(unit, kY, first, task.columns); });
+    x.each_unit(n * Rows, [&](auto& unit, int first) { f(unit, kX, first, task.rows); });
+    y.each_unit(m * Columns, [&](auto& unit, int first) { f(unit, kY, first, task.columns); });
   };
   visit([&](const auto& stage) {
     each_unit([&](auto& unit, Slot side, int first, int count) {
-      unit.read(side == kX ? stage.x : stage.y, first, count);
+      unit.read(side == kX ? stage.x : stage.y, first, max(count, 1));
     });
   });
-  each_unit([&](auto& unit, Slot side, int, int) { unit.report(Tile::shared().census, side, task); });
+  if (task.rows <= 0 || task.columns <= 0) return;
+  Census own = {};
+  each_unit([&](auto& unit, Slot side, int, int) { unit.report(own, side, task); });
+  Tile::shared().census.add(own);
 }
 
 // A watcher's part, where the watchers of all tiles with the same points share them out.
@@ -143,5 +150,5 @@ DEVICE void count_sums(const float (&sums)[Tile::kColumns / 2], int row, const T
   auto faintness = [&](int half) {
     return row + 8 * half < task.rows ? Census::kFaintest - int(least[half]) : 0;
   };
-  Census::add(Tile::shared().census.faintness, max(faintness(0), faintness(1)));
+  raise_to_greatest(Tile::shared().census.faintness, max(faintness(0), faintness(1)));
 }

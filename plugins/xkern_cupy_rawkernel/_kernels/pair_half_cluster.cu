@@ -2,7 +2,8 @@
 //
 // A cluster has one tile, and each of its blocks a slice of the features. The blocks leave their
 // sums in shared memory, and each adds up a share of the pairs. The warps that multiply also watch
-// bfloat16, or take a census of float16. If that leaves a sum in doubt, the block takes its slice again, widened.
+// bfloat16, or take a census of float16. If that leaves a sum in doubt, the block takes its slice
+// again, widened.
 #include "half_doubts.cuh"
 #include "half_sums.cuh"
 #include "half_tally.cuh"
@@ -25,7 +26,8 @@ struct Cluster {
 
   // Multiplies a warp's rows, and adds to the census or the partner.
   template <bool Long>
-  static DEVICE void multiply(Sums<Tile>& sums, const Task& task, int run, int x_bytes, int y_bytes) {
+  static DEVICE void multiply(Sums<Tile>& sums, const Task& task, int run, int x_bytes,
+                              int y_bytes) {
     auto visit = [&](auto look) {
       Turn<Tile::kStages> turn;
       sums.template multiply<Long>(task, run, 0, turn, [&](const auto& stage) {
@@ -34,13 +36,15 @@ struct Cluster {
       });
     };
     if constexpr (Tile::kIsFloat16) {
-      take_census<Tile, Tile::kRows / kWarps, Tile::kColumns / kWarps>(task, sums.warp, sums.warp, visit);
+      take_census<Tile, Tile::kRows / kWarps, Tile::kColumns / kWarps>(task, sums.warp, sums.warp,
+                                                                       visit);
     } else {
       float partner = 0;
       visit([&](const auto& stage) {
-        partner = max(partner, partner_in<kWarps>(stage, x_bytes, y_bytes, sums.warp, task.p.features));
+        partner =
+            max(partner, partner_in<kWarps>(stage, x_bytes, y_bytes, sums.warp, task.p.features));
       });
-      Census::add(Tile::shared().partner, __float_as_int(partner));
+      raise_to_greatest(Tile::shared().partner, __float_as_int(partner));
     }
   }
 
@@ -122,7 +126,8 @@ template <class P, class Tile, class Out, bool Long, int Slices>
 __global__ void __launch_bounds__(Cluster<Tile, Slices>::kThreads, Tile::kGroups > 1 ? 1 : 2)
     pair_half_cluster(const __grid_constant__ Window window,
                       const __grid_constant__ Problem problem, const __grid_constant__ BoxMap x,
-                      const __grid_constant__ BoxMap y, i64 x_bytes, i64 y_bytes, i64 run, Divisor down) {
+                      const __grid_constant__ BoxMap y, i64 x_bytes, i64 y_bytes, i64 run,
+                      Divisor down) {
   await_earlier();
   using C = Cluster<Tile, Slices>;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
@@ -135,6 +140,7 @@ __global__ void __launch_bounds__(Cluster<Tile, Slices>::kThreads, Tile::kGroups
   const u32 batch = down.take(tile_row);
   const Task task(window, problem, Tile::kRows, Place{batch, blockIdx.y, tile_row, blockIdx.x});
   if (problem.symmetric && task.row >= task.column + task.columns) return;
+  if constexpr (Tile::kWatches) clear_unfilled<Tile>(x_bytes, y_bytes);
   __syncthreads();
   const P profile(task, false);
   auto fill = [&](Turn<Tile::kStages> turn) {

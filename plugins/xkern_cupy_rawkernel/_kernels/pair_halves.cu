@@ -16,7 +16,8 @@ DEVICE void watch_tile(const Task& task, const Course& course, int watcher,
                        Turn<Tile::kStages>& turn, Turn<kReports>& report) {
   float partner = 0;
   auto look = [&](const auto& stage) {
-    partner = max(partner, partner_in<Tile::kSharers>(stage, course.x_bytes, course.y_bytes, watcher % Tile::kSharers, task.p.features));
+    partner = max(partner, partner_in<Tile::kSharers>(stage, course.x_bytes, course.y_bytes,
+                                                      watcher % Tile::kSharers, task.p.features));
   };
   visit_stages<Tile>(task, turn, look, watcher);
   write_report<Tile>(partner, watcher, report);
@@ -38,6 +39,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   // The four warps that multiply nothing have negative numbers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - 4;
   if (warp == 1 && is_elected()) prefetch_map(x), prefetch_map(y), prefetch_map(result);
+  if constexpr (Tile::kWatches) clear_unfilled<Tile>(course.x_bytes, course.y_bytes);
   prepare_stages<Tile>(warp);
   auto each_task = [&](auto f) {
 #pragma unroll 1
@@ -48,7 +50,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   // The watchers have the registers that the sums can spare, for loads that are under way.
   constexpr bool kNeedsRegisters = Tile::kGroups > 1, kTwo = Tile::kGroups == 2;
   constexpr bool kCrowded =
-      Tile::kRows * Tile::kColumns * (Long || kGuard == kWidened || Tile::kScales ? 3 : 2) > 128 * 192 * 3;
+      Tile::kRows * Tile::kColumns * (Long || kGuard == kWidened || Tile::kScales ? 3 : 2) >
+      128 * 192 * 3;
   constexpr int kForSums = kTwo ? (kCrowded ? 232 : 208) : (kCrowded ? 160 : 144);
   Turn<Tile::kStages> turn;
   Turn<kReports> report;
@@ -84,7 +87,10 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       }
       const P profile(task, false);
       const float partner = Tile::kWatches ? read_report<Tile>(report) : 0;
-      if (kGuard == kCounted && !Tile::kIsFloat16 && warp == 0) Tile::shared().census.add_gamma(profile.unit);
+      if (kGuard == kCounted && !Tile::kIsFloat16 && warp == 0) {
+        raise_to_greatest(Tile::shared().census.gamma,
+                          __float_as_int(min(fabs(profile.unit), infinity<float>())));
+      }
       auto value = [&](float sum) { return Sliced ? sum : profile.value(sum, 0); };
       sums.each_band([&](auto& band, int row) {
         if constexpr (Tile::kWatches) settle(band, row, task, profile.unit, partner);

@@ -18,13 +18,13 @@ class Sizes {
   // Reads 16 bytes from each of `place(0)` to `place(Count - 1)`.
   template <int Count, class F>
   DEVICE void read(F place) {
-    read_together<(Count < 4 ? Count : 4), 4>(place, [&](const auto& piece) {
-      const auto& [a, b, c, d] = piece;
+    read_together<Count, 4>(place, [&](const auto& piece) {
+      const auto& [a, b, c, d] = piece.at;
       auto lost = [](u32 word) { return word ^ normal_sizes(word); };
       flushed_ |= lost(a) | lost(b) | lost(c) | lost(d);
-      greatest_ = greater_bfloats(greatest_, greater_bfloats(greater_bfloats(a, b), greater_bfloats(c, d)));
+      greatest_ =
+          greater_bfloats(greatest_, greater_bfloats(greater_bfloats(a, b), greater_bfloats(c, d)));
     });
-    if constexpr (Count > 4) read<Count - 4>([&](int n) { return place(n + 4); });
   }
 
   // A NaN may count as one, and so may a value within a factor of 128 of either end of the range.
@@ -43,12 +43,15 @@ template <int Warps, class Stage>
 DEVICE float partner_in(const Stage& stage, int x_bytes, int y_bytes, int warp, float features) {
   constexpr bool kRows = sizeof(stage.x) <= sizeof(stage.y);
   constexpr int kStep = 16 * kWarp, kBytes = kRows ? sizeof(stage.x) : sizeof(stage.y);
-  const int own = 16 * (threadIdx.x % kWarp), last = (kRows ? x_bytes : y_bytes) - kStep;
-  Sizes near, far;
   // Shares may overlap. With a fixed length, their loads do not wait for each other.
-  near.read<(kBytes / kStep + Warps - 1) / Warps>([&](int n) {
-    return (kRows ? stage.x : stage.y) + own + min((n * Warps + warp) * kStep, last);
-  });
+  constexpr int kShare = (kBytes / kStep + Warps - 1) / Warps * kStep;
+  const int own = 16 * (threadIdx.x % kWarp), first = min(warp * kShare, kBytes - kShare);
+  const u8* const side = kRows ? stage.x : stage.y;
+  Sizes near, far;
+#pragma unroll
+  for (int done = 0; done < kShare; done += 4 * kStep) {
+    near.read<4>([&](int n) { return side + first + own + min(done + n * kStep, kShare - kStep); });
+  }
   const bool subnormal = near.has_subnormal(), large = near.greatest() * features > kHarmless;
   if (!__any_sync(kAllLanes, subnormal | large)) return near.greatest();
 #pragma unroll 1
@@ -57,6 +60,18 @@ DEVICE float partner_in(const Stage& stage, int x_bytes, int y_bytes, int warp, 
   }
   return max(__any_sync(kAllLanes, subnormal) ? far.greatest() : 0.0f,
              __any_sync(kAllLanes, far.has_subnormal()) ? near.greatest() : 0.0f);
+}
+
+// Clears the lines of that side which a thin cloud leaves unfilled. The whole block calls it first.
+template <class Tile>
+DEVICE void clear_unfilled(int x_bytes, int y_bytes) {
+  constexpr bool kRows = Tile::kRows <= Tile::kColumns;
+  const int end = kLineBytes * min(Tile::kRows, Tile::kColumns);
+  for (int n = (kRows ? x_bytes : y_bytes) + 16 * threadIdx.x; n < end; n += 16 * blockDim.x) {
+    for (auto& stage : Tile::shared().stages) {
+      *reinterpret_cast<Vector<u32, 4>*>((kRows ? stage.x : stage.y) + n) = {};
+    }
+  }
 }
 
 // Sums of a smaller size are in doubt. It is 0 if `gamma` leaves their errors under 2^-115.

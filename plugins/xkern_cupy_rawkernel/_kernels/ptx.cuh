@@ -89,21 +89,6 @@ DEVICE u32 normal_sizes(u32 pair) {
   return pair;
 }
 
-// Loads from shared memory that the compiler keeps in their order.
-DEVICE void load_in_order(u32 (&r)[1], const void* shared) {
-  asm volatile("ld.volatile.shared.u32 %0, [%1];"
-               : "=r"(r[0])
-               : "r"(shared_address(shared))
-               : "memory");
-}
-
-DEVICE void load_in_order(u32 (&r)[4], const void* shared) {
-  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(shared_address(shared))
-               : "memory");
-}
-
 // It is true in one lane, and the compiler knows that. The whole warp calls it.
 DEVICE bool is_elected() {
   u32 elected;

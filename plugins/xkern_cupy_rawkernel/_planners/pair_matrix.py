@@ -17,6 +17,7 @@ _HALVES = (
     "<BFloat16, kWatched, false, true, 128, 256, 4, 2, 4, 2>, BFloat16, true, false, false",
     "<Half, kCounted, true, false, 192, 192, 4, 1, 1, 1, 24, 4>, Half, true, false, false",
     "<Half, kRetaken, true, false, 256, 80, 4, 2>, float, false, true, false",
+    "<BFloat16, kCounted, false, false, 128, 80, 8, 1, 4, 2, 4, 8>, BFloat16, true, false, false",
     "<Half, kWidened, false, true, 64, 64, 8, 2>, Half, false, false, true",
 )
 _CLUSTERS = (

@@ -46,13 +46,6 @@ ON_PAIRS(flushed_pair, unsigned short, a > 0x7c00 ? 0x7fff : a & 0x7c00 ? a : 0)
 #undef ON_PAIRS
 
 inline unsigned normal_sizes(unsigned pair) { return flushed_pair(pair & 0x7fff7fff, 0); }
-
-template <int N>
-void load_in_order(unsigned (&r)[N], const void* shared) {
-  if (size_t(shared) % sizeof(r)) emulator::fail("a misaligned load");
-  memcpy(r, shared, sizeof(r));
-}
-
 inline bool is_elected() { return emulator::place.lane == 0; }
 
 inline unsigned leading_pair(float low, float high) {
