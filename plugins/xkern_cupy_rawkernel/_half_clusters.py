@@ -29,8 +29,8 @@ TILINGS = [
 _NO_MAP = (0,) * 16
 _MOST_WAVES, _MOST_BLOCKS = 4, 8
 
-# In a nanosecond, a block multiplies a feature of so many pairs, or looks at one of so many points. It
-# leaves so many sums, and a warpgroup writes so many values.
+# In a nanosecond, a block multiplies a feature of so many pairs, or looks at one of so many points.
+# It leaves so many sums, and a warpgroup writes so many values.
 _MULTIPLIED, _COUNTED, _LEFT, _WRITTEN = 4400, 30, 12, 5.5
 # With the copy engine and without: a block reads a feature of so many points in a nanosecond, and
 # L2 gives so many for each multiprocessor.

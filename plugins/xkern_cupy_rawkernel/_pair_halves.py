@@ -27,8 +27,8 @@ _LEAD = 2
 # So many tilings are timed in full: those that would be best if clusters left this share to copy.
 _TIMED, _SPARED = 10, 0.7
 _CENSUS_BYTES = 64
-# The nanoseconds that a second launch adds if the census is sound, and the least that the host needs
-# for both.
+# The nanoseconds that a second launch adds if the census is sound, and the least that the host
+# needs for both.
 _CHECKING, _TWO_LAUNCHES = 3700, 13_500
 
 

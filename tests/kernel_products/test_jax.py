@@ -12,7 +12,7 @@ import xkern
 from support.gradients import assert_close, targets_of
 from support.kernels import CASES, crossed, normal
 from support.targets import require
-from xkern.kernels import Gaussian
+from xkern.kernels import Gaussian, Linear
 
 FAST = targets_of("jax", without=["reference"])
 
@@ -60,3 +60,19 @@ def test_a_traced_sigma_that_is_not_positive_has_a_nan_gradient():
     slope = jax.jit(jax.grad(lambda sigma: xkern.kernel_matrix(Gaussian(sigma), x)[0, 1]))
     np.testing.assert_allclose(slope(1.0), np.exp(-0.5), rtol=1e-5)
     assert np.isnan(slope(-1.0)) and np.isnan(slope(0.0))
+
+
+@pytest.mark.parametrize("target", FAST)
+def test_a_linear_matrix_in_its_points_and_then_in_gamma(target):
+    def twice(matrix):
+        def loss(gamma, x, y):
+            of_x, of_y = jax.grad(lambda *z: jnp.sin(matrix(gamma, *z)).sum(), (0, 1))(x, y)
+            return (of_x**2).sum() + of_y.sum()
+
+        return jax.jit(jax.value_and_grad(loss))(*arrays)
+
+    with require(target).precision(), xkern.options(backend=target.backend):
+        arrays = [target.array(z) for z in (np.asarray(0.7), *normal((2, 4, 3), (5, 3)))]
+        got = twice(lambda gamma, x, y: xkern.kernel_matrix(Linear(gamma, 1), x, y))
+        for found, wanted in zip(got, twice(lambda gamma, x, y: gamma * x @ y.T + 1), strict=True):
+            assert_close(found, wanted)
