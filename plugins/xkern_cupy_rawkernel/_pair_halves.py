@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xkern.plugin import FrozenMap, Plan, Spec
 from xkern_cupy_rawkernel import _half_tiles, _pair_join, _pair_plan
 from xkern_cupy_rawkernel._boxes import LINE
 from xkern_cupy_rawkernel._half_points import Clouds
-from xkern_cupy_rawkernel._half_tiles import LONGEST, Result, Tiling, guard_of, run_of
+from xkern_cupy_rawkernel._half_tiles import Result, Tiling, guard_of, run_of
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_methods import Method, Sweep
-from xkern_cupy_rawkernel._pair_problem import MOST, Problem, Window, lay_out
-from xkern_cupy_rawkernel._pair_specs import X, profile_of, type_of
-from xkern_cupy_rawkernel._pair_times import LAUNCH, Way
+from xkern_cupy_rawkernel._pair_problem import Problem, Window, lay_out
+from xkern_cupy_rawkernel._pair_specs import profile_of
 from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import ceil_div, divisor, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
@@ -24,12 +23,7 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 _BAND_COLUMNS = 2048
 # A warpgroup ends its runs so many chunks before the one above it, which keeps the cores busy.
 _LEAD = 2
-# So many tilings are timed in full: those that would be best if clusters left this share to copy.
-_TIMED, _SPARED = 10, 0.7
 _CENSUS_BYTES = 64
-# The nanoseconds that a second launch adds if the census is sound, and the least that the host
-# needs for both.
-_CHECKING, _TWO_LAUNCHES = 3700, 13_500
 
 
 class Course(NamedTuple):
@@ -52,82 +46,12 @@ class Course(NamedTuple):
     """The tiles of a problem, of a band, across a band, across the last one, and down."""
 
 
-def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
-    if not _half_tiles.applies(spec, gpu):
-        return
-    slices = _pair_join.most_slices(spec, spec.sizes["g"], 1)
-    # Without the copy engine, a transpose would be written value by value.
-    writable = spec.results[0].dtype == "float32" or Result.of(spec)
-    orders = [(spec, slices, plan)]
-    if writable and not spec.params["symmetric"]:
-        orders.append((_exchanged(spec), 1, plan_exchanged))
-    other = "widened" if type_of(spec, X) == "Half" else "counted"
-    for guard in {}, {other: True}:
-        for ordered, most_slices, planner in orders:
-            if choices := _choices(ordered, gpu, most_slices, guard):
-                time, tiling, cut = min(choices)
-                yield Way(time, functools.partial(planner, spec, gpu, tiling, cut))
-
-
-def _census_bytes(spec: Spec, gpu: Gpu, tiling: Tiling) -> int:
+def census_bytes(spec: Spec, gpu: Gpu, tiling: Tiling) -> int:
     blocks = _half_tiles.resident(gpu, tiling.cluster) * (guard_of(spec, tiling) == "kCounted")
     return round_up(_CENSUS_BYTES * blocks, 256)
 
 
-def _cut(d: int, most: int) -> Cut:
-    """The last slice has a whole chunk if it can, as a census of a few features proves little."""
-    length = round_up(ceil_div(d, most), LINE)
-    while 0 < d % length < LINE and length < min(d, LONGEST):
-        length += LINE
-    return Cut(ceil_div(d, length), length)
-
-
-def _choices(
-    spec: Spec, gpu: Gpu, most_slices: int, guard: Mapping[str, Any]
-) -> list[tuple[float, Tiling, Cut]]:
-    """`guard` has fields of their tilings."""
-    d, clouds, result = spec.sizes["k"], Clouds.of(spec), Result.of(spec)
-    tilings = [tiling._replace(**guard) for tiling in _half_tiles.tilings(spec, gpu, clouds)]
-    fewest, most = ceil_div(d, LONGEST), max(most_slices, 1)
-    census = _census_bytes(spec, gpu, tilings[0])
-    room = _pair_join.room(spec, 1) - clouds.scratch_bytes - census
-    if fewest > most or room < 0:
-        return []
-
-    def timed(tiling: Tiling, share: float = 1) -> Iterator[tuple[float, Tiling, Cut]]:
-        tiles, resident = tiling.count(spec), _half_tiles.resident(gpu, tiling.cluster)
-        filling = (halves * resident // (2 * tiles) for halves in (1, 2))
-        for count in {min(max(x, fewest), most) for x in (1, *filling)}:
-            cut = _cut(d, count)
-            if _part_bytes(spec, cut) <= room and tiles * count <= MOST:
-                yield _time(spec, gpu, tiling, cut, clouds, result, share), tiling, cut
-
-    if tilings[0].widened:
-        return [choice for tiling in tilings for choice in timed(tiling)]
-    ranked = sorted(choice for tiling in tilings for choice in timed(tiling, _SPARED))
-    best = list(dict.fromkeys(tiling for _, tiling, _ in ranked))[:_TIMED]
-    return [x for tiling in best for each in (tiling, *tiling.clustered()) for x in timed(each)]
-
-
-def _time(
-    spec: Spec,
-    gpu: Gpu,
-    tiling: Tiling,
-    cut: Cut,
-    clouds: Clouds,
-    result: Result | None,
-    share: float = 1,
-) -> float:
-    time = _half_tiles.time(spec, gpu, tiling, cut, clouds, result, share)
-    time += clouds.copying_time(gpu)
-    if cut.slices > 1:
-        time += _pair_join.time(spec, gpu, cut, spec.sizes["g"]) - LAUNCH / 2
-    if guard_of(spec, tiling) == "kCounted":
-        time = max(time + _CHECKING, _TWO_LAUNCHES + LAUNCH * (cut.slices > 1))
-    return time
-
-
-def _part_bytes(spec: Spec, cut: Cut) -> int:
+def part_bytes(spec: Spec, cut: Cut) -> int:
     parts = spec.sizes["g"] * cut.slices * (cut.slices > 1)
     return round_up(parts * _pair_join.part_bytes(spec), 256)
 
@@ -156,10 +80,10 @@ class _Scratch(NamedTuple):
 
     @classmethod
     def of(cls, spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> _Scratch:
-        parts = _part_bytes(spec, cut)
+        parts = part_bytes(spec, cut)
         clouds = Clouds.of(spec, parts)
         censuses = parts + clouds.scratch_bytes
-        return cls(clouds, censuses, censuses + _census_bytes(spec, gpu, tiling))
+        return cls(clouds, censuses, censuses + census_bytes(spec, gpu, tiling))
 
 
 def _product(
@@ -169,9 +93,8 @@ def _product(
     window, clouds = Window(*(spec.sizes[axis] for axis in "gij")), scratch.clouds
     result, threads = None if cut.slices > 1 else Result.of(spec), 128 * (tiling.groups + 1)
     guard = "kRetaken" if counters else guard_of(spec, tiling)
-    tile = tiling.tile(
-        spec, guard, clouds, tiling.shares(spec, clouds) if guard == "kCounted" else ()
-    )
+    shares = tiling.shares(spec, clouds) if guard == "kCounted" else ()
+    tile = tiling.tile(spec, guard, clouds, shares)
     kernel = _kernel(spec, tiling, cut, tile, bool(result and result.turned))
     shared, cluster = tiling.shared_bytes, tiling.cluster
     sweep = Sweep(
@@ -218,7 +141,7 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     return Plan(_pair_plan.running(spec, problem, ([], [], launches)), scratch.nbytes, name)
 
 
-def _exchanged(spec: Spec) -> Spec:
+def exchanged(spec: Spec) -> Spec:
     """That of the transposed matrix, in the same memory."""
     x, y, *rest = spec.operands
     out = Operand(spec.results[0]).transposed().layout
@@ -229,7 +152,7 @@ def _exchanged(spec: Spec) -> Spec:
 
 def plan_exchanged(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     """With the points of x along a tile's columns, whose count has finer steps."""
-    found = plan(_exchanged(spec), gpu, tiling, cut)
+    found = plan(exchanged(spec), gpu, tiling, cut)
     inner: Any = found.run
 
     def run(addresses: Sequence[int], scratch: int, stream: int, by_value: int = 0) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from xkern.plugin import Decline, Plan, Spec
 from xkern_cupy_rawkernel import (
+    _half_choice,
     _half_clusters,
     _pair_dots,
-    _pair_halves,
     _pair_plan,
     _pair_shares,
     _pair_slices,
@@ -42,6 +42,6 @@ def shortcut(spec: Spec, gpu: Gpu, limit: float) -> Way | None:
     """The fastest way but `_pair_plan.plan`, if it takes less than `limit`."""
     if spec.sizes["k"] <= FEW_FEATURES or has_offsets(spec):
         return None
-    planners = _half_clusters, _pair_dots, _pair_halves, _pair_shares, _pair_slices, _pair_waves
+    planners = _half_choice, _half_clusters, _pair_dots, _pair_shares, _pair_slices, _pair_waves
     ways = (way for each in planners for way in each.ways(spec, gpu))
     return min((way for way in ways if way.time < limit), key=lambda way: way.time, default=None)

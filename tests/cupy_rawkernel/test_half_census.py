@@ -24,7 +24,7 @@ from support.cupy_halves import (
 )
 from xkern.kernels import Linear
 from xkern.plugin import FrozenMap
-from xkern_cupy_rawkernel import _pair_halves
+from xkern_cupy_rawkernel import _half_choice, _pair_halves
 
 target = cupy_pairs.target
 arranged = pytest.mark.parametrize("arrange", [padded, turned])
@@ -264,6 +264,6 @@ def test_an_infinity_makes_no_other_coordinate_overflow(target, monkeypatch, arr
 
 @pytest.mark.parametrize(("d", "most"), [(129, 2), (1025, 8), (4104, 17), (200, 1), (40, 3)])
 def test_the_last_slice_has_a_whole_chunk(d, most):
-    slices, length = _pair_halves._cut(d, most)
+    slices, length = _half_choice._cut(d, most)
     assert slices <= most
     assert min(d, 64) <= d - (slices - 1) * length <= length

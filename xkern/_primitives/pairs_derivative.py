@@ -1,8 +1,9 @@
 """The gradients of `pair_matrix` and `pair_matmul`.
 
 Those of the points and parameters come from `pair_moment`, run once from each side, or from
-`pair_gradient`, which does both; a linear matrix's points have two more matrices instead. That of V is the product from the other side. The log form is
-the plain one with `D − O` for D and ones for V.
+`pair_gradient`, which does both. A linear matrix's points can take two more matrices instead.
+That of V is the product from the other side. The log form is the plain one with `D − O` for D and
+ones for V.
 """
 
 from __future__ import annotations

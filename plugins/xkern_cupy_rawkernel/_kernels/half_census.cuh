@@ -68,10 +68,13 @@ struct Census {
   //
   // Read as a logarithm, a value's bits b give 2^(b/1024 - 15), with b = 0 if it is subnormal. That
   // is at most its size plus 2^-15, and at most M: the greater of 2^-14 and the point's greatest
-  // size. Let G be its geometric mean over n features. A pair's mass is then at least n·(Gx·Gy -
-  // 2^-15·(Mx + My)), which is enough if Gx·Gy ≥ c·(Mx + My), with c = 2^-15 + mass_for(n) / n. A
-  // cloud has the greatest c·M/G as its spread and the greatest 1/G as its inverse, of all points
-  // that are finite and not 0.
+  // size. Let G be its geometric mean over n features. Then
+  //
+  //   mass ≥ n·(Gx·Gy - 2^-15·(Mx + My)),
+  //
+  // which is enough if Gx·Gy ≥ c·(Mx + My), with c = 2^-15 + mass_for(n) / n. A cloud has the
+  // greatest c·M/G as its spread and the greatest 1/G as its inverse, of all points that are finite
+  // and not 0.
   DEVICE bool is_dense() const {
     auto term = [&](int n) {
       return __int_as_float(clouds[n].spread) * __int_as_float(clouds[1 - n].inverse);

@@ -44,13 +44,13 @@ class Unit {
       if constexpr (Across) return all + (own ^ swizzled(n / 8, 0)) + n % 8 * 8 * kLineBytes;
       return all + (own ^ 16 * n);
     };
+    auto add_piece = [&](const auto& piece) {
+#pragma unroll
+      for (const u32 pair : piece.at) add(pair);
+    };
 #pragma unroll
     for (int done = 0; done < kLoads; done += kAtOnce) {
-      read_together<kAtOnce, kWords>([&](int n) { return place(done + n); },
-                                     [&](const auto& piece) {
-#pragma unroll
-                                       for (const u32 pair : piece.at) add(pair);
-                                     });
+      read_together<kAtOnce, kWords>([&](int n) { return place(done + n); }, add_piece);
     }
   }
 
@@ -63,8 +63,8 @@ class Unit {
     if constexpr (!IsFloat16) return;
     if (lost_ & 0x80008000) census.faintness = Census::kFaintest;
     // It is 0 only for a point that is.
-    u32 sizes = greatest_unsigned_pair(greatest_, lost_ & 0x3ff03ff), low = logs_[0],
-        high = logs_[1];
+    u32 sizes = greatest_unsigned_pair(greatest_, lost_ & 0x3ff03ff);
+    auto [low, high] = logs_;
 #pragma unroll
     for (int apart = kApart; apart < kWarp; apart *= 2) {
       auto other = [&](u32 own) { return __shfl_xor_sync(kAllLanes, own, apart); };

@@ -1,7 +1,7 @@
 // A matrix of a dot form from float16 or bfloat16 points, on Hopper's tensor cores.
 //
 // A block stays on its multiprocessor and takes tiles in turn. One thread copies chunks of 64
-// features into a ring of stages, three warps watch for subnormal values, and each of the
+// features into a ring of stages, three watchers guard against subnormal values, and each of the
 // other warpgroups multiplies its bands of 64 rows. Products are exact, and sums are in float32. If
 // Sliced, they go to scratch for `pair_join`.
 #include "half_results.cuh"
