@@ -64,7 +64,7 @@ class Unit {
     if (lost_ & 0x80008000) census.faintness = Census::kFaintest;
     // It is 0 only for a point that is.
     u32 sizes = greatest_unsigned_pair(greatest_, lost_ & 0x3ff03ff);
-    auto [low, high] = logs_;
+    u32 low = logs_[0], high = logs_[1];
 #pragma unroll
     for (int apart = kApart; apart < kWarp; apart *= 2) {
       auto other = [&](u32 own) { return __shfl_xor_sync(kAllLanes, own, apart); };
