@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Spec
 from xkern_cupy_rawkernel._boxes import LINE, Boxes
-from xkern_cupy_rawkernel._half_points import ALIGN, Cloud, Clouds
+from xkern_cupy_rawkernel._half_points import ALIGN, Clouds
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_problem import MOST
 from xkern_cupy_rawkernel._pair_specs import RESULT, X, Y, type_of
@@ -98,8 +98,8 @@ class Tiling(NamedTuple):
         """How many of its rows and columns each watcher reads for a census."""
         n, m = spec.sizes["i"], spec.sizes["j"]
         return (
-            _share(min(self.rows, n), ceil_div(m, self.columns), clouds.x),
-            _share(min(self.columns, m), ceil_div(n, self.rows), clouds.y),
+            _share(min(self.rows, n), ceil_div(m, self.columns), clouds.x.across),
+            _share(min(self.columns, m), ceil_div(n, self.rows), clouds.y.across),
         )
 
     def tile(self, spec: Spec, guard: str, clouds: Clouds, shares: Sequence[int] = ()) -> str:
@@ -108,10 +108,10 @@ class Tiling(NamedTuple):
         return f"HalfTile<{type_of(spec, X)}, {guard}, {across}, {', '.join(map(str, sizes))}>"
 
 
-def _share(points: int, tiles: int, cloud: Cloud) -> int:
+def _share(points: int, tiles: int, across: bool) -> int:
     """Larger ones come in larger steps, which leaves few units and few kernels."""
     least = ceil_div(points, _WATCHERS * tiles)
-    return round_up(least, 16 if least > 24 else 8 if least > 4 or cloud.across else 4)
+    return round_up(least, 16 if least > 24 else 8 if least > 4 or across else 4)
 
 
 def applies(spec: Spec, gpu: Gpu) -> bool:

@@ -1,6 +1,7 @@
 """A census finds out whether subnormal float16 values may have spoilt Hopper's products."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ from support.cupy_halves import (
 )
 from xkern.kernels import Linear
 from xkern.plugin import FrozenMap
-from xkern_cupy_rawkernel import _half_choice, _pair_halves
+from xkern_cupy_rawkernel import _half_choice, _half_tiles, _pair_halves
 
 target = cupy_pairs.target
 arranged = pytest.mark.parametrize("arrange", [padded, turned])
@@ -84,13 +85,16 @@ def test_ordinary_points_are_multiplied_once(monkeypatch, is_retaken, arrange):
 
 @arranged
 @pytest.mark.parametrize("swapped", [False, True])
-def test_one_faint_point_can_make_a_cloud_too_thin(monkeypatch, is_retaken, arrange, swapped):
-    """Its geometric mean must be about 2^-15 times the other cloud's greatest size over mean."""
+@pytest.mark.parametrize(("d", "least"), [(1024, 1.07), (16, 0.98)])
+def test_one_faint_point_can_make_a_cloud_too_thin(
+    monkeypatch, is_retaken, arrange, swapped, d, least
+):
+    """The least size follows from `is_dense`. With few features, the loss has a share in it."""
     force_halves(monkeypatch)
-    x, y = np.ones((40, 1024)), -np.ones((40, 1024))
+    x, y = np.ones((40, d)), -np.ones((40, d))
     x[:, 0], y[:, 0] = 2.0**-24, 2.0**10
-    for size, wanted in (1.25 * 2.0**-5, False), (2.0**-5, True):
-        x[37, 1:] = size
+    for margin, wanted in (1.1, False), (0.9, True):
+        x[37] = margin * least * 2.0**-5
         assert is_retaken(*((y, x) if swapped else (x, y)), arrange) == wanted
 
 
@@ -260,6 +264,28 @@ def test_an_infinity_makes_no_other_coordinate_overflow(target, monkeypatch, arr
     y[1, 1:] = 0
     x[0, :2], x[1, :2], x[2], x[3, 0], y[0, 0] = (np.inf, -65504), (-np.inf, 9), 0, 65504, 2.0**-24
     verify_float16(target, x, y, arrange)
+
+
+def test_the_shares_cover_every_point():
+    for across, points, tiles in itertools.product([False, True], range(1, 257), range(1, 30)):
+        assert 3 * tiles * _half_tiles._share(points, tiles, across) >= points
+
+
+def test_each_slice_has_its_own_geometric_means(target, monkeypatch):
+    """Here the second product takes y from where x lies, which would change the result."""
+    force_halves(monkeypatch, length=64)
+    product = _pair_halves._product
+
+    def misled(spec, gpu, tiling, cut, scratch, counters=0):
+        x, y = scratch.clouds
+        clouds = scratch.clouds._replace(y=x if counters else y)
+        return product(spec, gpu, tiling, cut, scratch._replace(clouds=clouds), counters)
+
+    monkeypatch.setattr(_pair_halves, "_product", misled)
+    x, y = cloud("short", 16, 512).reshape(2, 8, 512)
+    verify_float16(target, x, y, padded)
+    with pytest.raises(AssertionError, match="miss the bound"):
+        verify_float16(target, x / 64, y, padded)
 
 
 @pytest.mark.parametrize(("d", "most"), [(129, 2), (1025, 8), (4104, 17), (200, 1), (40, 3)])

@@ -174,6 +174,12 @@ DEVICE void walk(const Task& task) {
   if constexpr (Drain::kIsMoment) source.finish_moment(sink.factors);
 }
 
+// Two inlined walks of a moment make each other spill registers.
+template <class Source, class Drain, int Run>
+__device__ __noinline__ void walk_apart(Task task) {
+  walk<Source, Drain, Run>(task);
+}
+
 // Distances with very many features give Run, the chunks that are summed plainly.
 template <class Source, class Drain, int Blocks, int Run = 0>
 __global__ void __launch_bounds__(kTileThreads, Blocks)
@@ -187,7 +193,12 @@ __global__ void __launch_bounds__(kTileThreads, Blocks)
   if (task.is_empty() || is_declined(window, problem, task.local_batch, Source::kExpands)) return;
   if constexpr (constexpr int kSteps = kPlainSteps<Source>; kSteps > 0) {
     using Plain = PlainStages<typename Source::P, kSteps>;
-    if (needs_plain_stages(task, Drain::kIsMoment)) return walk<Plain, Drain, Run>(task);
+    if (needs_plain_stages(task, Drain::kIsMoment)) {
+      if constexpr (Drain::kIsMoment)
+        return walk_apart<Plain, Drain, Run>(task);
+      else
+        return walk<Plain, Drain, Run>(task);
+    }
   }
   walk<Source, Drain, Run>(task);
 }
