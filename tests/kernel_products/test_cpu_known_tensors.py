@@ -185,8 +185,9 @@ def test_modes_that_begin_later(know):
     expected = wanted(x, y)
     with torch.autocast("cpu"):
         assert torch.equal(matrix(x, y), expected)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        matrix(forward_ad.make_dual(x, x + 1), y)
+    with forward_ad.dual_level():
+        found = forward_ad.unpack_dual(matrix(forward_ad.make_dual(x, x + 1), y))
+        assert torch.equal(found.tangent, wanted(x + 1, y) - wanted(0 * x, y))
 
 
 @pytest.mark.parametrize(
