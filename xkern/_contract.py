@@ -37,6 +37,10 @@ class FrozenMap(Mapping[str, _V]):
     def __len__(self) -> int:
         return len(self._items)
 
+    def __eq__(self, other: object) -> bool:
+        # The inherited method copies both, which shows in every lookup of a call.
+        return self._items == other._items if type(other) is FrozenMap else super().__eq__(other)
+
     def __hash__(self) -> int:
         return self._hash
 

@@ -102,24 +102,34 @@ class Backward(NamedTuple):
         return self.xp.astype(array, self.library.native_dtype(dtype))
 
 
+class DirectCall(NamedTuple):
+    """A call whose results are gradients as they stand."""
+
+    call: Call
+    places: Sequence[int | None]
+    """Those of its operands among the `arrays` of `direct_calls`, or `ZERO`."""
+    gives: Sequence[int]
+    """For each result, the operand whose gradient it is."""
+
+
 class FusedRule:
-    """A rule that is often a single call, which takes less time to run than the rule to apply."""
+    """A rule that is often a call or two, which take less time to run than the rule to apply."""
 
     def __call__(self, backward: Backward) -> Sequence[Labelled | None]:
         raise NotImplementedError
 
-    def single_call(
+    def direct_calls(
         self,
         library: Library,
         call: Call,
         arrays: Sequence[Array | None],
         needed: tuple[bool, ...],
         options: Options,
-    ) -> tuple[Call, Sequence[int | None]] | None:
-        """The call that gives what `pull_back` does, if any, and its operands' places in `arrays`.
+    ) -> Sequence[DirectCall]:
+        """The calls that give what `pull_back` does, or none.
 
-        `arrays` are the operands, the results and the cotangents. The answer is kept, so it may
-        depend on their shapes and types, but not on their values.
+        `arrays` are the operands, any saved results and the cotangents. The answer is kept, so it
+        may depend on their shapes and types, but not on their values.
         """
         raise NotImplementedError
 

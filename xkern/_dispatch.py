@@ -33,6 +33,9 @@ CACHE_LIMIT = 1024
 NEWEST = 4
 """How many entries `keep_newest` keeps under a key. They are tried in turn, the newest first."""
 
+ZERO = -2
+"""The place of a 0 of the working type, for a `DirectCall`."""
+
 _runners: dict[Hashable, Any] = {}
 """A runner for each call, and what else this module has learnt about calls."""
 _insertion = threading.Lock()
@@ -166,10 +169,10 @@ def pull_directly(
     needed: tuple[bool, ...],
     options: Options,
 ) -> list[Array | None] | None:
-    """The gradients of `call`, if `rule` makes them in one call that nothing records; or None.
+    """The gradients of `call`, if `rule` makes them in calls that nothing records; or None.
 
-    `arrays` are the operands, the results and the cotangents. The rule is asked only once for
-    arrays with these layouts.
+    `arrays` are the operands, any saved results and the cotangents. The rule is asked only once
+    for arrays with these layouts.
     """
     arrays = (*arrays, None)
     seen = library.glance(arrays)
@@ -182,11 +185,20 @@ def pull_directly(
         keep(key, entry)
     if not entry:
         return None
-    pick, runner, unwanted = entry
-    gradients = [*runner(pick(arrays), [*pick(seen[1])], arrays[0], None)]
-    for at in unwanted:
-        gradients[at] = None
+    (steps, with_zero), addresses = entry, seen[1]
+    if with_zero:
+        arrays = _with_zero(library, call, arrays)
+        addresses = [*addresses[:-1], library.address(arrays[ZERO]), addresses[-1]]
+    gradients: list[Array | None] = [None] * len(needed)
+    for pick, runner, wanted in steps:
+        results = runner(pick(arrays), [*pick(addresses)], arrays[0], None)
+        for result, operand in wanted:
+            gradients[operand] = results[result]
     return gradients
+
+
+def _with_zero(library: Library, call: Call, arrays: Operands) -> Operands:
+    return *arrays[:-1], library.full((), 0.0, call.working, arrays[0]), None
 
 
 def _direct_pull(
@@ -197,19 +209,22 @@ def _direct_pull(
     needed: tuple[bool, ...],
     options: Options,
 ) -> tuple[Any, ...]:
-    """What picks the fused call's operands, its runner and its unwanted results; or nothing.
+    """For each call, what picks its operands, its runner and its wanted results; and whether any
+    takes a 0. It is empty without such calls.
 
-    `arrays` end with a None, which stands for each operand that the fused call omits.
+    `arrays` end with a None, which stands for each operand that a call omits.
     """
-    found = rule.single_call(library, call, arrays[:-1], needed, options)
-    if not found:
-        return ()
-    fused, places = found
-    pick: Any = operator.itemgetter(*(-1 if at is None else at for at in places))
-    operands = pick(arrays)
-    key = (fused, options, library, library.scan(operands)[0], None)
-    runner = _runners.get(key) or _new_runner(key, library, arrays[0], fused, operands, options)
-    return pick, runner.__call__, [at for at, need in enumerate(needed) if not need]
+    calls = rule.direct_calls(library, call, arrays[:-1], needed, options)
+    if with_zero := any(ZERO in each.places for each in calls):
+        arrays = _with_zero(library, call, arrays)
+    steps = []
+    for inner, places, gives in calls:
+        pick: Any = operator.itemgetter(*(-1 if at is None else at for at in places))
+        operands = pick(arrays)
+        key = (inner, options, library, library.scan(operands)[0], None)
+        runner = _runners.get(key) or _new_runner(key, library, arrays[0], inner, operands, options)
+        steps.append((pick, runner.__call__, [x for x in enumerate(gives) if needed[x[1]]]))
+    return (steps, with_zero) if steps else ()
 
 
 def is_taken(call: Call, operands: Operands, options: Options) -> bool:

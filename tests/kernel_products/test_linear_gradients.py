@@ -34,14 +34,17 @@ def formula(x, y=None):
         [(1, 40), (2, 300, 40)],
         [(2, 5, 1), (2, 1, 1)],
         [(2, 9, 4)],
+        [(2, 6, 3), (2, 7, 3)],
         [(0, 3), (4, 3)],
     ],
     ids=str,
 )
 def test_they_are_those_of_the_formula(device, shapes, budget):
+    """The second pass finds its calls known, and the third is recorded."""
     tensors = leaves(normal(*shapes), device)
-    got = gradients(lambda *z: ours(*z, max_memory=budget), tensors)
-    assert_all_close(got, gradients(formula, tensors))
+    for graph in False, False, True:
+        got = gradients(lambda *z: ours(*z, max_memory=budget), tensors, create_graph=graph)
+        assert_all_close(got, gradients(formula, tensors))
 
 
 @devices

@@ -12,6 +12,7 @@ from xkern._contract import Array, FrozenMap
 from xkern._derivatives import Backward, Labelled
 from xkern._dispatch import run
 from xkern._primitives import pairs_derivative, pairs_reference
+from xkern._primitives.pairs_linear import MatrixRule
 
 _COMMON = (("g", "i", "k"), ("g", "j", "k"), ("g", "k"), ("g",), ("g",), ("g", "j"), ("g", "i"))
 _V, _G, _W = ("g", "j", "t"), ("g", "i", "t"), ("g", "i", "j")
@@ -53,7 +54,7 @@ PAIR_MATRIX = Primitive(
     result_axes=(_W,),
     reference=pairs_reference.matrix,
     cuts=lambda params: Cuts(mirrored=("i", "j") if params["symmetric"] else None),
-    derivative=_derivative,
+    derivative=MatrixRule(_derivative),
     reads_results=pairs_derivative.reads_results,
 )
 

@@ -1,9 +1,8 @@
 """The gradients of `pair_matrix` and `pair_matmul`.
 
 Those of the points and parameters come from `pair_moment`, run once from each side, or from
-`pair_gradient`, which does both. A linear matrix's points can take two more matrices instead.
-That of V is the product from the other side. The log form is the plain one with `D − O` for D and
-ones for V.
+`pair_gradient`, which does both. That of V is the product from the other side. The log form is
+the plain one with `D − O` for D and ones for V.
 """
 
 from __future__ import annotations
@@ -33,10 +32,7 @@ def derivative(
     operands = _moment_operands(backward, cotangent)
     gradients: list[Labelled | None] = [None] * len(needed)
     transposed = None
-    if _is_bare_product(backward):
-        for at in (at for at in (_X, _Y) if needed[at]):
-            gradients[at] = _of_product(backward, at, cotangent)
-    elif any(needed[:_C]):
+    if any(needed[:_C]):
         gradients[:_C], transposed = _of_geometry(backward, moment, fused, operands)
     if operands[_W]:
         (result,) = backward.results
@@ -88,37 +84,6 @@ def _exchanged(x: Labelled) -> Labelled:
 def _mirrored(operands: Sequence[Labelled | None]) -> list[Labelled | None]:
     """A moment's operands with the two sides exchanged."""
     return [x and _exchanged(x) for x in (operands[at] for at in _MIRROR)]
-
-
-def _is_bare_product(backward: Backward) -> bool:
-    """A matrix cannot be cut along its features, so a moment serves budgets and streaming."""
-    params, options = backward.call.params, backward.options
-    linear = "log" not in params and (params["profile"], params["degree"]) == ("polynomial", 1)
-    only_points = not any(backward.needed[_SIGMA:]) and not any(backward.operands[_C:])
-    return linear and only_points and options.max_memory is None and not options.device
-
-
-def _of_product(backward: Backward, at: int, cotangent: Labelled) -> Labelled:
-    """The gradient of one side: a linear matrix, whose features are the other side's points."""
-    call, own, other = backward.call, backward.operands[at], backward.operands[_X + _Y - at]
-    assert own and other
-    kept, summed = "ij" if at == _X else "ji"
-    names: dict[Any, Any] = {kept: "i", summed: "k", "k": "j"}
-    left, right = (
-        Labelled(x.array, tuple(names.get(label, label) for label in x.labels))
-        for x in (cotangent, other)
-    )
-    batch = tuple(label for label in cotangent.labels if label not in names)
-    # What is still to be summed over a batch must not be rounded.
-    whole = set(cotangent.varying()) - {summed} <= set(own.varying())
-    inner = call._replace(
-        results=((*batch, "i", "j"),),
-        result_dtypes=(backward.library.dtype(own.array) if whole else call.working,),
-        params=FrozenMap(call.params, symmetric=False),
-    )
-    zero = Labelled(backward.library.full((), 0.0, call.working, cotangent.array), ())
-    (found,) = backward.run(inner, [left, right, None, backward.operands[_GAMMA], zero, None, None])
-    return Labelled(found.array, (*batch, kept, "k"))
 
 
 def _transposed_product(

@@ -9,7 +9,7 @@ from typing import Any
 
 from xkern._call import Call, Label, Labels, Primitive
 from xkern._contract import Array
-from xkern._derivatives import Backward, FusedRule, Labelled
+from xkern._derivatives import Backward, DirectCall, FusedRule, Labelled
 from xkern._dispatch import least_budget, run
 from xkern._dtypes import FLOATS, ITEMSIZE
 from xkern._errors import BudgetError
@@ -41,27 +41,28 @@ class FirstDerivative(FusedRule):
             share = error.least
         raise BudgetError(options.max_memory, fused.name, 2 * _least_share(fused, backward, share))
 
-    def single_call(
+    def direct_calls(
         self,
         library: Library,
         call: Call,
         arrays: Sequence[Array | None],
         needed: tuple[bool, ...],
         options: Options,
-    ) -> tuple[Call, Sequence[int | None]] | None:
+    ) -> Sequence[DirectCall]:
         first_seed = 3 + len(call.results)
         seeded = tuple(x is not None for x in arrays[first_seed:])
         if options.max_memory is not None or not any(seeded) or _needs_precise_states(call):
-            return None
+            return ()
         kinds: Any = tuple(None if x is None else (x.shape, library.dtype(x)) for x in arrays[:3])
         fused, labels = _describe(self._fused, call, kinds, seeded, needed[0])
         sizes = call.label_sizes(kind and kind[0] for kind in kinds) | dict(fused.sizes)
         for at in itertools.compress(range(3), needed):
             shape = tuple(sizes[label] for label in fused.results[at])
             if (labels[at], shape, fused.result_dtypes[at]) != (call.operands[at], *kinds[at]):
-                return None
+                return ()
         pairs = zip((*range(4), *range(first_seed, len(arrays))), fused.operands, strict=True)
-        return fused, [None if own is None else at for at, own in pairs]
+        places = [None if own is None else at for at, own in pairs]
+        return [DirectCall(fused, places, range(len(fused.results)))]
 
 
 def _least_share(fused: Primitive, backward: Backward, share: int) -> int:
