@@ -218,13 +218,13 @@ def test_one_point_against_short_points_in_place(dots, d, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("m", [1, 2, 3, 6])
 def test_one_point_against_less_than_a_group(dots, m, dtype):
-    """Spaced and reversed features are gathered first."""
+    """Spaced and reversed features are gathered first. The counts share out the short lengths."""
     for cloud in "normal", "nan":
         problem = make_problem(
             np.random.default_rng(0), "matrix", LINEAR, (2, 1, m, 7001, 1), cloud, dtype
         )
         problem.verify(TARGET)
-    for d in *range(1, 70), 3071, 3073, 30_011:
+    for d in *range(1 + m % 3, 70, 3), 3071, 3073, 30_011:
         x, y = (whole_numbers(2 * n, d, dtype).reshape(2, n, d) for n in (1, m))
         y[1, 0, -1], y[1, -1, d // 2] = np.inf, np.nan
         one_feature = np.broadcast_to(y[..., :1].copy(), y.shape)

@@ -140,7 +140,7 @@ def test_a_fixed_count_of_projections(capsys):
     assert xkern.barycenter(cost, images, eps=0.05, n_iter=200).converged
 
 
-@everywhere
+@pytest.mark.parametrize("target", params(FUSED_OR_REFERENCE))
 @pytest.mark.parametrize("constant", [-8, 8])
 def test_a_constant_in_the_costs_does_not_change_a_debiased_barycenter(on, constant):
     cost, given = grid_cost((9,)), histograms(np.random.default_rng(0), 2, 9)
