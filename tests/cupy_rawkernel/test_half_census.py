@@ -20,6 +20,7 @@ from support.cupy_halves import (
     padded,
     peaks,
     spoil,
+    spoil_bfloat16,
     turned,
     verify_float16,
 )
@@ -172,8 +173,7 @@ def test_bfloat16_is_watched_if_its_census_is_not_sound(target, monkeypatch, hug
     """Only the second problem has that gamma, and a NaN in the first must not hide it."""
     force_halves(monkeypatch, SMALLEST._replace(counted=True, down=2))
     x, y = np.zeros((2, 136, 128))
-    x[53, 64:], y[131, 64:] = 2.0**-100, 0.99 * 2.0**-51 * huge
-    x[53, 64::16], y[131, 64::16] = 2.0**-133, huge * np.array([1, -1, 1, -1])
+    spoil_bfloat16(x[53], y[131], huge)
     problem = of_points(*((y, x) if swapped else (x, y)), result="float32")
     for first in 1, np.nan:
         problem.operands[3] = np.float32([first, gamma])

@@ -18,6 +18,7 @@ from support.cupy_halves import (
     padded,
     peaks,
     spoil,
+    spoil_bfloat16,
     turned,
     verify_float16,
 )
@@ -156,8 +157,7 @@ def test_a_subnormal_bfloat16_cuts_off_no_terms_beside_a_huge_one(
     """The two points are in the units of different warps. A NaN must not hide them."""
     force_clusters(monkeypatch, length=64)
     x, y = np.zeros((2, 72, 128))
-    x[53, 64:], y[27, 64:] = 2.0**-100, 0.99 * 2.0**49
-    x[53, 64::16], y[27, 64::16] = 2.0**-133, 2.0**100 * np.array([1, -1, 1, -1])
+    spoil_bfloat16(x[53], y[27])
     x[52, 70] = np.nan
     problem = of_points(*((y, x) if swapped else (x, y)), result="float32")
     problem.operands[:2] = map(arrange, problem.operands[:2])

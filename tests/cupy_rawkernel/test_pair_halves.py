@@ -23,6 +23,7 @@ from support.cupy_halves import (
     halves,
     of_points,
     padded,
+    spoil_bfloat16,
     turned,
 )
 from xkern._primitives.pairs import Profile
@@ -214,8 +215,7 @@ def test_a_subnormal_factor_of_a_huge_one_cuts_off_no_terms(
     """Such products cancel here, and count as 128 times their size. A NaN must not hide them."""
     force_halves(monkeypatch, length=length)
     x, y = np.zeros((2, 72, 128))
-    x[53, 64:], y[27, 64:] = 2.0**-100, 0.99 * 2.0**-51 * huge
-    x[53, 64::16], y[27, 64::16] = 2.0**-133, huge * np.array([1, -1, 1, -1])
+    spoil_bfloat16(x[53], y[27], huge)
     x[52, 70] = y[26, 70] = np.nan
     problem = of_points(*((y, x) if swapped else (x, y)), gamma, result="float32")
     problem.operands[:2] = map(arrange, problem.operands[:2])
@@ -229,8 +229,7 @@ def test_so_in_the_last_line_of_a_tall_or_a_wide_tile(target, monkeypatch, tilin
     force_halves(monkeypatch, tiling._replace(down=1))
     x, y = (np.zeros((24 if thin else n, 64)) for n in tiling[:2])
     small, large = (y, x) if swapped else (x, y)
-    small[-1], large[-1] = 2.0**-100, 0.99 * 2.0**49
-    small[-1, ::16], large[-1, ::16] = 2.0**-133, 2.0**100 * np.array([1, -1, 1, -1])
+    spoil_bfloat16(small[-1], large[-1])
     of_points(x, y, result="float32").verify(target)
 
 

@@ -78,6 +78,12 @@ def spoil(x, y, first=0, steps=1, huge=2.0**15):
     y[features] = np.tile([huge, *[0.99 * 2.0**-25 * huge**0.8] * 14, -huge], steps)
 
 
+def spoil_bfloat16(x, y, huge=2.0**100):
+    """As `spoil`, in the last 64 features of two points."""
+    x[-64:], y[-64:] = 2.0**-100, 0.99 * 2.0**-51 * huge
+    x[-64::16], y[-64::16] = 2.0**-133, huge * np.array([1, -1, 1, -1])
+
+
 def padded(z):
     """Its rows are aligned, and end before a gap of NaN."""
     wide = np.full((*z.shape[:-1], z.shape[-1] // 8 * 8 + 8), np.nan, z.dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from xkern._call import Call
+from xkern._call import Call, Labels
 from xkern._contract import Array, FrozenMap
 from xkern._derivatives import Backward, DirectCall, FusedRule, Labelled
 from xkern._dispatch import ZERO, run
@@ -28,18 +28,17 @@ class MatrixRule(FusedRule):
         if not _applies(call, backward.needed, backward.options):
             return self._general(backward)
         assert cotangent
-        zero = Labelled(backward.library.full((), 0.0, call.working, cotangent.array), ())
+        zero = backward.library.full((), 0.0, call.working, cotangent.array)
 
         def gradient(at: int) -> Labelled:
-            own, other = operands[at], operands[_X + _Y - at]
-            assert own and other
-            kept, summed = "ij" if at == _X else "ji"
+            own, other, gamma = operands[at], operands[_X + _Y - at], operands[_GAMMA]
+            assert own and other and gamma
             # What is still to be summed over a batch must not be rounded.
-            whole = set(cotangent.varying()) - {summed} <= set(own.varying())
-            inner = _product(call, at, backward.library.dtype(own.array) if whole else call.working)
-            arrays = cotangent, other, None, operands[_GAMMA], zero, None, None
-            (found,) = run(inner, [x and x.array for x in arrays], backward.options)
-            return Labelled(found, (*inner.results[0][:-2], kept, "k"))
+            whole = set(cotangent.varying()) - {"ji"[at]} <= set(own.varying())
+            dtype = backward.library.dtype(own.array) if whole else call.working
+            inner, labels = _product(call, at, dtype)
+            arrays = cotangent.array, other.array, None, gamma.array, zero, None, None
+            return Labelled(run(inner, arrays, backward.options)[0], labels)
 
         return [gradient(at) if need else None for at, need in enumerate(backward.needed)]
 
@@ -57,8 +56,7 @@ class MatrixRule(FusedRule):
         sizes = call.label_sizes(None if x is None else x.shape for x in arrays[:-1])
         for at in (at for at in (_X, _Y) if needed[at]):
             own: Any = arrays[at]
-            inner = _product(call, at, library.dtype(own))
-            labels = (*inner.results[0][:-2], "ij"[at], "k")
+            inner, labels = _product(call, at, library.dtype(own))
             places = len(arrays) - 1, _X + _Y - at, None, _GAMMA, ZERO, None, None
             if (labels, tuple(sizes[label] for label in labels)) != (call.operands[at], own.shape):
                 return ()
@@ -73,8 +71,11 @@ def _applies(call: Call, needed: Sequence[bool], options: Options) -> bool:
     return linear and only_points and options.max_memory is None and not options.device
 
 
-def _product(call: Call, at: int, dtype: str) -> Call:
-    """It multiplies the cotangent by the other side, whose points are its features."""
+def _product(call: Call, at: int, dtype: str) -> tuple[Call, Labels]:
+    """The call that gives a side's gradient, and that gradient's labels.
+
+    It multiplies the cotangent by the other side, whose points are its features.
+    """
     kept, summed = "ij" if at == _X else "ji"
     names: dict[Any, Any] = {kept: "i", summed: "k", "k": "j"}
     left, right = (
@@ -82,9 +83,10 @@ def _product(call: Call, at: int, dtype: str) -> Call:
         for labels in (call.results[0], call.operands[_X + _Y - at])
     )
     batch = tuple(label for label in call.results[0] if label not in names)
-    return call._replace(
+    inner = call._replace(
         operands=(left, right, None, call.operands[_GAMMA], (), None, None),
         results=((*batch, "i", "j"),),
         result_dtypes=(dtype,),
         params=FrozenMap(call.params, symmetric=False),
     )
+    return inner, (*batch, kept, "k")
