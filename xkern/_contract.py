@@ -114,6 +114,8 @@ class Spec:
     """The devices to compute on, if not the arrays' own. Only a scheduler gets such a spec."""
     may_wait: Callable[[int], None] | None = None
     """Only in an eager transport solve: its plan may wait for the device, and raise `Abandoned`."""
+    hints: FrozenMap[Any] = field(default_factory=FrozenMap)
+    """Ways to save work, which a plan may ignore. The primitive's page of the manual lists them."""
     _origin: Any = field(default=None, compare=False, repr=False)
 
 

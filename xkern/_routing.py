@@ -229,7 +229,7 @@ class _Search:
     def _spec(self, wiring: Wiring, budget: int | None) -> Spec:
         primitive, params = self.call.primitive, dict(self.call.params)
         # A plugin may rely on getting just the params that its primitive lists.
-        may_wait = params.pop("may_wait", None)
+        may_wait, hints = params.pop("may_wait", None), params.pop("hints", FrozenMap())
         return Spec(
             primitive=primitive.name,
             namespace=self.namespace,
@@ -248,6 +248,7 @@ class _Search:
             progress=self.options.progress,
             targets=self.targets,
             may_wait=may_wait,
+            hints=hints,
             _origin=(primitive, self.options),
         )
 

@@ -1,7 +1,7 @@
 """The gradients of `pair_matrix` and `pair_matmul`.
 
-Those of the points and parameters come from `pair_moment`, run once from each side, or from
-`pair_gradient`, which does both. That of V is the product from the other side. The log form is
+Those of the points and parameters come from `pair_gradient`, or from `pair_moment`, which serves
+one side. That of V is the product from the other side. The log form is
 the plain one with `D − O` for D and ones for V.
 """
 
@@ -19,6 +19,8 @@ from xkern._dispatch import run
 from xkern._primitives.array_math import pairwise_sum
 
 _X, _Y, _SIGMA, _GAMMA, _BETA, _C, _D, _V, _G, _W = range(10)
+_TOTALS = 2
+"""The place of Q among the results of `pair_gradient`."""
 _MIRROR = (_Y, _X, _SIGMA, _GAMMA, _BETA, _D, _C, _G, _V, _W)
 EXCHANGE: dict[Any, Any] = {"i": "j", "j": "i"}
 
@@ -162,11 +164,13 @@ def _of_geometry(
     side = _Y if needed[_Y] and not needed[_X] else _X
     moments: dict[int, Labelled] = {}
     totals = transposed = None
-    if needed[_X] and needed[_Y] and _fuses(backward, operands, scale, per_feature):
+    # A streamed `pair_gradient` could cut neither i nor j.
+    if (needed[_X] == needed[_Y] or per_feature) and not backward.options.device:
+        hints = _hints(backward)
         results: list[Labels] = [("i", "k"), ("j", "k"), ("k",)]
         if multiplies := _may_multiply(backward, operands):
             results.append(("j", "t") if any(x and "t" in x.labels for x in operands) else ("j",))
-        inner = call_of(fused[multiplies], *results, per_feature=per_feature)
+        inner = call_of(fused[multiplies], *results, per_feature=per_feature, hints=hints)
         moments[_X], moments[_Y], totals, *product = backward.run(inner, operands)
         transposed = _with_columns_split(backward, *product) if product else None
     elif needed[_SIGMA] or needed[_BETA]:
@@ -181,6 +185,15 @@ def _of_geometry(
     if needed[_BETA]:
         gradients[_BETA] = totals
     return gradients, transposed
+
+
+def _hints(backward: Backward) -> FrozenMap[Any]:
+    """Those of `pair_gradient`. A symmetric matrix's two operands are one array to its caller."""
+    needed = backward.needed
+    read = needed[_X] or needed[_GAMMA], needed[_Y], needed[_SIGMA] or needed[_BETA]
+    same = backward.call.params.get("symmetric", False) and not needed[_GAMMA]
+    unread = tuple(at for at, is_read in enumerate(read) if not is_read)
+    return FrozenMap[Any](unread=unread, same_points=same)
 
 
 def _may_multiply(backward: Backward, operands: Sequence[Labelled | None]) -> bool:
@@ -201,20 +214,6 @@ def _with_columns_split(backward: Backward, x: Labelled) -> Labelled:
     return Labelled(backward.xp.reshape(x.array, shape), (*kept, *columns))
 
 
-def _fuses(
-    backward: Backward, operands: Sequence[Labelled | None], like: Labelled, per_feature: bool
-) -> bool:
-    """Elsewhere `pair_gradient` would only be composed, or be streamed without cutting i or j."""
-    if backward.options.device:
-        return False
-    if backward.library.device(like.array).kind == "cpu":
-        return True
-    if backward.call.params["profile"] != "gaussian" or per_feature:
-        return False
-    one_vector = not any(x and "t" in x.varying() for x in operands)
-    return one_vector and _may_multiply(backward, operands)
-
-
 def by_moments(
     inner: Composition, arrays: Sequence[Array | None], moment: Primitive, matmul: Primitive
 ) -> list[Array]:
@@ -229,12 +228,24 @@ def by_moments(
         call = Call(moment, labels, moment.result_axes, (working,) * 2, working, settings)
         return run(call, [x and x.array for x in operands], inner.options)
 
-    of_x, rows = sums(operands, 1)
-    if per_feature:
-        squares = pairwise_sum(xp, sums(operands, 2)[0], 1)
+    def zeros(at: int) -> Array:
+        return inner.library.full(inner.spec.results[at].shape, 0.0, working, arrays[_X])
+
+    unread = inner.spec.hints.get("unread", ())
+    by_rows = _TOTALS not in unread and not per_feature
+    found = {
+        side: sums(_mirrored(operands) if side == _Y else operands, 1)
+        for side in (_X, _Y)
+        if side not in unread or (side == _X and by_rows and _Y in unread)
+    }
+    results = [found[side][0] if side in found else zeros(side) for side in (_X, _Y)]
+    if by_rows:
+        total = pairwise_sum(xp, next(iter(found.values()))[1], 1)[:, None]
+        results.append(total / inner.spec.sizes["k"] + zeros(_TOTALS))
+    elif _TOTALS in unread:
+        results.append(zeros(_TOTALS))
     else:
-        squares = pairwise_sum(xp, rows, 1)[:, None] / of_x.shape[2] * xp.ones_like(of_x[:, 0, :])
-    results = [of_x, sums(_mirrored(operands), 1)[0], squares]
+        results.append(pairwise_sum(xp, sums(operands, 2)[0], 1))
     if len(inner.spec.results) == 4:
         mirrored = _mirrored(operands)[:_G]
         labels, settings = tuple(x and x.labels for x in mirrored), FrozenMap(params, log=False)

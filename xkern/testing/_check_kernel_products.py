@@ -76,6 +76,20 @@ def check_gradient(target: Target) -> None:
 
 @needs("pair_gradient")
 @with_arithmetic(through_cupy=False)
+def check_gradient_with_hints(target: Target) -> None:
+    """Whatever a backend makes of the hints, the results that are read are right."""
+    rng = np.random.default_rng(0)
+    for at, unread in enumerate([(), (2,), (0, 1), (0,), (1,)] * 2):
+        form, same = ("gradient of W", "gradient of W 2")[at % 2], len(unread) != 1 or 2 in unread
+        sizes = (1 + at % 2, 70, 45, (40, 3)[at // 5], 1)
+        problem = make_problem(rng, form, DISTANCES[at % 4], sizes, per_feature=at % 2 == 1)
+        problem.with_hints(unread, same).verify(target)
+    problem = make_problem(rng, "gradient", GAUSSIAN, (1, 45, 70, 19, 2))
+    problem.with_hints((0, 1)).verify(target)
+
+
+@needs("pair_gradient")
+@with_arithmetic(through_cupy=False)
 def check_gradient_of_hard_problems(target: Target) -> None:
     """Each cloud where the distance is expanded, far points, and sums of a million equal terms."""
     rng = np.random.default_rng(0)

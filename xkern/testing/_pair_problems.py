@@ -12,6 +12,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from xkern._call import Call
+from xkern._contract import FrozenMap
 from xkern._dispatch import run
 from xkern._options import resolve
 from xkern._primitives.pairs import (
@@ -80,6 +81,9 @@ class Problem:
     working: str
     note: str = ""
     max_memory: int | None = None
+    unread: tuple[int, ...] = ()
+    same_points: bool = False
+    """These two are the hints of a gradient."""
 
     def solve(self, target: Target) -> list[np.ndarray]:
         labels = [
@@ -102,19 +106,20 @@ class Problem:
             call = moment_call(profile, labels, ("g",), self.working, self.power)
         if self.form.startswith("gradient"):
             multiplies = self.form == "gradient"
+            hints = FrozenMap[Any](unread=self.unread, same_points=self.same_points)
             primitive = PAIR_GRADIENT_WITH_PRODUCT if multiplies else PAIR_GRADIENT
             call = call._replace(
                 primitive=primitive,
                 results=primitive.result_axes,
                 result_dtypes=(self.working,) * len(primitive.result_axes),
-                params=profile.params(per_feature=self.power == 2),
+                params=profile.params(per_feature=self.power == 2, hints=hints),
             )
         if target.library == "array_api_strict" and target.backend != "reference":
             target = dataclasses.replace(target, library="numpy")
         options = resolve({})._replace(backend=target.backend, max_memory=self.max_memory)
         with target.precision():
             arrays = [target.array(x) for x in self.operands[: len(call.operands)]]
-            if self.form == "symmetric":
+            if self.form == "symmetric" or self.same_points:
                 arrays[1] = arrays[0]
             return [target.numpy(x) for x in run(call, arrays, options)]
 
@@ -133,46 +138,68 @@ class Problem:
         if self.form == "symmetric":
             matrix = got[0].astype(float)
             assert np.array_equal(matrix, matrix.mT, equal_nan=True), self
+        got = [got[0][..., None]] if self.form == "log" else got
+        dtype = self.working if self.form.startswith("moment") else self.dtype
+        for result, wanted in zip(got, self.expected(rows)[: len(got)], strict=True):
+            self._verify(wanted, result[:, rows], dtype)
+
+    def expected(self, rows: Any) -> list[Expected]:
         operands = [
             x if x is None or axes[1:2] != "i" else x[:, rows]
             for x, axes in zip(self.operands, _AXES, strict=True)
         ]
         pairs, (v, g, w) = Pairs(self.profile, operands[:7], self.working), operands[7:]
         if self.form in ("matrix", "symmetric"):
-            expected = [pairs.matrix()]
-        elif self.form == "matmul":
-            expected = [pairs.matmul(v)]
-        elif self.form == "normal":
-            expected = [pairs.normal(v, g)]
-        elif self.form == "log":
-            expected, got = [pairs.log_sum()], [got[0][..., None]]
-        else:
-            expected = list(pairs.moment(v, g, w, self.power))
-        dtype = self.working if self.form.startswith("moment") else self.dtype
+            return [pairs.matrix()]
+        if self.form == "matmul":
+            return [pairs.matmul(v)]
+        if self.form == "normal":
+            return [pairs.normal(v, g)]
+        if self.form == "log":
+            return [pairs.log_sum()]
+        return list(pairs.moment(v, g, w, self.power))
+
+    def _verify(self, wanted: Expected, got: np.ndarray, dtype: str, what: str = "") -> None:
         try:
-            for result, wanted in zip(got, expected[: len(got)], strict=True):
-                wanted.verify(result[:, rows], dtype)
+            wanted.verify(got, dtype)
         except AssertionError as error:
-            raise AssertionError(f"{self}: {error}") from None
+            raise AssertionError(f"{self}{what}: {error}") from None
+
+    def with_hints(self, unread: tuple[int, ...], same_points: bool = False) -> Problem:
+        """For `same_points`, Y becomes X, and W is cut or repeated to be square."""
+        x, y, *middle, w = self.operands
+        if same_points:
+            assert x is not None and w is not None
+            y, w = x, w[:, :, np.arange(x.shape[1]) % w.shape[2]]
+        return dataclasses.replace(
+            self, operands=[x, y, *middle, w], unread=unread, same_points=same_points
+        )
 
     def _check_gradient(self, got: list[np.ndarray], rows: Any) -> None:
         """Both sides are moments. The squares are checked only if all rows are."""
         x, y, sigma, gamma, beta, c, d, v, g, w = self.operands
         mirrored = [y, x, sigma, gamma, beta, d, c, g, v, None if w is None else w.mT]
-        for operands, result in zip((self.operands, mirrored), got, strict=False):
-            own = rows if isinstance(rows, slice) else rows % result.shape[1]
-            side = dataclasses.replace(self, form="moment", operands=operands)
-            side.check([result], own)
+        sides = [
+            dataclasses.replace(self, form="moment", operands=z) for z in (self.operands, mirrored)
+        ]
+        owns = [rows if isinstance(rows, slice) else rows % z.shape[1] for z in got[:2]]
+        read = [at for at in range(2) if at not in self.unread]
+        if read and self.same_points:
+            first, second = (side.expected(rows)[0] for side in sides)
+            both = Expected(first.value + second.value, first.bound + second.bound)
+            self._verify(both, (got[0] + got[1])[:, rows], self.working)
+        for at in () if self.same_points else read:
+            sides[at].check([got[at]], owns[at])
         for product in got[3:]:
-            dataclasses.replace(side, form="matmul", dtype=self.working).check([product], own)
-        if isinstance(rows, slice):
+            dataclasses.replace(sides[1], form="matmul", dtype=self.working).check(
+                [product], owns[1]
+            )
+        if isinstance(rows, slice) and 2 not in self.unread:
             pairs = Pairs(self.profile, self.operands[:7], self.working)
             terms = pairs.moment(v, g, w, self.power)[2 - self.power]
             squares = got[2] if self.power == 2 else got[2].sum(1, dtype=float).astype(got[2].dtype)
-            try:
-                Expected(terms.value.sum(1), terms.bound.sum(1)).verify(squares, self.working)
-            except AssertionError as error:
-                raise AssertionError(f"{self}, squares: {error}") from None
+            total = Expected(terms.value.sum(1), terms.bound.sum(1))
+            self._verify(total, squares, self.working, ", squares")
 
     def verify_with_far_points(self, target: Target, far: float) -> None:
         """Points that are moved out to ±`far` count as little as they do at ±10⁹."""
@@ -219,7 +246,7 @@ def make_problem(
         c[rng.random(c.shape) < rng.choice([0, 0.2, 1], p=[0.5, 0.45, 0.05])] = -np.inf
         d[rng.random(d.shape) < 0.05] = -np.inf
         operands[5:7] = c, None if form == "log" and rng.random() < 0.7 else d
-    if form.endswith("of W"):
+    if "of W" in form:
         operands[9] = rounded(rng.normal(size=(g, n, m)), dtype)
     elif form == "matmul" or form.startswith(("moment", "gradient", "normal")):
         operands[7] = rounded(rng.normal(size=(g, m, t)) + rng.choice([0, 3]), dtype)

@@ -39,6 +39,8 @@ def _tiling(problem: Problem, segment: int, most_bands: int) -> tuple[Tiling, in
 
 
 def plan(spec: Spec) -> Plan | Decline:
+    if {0, 1} & {*spec.hints.get("unread", ())}:
+        return Decline("a moment from one side takes less time")
     problem = describe(spec)
     segment = _segment(problem)
     band_bytes = (
