@@ -27,7 +27,7 @@ def remember(
     seen = library.glance(arrays)
     if seen and isinstance(runner, PointerRunner) and (found := runner.on_numbers()):
         has_native = library.dtype(arrays[0]) == call.working and runner.native_maker() is not None
-        _dispatch.keep((name, options, library, seen[0]), (found.__call__, has_native))
+        _dispatch.keep((name, options, library, seen[0]), (found.__call__, has_native, call))
 
 
 def repeat(
@@ -53,12 +53,18 @@ def repeat(
             return runner(arrays, addresses, x, None)
 
     seen = library.glance(arrays)
-    if seen is None or seen[2]:
+    entry = seen and _dispatch._runners.get((name, options, library, seen[0]))
+    if not seen or not entry:
         return None
-    runner, has_native = _dispatch._runners.get((name, options, library, seen[0]), (None, False))
-    if runner is None or (learn and has_native):
+    (runner, has_native, call), (_, addresses, recorded) = entry, seen
+    if learn and has_native and not recorded:
         return None
-    results = runner(arrays, [*seen[1][:2], *numbers, *seen[1][2:]], x, None)
+    results = runner(arrays, [*addresses[:2], *numbers, *addresses[2:]], x, None)
+    if recorded:
+        # Backward needs arrays, which are made while a GPU is busy.
+        pairs = zip(numbers, call.operands[2:], strict=False)
+        made = [None if axes is None else library.number(z, x, call.working) for z, axes in pairs]
+        return library.record(call, (*arrays[:2], *made, *arrays[2:]), results, options)
     # Making a matcher takes as long as a call, so none displaces another.
     if outline and not has_native and len(matchers) < _dispatch.NEWEST:
         _dispatch.keep_newest(outline, (library.matcher(arrays), runner))

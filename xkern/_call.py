@@ -95,6 +95,8 @@ class Primitive:
     """The budget below which `compose` refuses arrays that are on the computing device."""
     derivative: Callable[[Backward], Sequence[Labelled | None]] | None = None
     """Its gradients, made of primitives. Without it, differentiating raises."""
+    replays: bool = False
+    """Whether the steps of `derivative` are the same for all arrays with the same layouts."""
     reads_results: Callable[[Call], bool] = lambda call: True
     """Whether `derivative` needs the results' values. If not, they may be freed or overwritten."""
     cuts: Callable[[FrozenMap[Any]], Cuts] = lambda params: Cuts()

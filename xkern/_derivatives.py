@@ -35,6 +35,8 @@ from xkern._options import Options
 
 _INEXACT = FLOATS | {"complex64", "complex128"}
 
+Dispatch = Callable[[Call, Sequence[Array | None], Options], Sequence[Array]]
+
 
 class Labelled(NamedTuple):
     """An array with a label for each axis."""
@@ -55,7 +57,8 @@ class Backward(NamedTuple):
 
     A rule returns a `Labelled` gradient, or None for zero, for each operand that is `needed`.
     A gradient may have any labels and floating type: it is then summed, broadcast and cast to
-    its operand's. A rule uses only `run` and the namespace `xp`, so it can be differentiated too.
+    its operand's. A rule uses only `run`, `dispatch` and the namespace `xp`, so it can be
+    differentiated too.
 
     A cotangent has its result's shape and type, and any strides. It is None if the result is not
     used or not floating, but never are all of them None. Omitted operands are None.
@@ -68,6 +71,8 @@ class Backward(NamedTuple):
     cotangents: Sequence[Labelled | None]
     needed: Sequence[bool]
     options: Options
+    dispatch: Dispatch = run
+    """What runs a call that has its operands' labels already."""
 
     @property
     def xp(self) -> Any:
@@ -79,7 +84,7 @@ class Backward(NamedTuple):
     def run(self, call: Call, operands: Sequence[Labelled | None]) -> list[Labelled]:
         """`call` on `operands`, whose labels replace the call's, with the forward's options."""
         call = call._replace(operands=tuple(x and x.labels for x in operands))
-        results = run(call, [x and x.array for x in operands], self.options)
+        results = self.dispatch(call, [x and x.array for x in operands], self.options)
         return list(map(Labelled, results, call.results))
 
     def align(self, x: Labelled, labels: Labels) -> Array:
@@ -102,38 +107,6 @@ class Backward(NamedTuple):
         return self.xp.astype(array, self.library.native_dtype(dtype))
 
 
-class DirectCall(NamedTuple):
-    """A call whose results are gradients as they stand."""
-
-    call: Call
-    places: Sequence[int | None]
-    """Those of its operands among the `arrays` of `direct_calls`, or `ZERO`."""
-    gives: Sequence[int]
-    """For each result, the operand whose gradient it is."""
-
-
-class FusedRule:
-    """A rule that is often a call or two, which take less time to run than the rule to apply."""
-
-    def __call__(self, backward: Backward) -> Sequence[Labelled | None]:
-        raise NotImplementedError
-
-    def direct_calls(
-        self,
-        library: Library,
-        call: Call,
-        arrays: Sequence[Array | None],
-        needed: tuple[bool, ...],
-        options: Options,
-    ) -> Sequence[DirectCall]:
-        """The calls that give what `pull_back` does, or none.
-
-        `arrays` are the operands, any saved results and the cotangents. The answer is kept, so it
-        may depend on their shapes and types, but not on their values.
-        """
-        raise NotImplementedError
-
-
 def pull_back(
     library: Library,
     call: Call,
@@ -142,6 +115,7 @@ def pull_back(
     cotangents: Sequence[Array | None],
     needed: Sequence[bool],
     options: Options,
+    dispatch: Dispatch = run,
 ) -> list[Array | None]:
     """The gradient of each needed operand, with its shape and type; None where it is zero."""
     if all(cotangent is None for cotangent in cotangents):
@@ -159,6 +133,7 @@ def pull_back(
         _labelled(cotangents, call.results),
         needed,
         options,
+        dispatch,
     )
     gradients = call.primitive.derivative(backward)
     return [

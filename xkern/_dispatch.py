@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy import ndarray  # Python cannot cache the lookup of `np.ndarray`.
@@ -24,17 +23,11 @@ from xkern._registry import REFERENCE
 from xkern._routing import prepare
 from xkern._runners import NativeCall, Operands, PointerRunner, Runner
 
-if TYPE_CHECKING:
-    from xkern._derivatives import FusedRule
-
 Learn = Callable[[NativeCall, Options], None]
 
 CACHE_LIMIT = 1024
 NEWEST = 4
 """How many entries `keep_newest` keeps under a key. They are tried in turn, the newest first."""
-
-ZERO = -2
-"""The place of a 0 of the working type, for a `DirectCall`."""
 
 _runners: dict[Hashable, Any] = {}
 """A runner for each call, and what else this module has learnt about calls."""
@@ -71,6 +64,14 @@ def execute(
     key = (call, options, library, layouts, out and library.scan(out)[0])
     runner = _runners.get(key) or _new_runner(key, library, like, call, operands, options, out)
     return runner(operands, addresses, like, out)
+
+
+def runner_for(
+    library: Library, like: Array, call: Call, operands: Operands, options: Options
+) -> Runner:
+    """What `execute` runs for operands with these layouts."""
+    key = (call, options, library, library.scan(operands)[0], None)
+    return _runners.get(key) or _new_runner(key, library, like, call, operands, options)
 
 
 def _new_runner(
@@ -159,72 +160,6 @@ def repeat(
         return library.run_intercepted(call, operands, options)
     # The kernel starts first, so that a GPU is busy while the host records the call.
     return library.record(call, operands, runner(operands, addresses, like, None), options)
-
-
-def pull_directly(
-    rule: FusedRule,
-    library: Library,
-    call: Call,
-    arrays: Operands,
-    needed: tuple[bool, ...],
-    options: Options,
-) -> list[Array | None] | None:
-    """The gradients of `call`, if `rule` makes them in calls that nothing records; or None.
-
-    `arrays` are the operands, any saved results and the cotangents. The rule is asked only once
-    for arrays with these layouts.
-    """
-    arrays = (*arrays, None)
-    seen = library.glance(arrays)
-    if seen is None or seen[2]:
-        return None
-    key = (call, needed, options, library, seen[0])
-    entry = _runners.get(key)
-    if entry is None:
-        entry = _direct_pull(rule, library, call, arrays, needed, options)
-        keep(key, entry)
-    if not entry:
-        return None
-    (steps, with_zero), addresses = entry, seen[1]
-    if with_zero:
-        arrays = _with_zero(library, call, arrays)
-        addresses = [*addresses[:-1], library.address(arrays[ZERO]), addresses[-1]]
-    gradients: list[Array | None] = [None] * len(needed)
-    for pick, runner, wanted in steps:
-        results = runner(pick(arrays), [*pick(addresses)], arrays[0], None)
-        for result, operand in wanted:
-            gradients[operand] = results[result]
-    return gradients
-
-
-def _with_zero(library: Library, call: Call, arrays: Operands) -> Operands:
-    return *arrays[:-1], library.full((), 0.0, call.working, arrays[0]), None
-
-
-def _direct_pull(
-    rule: FusedRule,
-    library: Library,
-    call: Call,
-    arrays: Operands,
-    needed: tuple[bool, ...],
-    options: Options,
-) -> tuple[Any, ...]:
-    """For each call, what picks its operands, its runner and its wanted results; and whether any
-    takes a 0. It is empty without such calls.
-
-    `arrays` end with a None, which stands for each operand that a call omits.
-    """
-    calls = rule.direct_calls(library, call, arrays[:-1], needed, options)
-    if with_zero := any(ZERO in each.places for each in calls):
-        arrays = _with_zero(library, call, arrays)
-    steps = []
-    for inner, places, gives in calls:
-        pick: Any = operator.itemgetter(*(-1 if at is None else at for at in places))
-        operands = pick(arrays)
-        key = (inner, options, library, library.scan(operands)[0], None)
-        runner = _runners.get(key) or _new_runner(key, library, arrays[0], inner, operands, options)
-        steps.append((pick, runner.__call__, [x for x in enumerate(gives) if needed[x[1]]]))
-    return (steps, with_zero) if steps else ()
 
 
 def is_taken(call: Call, operands: Operands, options: Options) -> bool:

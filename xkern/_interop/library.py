@@ -126,9 +126,9 @@ class Library:
     def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
         return self.xp.full(shape, value, dtype=self.native_dtype(dtype), device=like.device)
 
-    def number(self, value: float, like: Array) -> Array:
-        """A 0-d array of the type of `like`."""
-        return self.full((), value, self.dtype(like), like)
+    def number(self, value: float, like: Array, dtype: str | None = None) -> Array:
+        """A 0-d array, by default of the type of `like`."""
+        return self.full((), value, dtype or self.dtype(like), like)
 
     def positive_or_nan(self, x: Array) -> Array:
         """`x`, with NaN where it is not positive."""

@@ -114,8 +114,8 @@ class NumPy(Library):
     def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
         return np.full(shape, value, numpy_dtype(dtype))
 
-    def number(self, value: float, like: Array) -> Array:
-        return np.array(value, like.dtype)
+    def number(self, value: float, like: Array, dtype: str | None = None) -> Array:
+        return np.array(value, dtype or like.dtype)
 
     def from_host(self, value: np.ndarray, like: Array) -> Array:
         return value

@@ -150,14 +150,16 @@ class Torch(Library):
         makers: Any = tuple(map(_host_maker, results))
         return functools.partial(_access, makers) if _READER and all(makers) else None
 
-    def number(self, value: float, like: Array) -> Array:
-        return like.new_full((), value)
+    def number(self, value: float, like: Array, dtype: str | None = None) -> Array:
+        return like.new_full((), value, dtype=dtype and getattr(torch, dtype))
 
     def positive_or_nan(self, x: Array) -> Array:
         seen = self.glance((x,))
-        if seen and not seen[2] and x.is_floating_point():
-            return torch.threshold(x, 0, math.nan)
-        return super().positive_or_nan(x)
+        if not seen or not x.is_floating_point():
+            return super().positive_or_nan(x)
+        if seen[2]:
+            return x + torch.threshold(x.detach(), 0, math.nan).clamp_max_(0)
+        return torch.threshold(x, 0, math.nan)
 
     def from_host(self, value: np.ndarray, like: Array) -> Array:
         if value.ndim == 0:

@@ -10,11 +10,13 @@ import torch
 from torch._C import _autograd, _functorch
 from torch.autograd import forward_ad
 
+from xkern import _dispatch
 from xkern._call import Call
 from xkern._contract import Array
-from xkern._derivatives import FusedRule, pull_back, push_forward
-from xkern._dispatch import execute, pull_directly, run
+from xkern._derivatives import Dispatch, pull_back, push_forward
+from xkern._dispatch import execute, keep, run
 from xkern._interop.torch_arrays import LIBRARY, is_traced
+from xkern._interop.torch_replay import recorded
 from xkern._options import Options
 from xkern._runners import Operands
 
@@ -108,13 +110,28 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
     if torch.compiler.is_dynamo_compiling():
         # A compiled function has called `backward` on a graph that was recorded eagerly.
         return torch.compiler.disable(_backward)(ctx, *cotangents)
-    call, options, saved = ctx.call, ctx.options, ctx.saved_tensors
-    needed, rule = ctx.needs_input_grad[2:], call.primitive.derivative
-    if isinstance(rule, FusedRule) and (
-        gradients := pull_directly(rule, LIBRARY, call, saved + cotangents, needed, options)
-    ):
-        return None, None, *gradients
-    return None, None, *_pull_by_rule(call, saved, cotangents, needed, options)
+    call, options, needed = ctx.call, ctx.options, ctx.needs_input_grad[2:]
+    saved = ctx.saved_tensors
+    arrays = saved + cotangents
+    seen = LIBRARY.glance(arrays) if call.primitive.replays else None
+    if seen is None or seen[2] or torch._C._is_any_autocast_enabled():
+        return None, None, *_pull_by_rule(call, saved, cotangents, needed, options)
+    key = (call, needed, options, seen[0])
+    if replay := _dispatch._runners.get(key):
+        return None, None, *replay(arrays)
+    # Under a budget or in a stream, a rule may look at what fits.
+    if key in _dispatch._runners or options.max_memory is not None or options.device:
+        return None, None, *_pull_by_rule(call, saved, cotangents, needed, options)
+    placeholders = _split(call, saved)[1]
+
+    def rule(inputs: Operands, dispatch: Dispatch) -> Operands:
+        operands, seeds = inputs[: len(call.operands)], inputs[len(saved) :]
+        results = inputs[len(operands) : len(saved)] or placeholders
+        return pull_back(LIBRARY, call, operands, results, seeds, needed, options, dispatch)
+
+    gradients, replay = recorded(rule, arrays)
+    keep(key, replay)
+    return None, None, *gradients
 
 
 def _pull_by_rule(

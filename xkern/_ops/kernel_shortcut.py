@@ -88,7 +88,8 @@ def _is_native_half(name: Hashable, library: Library, x: Any, y: Any, options: O
         known = x.itemsize == 2 and (name, x.dtype, options, x.shape, y.shape) in _dispatch._runners
     except (AttributeError, RuntimeError, TypeError):
         return False
-    return bool(known and library.glance((x,)))
+    seen = known and library.glance((x,))
+    return bool(seen and not seen[2])
 
 
 def _may_be_native_half(args: Arguments, k: Kernel, x: Array) -> bool:

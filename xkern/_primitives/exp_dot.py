@@ -19,6 +19,7 @@ EXP_DOT = Primitive(
     result_axes=_SIDES[2:],
     reference=reference,
     derivative=derivative,
+    replays=True,
     # A partial sum may overflow where the total does not.
     cuts=lambda params: summed(params["log"], "float64"),
     empty_value=lambda params: -math.inf if params["log"] else 0.0,

@@ -11,8 +11,7 @@ from xkern._call import Call, Composition, Cuts, Labels, Primitive, summed
 from xkern._contract import Array, FrozenMap
 from xkern._derivatives import Backward, Labelled
 from xkern._dispatch import run
-from xkern._primitives import pairs_derivative, pairs_reference
-from xkern._primitives.pairs_linear import MatrixRule
+from xkern._primitives import pairs_derivative, pairs_linear, pairs_reference
 
 _COMMON = (("g", "i", "k"), ("g", "j", "k"), ("g", "k"), ("g",), ("g",), ("g", "j"), ("g", "i"))
 _V, _G, _W = ("g", "j", "t"), ("g", "i", "t"), ("g", "i", "j")
@@ -47,6 +46,10 @@ def _derivative(backward: Backward) -> Sequence[Labelled | None]:
     )
 
 
+def _matrix_derivative(backward: Backward) -> Sequence[Labelled | None]:
+    return (pairs_linear.derivative if pairs_linear.applies(backward) else _derivative)(backward)
+
+
 PAIR_MATRIX = Primitive(
     name="pair_matrix",
     roles=FrozenMap(g="parallel", i="parallel", j="parallel", k="whole"),
@@ -54,7 +57,8 @@ PAIR_MATRIX = Primitive(
     result_axes=(_W,),
     reference=pairs_reference.matrix,
     cuts=lambda params: Cuts(mirrored=("i", "j") if params["symmetric"] else None),
-    derivative=MatrixRule(_derivative),
+    derivative=_matrix_derivative,
+    replays=True,
     reads_results=pairs_derivative.reads_results,
 )
 
@@ -66,6 +70,7 @@ PAIR_MATMUL = Primitive(
     reference=pairs_reference.matmul,
     cuts=lambda params: summed(params["log"]),
     derivative=_derivative,
+    replays=True,
     reads_results=pairs_derivative.reads_results,
     empty_value=lambda params: -math.inf if params["log"] else 0.0,
 )

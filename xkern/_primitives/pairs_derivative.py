@@ -103,7 +103,8 @@ def _transposed_product(
 def _times(backward: Backward, x: Labelled, factor: Labelled) -> Labelled:
     """The product, where `factor` varies along no label that `x` lacks."""
     working = backward.call.working
-    aligned = backward.cast(backward.align(factor, x.labels), working)
+    trailing = factor.labels == x.labels[len(x.labels) - len(factor.labels) :]
+    aligned = backward.cast(factor.array if trailing else backward.align(factor, x.labels), working)
     return Labelled(backward.cast(x.array, working) * aligned, x.labels)
 
 
@@ -159,7 +160,7 @@ def _of_geometry(
 
     gradients: list[Labelled | None] = [None] * _C
     if sigma:
-        scale = Labelled(2 / backward.cast(sigma.array, call.working), sigma.labels)
+        scale = Labelled(backward.xp.divide(2.0, backward.cast(sigma.array, call.working)), sigma.labels)
     assert scale is not None
     side = _Y if needed[_Y] and not needed[_X] else _X
     moments: dict[int, Labelled] = {}
@@ -191,7 +192,8 @@ def _hints(backward: Backward) -> FrozenMap[Any]:
     """Those of `pair_gradient`. A symmetric matrix's two operands are one array to its caller."""
     needed = backward.needed
     read = needed[_X] or needed[_GAMMA], needed[_Y], needed[_SIGMA] or needed[_BETA]
-    same = backward.call.params.get("symmetric", False) and not needed[_GAMMA]
+    alike = needed[_X] == needed[_Y] and not needed[_GAMMA]
+    same = alike and backward.call.params.get("symmetric", False)
     unread = tuple(at for at, is_read in enumerate(read) if not is_read)
     return FrozenMap[Any](unread=unread, same_points=same)
 

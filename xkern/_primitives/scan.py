@@ -6,13 +6,14 @@ s is time in the gradient of the gates, and has length 1 where that is summed ov
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from xkern._call import Composition, Cuts, Primitive
 from xkern._contract import Array, FrozenMap, Role
 from xkern._derivatives import Backward
 from xkern._primitives.scan_composition import compose
-from xkern._primitives.scan_derivative import FirstDerivative, Gradients, second_derivative
+from xkern._primitives.scan_derivative import Gradients, first_derivative, second_derivative
 from xkern._primitives.scan_reference import reference
 
 _ROLES: dict[str, Role] = {"a": "parallel", "b": "parallel", "c": "parallel", "t": "carried"}
@@ -45,7 +46,8 @@ SCAN: Primitive = Primitive(
     result_axes=(_STEPS,),
     reference=reference,
     cuts=lambda params: Cuts(state=2, reverse=params["reverse"]),
-    derivative=FirstDerivative(SCAN_BACKWARD),
+    derivative=functools.partial(first_derivative, SCAN_BACKWARD),
+    replays=True,
 )
 
 RRNN_BACKWARD = Primitive(
@@ -64,5 +66,6 @@ RRNN = Primitive(
     result_axes=(_LEVELS, _STATE),
     compose=_by_scans,
     cuts=lambda params: Cuts(final=(1, 1), reverse=params["reverse"]),
-    derivative=FirstDerivative(RRNN_BACKWARD),
+    derivative=functools.partial(first_derivative, RRNN_BACKWARD),
+    replays=True,
 )

@@ -9,60 +9,30 @@ from typing import Any
 
 from xkern._call import Call, Label, Labels, Primitive
 from xkern._contract import Array
-from xkern._derivatives import Backward, DirectCall, FusedRule, Labelled
-from xkern._dispatch import least_budget, run
+from xkern._derivatives import Backward, Labelled
+from xkern._dispatch import least_budget
 from xkern._dtypes import FLOATS, ITEMSIZE
 from xkern._errors import BudgetError
-from xkern._interop.library import Library
 from xkern._ops.shapes import cached_by_shape
-from xkern._options import Options
 from xkern._primitives.scan_composition import Formulas
 
 Gradients = Sequence[Labelled | None]
 
 
-class FirstDerivative(FusedRule):
+def first_derivative(fused: Primitive, backward: Backward) -> Gradients:
     """Runs `fused`, which takes the operands, the states and the cotangents."""
-
-    def __init__(self, fused: Primitive) -> None:
-        self._fused = fused
-
-    def __call__(self, backward: Backward) -> Gradients:
-        fused, library, options = self._fused, backward.library, backward.options
-        # A compiler plans memory itself, and a streamed call's budget is not for the host.
-        if options.max_memory is None or not library.mutable or options.device:
-            return _fused(fused, backward)
-        arrays = (x.array for x in (*backward.operands, *backward.cotangents) if x)
-        if not all(map(library.concrete, arrays)):
-            return _fused(fused, backward)
-        try:
-            return _within_budget(fused, backward)
-        except BudgetError as error:
-            share = error.least
-        raise BudgetError(options.max_memory, fused.name, 2 * _least_share(fused, backward, share))
-
-    def direct_calls(
-        self,
-        library: Library,
-        call: Call,
-        arrays: Sequence[Array | None],
-        needed: tuple[bool, ...],
-        options: Options,
-    ) -> Sequence[DirectCall]:
-        first_seed = 3 + len(call.results)
-        seeded = tuple(x is not None for x in arrays[first_seed:])
-        if options.max_memory is not None or not any(seeded) or _needs_precise_states(call):
-            return ()
-        kinds: Any = tuple(None if x is None else (x.shape, library.dtype(x)) for x in arrays[:3])
-        fused, labels = _describe(self._fused, call, kinds, seeded, needed[0])
-        sizes = call.label_sizes(kind and kind[0] for kind in kinds) | dict(fused.sizes)
-        for at in itertools.compress(range(3), needed):
-            shape = tuple(sizes[label] for label in fused.results[at])
-            if (labels[at], shape, fused.result_dtypes[at]) != (call.operands[at], *kinds[at]):
-                return ()
-        pairs = zip((*range(4), *range(first_seed, len(arrays))), fused.operands, strict=True)
-        places = [None if own is None else at for at, own in pairs]
-        return [DirectCall(fused, places, range(len(fused.results)))]
+    library, options = backward.library, backward.options
+    # A compiler plans memory itself, and a streamed call's budget is not for the host.
+    if options.max_memory is None or not library.mutable or options.device:
+        return _fused(fused, backward)
+    arrays = (x.array for x in (*backward.operands, *backward.cotangents) if x)
+    if not all(map(library.concrete, arrays)):
+        return _fused(fused, backward)
+    try:
+        return _within_budget(fused, backward)
+    except BudgetError as error:
+        share = error.least
+    raise BudgetError(options.max_memory, fused.name, 2 * _least_share(fused, backward, share))
 
 
 def _least_share(fused: Primitive, backward: Backward, share: int) -> int:
@@ -89,7 +59,8 @@ def _fused(fused: Primitive, backward: Backward) -> list[Labelled]:
     if _needs_precise_states(backward.call):
         dtypes = (call.working,) * len(backward.results)
         states = backward.run(backward.call._replace(result_dtypes=dtypes), backward.operands)[0]
-    return list(map(Labelled, run(call, _arrays(call, backward, states), backward.options), labels))
+    gradients = backward.dispatch(call, _arrays(call, backward, states), backward.options)
+    return list(map(Labelled, gradients, labels))
 
 
 def _arrays(call: Call, backward: Backward, states: Labelled) -> list[Array | None]:

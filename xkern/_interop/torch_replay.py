@@ -1,0 +1,159 @@
+"""Records what a derivative rule does to tensors, and repeats just that for others like them.
+
+A rule takes far longer to work through its labels than its few small kernels take to run. Since it
+reads no values, its steps depend only on the call and on the tensors' layouts.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from xkern._call import Call
+from xkern._contract import Array
+from xkern._derivatives import Dispatch
+from xkern._dispatch import execute, runner_for
+from xkern._interop.torch_arrays import LIBRARY
+from xkern._options import Options
+from xkern._runners import Operands, PointerRunner
+
+# What these tell of tensors follows from their layouts. `__get__` reads an attribute.
+_LAYOUT_QUERIES = frozenset(
+    {"__get__", "size", "dim", "numel", "is_floating_point", "is_complex", "_is_zerotensor"}
+    | {"result_type", "can_cast", "promote_types"}
+)
+_address = torch.Tensor.data_ptr
+
+
+class _Step(NamedTuple):
+    function: Callable[..., Any]
+    arguments: Sequence[int]
+    results: int | slice
+    """These two are places among the values."""
+
+
+class Replay:
+    """A straight program over a list of values: the inputs, then constants and results."""
+
+    def __init__(
+        self, values: Sequence[Any], steps: Sequence[_Step], outputs: Sequence[int]
+    ) -> None:
+        self._values, self._outputs = values, _picker(outputs)
+        self._steps = []
+        # Going backwards, a value that has not been seen yet is read for the last time.
+        alive = set(outputs)
+        for function, arguments, results in reversed(steps):
+            made = range(results.start, results.stop) if type(results) is slice else [results]
+            dead = {*arguments, *made} - alive
+            alive |= dead
+            self._steps.append((function, _picker(arguments), results, tuple(dead)))
+        self._steps.reverse()
+
+    def __call__(self, inputs: Operands) -> Operands:
+        values = [*inputs, *self._values]
+        for function, pick, results, dead in self._steps:
+            values[results] = function(*pick(values))
+            for at in dead:
+                values[at] = None
+        return self._outputs(values)
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+def recorded(
+    rule: Callable[[Operands, Dispatch], Operands], inputs: Operands
+) -> tuple[Operands, Replay | None]:
+    """What `rule` gives, and its replay unless it did anything that cannot be repeated.
+
+    The inputs are ordinary tensors, for which nothing records gradients.
+    """
+    # An input may be given twice now, and not later.
+    inputs = [None if x is None else x.detach() for x in inputs]
+    with _Recorder(inputs) as recorder:
+        outputs = rule(inputs, recorder.dispatch)
+    places = [recorder.place_of(x) for x in outputs]
+    if not recorder.sound:
+        return outputs, None
+    return outputs, Replay(recorder.values[len(inputs) :], recorder.steps, places)
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, inputs: Operands) -> None:
+        super().__init__()
+        self.values: list[Any] = []
+        self.steps: list[_Step] = []
+        self.sound = True
+        self._places = WeakIdKeyDictionary()
+        self._in_primitive = False
+        self._layouts_repeat = True
+        self._add(inputs)
+
+    def _add(self, tensors: Operands) -> slice:
+        start = len(self.values)
+        self._places.update((x, at) for at, x in enumerate(tensors, start) if x is not None)
+        self.values += [None] * len(tensors)
+        return slice(start, len(self.values))
+
+    def place_of(self, value: Any) -> int:
+        """That of a known tensor, or of a new constant."""
+        if isinstance(value, torch.Tensor) and value in self._places:
+            return int(self._places[value])
+        self.sound &= not _has_tensor(value)
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        if self._in_primitive:
+            return result
+        if isinstance(result, torch.Tensor):
+            self.sound &= not _has_tensor(kwargs)
+            function = functools.partial(func, **kwargs) if kwargs else func
+            arguments = list(map(self.place_of, args))
+            self.steps.append(_Step(function, arguments, self._add([result]).start))
+        else:
+            self.sound &= getattr(func, "__name__", None) in _LAYOUT_QUERIES
+        return result
+
+    def dispatch(self, call: Call, operands: Operands, options: Options) -> Sequence[Array]:
+        self._in_primitive = True
+        try:
+            first = next(at for at, x in enumerate(operands) if x is not None)
+            results = execute(LIBRARY, operands[first], call, operands, options)
+            runner = runner_for(LIBRARY, operands[first], call, operands, options)
+        finally:
+            self._in_primitive = False
+        run = runner.__call__
+
+        def directly(*given: Any) -> Sequence[Array]:
+            addresses = [0 if x is None else _address(x) for x in given]
+            return run(given, addresses, given[first], None)
+
+        def by_layouts(*given: Any) -> Sequence[Array]:
+            return execute(LIBRARY, given[first], call, given, options)
+
+        function, arguments = (
+            (by_layouts, directly)[self._layouts_repeat],
+            map(self.place_of, operands),
+        )
+        self.steps.append(_Step(function, list(arguments), self._add(results)))
+        # Array code may take another path for other values, and give its results other strides.
+        self._layouts_repeat &= type(runner) is PointerRunner
+        return results
+
+
+def _has_tensor(value: Any) -> bool:
+    return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(value))
