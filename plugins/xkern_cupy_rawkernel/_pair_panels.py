@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
@@ -93,7 +93,7 @@ def _pitch(spec: Spec) -> int:
     return round_up(spec.sizes["j"], 128 // ITEMSIZE[spec.working])
 
 
-def _layout(spec: Spec, panel: Window) -> Layout:
+def layout_of(spec: Spec, panel: Window) -> Layout:
     return Layout(tuple(panel), (panel.rows * _pitch(spec), _pitch(spec), 1), spec.working, 16)
 
 
@@ -112,7 +112,7 @@ def product(
     transposed: bool = False,
 ) -> Product:
     """A panel's part of the product with K or Kᵀ. `layouts` are those of V, G and the result."""
-    kept, sizes, window = _layout(spec, panel), spec.sizes, panel
+    kept, sizes, window = layout_of(spec, panel), spec.sizes, panel
     if transposed:
         window = Window(panel.batches, panel.columns, panel.rows)
         kept = kept._replace(shape=tuple(window), strides=(kept.strides[0], 1, kept.strides[1]))
@@ -140,28 +140,33 @@ def product(
     return Product(run, round_up(start + used, 256))
 
 
-def _matrix_spec(spec: Spec, panel: Window, budget: int) -> Spec:
-    sizes = FrozenMap(g=panel.batches, i=panel.rows, j=panel.columns, k=spec.sizes["k"])
+def part_of(spec: Spec, lengths: Mapping[str, int]) -> Spec:
+    """A part with these lengths, which starts at any batch and at whole tiles of the other axes."""
+    sizes = FrozenMap(spec.sizes, **lengths)
 
     def cut(layout: Layout, axes: Sequence[str]) -> Layout:
-        """Each panel starts at another address."""
         steps = (
-            stride * sizes[axis] * ITEMSIZE[layout.dtype]
+            stride * (1 if axis == "g" else TILE_ROWS) * ITEMSIZE[layout.dtype]
             for axis, stride in zip(axes, layout.strides, strict=True)
             if sizes[axis] < spec.sizes[axis]
         )
         shape = tuple(sizes[axis] for axis in axes)
         return layout._replace(shape=shape, alignment=math.gcd(layout.alignment, *steps))
 
-    pairs = zip(spec.operands[:V], spec.operand_axes, strict=False)
+    pairs = zip(spec.operands, spec.operand_axes, strict=True)
     operands = tuple(layout and cut(layout, axes) for layout, axes in pairs)
+    results = tuple(map(cut, spec.results, spec.result_axes))
+    return dataclasses.replace(spec, sizes=sizes, operands=operands, results=results)
+
+
+def _matrix_spec(spec: Spec, panel: Window, budget: int) -> Spec:
+    part = part_of(spec, dict(zip("gij", panel, strict=True)))
     return dataclasses.replace(
-        spec,
+        part,
         primitive="pair_matrix",
-        sizes=sizes,
-        operands=operands,
+        operands=part.operands[:V],
         operand_axes=spec.operand_axes[:V],
-        results=(_layout(spec, panel),),
+        results=(layout_of(spec, panel),),
         result_axes=_AXES[2:],
         params=FrozenMap(spec.params, symmetric=False),
         max_memory=budget,

@@ -184,9 +184,12 @@ def running(spec: Spec, problem: Problem, each: Sequence[list[Launch]]) -> Calla
     return run
 
 
-def as_bits(sigma: float, gamma: float, beta: float) -> tuple[int, ...]:
+def _as_bits(sigma: float, gamma: float, beta: float) -> tuple[int, ...]:
     """What stands for their addresses in a window that has them by value."""
     return _AS_BITS(_AS_FLOATS(sigma, gamma, beta))
+
+
+PLAIN_DOTS = _as_bits(0, 1, 0)
 
 
 def taking_numbers(run: Callable[..., None]) -> Callable[..., None]:
@@ -194,7 +197,7 @@ def taking_numbers(run: Callable[..., None]) -> Callable[..., None]:
 
     def on_numbers(given: Sequence[Any], scratch: int, stream: int) -> None:
         given = [*given]
-        given[SIGMA:C] = as_bits(*given[SIGMA:C])
+        given[SIGMA:C] = _as_bits(*given[SIGMA:C])
         run(given, scratch, stream, 1)
 
     vars(run)["on_numbers"] = on_numbers

@@ -104,17 +104,19 @@ def widths(spec: Spec) -> tuple[int, ...]:
     return (vector_count(spec),) if spec.primitive == "pair_matmul" else ()
 
 
-def _strides(spec: Spec) -> tuple[tuple[int, ...], ...]:
-    def describe(layout: Layout | None, axes: tuple[str, ...]) -> tuple[int, ...]:
-        if layout is None:
-            return 0, 0, 0, 0
-        batch, *rest = layout.strides
-        row, inner = (0, *rest) if axes == ("g", "k") else (*rest, 0, 0)[:2]
-        return DTYPE_CODE[layout.dtype], batch, row, inner
+def strides_of(layout: Layout | None, axes: tuple[str, ...]) -> tuple[int, ...]:
+    """`Strides` in `pair_problem.cuh`."""
+    if layout is None:
+        return 0, 0, 0, 0
+    batch, *rest = layout.strides
+    row, inner = (0, *rest) if axes == ("g", "k") else (*rest, 0, 0)[:2]
+    return DTYPE_CODE[layout.dtype], batch, row, inner
 
-    operands = list(map(describe, spec.operands, spec.operand_axes))
-    results = list(map(describe, spec.results, spec.result_axes))
-    absent = [describe(None, ())]
+
+def _strides(spec: Spec) -> tuple[tuple[int, ...], ...]:
+    operands = list(map(strides_of, spec.operands, spec.operand_axes))
+    results = list(map(strides_of, spec.results, spec.result_axes))
+    absent = [strides_of(None, ())]
     return (*operands, *absent * (W + 1 - len(operands)), *results, *absent * (2 - len(results)))
 
 

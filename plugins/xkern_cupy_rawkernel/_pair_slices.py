@@ -26,7 +26,6 @@ _UNIT = 4
 _WAVES = 4
 # `by_tiles` is so much too low for batches whose points are strided.
 _HOPEFUL = 1.2
-_PLAIN_DOTS = _pair_plan.as_bits(0, 1, 0)
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
@@ -65,7 +64,9 @@ def _parts(spec: Spec, found: Cut) -> Spec:
         sizes=FrozenMap(g=found.slices, i=n, j=m, k=found.length),
         operands=(*(z and sliced(z) for z in spec.operands[:GAMMA]), number, number, None, None),
         results=(Layout((found.slices, n, m), (n * m, m, 1), spec.working, 16),),
-        params=FrozenMap(spec.params, profile="polynomial" if dot else "squares", degree=int(dot)),
+        params=FrozenMap(
+            spec.params, profile="polynomial" if dot else "squares", degree=int(dot), like=None
+        ),
     )
 
 
@@ -82,7 +83,7 @@ def plan(spec: Spec, gpu: Gpu, found: Cut) -> Plan | Decline:
         *operands, result = addresses
         for batch in range(spec.sizes["g"]):
             moved = [at + batch * step for at, step in zip(operands, steps, strict=False)]
-            numbers = _PLAIN_DOTS if dot else (moved[SIGMA], 0, 0)
+            numbers = _pair_plan.PLAIN_DOTS if dot else (moved[SIGMA], 0, 0)
             given = *moved[:SIGMA], *numbers, 0, 0, scratch
             write_parts(given, scratch + used, stream, int(dot or by_value))
             join(stream, *operands[:C], 0, 0, 0, 0, 0, result, 0, scratch, by_value, batch, 0, 0)

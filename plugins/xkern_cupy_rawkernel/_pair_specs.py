@@ -8,6 +8,8 @@ from xkern_cupy_rawkernel._runtime import CTYPE
 X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W = range(10)
 # In a `Window`, the addresses of two results and of the scratch follow.
 RESULT, SCRATCH = W + 1, W + 3
+# The results of `pair_gradient` that follow the moments of X and Y.
+TOTALS, PRODUCT = 2, 3
 
 _KINDS = {
     "gaussian": "kGaussian",
@@ -40,7 +42,11 @@ def is_exact(spec: Spec) -> bool:
 
 
 def is_dense(spec: Spec) -> bool:
-    return spec.primitive == "pair_moment" and spec.operands[W] is not None
+    return spec.primitive in ("pair_moment", "pair_gradient") and spec.operands[W] is not None
+
+
+def unread_of(spec: Spec) -> tuple[int, ...]:
+    return tuple(spec.hints.get("unread", ()))
 
 
 def has_product(spec: Spec) -> bool:
@@ -56,7 +62,8 @@ def profile_of(spec: Spec) -> str:
     name = spec.params["profile"]
     degree = spec.params["degree"] if name == "polynomial" else 0
     offsets = str(has_offsets(spec)).lower()
-    return f"Profile<{CTYPE[spec.working]}, {_KINDS[name]}, {offsets}, {degree}>"
+    like = f", {_KINDS[spec.params['like']]}" if spec.params.get("like") else ""
+    return f"Profile<{CTYPE[spec.working]}, {_KINDS[name]}, {offsets}, {degree}{like}>"
 
 
 def type_of(spec: Spec, operand: int) -> str:

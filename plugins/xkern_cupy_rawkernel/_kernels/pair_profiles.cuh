@@ -10,7 +10,7 @@ enum Kind {
   kMatern52,
   kGaussianCost,
   kLaplacianCost,
-  kSquares,  // s itself, for `pair_join`.
+  kSquares,  // s itself, for `pair_join` and `pair_weights`.
   kPolynomial,
   kTanh
 };
@@ -51,7 +51,9 @@ DEVICE T power(T x) {
 
 // Functions of `raw`, of which s is a multiple: s = unit · raw, plus beta in the dot form. That
 // lets the factor merge with the profile's own. `offset` is C + D times kOffsetUnit.
-template <class Real, Kind K, bool Offsets = false, int Degree = 0>
+//
+// The s of `kSquares` is as exact as the profile that it is `Like` needs it to be.
+template <class Real, Kind K, bool Offsets = false, int Degree = 0, Kind Like = K>
 struct Profile {
   using T = Real;
   static constexpr bool kDot = K == kPolynomial || K == kTanh;
@@ -61,10 +63,13 @@ struct Profile {
   static constexpr bool kSingular = K == kLaplacian || K == kLaplacianCost;
   static constexpr T kOffsetUnit = kLog2E;
   // s₀: an expanded s is kept where the two squared norms add up to at most 2s + s₀.
-  static constexpr T kSlack = K == kGaussian ? 8 : K == kMatern52 ? 2 : K == kMatern32 ? 1 : 0;
+  static constexpr T kSlack = Like == kGaussian   ? 8
+                              : Like == kMatern52 ? 2
+                              : Like == kMatern32 ? 1
+                                                  : 0;
   // Whether an error in s stays as large in log φ, however far apart the points are.
-  static constexpr bool kIsSteep = K == kGaussian || K == kGaussianCost || K == kSquares;
-  static constexpr bool kMayVanish = !kDot && !Offsets && K != kSquares;
+  static constexpr bool kIsSteep = Like == kGaussian || Like == kGaussianCost || Like == kSquares;
+  static constexpr bool kMayVanish = !kDot && !Offsets && Like != kSquares;
   // If so, the profile and its derivative underflow beyond this s.
   static constexpr T kVanishes = kSame<T, float> ? (kIsSteep ? 200 : 1e4) : (kIsSteep ? 1500 : 6e5);
   // The derivative is this times `slope`.
@@ -79,6 +84,9 @@ struct Profile {
   T unit = 1, beta = 0;
   // The factor that all differences share, if `raw` is their unscaled sum of squares; else 0.
   T shared_weight = 0;
+
+  // For a `raw` that is s.
+  Profile() = default;
 
   // `may_defer` lets one sigma be applied to whole sums, if their squares then keep their range.
   DEVICE Profile(const Task& task, bool may_defer) {

@@ -1,9 +1,10 @@
-"""`pair_moment`. All three pair primitives share one planner."""
+"""`pair_moment`: the plan of all pair primitives, unless keeping the weights in scratch pays."""
 
-from xkern_cupy_rawkernel._pair_plan import plan
-from xkern_cupy_rawkernel._runtime import Kernel
+from __future__ import annotations
 
-__all__ = ["KERNELS", "plan"]
+from xkern.plugin import Decline, Plan, Spec
+from xkern_cupy_rawkernel import _gradient_choice, _pair_plan
+from xkern_cupy_rawkernel._runtime import Kernel, gpu_for
 
 _MATERN = "Profile<float, kMatern52>"
 
@@ -21,3 +22,11 @@ KERNELS = [
         for z in (_MATERN, "Profile<float, kTanh>")
     ),
 ]
+
+
+def plan(spec: Spec) -> Plan | Decline:
+    return (
+        _pair_plan.refusal(spec)
+        or _gradient_choice.kept_plan(spec, gpu_for(spec.device), [spec])
+        or _pair_plan.plan(spec)
+    )
