@@ -23,6 +23,8 @@ from xkern._registry import REFERENCE
 from xkern._routing import prepare
 from xkern._runners import NativeCall, Operands, PointerRunner, Runner
 
+Dispatch = Callable[[Call, Operands, Options], Sequence[Array]]
+"""`run`, or something that also takes note of the call."""
 Learn = Callable[[NativeCall, Options], None]
 
 CACHE_LIMIT = 1024

@@ -172,6 +172,13 @@ class Library:
         """Whether the values of `x` can be read now."""
         return True
 
+    def decide(self, question: Callable[..., bool], *arrays: Array) -> bool:
+        """`question(*arrays)`, for a derivative rule that branches on concrete values.
+
+        A replay of the rule asks again, so `question` may hold no arrays of its own.
+        """
+        return question(*arrays)
+
     def vjp(self, function: Callable[..., Any], *primals: Array) -> tuple[Any, Callable[..., Any]]:
         """The value of `function`, and its pull-back, which can itself be differentiated."""
         raise NotImplementedError(f"xkern cannot differentiate {self.title} arrays")

@@ -196,6 +196,11 @@ class Torch(Library):
             x = _functorch.get_unwrapped(x)
         return not (_functorch.is_functorch_wrapped_tensor(x) or is_traced([x]))
 
+    def decide(self, question: Callable[..., bool], *arrays: Array) -> bool:
+        if torch.overrides.has_torch_function(arrays):
+            return bool(torch.overrides.handle_torch_function(ask, arrays, question, *arrays))
+        return question(*arrays)
+
     def vjp(self, function: Callable[..., Any], *primals: Array) -> tuple[Any, Callable[..., Any]]:
         return _autograd().vjp(function, *primals)
 
@@ -277,6 +282,11 @@ class Torch(Library):
         self, call: Call, operands: Sequence[Array | None], options: Options
     ) -> Sequence[Array]:
         return _autograd().run_intercepted(call, operands, options)
+
+
+def ask(question: Callable[..., bool], *arrays: Array) -> bool:
+    """What a mode of torch's functions sees of `Torch.decide`."""
+    return question(*arrays)
 
 
 @functools.cache

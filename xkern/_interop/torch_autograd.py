@@ -13,10 +13,10 @@ from torch.autograd import forward_ad
 from xkern import _dispatch
 from xkern._call import Call
 from xkern._contract import Array
-from xkern._derivatives import Dispatch, pull_back, push_forward
-from xkern._dispatch import execute, keep, run
+from xkern._derivatives import pull_back, push_forward
+from xkern._dispatch import Dispatch, execute, keep, run
 from xkern._interop.torch_arrays import LIBRARY, is_traced
-from xkern._interop.torch_replay import recorded
+from xkern._interop.torch_replay import Diverged, Replay, recorded
 from xkern._options import Options
 from xkern._runners import Operands
 
@@ -114,24 +114,31 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
     saved = ctx.saved_tensors
     arrays = saved + cotangents
     seen = LIBRARY.glance(arrays) if call.primitive.replays else None
-    if seen is None or seen[2] or torch._C._is_any_autocast_enabled():
-        return None, None, *_pull_by_rule(call, saved, cotangents, needed, options)
-    key = (call, needed, options, seen[0])
-    if replay := _dispatch._runners.get(key):
-        return None, None, *replay(arrays)
-    # Under a budget or in a stream, a rule may look at what fits.
-    if key in _dispatch._runners or options.max_memory is not None or options.device:
-        return None, None, *_pull_by_rule(call, saved, cotangents, needed, options)
-    placeholders = _split(call, saved)[1]
+    if seen and not seen[2] and not torch._C._is_any_autocast_enabled():
+        key = (call, needed, options, seen[0])
+        if replay := _dispatch._runners.get(key):
+            try:
+                return None, None, *replay(arrays)
+            except Diverged:
+                pass
+        # Under a budget or in a stream, a rule may look at what fits.
+        elif key not in _dispatch._runners and options.max_memory is None and not options.device:
+            gradients, replay = _record(call, saved, cotangents, needed, options)
+            keep(key, replay)
+            return None, None, *gradients
+    return None, None, *_pull_by_rule(call, saved, cotangents, needed, options)
+
+
+def _record(
+    call: Call, saved: Operands, cotangents: Operands, needed: Sequence[bool], options: Options
+) -> tuple[Operands, Replay | None]:
+    count, placeholders = len(call.operands), _split(call, saved)[1]
 
     def rule(inputs: Operands, dispatch: Dispatch) -> Operands:
-        operands, seeds = inputs[: len(call.operands)], inputs[len(saved) :]
-        results = inputs[len(operands) : len(saved)] or placeholders
-        return pull_back(LIBRARY, call, operands, results, seeds, needed, options, dispatch)
+        results, seeds = inputs[count : len(saved)] or placeholders, inputs[len(saved) :]
+        return pull_back(LIBRARY, call, inputs[:count], results, seeds, needed, options, dispatch)
 
-    gradients, replay = recorded(rule, arrays)
-    keep(key, replay)
-    return None, None, *gradients
+    return recorded(rule, (*saved, *cotangents))
 
 
 def _pull_by_rule(

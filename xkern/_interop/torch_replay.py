@@ -1,7 +1,8 @@
 """Records what a derivative rule does to tensors, and repeats just that for others like them.
 
 A rule takes far longer to work through its labels than its few small kernels take to run. Since it
-reads no values, its steps depend only on the call and on the tensors' layouts.
+reads no values but through `Library.decide`, its steps follow from the call, the tensors' layouts
+and those answers.
 """
 
 from __future__ import annotations
@@ -18,9 +19,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from xkern._call import Call
 from xkern._contract import Array
-from xkern._derivatives import Dispatch
-from xkern._dispatch import execute, runner_for
-from xkern._interop.torch_arrays import LIBRARY
+from xkern._dispatch import Dispatch, execute, runner_for
+from xkern._interop.torch_arrays import LIBRARY, ask
 from xkern._options import Options
 from xkern._runners import Operands, PointerRunner
 
@@ -32,15 +32,24 @@ _LAYOUT_QUERIES = frozenset(
 _address = torch.Tensor.data_ptr
 
 
+class Diverged(Exception):
+    """The values at hand would take the rule down another branch than the recorded one."""
+
+
 class _Step(NamedTuple):
     function: Callable[..., Any]
     arguments: Sequence[int]
     results: int | slice
     """These two are places among the values."""
+    has_effect: bool = False
+    """Whether it may change an argument, or raise `Diverged`."""
 
 
 class Replay:
-    """A straight program over a list of values: the inputs, then constants and results."""
+    """A straight program over a list of values: the inputs, then constants and results.
+
+    It leaves out the steps whose results nothing reads, and frees each value after its last use.
+    """
 
     def __init__(
         self, values: Sequence[Any], steps: Sequence[_Step], outputs: Sequence[int]
@@ -49,8 +58,10 @@ class Replay:
         self._steps = []
         # Going backwards, a value that has not been seen yet is read for the last time.
         alive = set(outputs)
-        for function, arguments, results in reversed(steps):
+        for function, arguments, results, has_effect in reversed(steps):
             made = range(results.start, results.stop) if type(results) is slice else [results]
+            if not has_effect and alive.isdisjoint(made):
+                continue
             dead = {*arguments, *made} - alive
             alive |= dead
             self._steps.append((function, _picker(arguments), results, tuple(dead)))
@@ -105,10 +116,20 @@ class _Recorder(TorchFunctionMode):
         self.values += [None] * len(tensors)
         return slice(start, len(self.values))
 
+    def _step(
+        self, function: Any, args: Sequence[Any], result: Array | None, has_effect: bool = False
+    ) -> int:
+        """Gives the place of its one result."""
+        arguments, at = list(map(self.place_of, args)), self._add([result]).start
+        self.steps.append(_Step(function, arguments, at, has_effect))
+        return at
+
     def place_of(self, value: Any) -> int:
         """That of a known tensor, or of a new constant."""
         if isinstance(value, torch.Tensor) and value in self._places:
             return int(self._places[value])
+        if type(value) in (list, tuple) and _has_tensor(value):
+            return self._step(lambda *items: items, value, None)
         self.sound &= not _has_tensor(value)
         self.values.append(value)
         return len(self.values) - 1
@@ -122,8 +143,10 @@ class _Recorder(TorchFunctionMode):
         if isinstance(result, torch.Tensor):
             self.sound &= not _has_tensor(kwargs)
             function = functools.partial(func, **kwargs) if kwargs else func
-            arguments = list(map(self.place_of, args))
-            self.steps.append(_Step(function, arguments, self._add([result]).start))
+            self._step(function, args, result, has_effect=any(result is x for x in args))
+        elif func is ask:
+            check = functools.partial(_expect, result, args[0])
+            self._step(check, args[1:], None, has_effect=True)
         else:
             self.sound &= getattr(func, "__name__", None) in _LAYOUT_QUERIES
         return result
@@ -145,14 +168,16 @@ class _Recorder(TorchFunctionMode):
         def by_layouts(*given: Any) -> Sequence[Array]:
             return execute(LIBRARY, given[first], call, given, options)
 
-        function, arguments = (
-            (by_layouts, directly)[self._layouts_repeat],
-            map(self.place_of, operands),
-        )
-        self.steps.append(_Step(function, list(arguments), self._add(results)))
+        function = directly if self._layouts_repeat else by_layouts
+        self.steps.append(_Step(function, list(map(self.place_of, operands)), self._add(results)))
         # Array code may take another path for other values, and give its results other strides.
         self._layouts_repeat &= type(runner) is PointerRunner
         return results
+
+
+def _expect(answer: bool, question: Callable[..., bool], *arrays: Array) -> None:
+    if question(*arrays) != answer:
+        raise Diverged
 
 
 def _has_tensor(value: Any) -> bool:

@@ -156,3 +156,12 @@ def moment_call(
     results = (*batch, "i", "k"), (*batch, "i")
     params = profile.params(power=power)
     return Call(PAIR_MOMENT, tuple(operands), results, (working,) * 2, working, params)
+
+
+def gradient_call(
+    profile: Profile, operands: Sequence[Labels | None], batch: Labels, working: str
+) -> Call:
+    """A call on the operands of `moment_call`, of whose results only both sides' M are read."""
+    results = (*batch, "i", "k"), (*batch, "j", "k"), (*batch, "k")
+    params = profile.params(per_feature=False, hints=FrozenMap(unread=(2,)))
+    return Call(PAIR_GRADIENT, tuple(operands), results, (working,) * 3, working, params)

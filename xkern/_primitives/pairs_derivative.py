@@ -160,7 +160,9 @@ def _of_geometry(
 
     gradients: list[Labelled | None] = [None] * _C
     if sigma:
-        scale = Labelled(backward.xp.divide(2.0, backward.cast(sigma.array, call.working)), sigma.labels)
+        scale = Labelled(
+            backward.xp.divide(2.0, backward.cast(sigma.array, call.working)), sigma.labels
+        )
     assert scale is not None
     side = _Y if needed[_Y] and not needed[_X] else _X
     moments: dict[int, Labelled] = {}

@@ -56,9 +56,8 @@ def flat_gradients(backward: Backward, rule: Rule, cost_arrays: int) -> list[Lab
         shape = (*(sizes[label] for label in labels), *first.shape[1:])
         return Labelled(xp.reshape(whole, shape), (*labels, *axes[1:]))
 
-    context = Context(
-        backward.library, backward.results[0].array, backward.call.working, backward.options
-    )
+    like, working = backward.results[0].array, backward.call.working
+    context = Context(backward.library, like, working, backward.options, backward.dispatch)
     groups = (
         (backward.operands, primitive.operand_axes),
         (backward.results, primitive.result_axes),

@@ -39,6 +39,7 @@ def composed(
         operand_axes=operands,
         result_axes=results,
         compose=compose,
+        replays=True,
         least_memory=lambda spec: _least_budget(2 * _vector_bytes(spec), depth),
         **more,
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from xkern._call import Call
 from xkern._contract import Array
-from xkern._dispatch import run
+from xkern._dispatch import Dispatch, run
 from xkern._interop.library import Library
 from xkern._options import Options
 
@@ -23,6 +23,7 @@ class Context(NamedTuple):
     like: Array
     working: str
     options: Options
+    dispatch: Dispatch = run
 
     @property
     def xp(self) -> Any:
@@ -39,7 +40,7 @@ class Context(NamedTuple):
         return self.library.concrete(self.like)
 
     def run(self, call: Call, operands: Sequence[Array | None]) -> Sequence[Array]:
-        return run(call, operands, self.options._replace(progress=False))
+        return self.dispatch(call, operands, self.options._replace(progress=False))
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xkern._call import Labels, Shape, batch_labels
+from xkern._call import Call, Labels, Shape, batch_labels
 from xkern._contract import Array
 from xkern._dispatch import least_budget
-from xkern._primitives.pairs import Profile, matmul_call, matrix_call, moment_call
+from xkern._primitives.pairs import Profile, gradient_call, matmul_call, matrix_call, moment_call
 from xkern._transport.context import Context
 from xkern._transport.cost import Cost, Geometry
 
@@ -112,11 +112,19 @@ class PointCloudCost(Cost):
     def gradients(
         self, d: Array, c: Array, left: Array, eps: Array, needed: Sequence[bool]
     ) -> Sequence[Array | None]:
-        one = self.context.full((1, 1), 1.0)
+        context, one = self.context, self.context.full((1, 1), 1.0)
         sides = (self, (d, c, one, left)), (self._between(1, 0), (c, d, left, one))
+        # A streamed `pair_gradient` could cut neither side.
+        if all(needed) and not context.options.device:
+            moments = self._moments(gradient_call, *sides[0][1], eps)[:2]
+        else:
+            moments = [
+                cost._moments(moment_call, *operands, eps)[0] if need else None
+                for (cost, operands), need in zip(sides, needed, strict=True)
+            ]
         return [
-            cost._gradient_in_sources(*operands, eps) if need else None
-            for (cost, operands), need in zip(sides, needed, strict=True)
+            None if moment is None else cost._gradient_in_sources(moment, eps)
+            for (cost, _), moment in zip(sides, moments, strict=True)
         ]
 
     def targets(self) -> Array:
@@ -167,13 +175,18 @@ class PointCloudCost(Cost):
         call = matmul_call(Profile(profile), (*labels, own), (*batch, "i", *columns), *types)
         return self.context.run(call, [*operands, v])[0]
 
-    def _gradient_in_sources(self, d: Array, c: Array, v: Array, g: Array, eps: Array) -> Array:
-        """`Σ_j g_i v_j P_ij · ∂C_ij/∂x_i`."""
-        context, xp = self.context, self.context.xp
+    def _moments(
+        self, make_call: Callable[..., Call], d: Array, c: Array, v: Array, g: Array, eps: Array
+    ) -> Sequence[Array]:
+        """With the weights `g_i v_j P_ij`."""
         operands, labels, batch = self._common(d, c, eps)
         weights = (0, "j"), (0, "i"), None
-        call = moment_call(Profile(self.profile), (*labels, *weights), batch, context.working)
-        moment = context.run(call, [*operands, v, g, None])[0]
+        call = make_call(Profile(self.profile), (*labels, *weights), batch, self.context.working)
+        return self.context.run(call, [*operands, v, g, None])
+
+    def _gradient_in_sources(self, moment: Array, eps: Array) -> Array:
+        """`Σ_j g_i v_j P_ij · ∂C_ij/∂x_i`, from their moment."""
+        context, xp = self.context, self.context.xp
         if self.settings == "euclidean":
             return -2 * moment
         if self.settings == "sqeuclidean":

@@ -276,10 +276,15 @@ class Problem:
     def _are_small(self, f: Array, g: Array) -> bool:
         """Whether the potentials are known to hold no constant that is worth taking out."""
         context = self.context
-        f, g, eps = arrays = [context.library.detach(x) for x in (f, g, self.eps)]
+        library = context.library
+        arrays = [library.detach(x) for x in (f, g, self.eps)]
         if not (math.prod(f.shape) and all(map(context.is_cheap_to_read, arrays))):
             return False
-        return rounding_bound(map(context.library.extremes, (f, g)), float(eps)) <= 64
+
+        def are_small(f: Array, g: Array, eps: Array) -> bool:
+            return rounding_bound(map(library.extremes, (f, g)), float(eps)) <= 64
+
+        return library.decide(are_small, *arrays)
 
     def _value(self, f: Array, g: Array, r: Array) -> Array:
         gain = self.first.total_utility(f) + self.second.total_utility(g)
