@@ -46,12 +46,15 @@ _MOST_PANELS = 2 if AVX512 else 4
 
 
 @outlined
-def add_run(x: Points, y: Points, length: Any, sums: Sums, staged: Any, stage: Any) -> None:
+def add_run(
+    x: Points, y: Points, length: Any, sums: Sums, staged: Any, stage: Any, *, masks: bool = True
+) -> None:
+    """Without `masks`, Y and the sums must be padded to whole vectors."""
     width = VECTORS * lanes(y.start)
     whole, rest = y.count // width, y.count % width
     # With less than a panel, a tile has so little to do that its preparation counts.
     done = select((whole == 0) & ~staged, maximum(x.count // HEIGHT - 1, 0) * HEIGHT, 0)
-    for counts in _last_panel(select(done > 0, rest, 0), y.start):
+    for counts in _last_panel(select(done > 0, rest, 0), y.start, masks=masks):
         for first in span(0, done, HEIGHT):
             rows = [*walk(x.start + first * x.step, x.step, HEIGHT, HEIGHT)]
             _add_tile(rows, x.stride, y, length, sums, first, HEIGHT, 0, counts)
@@ -70,7 +73,7 @@ def add_run(x: Points, y: Points, length: Any, sums: Sums, staged: Any, stage: A
             tile(panel, [None] * (together * VECTORS))
         for panel in span(wide, whole) if together > 1 else ():
             tile(panel, [None] * VECTORS)
-        for counts in _last_panel(rest, y.start):
+        for counts in _last_panel(rest, y.start, masks=masks):
             tile(whole, counts)
 
 
@@ -100,12 +103,14 @@ def add_run_slowly(x: Points, y: Points, length: Any, sums: Sums) -> None:
                 tile(panel, [left - at for at in range(0, width, lanes(y.start))], slowly=True)
 
 
-def _last_panel(rest: Any, like: Any, most: int = VECTORS) -> Iterator[list[Any]]:
+def _last_panel(
+    rest: Any, like: Any, most: int = VECTORS, masks: bool = True
+) -> Iterator[list[Any]]:
     """Trace the loop's body for each number of vectors, given their `counts`. One of them runs."""
     for full in range(min(most, VECTORS)):
         last = rest - full * lanes(like)
         with when((last > 0) & (last <= lanes(like))):
-            yield [*[None] * full, last]
+            yield [*[None] * full, last if masks else None]
 
 
 @outlined

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from numba.core import types
@@ -47,7 +48,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
-from xkern_numba_cpu._trace import Variable, cast, either, span, when
+from xkern_numba_cpu._trace import Variable, cast, either, element, span, when
 
 _CENTRE_SAMPLE = 16
 _MODERATE = 2.0**16
@@ -75,7 +76,7 @@ def pack_tile(a: Area, g: Any) -> None:
         with distance:
             _invert_sigma(a, g)
     with when(expansion):
-        _choose_centre(a, g)
+        choose_centre([(x, a.i), (matrix_of(p, Y, g), a.j)], a.k, a.y_rows, a.centre)
         _centre_tile(a)
 
 
@@ -114,23 +115,26 @@ def _invert_sigma(a: Area, g: Any) -> None:
     a.set(moderate=moderate.value, uniform=moderate.value & equal.value)
 
 
-def _choose_centre(a: Area, g: Any) -> None:
-    """About the mean of the finite coordinates of a few points. It is the same for every tile."""
-    taken = Variable(cast(0, a.dtype))
-    fill(a.centre, a.k, math.nan)
-    for which, length in ((X, a.i), (Y, a.j)):
-        points, sample = matrix_of(a.p, which, g), minimum(length, _CENTRE_SAMPLE)
+def choose_centre(sides: Sequence[tuple[Matrix, Any]], count: Any, row: Any, centre: Any) -> None:
+    """About the mean of the finite coordinates of a few points. It is the same for every tile.
+
+    Each of the `sides` has so many points, with `count` features. `row` has room for one.
+    """
+    taken = Variable(cast(0, element(centre)))
+    fill(centre, count, math.nan)
+    for points, length in sides:
+        sample = minimum(length, _CENTRE_SAMPLE)
         for n in span(0, sample):
-            read_rows(points, (2 * n + 1) * length // (2 * sample), 1, a.k, a.y_rows, a.k)
+            read_rows(points, (2 * n + 1) * length // (2 * sample), 1, count, row, count)
             taken.value += 1
             share = 1 / taken.value
-            for k in span(0, a.k, lanes(a.dtype)):
-                point, mean = load(a.y_rows, k), load(a.centre, k)
+            for k in span(0, count, lanes(centre)):
+                point, mean = load(row, k), load(centre, k)
                 moved = select(mean == mean, fma(point - mean, share, mean), point)
-                store(a.centre, k, select(abs(point) < math.inf, moved, mean))
-    for k in span(0, a.k, lanes(a.dtype)):
-        mean = load(a.centre, k)
-        store(a.centre, k, select(mean == mean, mean, 0))
+                store(centre, k, select(abs(point) < math.inf, moved, mean))
+    for k in span(0, count, lanes(centre)):
+        mean = load(centre, k)
+        store(centre, k, select(mean == mean, mean, 0))
 
 
 # A point too far out to be expanded gets a limit or slack that flags its pairs, and coordinates

@@ -152,12 +152,12 @@ def _stages(spec: Spec, problem: Problem, dtype: Any) -> list[Task]:
     moment = problem.kind >= pair.MOMENT
     if params["profile"] == "user":
         second = user_profile(params["function"], dtype)
-    elif problem.kind == pair.MATMUL and problem.t == 1 and not _has_offsets(spec):
+    elif problem.kind == pair.MATMUL and problem.t == 1 and not has_offsets(spec):
         return [first, weighted_sums(params["profile"], dtype)]
-    elif problem.kind == pair.MATRIX and SIDE_BY_SIDE == 1 and not _has_offsets(spec):
+    elif problem.kind == pair.MATRIX and SIDE_BY_SIDE == 1 and not has_offsets(spec):
         return [first, keeper(dtype, False, params["profile"])]
     else:
-        second = profile(params["profile"], moment, _has_offsets(spec), dtype)
+        second = profile(params["profile"], moment, has_offsets(spec), dtype)
     if problem.kind == pair.MATRIX:
         return [first, second, keeper(dtype, False)]
     if problem.kind == pair.NORMAL:
@@ -165,14 +165,14 @@ def _stages(spec: Spec, problem: Problem, dtype: Any) -> list[Task]:
     if problem.kind == pair.GRADIENT:
         stages = [first, second, both_moments(dtype, problem.method == pair.DOT)]
         if problem.row_product or problem.column_product:
-            values = profile(params["profile"], False, _has_offsets(spec), dtype)
+            values = profile(params["profile"], False, has_offsets(spec), dtype)
             stages[1:1] = values, side_product(dtype, problem.column_product)
         return stages
     settings = (problem.method == pair.DOT, params["power"]) if moment else ()
     return [first, second, consumer(problem.kind, dtype, *settings)]
 
 
-def _has_offsets(spec: Spec) -> bool:
+def has_offsets(spec: Spec) -> bool:
     return spec.operands[pair.C] is not None or spec.operands[pair.D] is not None
 
 
@@ -189,7 +189,7 @@ def is_sharp(spec: Spec) -> bool:
     params = spec.params
     if params["profile"] == "squares":
         return bool(params["sharp"])
-    slope = "power" in params
+    slope = spec.primitive in ("pair_moment", "pair_gradient")
     return not (params["profile"] in _S0 or (params["profile"] == "laplacian" and not slope))
 
 
@@ -198,7 +198,7 @@ def slack(spec: Spec) -> float:
     params = spec.params
     if params["profile"] == "squares":
         return float(params["s0"])
-    lenient = params["profile"] == "gaussian" and (params.get("log") or _has_offsets(spec))
+    lenient = params["profile"] == "gaussian" and (params.get("log") or has_offsets(spec))
     return math.inf if lenient else _S0.get(params["profile"], 0.0)
 
 

@@ -90,9 +90,7 @@ class Problem:
 
     def padded(self, length: int, short: int = 32) -> int:
         """A pitch at which the rows of a block fall into different sets of the cache."""
-        if length <= short:
-            return length
-        return (ceil_div(length * self.itemsize, _LINE) | 1) * _LINE // self.itemsize
+        return length if length <= short else odd_lines(length, self.itemsize)
 
     def row_cost(self, points: int) -> int:
         """The cost of one row of X against this many points of Y."""
@@ -152,6 +150,11 @@ class Problem:
             for name in pair.BUFFERS
         )
         return [0, *itertools.accumulate(round_up(size, _LINE) for size in sizes)]
+
+
+def odd_lines(length: int, itemsize: int) -> int:
+    """The elements in the least odd number of cache lines that holds so many."""
+    return (ceil_div(length * itemsize, _LINE) | 1) * _LINE // itemsize
 
 
 def _pitch(rows: int, lanes: int) -> int:

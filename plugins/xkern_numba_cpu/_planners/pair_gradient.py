@@ -16,6 +16,7 @@ from xkern_numba_cpu._pair_call import BLOCK, BLOCKS_PER_FLUSH
 from xkern_numba_cpu._pair_plan import TASK_COST, WORKER_BYTES, Launcher, Tiling
 from xkern_numba_cpu._pair_problem import Problem, describe
 from xkern_numba_cpu._rounding import ceil_div, equal_part
+from xkern_numba_cpu._sheets.plan import plan as in_sheets
 
 _FEWEST_ROWS, _MOST_ROWS = 128, 768
 _FEWEST_BANDS, _MOST_BANDS = 16, 64
@@ -39,6 +40,8 @@ def _tiling(problem: Problem, segment: int, most_bands: int) -> tuple[Tiling, in
 
 
 def plan(spec: Spec) -> Plan | Decline:
+    if found := in_sheets(spec):
+        return found
     if {0, 1} & {*spec.hints.get("unread", ())}:
         return Decline("a moment from one side takes less time")
     problem = describe(spec)

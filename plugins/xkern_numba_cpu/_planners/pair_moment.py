@@ -1,5 +1,11 @@
-"""Offers `pair_moment`."""
+"""Plans `pair_moment`."""
 
-from xkern_numba_cpu._pair_plan import plan
+from __future__ import annotations
 
-__all__ = ["plan"]
+from xkern.plugin import Decline, Plan, Spec
+from xkern_numba_cpu import _pair_plan
+from xkern_numba_cpu._sheets.plan import plan as in_sheets
+
+
+def plan(spec: Spec) -> Plan | Decline:
+    return in_sheets(spec) or _pair_plan.plan(spec)

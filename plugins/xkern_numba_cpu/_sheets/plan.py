@@ -1,0 +1,86 @@
+"""Plans a call in sheets, where that pays."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from xkern.plugin import ITEMSIZE, Plan, Spec
+from xkern_numba_cpu import _pair_choice
+from xkern_numba_cpu._pair_call import (
+    ARRAYS,
+    C,
+)
+from xkern_numba_cpu._pair_items import threads_for
+from xkern_numba_cpu._rounding import round_up
+from xkern_numba_cpu._sheets.jobs import cost, launcher
+from xkern_numba_cpu._sheets.layout import Sheets
+from xkern_numba_cpu._simd import VECTOR_BYTES
+
+_SIDES = 1024, 512, 256, 128
+"""Of a square with as many pairs as a sheet may have, in the order tried."""
+# The largest sheets leave the second-level cache. But threads meet less often, and points are
+# prepared less often, which counts with so many pairs or features.
+_MANY_PAIRS, _MANY_FEATURES = 4 << 20, 512
+# In multiply-adds of one product. Less does not repay starting the jobs.
+_LEAST_WORK, _PAIRS_PER_POINT = 1 << 19, 16
+
+
+def plan(spec: Spec) -> Plan | None:
+    """None unless sheets pay, and one of them fits half of the budget."""
+    if spec.params["profile"] == "user" or spec.params.get("power") == 2 or not _pays(spec):
+        return None
+    n, m, d = (spec.sizes[axis] for axis in "ijk")
+    sides = _SIDES if n * m > _MANY_PAIRS or d >= _MANY_FEATURES else _SIDES[1:]
+    return next(filter(None, (_plan(Sheets(spec, most)) for most in sides)), None)
+
+
+def _pays(spec: Spec) -> bool:
+    """The numbers are where sheets and the plain methods take equally long with AVX2."""
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    if g * d * (n * m + _PAIRS_PER_POINT * (n + m)) < _LEAST_WORK:
+        return False
+    if spec.primitive == "pair_moment":
+        return d >= max(256, 4 * n * m / (n + m))
+    if spec.hints.get("same_points"):
+        return d >= 8
+    return d >= (16 if d * ITEMSIZE[spec.working] % VECTOR_BYTES == 0 else 32)
+
+
+def _plan(sheets: Sheets) -> Plan | None:
+    spec, own = sheets.spec, sheets.own[-1]
+    budget = math.inf if spec.max_memory is None else spec.max_memory
+    together = sheets.together(budget / 2)
+    used = round_up(together * sheets.offsets["end"], 256)
+    if 2 * used > budget or used + own > budget:
+        return None
+    shapes = list(dict.fromkeys(shape for shape, _ in sheets.walk(together, few=True)))
+    left = spec.max_memory and spec.max_memory - used
+    offers = {shape: _pair_choice.plan(sheets.scores(shape, left)) for shape in shapes}
+    scores = {shape: found for shape, found in offers.items() if isinstance(found, Plan)}
+    if len(scores) < len(offers):
+        return None
+    threads = int(min(threads_for(spec, cost(sheets, shapes[0])), (budget - used) / own))
+    # Compiling waits for the first run, so that `explain` compiles nothing.
+    jobs = functools.cache(lambda shape: launcher(sheets, shape, used, threads))
+    zeros = (0,) * (ARRAYS + 1 - len(spec.operands) - len(spec.results))
+    per_problem, per_point = (
+        [z.strides[axis] * ITEMSIZE[z.dtype] if z else 0 for z in spec.operands[:count]]
+        for axis, count in ((0, C), (1, 2))
+    )
+
+    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        for shape, first in sheets.walk(together):
+            moved = [at + first[2] * step for at, step in zip(addresses, per_problem, strict=False)]
+            for side, step in enumerate(per_point):
+                moved[side] += first[side] * step
+            scores[shape].run((*moved, 0, 0, scratch), scratch + used, stream)
+            jobs(shape)((*addresses, *zeros, *first), scratch, stream)
+
+    most = max(threads * own, *(found.scratch_bytes for found in scores.values()))
+    rows, columns = sheets.counts
+    description = (
+        f"sheets of up to {rows} × {columns} weights, from {scores[shapes[0]].description}"
+    )
+    return Plan(launch, used + most, description)
