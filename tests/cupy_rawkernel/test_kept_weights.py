@@ -1,0 +1,135 @@
+"""Gradients by kept weights, on a GPU and emulated."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+pytest.importorskip("hypothesis")
+
+from support import cupy_pairs
+from support.cupy_pairs import GAUSSIAN, LAPLACIAN
+from xkern._primitives.pairs import Profile
+from xkern.testing._drawing import LAYOUTS, laid_out
+from xkern.testing._pair_problems import CLOUDS, DISTANCES, DOTS, WITH_OFFSETS, make_problem
+from xkern_cupy_rawkernel import _gradient_choice, _pair_blocks
+
+target = cupy_pairs.target
+
+CUBIC = Profile("polynomial", 3)
+on_a_gpu = pytest.mark.parametrize(
+    "target", [pytest.param("real", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@pytest.fixture
+def kept(monkeypatch):
+    """Keeps the weights of every gradient, and gives the plans that do."""
+    made, plan = [], _pair_blocks.plan
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_gradient_choice, "_pays", lambda *_: True)
+    monkeypatch.setattr(_pair_blocks, "plan", lambda *args: made.append(plan(*args)) or made[-1])
+    yield made
+    assert made and all("kept weights" in each.description for each in made)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(_pair_blocks, "_LONGEST", 128)
+    monkeypatch.setattr(_pair_blocks, "_FEW_BLOCKS", 1)
+
+
+def drawn(form, profile, sizes, cloud="normal", dtype="float64", **more):
+    rng = np.random.default_rng(2)
+    return make_problem(rng, form, profile, sizes, cloud, dtype, per_feature="2" in form, **more)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_cloud_meets_the_bound(target, kept, dtype):
+    for cloud in CLOUDS:
+        drawn("gradient 2", LAPLACIAN, (2, 37, 70, 67, 2), cloud, dtype).verify(target)
+
+
+def test_far_points_add_nothing(target, kept):
+    problem = drawn("gradient 2", LAPLACIAN, (1, 37, 70, 67, 1))
+    for far in (1e200, 1.7e308, np.inf):
+        problem.verify_with_far_points(target, far)
+
+
+@pytest.mark.parametrize("form", ["gradient", "moment"])
+def test_blocks_add_up(target, kept, small_blocks, form):
+    drawn(form, LAPLACIAN, (2, 135, 259, 67, 130), "duplicates").verify(target)
+    assert kept[0].description.endswith("128 × 128")
+
+
+@pytest.mark.parametrize("form", ["gradient of W", "gradient of W 2"])
+@pytest.mark.parametrize(
+    ("unread", "same_points"), [((), True), ((0, 1), True), ((0,), False), ((1, 2), False)]
+)
+def test_hints(target, kept, small_blocks, form, unread, same_points):
+    problem = drawn(form, LAPLACIAN, (1, 259, 37, 67, 1), "duplicates")
+    problem.with_hints(unread, same_points).verify(target)
+
+
+def test_dot_products(target, kept, small_blocks):
+    for cloud in ("unscaled", "nan"):
+        drawn("gradient", CUBIC, (2, 135, 37, 67, 1), cloud).verify(target)
+    drawn("gradient of W", CUBIC, (1, 135, 37, 67, 1)).with_hints((), True).verify(target)
+
+
+def test_a_budget_makes_the_blocks_smaller(target, kept):
+    problem = drawn("gradient", LAPLACIAN, (1, 259, 300, 67, 1))
+    dataclasses.replace(problem, max_memory=1_700_000).verify(target)
+    assert kept[0].scratch_bytes <= 1_700_000
+    assert "259 × 300" not in kept[0].description
+
+
+def test_many_blocks_lose_nothing_to_rounding(target, kept, monkeypatch):
+    """Each block after the first adds under half a unit in the last place."""
+    monkeypatch.setattr(_pair_blocks, "_LONGEST", 128)
+    problem = drawn("moment of W", CUBIC, (1, 2, 128 * 40, 67, 1))
+    x, y, _, gamma, beta, *_, w = problem.operands
+    x[:], y[:], gamma[:], beta[:], w[:] = 0, 1, 1, 1, 2.0**-63
+    w[:, :, :128] = 2.0**-7
+    moments, rows = problem.solve(target)
+    wanted = 3 + 39 * 3 * 2.0**-56
+    assert wanted > 3
+    assert np.all(moments == wanted) and np.all(rows == wanted)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+@pytest.mark.parametrize("profile", [*DISTANCES, *DOTS, *WITH_OFFSETS[2:]], ids=str)
+def test_every_profile_and_layout(target, kept, profile, dtype):
+    offsets = profile in WITH_OFFSETS
+    for at, form in enumerate(("gradient", "gradient of W", "moment")):
+        cloud = "normal" if profile in DOTS or at == 1 else "duplicates"
+        sizes = (2, 150, 301, (33, 130, 3)[at], (3, 1, 9)[at])
+        problem = drawn(form, profile, sizes, cloud, dtype, offsets=offsets and at != 1)
+        operands = [
+            None if x is None else laid_out(x, LAYOUTS[(at + n) % len(LAYOUTS)])
+            for n, x in enumerate(problem.operands)
+        ]
+        dataclasses.replace(problem, operands=operands).verify(target)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "sizes", [(1, 4500, 4300, 70, 1), (1, 40_000, 33, 130, 5), (1, 90, 70, 5001, 1)], ids=str
+)
+def test_large_problems(target, kept, sizes, dtype):
+    for cloud in ("normal", "clusters", "duplicates"):
+        problem = drawn("gradient", GAUSSIAN, sizes, cloud, dtype)
+        problem.verify(target, np.array([0, 17, sizes[1] - 1]))
+
+
+@on_a_gpu
+@pytest.mark.parametrize("profile", [LAPLACIAN, CUBIC], ids=str)
+def test_long_sums_of_equal_terms(target, kept, profile):
+    for value in (0.1, 0.3, 0.7, 1 / 3):
+        problem = drawn("moment", profile, (1, 2, 400_000, 9, 128))
+        x, y, *_, v, g, _ = problem.operands
+        x[:], y[:], v[:], g[:] = 0, 0, value, 1 + value
+        x[..., 0], y[..., 0] = 0.01, -value
+        problem.verify(target)
