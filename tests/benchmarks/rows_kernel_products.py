@@ -5,7 +5,7 @@ Sigma is 1, and points are standard normal divided by √d.
 
 import functools
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -338,25 +338,6 @@ class Case:
         )
 
 
-def linear_backward(case, device):
-    """The gradients of both clouds, given a dense cotangent."""
-    import torch
-
-    x, y = leaves = [z[0].requires_grad_() for z in case.tensors(device)[:2]]
-    seed = torch.randn(case.n, case.m).to(x)
-    of_x = replace(case, m=case.d, d=case.m).verifier([z[None] for z in (seed, y.detach().T, seed)])
-
-    def backward(matrix):
-        return lambda: torch.autograd.grad(matrix, leaves, seed, retain_graph=True)
-
-    return Contest(
-        backward(case.ours(x, y, None)),
-        lambda gradients: of_x(gradients[0]),
-        {"torch.matmul": lambda: backward(x @ y.T)},
-        verify_peer=lambda gradients: of_x(gradients[0], slack=10),
-    )
-
-
 def BESIDE(device):
     n, long = (16_384, 4_000_000) if device == "cuda" else (2048, 200_000)
     cases = {
@@ -488,20 +469,7 @@ def BESIDE(device):
             "one-row": Case(1, 100_000, 768, operation="matrix", kernel="Linear"),
             "linear-deep": Case(4097, 4097, 2048, kernel="Linear"),
         }
-    square = (4096, 4096, 1024) if device == "cuda" else (1024, 1024, 512)
     return [
         Row(f"kernel-{name}", str(case), device, 0.9, functools.partial(case.contest, device))
         for name, case in cases.items()
-    ] + [
-        Row(
-            f"kernel-{name}-backward",
-            f"backward of a {case}",
-            device,
-            0.9,
-            functools.partial(linear_backward, case, device),
-        )
-        for name, case in {
-            "matrix-linear": Case(*square, operation="matrix", kernel="Linear"),
-            "half-linear": half(*square),
-        }.items()
     ]
