@@ -12,7 +12,7 @@ from support.gradients import assert_close, targets_of
 from support.kernels import CASES, crossed, inverse_quadric, normal
 from support.targets import require
 from support.torch_gradients import assert_all_close, gradients, leaves
-from xkern.kernels import Gaussian, Laplacian, Radial, Sigmoid
+from xkern.kernels import Gaussian, Laplacian, Linear, Radial, Sigmoid
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 GAUSSIAN = CASES["Gaussian"]
@@ -261,3 +261,13 @@ def test_transposed_points_give_an_exactly_symmetric_matrix(k, backend):
     x = torch.randn(13, 37, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).T
     matrix = xkern.kernel_matrix(k, x, backend=backend)
     assert torch.equal(matrix, matrix.T)
+
+
+@pytest.mark.parametrize("sigma_shape", [(), (0,)])
+def test_points_without_features_get_empty_gradients(sigma_shape):
+    shapes = (3, 0), (2, 0), sigma_shape
+    x, y, sigma = leaves = [torch.ones(shape, requires_grad=True) for shape in shapes]
+    total = sum(xkern.kernel_matrix(k, x, y).sum() for k in (Gaussian(sigma), Linear()))
+    assert total == 6
+    for leaf, gradient in zip(leaves, torch.autograd.grad(total, leaves), strict=True):
+        assert torch.equal(gradient, torch.zeros_like(leaf))

@@ -46,9 +46,20 @@ def gather_points(
         check_sigma(parameters[0], args.working)
     if min(x.ndim, y.ndim) > 1 and x.shape[-1] == y.shape[-1] == 0:
         # Without features, all points lie at the origin.
-        x, y = (args.library.full((*z.shape[:-1], 1), 0.0, args.working, z) for z in (x, y))
-        sigma = sigma if sigma is None else args.library.full((), 1.0, args.working, x)
+        x, y = (_filled(args, z, (*z.shape[:-1], 1), 0.0) for z in (x, y))
+        if sigma is not None and tuple(sigma.shape) == (0,):
+            sigma = _filled(args, sigma, (1,), 1.0)
     return profile, args._replace(arrays=(x, y, sigma, *rest))
+
+
+def _filled(args: Arguments, empty: Any, shape: Shape, value: float) -> Any:
+    """What stands for an array without features, and hands it an empty gradient."""
+    library = args.library
+    filled = library.full(shape, value, args.working, empty)
+    if not library.intercepts([empty]):
+        return filled
+    total = library.xp.sum(empty, axis=-1, keepdims=True)
+    return filled + library.xp.astype(total, filled.dtype)
 
 
 def _gather(
