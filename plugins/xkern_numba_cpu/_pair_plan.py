@@ -115,7 +115,7 @@ def _segment(problem: Problem, budget: float) -> int:
     return equal_part(problem.j, segments, BLOCK if short >= long else _GROUP)
 
 
-def _tiling(problem: Problem, threads: int, budget: float) -> Tiling:
+def _tiling(problem: Problem, threads: int, budget: float, symmetric: bool) -> Tiling:
     """The largest tiles that fit, cut further where that shortens the longest thread's work."""
     tiling = Tiling(problem, 0, _segment(problem, budget))
     tiling = tiling.with_tiles(_fewest_tiles(problem))
@@ -130,10 +130,14 @@ def _tiling(problem: Problem, threads: int, budget: float) -> Tiling:
         return tiling
 
     centring = problem.centring_cost(min(tiling.segment, problem.j) + _CENTRE_ROWS)
+    # Of a triangle's tiles, a long and a short one make a whole, if each is a task of its own.
+    long = tiling.items * tiling.item_cost >= 2 * threads * TASK_COST
+    paired = symmetric and problem.g == 1 and long
 
     def duration(candidate: Tiling) -> float:
         # The fraction of an item stands for threads that start late or run slowly.
-        return (ceil_div(candidate.items, threads) + 0.15) * (candidate.item_cost + centring)
+        turns = ceil_div(candidate.items, threads * (1 + paired))
+        return (turns + 0.15) * (candidate.item_cost + centring)
 
     even = round_up(tiling.tiles, threads)
     finer = (tiling.with_tiles(even * factor) for factor in (1, 2, 4, 8))
@@ -264,7 +268,7 @@ def plan(spec: Spec) -> Plan | Decline:
         problem = dataclasses.replace(problem, method=pair.DIFFERENCES)
     if (least := problem.buffers(problem.pitch)[-1]) > budget:
         return Decline(f"its smallest tile needs {least} bytes", min_memory=least)
-    tiling = _tiling(problem, spec.threads, budget)
+    tiling = _tiling(problem, spec.threads, budget, spec.params.get("symmetric", False))
     per_task, items = ceil_div(TASK_COST, tiling.item_cost), tiling.items
     affordable = (budget - tiling.stored_bytes) / tiling.worker_bytes
     threads = max(1, int(min(spec.threads, items // per_task, affordable)))

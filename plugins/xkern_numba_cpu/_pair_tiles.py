@@ -72,7 +72,9 @@ def _run_items(p: Any, record: Any, index: Any, thread: Any, like: Any) -> Any:
     for own in span(index * a.items_per_task, last):
         item = first_item + own
         tile, segment = item // per_tile, item % per_tile
-        padded = open_tile(a, tile % a.tiles, own, low > 0)
+        # A triangle's longest tiles go first, so that threads finish together.
+        place = select(a.symmetric != 0, a.tiles - 1 - tile % a.tiles, tile % a.tiles)
+        padded = open_tile(a, place, own, low > 0)
         with either(merging) as (merge, compute):
             with merge:
                 for stored in span(tile * a.segments, (tile + 1) * a.segments):
