@@ -14,6 +14,8 @@ from xkern_numba_cpu._rounding import ceil_div, round_up
 from xkern_numba_cpu._simd import AVX512, SEPARATE_ADDERS, VECTOR_BYTES
 
 _MOST_FEATURES_BY_DIFFERENCES = 10 if AVX512 else 16
+# A moment takes each difference again, and a gradient twice more.
+_MOST_FOR_MOMENTS = min(_MOST_FEATURES_BY_DIFFERENCES, 14)
 _ABSENT = pair.ARRAYS
 _LINE = 64
 # The ratio of lanes computed that repays transposing a matrix as it is written.
@@ -199,7 +201,10 @@ def describe(spec: Spec) -> Problem:
     if params["form"] == "dot":
         method = pair.DOT
     else:
-        expand = k > _MOST_FEATURES_BY_DIFFERENCES and min(i, j) > 16
+        again = kind >= pair.MOMENT and params.get("power") != 2
+        expand = (
+            k > (_MOST_FOR_MOMENTS if again else _MOST_FEATURES_BY_DIFFERENCES) and min(i, j) > 16
+        )
         method = pair.EXPANSION if expand else pair.DIFFERENCES
     large = AVX512 and (spec.max_memory is None or spec.max_memory >= _LARGE_BUDGET)
     block_bytes = _LARGE_BLOCK_BYTES if large else _BLOCK_BYTES

@@ -16,12 +16,10 @@ from xkern_numba_cpu._pair_items import threads_for
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._sheets.jobs import cost, launcher
 from xkern_numba_cpu._sheets.layout import Sheets
-from xkern_numba_cpu._simd import VECTOR_BYTES
 
 _SIDES = 1024, 512, 256, 128
 """Of a square with as many pairs as a sheet may have, in the order tried."""
-# The largest sheets leave the second-level cache. But threads meet less often, and points are
-# prepared less often, which counts with so many pairs or features.
+# A sheet on the diagonal weighs each pair twice. Smaller ones repay that with no more than these.
 _MANY_PAIRS, _MANY_FEATURES = 4 << 20, 512
 # In multiply-adds of one product. Less does not repay starting the jobs.
 _LEAST_WORK, _PAIRS_PER_POINT = 1 << 19, 16
@@ -32,7 +30,8 @@ def plan(spec: Spec) -> Plan | None:
     if spec.params["profile"] == "user" or spec.params.get("power") == 2 or not _pays(spec):
         return None
     n, m, d = (spec.sizes[axis] for axis in "ijk")
-    sides = _SIDES if n * m > _MANY_PAIRS or d >= _MANY_FEATURES else _SIDES[1:]
+    small = spec.hints.get("same_points") and n * m <= _MANY_PAIRS and d < _MANY_FEATURES
+    sides = _SIDES[1:] if small else _SIDES
     return next(filter(None, (_plan(Sheets(spec, most)) for most in sides)), None)
 
 
@@ -41,11 +40,13 @@ def _pays(spec: Spec) -> bool:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     if g * d * (n * m + _PAIRS_PER_POINT * (n + m)) < _LEAST_WORK:
         return False
+    # The pairs for each point. With few, the plain methods spend most of their time on packing.
+    reuse = n * m / (n + m)
     if spec.primitive == "pair_moment":
-        return d >= max(256, 4 * n * m / (n + m))
-    if spec.hints.get("same_points"):
-        return d >= 8
-    return d >= (16 if d * ITEMSIZE[spec.working] % VECTOR_BYTES == 0 else 32)
+        return d >= max(256, 4 * reuse)
+    if spec.hints.get("same_points") or {0, 1} & {*spec.hints.get("unread", ())}:
+        return d >= 20
+    return d >= min(max(32, 2 * reuse), 96)
 
 
 def _plan(sheets: Sheets) -> Plan | None:

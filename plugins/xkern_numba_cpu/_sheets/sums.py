@@ -93,6 +93,9 @@ def _pack(a: Item, points: Points, first: Any, count: Any) -> Points:
 
     def copy(n: Any, take: Callable[[Any, Any], Any]) -> None:
         source, target = points.start + (first + n) * points.step, Variable(a.packed + n * width)
+        # The weights of Y's points lie in columns, which the processor does not foresee.
+        for at in span(0, select(a.side == 1, a.count, 0), 512 // a.dtype.bitwidth):
+            prefetch(a.buffer("weights"), (first + n) * a.pitch + a.point + at)
         for k in span(0, whole, width):
             for at in range(0, width, lanes(source)):
                 prefetch(source + _POINTS_AHEAD * points.step, k + at)

@@ -157,6 +157,7 @@ def _weigh_row(a: Item, n: Any, given: Any, step: Any, factor: Any, testing: boo
     mass, rho = (Variable(splat(0, weights)) for _ in range(2))
     for j, rest in vectors(a.width, weights):
         prefetch(given + step, j)
+        prefetch(weights + a.pitch, j)
         s, w = load(weights, j), load(given, j, rest) * factor * load(a.line, j)
         if rest is not None:
             s, w = (select(first_lanes(rest, s), z, 0) for z in (s, w))
