@@ -305,8 +305,8 @@ class Block:
             record=True,
         )
         squares = self._squares + 8 * side * self._patches[X] * d if work.per_feature else -1
-        offsets = self._frames, self._centred_at(side), self._sums[side]
-        offsets += self._product if multiplied else -1, self._scores, self._flags, squares
+        own = self._centred_at(side), self._sums[side], self._product if multiplied else -1
+        offsets = self._frames, *own, self._scores, self._flags, squares
 
         def step(at: Places) -> None:
             points, out = (at.operands[side], at.operands[other]), Outlet(0)
