@@ -1,4 +1,4 @@
-"""Plans `pair_gradient`: bands and steps, as `_pair_bands` describes them.
+"""Plans `pair_gradient`: in `_sheets`, or in the bands and steps that `_pair_bands` describes.
 
 They depend on the layouts alone. Under a budget that they exceed, the core composes the result.
 """
@@ -16,12 +16,15 @@ from xkern_numba_cpu._pair_call import BLOCK, BLOCKS_PER_FLUSH
 from xkern_numba_cpu._pair_plan import TASK_COST, WORKER_BYTES, Launcher, Tiling
 from xkern_numba_cpu._pair_problem import Problem, describe
 from xkern_numba_cpu._rounding import ceil_div, equal_part
+from xkern_numba_cpu._sheets.plan import leaves_a_side
 from xkern_numba_cpu._sheets.plan import plan as in_sheets
 
 _FEWEST_ROWS, _MOST_ROWS = 128, 768
 _FEWEST_BANDS, _MOST_BANDS = 16, 64
 _BAND_BYTES = 512 << 10
 _STEP_BYTES = 32 << 20
+# Below this, the side that nobody reads costs less than the core's composition of the rest.
+_COMPOSED_COST = 15 * TASK_COST
 
 
 def _segment(problem: Problem) -> int:
@@ -42,9 +45,9 @@ def _tiling(problem: Problem, segment: int, most_bands: int) -> tuple[Tiling, in
 def plan(spec: Spec) -> Plan | Decline:
     if found := in_sheets(spec):
         return found
-    if {0, 1} & {*spec.hints.get("unread", ())}:
-        return Decline("a moment from one side takes less time")
     problem = describe(spec)
+    if leaves_a_side(spec) and problem.g * problem.i * problem.row_cost(problem.j) > _COMPOSED_COST:
+        return Decline("a moment from one side takes less time")
     segment = _segment(problem)
     band_bytes = (
         band_length(problem.k, problem.column_outputs, segment, problem.lanes) * problem.itemsize

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -252,13 +253,11 @@ class Sheets:
         if few:
             starts = [sorted({*z[:2], z[-1]}) for z in starts]
         for g, a, b in itertools.product(starts[2], starts[self.outer], starts[1 - self.outer]):
-            i, j = first = (b, a) if self.outer else (a, b)
+            i, j, _ = first = (b, a, g) if self.outer else (a, b, g)
             if j <= i or not self.mirrored:
-                rows, columns, problems = map(
-                    min, steps, (n - at for n, at in zip(wholes, (i, j, g), strict=True))
-                )
+                rows, columns, problems = map(min, steps, map(operator.sub, wholes, first))
                 diagonal = self.mirrored and i == j
-                yield Shape(problems, (rows, columns), i == j == 0, diagonal), (*first, g)
+                yield Shape(problems, (rows, columns), i == j == 0, diagonal), first
 
     def scores(self, shape: Shape, budget: int | None) -> Spec:
         """The call that writes a sheet's s."""

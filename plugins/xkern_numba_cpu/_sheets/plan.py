@@ -8,10 +8,7 @@ from collections.abc import Sequence
 
 from xkern.plugin import ITEMSIZE, Plan, Spec
 from xkern_numba_cpu import _pair_choice
-from xkern_numba_cpu._pair_call import (
-    ARRAYS,
-    C,
-)
+from xkern_numba_cpu._pair_call import ARRAYS, C
 from xkern_numba_cpu._pair_items import threads_for
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._sheets.jobs import cost, launcher
@@ -23,6 +20,7 @@ _SIDES = 1024, 512, 256, 128
 _MANY_PAIRS, _MANY_FEATURES = 4 << 20, 512
 # In multiply-adds of one product. Less does not repay starting the jobs.
 _LEAST_WORK, _PAIRS_PER_POINT = 1 << 19, 16
+_ALIGNMENT = 256
 
 
 def plan(spec: Spec) -> Plan | None:
@@ -36,24 +34,31 @@ def plan(spec: Spec) -> Plan | None:
 
 
 def _pays(spec: Spec) -> bool:
-    """The numbers are where sheets and the plain methods take equally long with AVX2."""
+    """The numbers are where sheets and the plain methods take equally long with AVX2.
+
+    With few points, those spend most of their time on packing, and cannot share the features.
+    """
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    if g * d * (n * m + _PAIRS_PER_POINT * (n + m)) < _LEAST_WORK:
-        return False
-    # The pairs for each point. With few, the plain methods spend most of their time on packing.
-    reuse = n * m / (n + m)
+    work = g * d * (n * m + _PAIRS_PER_POINT * (n + m))
     if spec.primitive == "pair_moment":
-        return d >= max(256, 4 * reuse)
-    if spec.hints.get("same_points") or {0, 1} & {*spec.hints.get("unread", ())}:
-        return d >= 20
-    return d >= min(max(32, 2 * reuse), 96)
+        return work >= 4 * _LEAST_WORK and d >= (256 if n <= 8 or m <= 32 else 1024)
+    if spec.hints.get("same_points") or leaves_a_side(spec):
+        least = 20 if min(n, m) >= 256 else 32
+    else:
+        least = min(max(32, 3 * max(n, m) // 4), 64 if min(n, m) <= 16 else 128)
+    return work >= _LEAST_WORK and d >= least
+
+
+def leaves_a_side(spec: Spec) -> bool:
+    """Whether nobody reads the moment of X, or that of Y."""
+    return bool({0, 1} & {*spec.hints.get("unread", ())})
 
 
 def _plan(sheets: Sheets) -> Plan | None:
     spec, own = sheets.spec, sheets.own[-1]
     budget = math.inf if spec.max_memory is None else spec.max_memory
-    together = sheets.together(budget / 2)
-    used = round_up(together * sheets.offsets["end"], 256)
+    together = sheets.together(budget / 2 - _ALIGNMENT)
+    used = round_up(together * sheets.offsets["end"], _ALIGNMENT)
     if 2 * used > budget or used + own > budget:
         return None
     shapes = list(dict.fromkeys(shape for shape, _ in sheets.walk(together, few=True)))
