@@ -1,13 +1,57 @@
-"""Whether a gradient takes less time by kept weights than by passes of fused tiles."""
+"""Whether a gradient takes less time by kept weights than by passes of fused tiles.
+
+Times are nanoseconds, as in `_pair_times`.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from xkern.plugin import Plan, Spec
 from xkern_cupy_rawkernel import _pair_blocks
 from xkern_cupy_rawkernel._pair_blocks import Sizes
+from xkern_cupy_rawkernel._pair_methods import FEW_VECTORS, TILE_ROWS, methods
+from xkern_cupy_rawkernel._pair_specs import PRODUCT, power_of, vector_count
+from xkern_cupy_rawkernel._pair_times import LAUNCH, by_tiles, count_tiles, moving, overlapping
+from xkern_cupy_rawkernel._pair_weights import Work
+from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import Gpu
+
+
+class _Moment(NamedTuple):
+    """For one feature: a tile of 128 by 128, and the least for any tile."""
+
+    whole: float
+    least: float
+    ending: float
+    """What a tile takes beside its features, in features."""
+    launches: float
+
+
+# By whether it expands.
+_MOMENTS = {
+    ("float32", True): _Moment(82, 130, 35, 8),
+    ("float32", False): _Moment(930, 260, 1, 4),
+    ("float64", False): _Moment(1380, 390, 4, 4),
+}
+
+
+class _Kept(NamedTuple):
+    """For one feature of a tile of 128 by 128: its s, and a product with its weights."""
+
+    scores: float
+    product: float
+    pairs: float
+    points: float
+    """The bytes that are moved for a pair, and for a coordinate."""
+    launches: float
+
+
+_KEPT = {"float32": _Kept(50, 107, 36, 30, 15), "float64": _Kept(90, 115, 53, 30, 15)}
+# What each product adds: the bytes for a pair, and launches.
+_PANEL_BYTES, _PRODUCT_LAUNCHES = 8, 7
 
 
 def kept_plan(spec: Spec, gpu: Gpu, passes: Sequence[Spec]) -> Plan | None:
@@ -20,4 +64,38 @@ def kept_plan(spec: Spec, gpu: Gpu, passes: Sequence[Spec]) -> Plan | None:
 
 
 def _pays(spec: Spec, gpu: Gpu, block: Sizes, passes: Sequence[Spec]) -> bool:
-    return True
+    return _kept_time(spec, gpu, block) < sum(_pass_time(each, gpu) for each in passes)
+
+
+def _pass_time(spec: Spec, gpu: Gpu) -> float:
+    method = next(methods(spec, gpu))
+    sweep, turns = method.sweeps[0], ceil_div(vector_count(spec), method.pass_width)
+    if not power_of(spec):
+        return turns * by_tiles(spec, gpu)
+    costs = _MOMENTS[spec.working, bool(method.expansion)]
+    waves = ceil_div(turns * count_tiles(spec, sweep.rows, sweep.columns), gpu.multiprocessors)
+    feature = max(waves * costs.whole * sweep.rows * sweep.columns / TILE_ROWS**2, costs.least)
+    depth = spec.sizes["k"] + min(vector_count(spec), method.pass_width) + costs.ending
+    return LAUNCH * costs.launches + depth * feature
+
+
+def _kept_time(spec: Spec, gpu: Gpu, block: Sizes) -> float:
+    work, sizes = _pair_blocks.work_of(spec), _pair_blocks.sizes_of(spec)
+    count = math.prod(sizes[axis] / block[axis] for axis in "gijt")
+    if not work.both_ways:
+        return count * _block_time(spec, gpu, block, work)
+    diagonal = count * block["i"] / sizes["i"]
+    time = diagonal * _block_time(spec, gpu, block, work._replace(diagonal=True))
+    return time + (count - diagonal) / 2 * _block_time(spec, gpu, block, work)
+
+
+def _block_time(spec: Spec, gpu: Gpu, block: Sizes, work: Work) -> float:
+    (g, n, m, t), d, costs = (block[axis] for axis in "gijt"), spec.sizes["k"], _KEPT[spec.working]
+    many, multiplies, sides = t > FEW_VECTORS, len(spec.results) > PRODUCT, len(work.multiplied)
+    tiles = g * round_up(n, TILE_ROWS) * round_up(m, 32) / TILE_ROWS**2 / gpu.multiprocessors
+    arithmetic = costs.scores * (d / (1 + work.diagonal) + t * many)
+    arithmetic += costs.product * (sides * d + multiplies * t)
+    matrices = costs.pairs * (1 + many / 2) + _PANEL_BYTES * (sides + multiplies)
+    nbytes = g * (n * m * matrices + costs.points * (n + m) * d * (1 + 2 * sides))
+    launches = costs.launches + _PRODUCT_LAUNCHES * (sides + multiplies + many / 2)
+    return overlapping(LAUNCH * launches, tiles * arithmetic + moving(nbytes, gpu))

@@ -46,7 +46,7 @@ def work_of(spec: Spec) -> Work:
     return Work(sides, totals and spec.params["per_feature"], totals, both_ways)
 
 
-def _sizes(spec: Spec) -> Sizes:
+def sizes_of(spec: Spec) -> Sizes:
     return {**spec.sizes, "t": vector_count(spec)}
 
 
@@ -64,7 +64,7 @@ def cut(spec: Spec, gpu: Gpu) -> Sizes | None:
     few = spec.sizes["k"] <= FEW_FEATURES and vector_count(spec) <= FEW_VECTORS
     if few or not has_double_cores(gpu) or spec.params.get("power", 1) != 1:
         return None
-    work, sizes = work_of(spec), _sizes(spec)
+    work, sizes = work_of(spec), sizes_of(spec)
     room = min(_MOST_BYTES, _MOST_BYTES if spec.max_memory is None else 3 * spec.max_memory // 4)
 
     def share(axis: str, most: int) -> int:
@@ -101,7 +101,7 @@ def _moved(steps: Sequence[int], corner: Sequence[int]) -> int:
 
 
 def plan(spec: Spec, gpu: Gpu, block: Sizes) -> Plan | Decline:
-    work, sizes, count = work_of(spec), _sizes(spec), len(spec.operands)
+    work, sizes, count = work_of(spec), sizes_of(spec), len(spec.operands)
     cleared = [*unread_of(spec), *[Y] * (work.both_ways and Y in work.sides)]
     clear = _pair_totals.clearing(spec, gpu, cleared)
     # The place of the array that each result goes to.
@@ -115,7 +115,9 @@ def plan(spec: Spec, gpu: Gpu, block: Sizes) -> Plan | Decline:
         if targets[at] != at:
             rests[at] = rests[targets[at]]
         elif adding > _FEW_BLOCKS and at not in cleared:
-            nbytes = math.prod(layout.shape[1:]) * ITEMSIZE[spec.working]
+            # They lie as the sums of one problem do.
+            spans = zip(layout.shape[1:], layout.strides[1:], strict=True)
+            nbytes = (1 + sum((n - 1) * step for n, step in spans)) * ITEMSIZE[spec.working]
             rests[at], used = used, round_up(used + nbytes, 256)
     inner = dataclasses.replace(spec, max_memory=spec.max_memory and max(spec.max_memory - used, 0))
 
@@ -140,14 +142,13 @@ def plan(spec: Spec, gpu: Gpu, block: Sizes) -> Plan | Decline:
 
     operand_steps = list(map(_steps, spec.operands, spec.operand_axes))
     result_steps = list(map(_steps, spec.results, spec.result_axes))
-    rest_steps = list(map(_steps, map(_dense_rows, spec.results), spec.result_axes))
 
     @functools.lru_cache(maxsize=1024)
     def offsets_at(corner: tuple[int, ...]) -> tuple[Block, list[int], int, list[tuple[int, ...]]]:
         g, i, j, t = corner
         outlets = [
-            (target, _moved(a, corner), -1 if rest < 0 else rest + _moved(b, corner))
-            for target, a, rest, b in zip(targets, result_steps, rests, rest_steps, strict=True)
+            (target, _moved(steps, corner), -1 if rest < 0 else rest + _moved(steps, (0, i, j, t)))
+            for target, steps, rest in zip(targets, result_steps, rests, strict=True)
         ]
         resuming = (any(corner[n] for n in axes) for axes in summed)
         return (
@@ -177,9 +178,3 @@ def plan(spec: Spec, gpu: Gpu, block: Sizes) -> Plan | Decline:
 
     shape = " × ".join(str(block[axis]) for axis in "ij")
     return Plan(run, scratch_bytes, f"kept weights on float64 tensor cores, in blocks of {shape}")
-
-
-def _dense_rows(layout: Layout) -> Layout:
-    """That of one problem's rests."""
-    strides = (math.prod(layout.shape[at + 1 :]) for at in range(1, len(layout.shape)))
-    return layout._replace(strides=(0, *strides))

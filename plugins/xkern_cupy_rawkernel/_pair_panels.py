@@ -15,7 +15,7 @@ from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
 from xkern_cupy_rawkernel import _pair_matrix, _pair_plan
 from xkern_cupy_rawkernel._pair_methods import TILE_ROWS, Method
 from xkern_cupy_rawkernel._pair_problem import Window, lay_out
-from xkern_cupy_rawkernel._pair_specs import V, is_log
+from xkern_cupy_rawkernel._pair_specs import V, X, is_log
 from xkern_cupy_rawkernel._pair_times import by_tiles
 from xkern_cupy_rawkernel._panel_methods import time_by_rows
 from xkern_cupy_rawkernel._rounding import ceil_div, even_share, round_up
@@ -75,7 +75,7 @@ def for_a_shortcut(spec: Spec, gpu: Gpu) -> Window | None:
     # It may not take more memory than the points do.
     if n * m > (n + m) * d or panel_bytes(spec, panel) > _room(spec):
         return None
-    matrix = _matrix_spec(spec, panel, _budget(spec) - panel_bytes(spec, panel))
+    matrix = _panel_spec(spec, panel, _budget(spec) - panel_bytes(spec, panel))
     limit = by_tiles(spec, gpu) - time_by_rows(spec, gpu)
     return panel if _pair_matrix.shortcut(matrix, gpu, limit) else None
 
@@ -159,18 +159,27 @@ def part_of(spec: Spec, lengths: Mapping[str, int]) -> Spec:
     return dataclasses.replace(spec, sizes=sizes, operands=operands, results=results)
 
 
-def _matrix_spec(spec: Spec, panel: Window, budget: int) -> Spec:
-    part = part_of(spec, dict(zip("gij", panel, strict=True)))
+def matrix_spec(spec: Spec, operands: Sequence[Layout | None], **params: Any) -> Spec:
+    """That of a `pair_matrix` of these operands, which writes all the pairs to a panel."""
+    points, panel = operands[X], Window(*(spec.sizes[axis] for axis in "gij"))
+    assert points
     return dataclasses.replace(
-        part,
+        spec,
         primitive="pair_matrix",
-        operands=part.operands[:V],
+        sizes=FrozenMap(g=panel.batches, i=panel.rows, j=panel.columns, k=points.shape[2]),
+        operands=(*operands, None, None)[:V],
         operand_axes=spec.operand_axes[:V],
         results=(layout_of(spec, panel),),
         result_axes=_AXES[2:],
-        params=FrozenMap(spec.params, symmetric=False),
-        max_memory=budget,
+        params=FrozenMap(spec.params, **params),
     )
+
+
+def _panel_spec(spec: Spec, panel: Window, budget: int) -> Spec:
+    part = part_of(
+        dataclasses.replace(spec, max_memory=budget), dict(zip("gij", panel, strict=True))
+    )
+    return matrix_spec(part, part.operands[:V], symmetric=False)
 
 
 def plan(spec: Spec, panel: Window, products: Product) -> Plan | Decline:
@@ -185,7 +194,7 @@ def plan(spec: Spec, panel: Window, products: Product) -> Plan | Decline:
     # Only one axis can be cut, so there is one other size at most.
     matrices: dict[tuple[int, ...], Plan] = {}
     for size in {panel, Window(g % batches or batches, n % rows or rows, m)}:
-        matrix = _pair_matrix.plan(_matrix_spec(spec, size, budget))
+        matrix = _pair_matrix.plan(_panel_spec(spec, size, budget))
         if isinstance(matrix, Decline):
             return Decline(matrix.reason)
         matrices[size] = matrix

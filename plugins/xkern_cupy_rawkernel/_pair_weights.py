@@ -129,22 +129,11 @@ class Block:
         start, self._used = self._used, round_up(self._used + nbytes, 256)
         return start if nbytes else -1
 
-    def _matrix(self, operands: Sequence[Layout | None], features: int, **params: Any) -> Any:
+    def _matrix(self, operands: Sequence[Layout | None], **params: Any) -> Any:
         """The `run` of a plan that writes a matrix of the block's size."""
-        spec, budget = self.spec, self.spec.max_memory
-        found = _pair_matrix.plan(
-            dataclasses.replace(
-                spec,
-                primitive="pair_matrix",
-                sizes=FrozenMap(spec.sizes, k=features),
-                operands=(*operands, None, None),
-                operand_axes=spec.operand_axes[:V],
-                results=(_pair_panels.layout_of(spec, self._window),),
-                result_axes=(spec.operand_axes[W],),
-                params=FrozenMap(params),
-                max_memory=budget and max(budget - self._used, 0),
-            )
-        )
+        budget = self.spec.max_memory and max(self.spec.max_memory - self._used, 0)
+        spec = dataclasses.replace(self.spec, params=FrozenMap(), max_memory=budget)
+        found = _pair_matrix.plan(_pair_panels.matrix_spec(spec, operands, degree=1, **params))
         if not isinstance(found, Plan):
             self.declined = found
             return None
@@ -155,10 +144,8 @@ class Block:
         spec, form = self.spec, self.spec.params["form"]
         write = self._matrix(
             spec.operands[:C],
-            spec.sizes["k"],
             form=form,
             profile="polynomial" if form == "dot" else "squares",
-            degree=1,
             symmetric=self.work.diagonal,
             like=None if form == "dot" or has_offsets(spec) else spec.params["profile"],
         )
@@ -173,8 +160,7 @@ class Block:
         spec, out, rest = self.spec, self._w, self._used
         number = Layout((spec.sizes["g"],), (0,), spec.working, 16)
         operands = spec.operands[G], spec.operands[V], None, number, number
-        params = {"form": "dot", "profile": "polynomial", "degree": 1, "symmetric": False}
-        write = self._matrix(operands, vector_count(spec), **params)
+        write = self._matrix(operands, form="dot", profile="polynomial", symmetric=False)
 
         def step(at: Places) -> None:
             given = at.operands[G], at.operands[V], *PLAIN_DOTS, 0, 0, at.scratch + out

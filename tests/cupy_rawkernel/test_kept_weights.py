@@ -12,7 +12,8 @@ from support.cupy_pairs import GAUSSIAN, LAPLACIAN
 from xkern._primitives.pairs import Profile
 from xkern.testing._drawing import LAYOUTS, laid_out
 from xkern.testing._pair_problems import CLOUDS, DISTANCES, DOTS, WITH_OFFSETS, make_problem
-from xkern_cupy_rawkernel import _gradient_choice, _pair_blocks
+from xkern_cupy_rawkernel import _gradient_choice, _pair_blocks, _pair_matrix, _pair_panels
+from xkern_cupy_rawkernel._pair_specs import vector_count
 
 target = cupy_pairs.target
 
@@ -56,9 +57,22 @@ def test_far_points_add_nothing(target, kept):
         problem.verify_with_far_points(target, far)
 
 
+def test_an_infinite_weight_gives_infinite_moments(target, kept):
+    problem = drawn("moment of W", LAPLACIAN, (1, 37, 70, 67, 1))
+    x, y, *_, w = problem.operands
+    w[0, 3, 5] = np.inf
+    moments = problem.solve(target)[0][0]
+    assert np.array_equal(moments[3], np.inf * (y[0, 5] - x[0, 3]))
+    assert np.isfinite(np.delete(moments, 3, 0)).all()
+
+
 @pytest.mark.parametrize("form", ["gradient", "moment"])
 def test_blocks_add_up(target, kept, small_blocks, form):
-    drawn(form, LAPLACIAN, (2, 135, 259, 67, 130), "duplicates").verify(target)
+    problem = drawn(form, LAPLACIAN, (2, 135, 259, 67, 130), "duplicates")
+    # The rounding of one vector's sums would show in another's.
+    problem.operands[8][..., 128:] *= 1e9
+    problem.operands[7][..., 128:] /= 1e9
+    problem.verify(target)
     assert kept[0].description.endswith("128 × 128")
 
 
@@ -82,6 +96,15 @@ def test_a_budget_makes_the_blocks_smaller(target, kept):
     dataclasses.replace(problem, max_memory=1_700_000).verify(target)
     assert kept[0].scratch_bytes <= 1_700_000
     assert "259 × 300" not in kept[0].description
+
+
+def test_a_kept_matrix_is_written_once_for_all_vectors(target, kept, monkeypatch):
+    specs, plan = [], _pair_matrix.plan
+    monkeypatch.setattr(_pair_matrix, "plan", lambda spec: specs.append(spec) or plan(spec))
+    monkeypatch.setattr(_pair_panels, "_pays", lambda *_: True)
+    for form in ("gradient", "normal"):
+        drawn(form, LAPLACIAN, (1, 37, 70, 67, 2)).verify(target)
+    assert [vector_count(spec) for spec in specs] == [1, 1]
 
 
 def test_many_blocks_lose_nothing_to_rounding(target, kept, monkeypatch):

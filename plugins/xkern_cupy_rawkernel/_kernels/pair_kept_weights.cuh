@@ -21,14 +21,15 @@ struct Frame {
 template <class T>
 struct Outlet {
   T* sums;
-  T* rests;  // What rounding has lost of each sum, in dense rows. Null if few blocks add to it.
+  T* rests;  // What rounding has lost of each of one problem's sums. Null if few blocks add to
+             // them.
   bool resumes;
 
-  DEVICE void add(i64 at, i64 dense_at, double value) const {
-    T total = resumes ? sums[at] : 0, rest = T(value) + (resumes && rests ? rests[dense_at] : 0);
+  DEVICE void add(i64 at, double value) const {
+    T total = resumes ? sums[at] : 0, rest = T(value) + (resumes && rests ? rests[at] : 0);
     carry(total, rest);
     sums[at] = total;
-    if (rests) rests[dense_at] = rest;
+    if (rests) rests[at] = rest;
   }
 };
 

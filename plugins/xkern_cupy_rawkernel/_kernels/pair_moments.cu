@@ -135,8 +135,7 @@ __global__ void __launch_bounds__(kPatchThreads, sizeof(T) == 4 ? 3 : 2)
       if (i >= side.points || feature + n * kWarp >= side.features) continue;
       squares[n] += x[r][n] * fma(x[r][n], sum, -2 * side.share * product[r][n]);
       const double moment = fma(x[r][n], sum, -product[r][n]) + near[r][n];
-      if (at.moments)
-        out.add(index_in(side.moments, batch, i, k[n]), i * side.features + k[n], moment);
+      if (at.moments) out.add(index_in(side.moments, batch, i, k[n]), moment);
     }
   }
   if (!at.squares) return;

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kTotalThreads)
   }
   if (threadIdx.x < abreast && k < t.width) {
     const Outlet<T> out{q, rests, resumes != 0};
-    out.add(index_in(t.result, batch, 0, k), k, t.factor * parts[threadIdx.x]);
+    out.add(index_in(t.result, batch, 0, k), t.factor * parts[threadIdx.x]);
   }
   for (i64 rest = t.width + threadIdx.x; rest < t.features; rest += blockDim.x) {
     q[index_in(t.result, batch, 0, rest)] = 0;
@@ -52,6 +52,6 @@ __global__ void __launch_bounds__(kDepositThreads)
   for (i64 batch = blockIdx.y; batch < d.batches; batch += gridDim.y) {
     const double* const own = values + (batch * size + at) * d.parts;
     const double value = d.parts == 1 ? *own : strided_sum(own, 0, d.parts, 1);
-    out.add(index_in(d.result, batch, row, at - row * d.width), at, value);
+    out.add(index_in(d.result, batch, row, at - row * d.width), value);
   }
 }

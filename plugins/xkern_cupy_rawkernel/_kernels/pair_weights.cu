@@ -112,7 +112,8 @@ DEVICE void separate(const Places<T, E>& at, const Share& own, const T (&s)[kWar
   u32 near = 0, patches = 0;
   double across[kWarpRows] = {}, down[kPatches] = {};
   own.store(at.far, p.pitch, [&](int r, int n) {
-    const bool far = is_far<P>(s[r][n], norms.of_row[r] + norms.of_column[n]) || w[r][n] == 0;
+    const double both = norms.of_row[r] + norms.of_column[n];
+    const bool far = (is_far<P>(s[r][n], both) && is_finite(w[r][n])) || w[r][n] == 0;
     const double kept = far ? w[r][n] : 0;
     across[r] += kept, down[n] += kept;
     near |= u32(!far) << (r * kPatches + n), patches |= u32(!far) << n;
