@@ -16,7 +16,7 @@ get gradients of any order, forward mode, `vmap` and compilation, on every backe
   operands, and first to the results. `Backward.align` lines arrays up for element-wise code.
 - A rule is traced. It reads no values, writes no array in place and hashes no length, which may be
   symbolic. A loop that looks at values belongs in a primitive of its own, which the rule runs.
-- In eager torch, a rule that `replays` runs once for each set of layouts. Later passes repeat its
+- In eager torch, a rule that `replays` runs twice for each set of layouts. Later passes repeat its
   steps, so it takes them only through `xp` and `Backward`, and reads no state that can change.
 - A rule is differentiated in turn, so it detaches nothing. A second derivative is right if every
   primitive that the rule runs has a rule, and raises `NotImplementedError` otherwise.

@@ -1,4 +1,4 @@
-"""Later backward passes repeat the steps of the first, and give what the rule itself would."""
+"""Later backward passes repeat the steps of the second, and give what the rule itself would."""
 
 import weakref
 
@@ -68,7 +68,8 @@ def draws(shapes, device="cpu"):
 def test_a_replay_on_other_values_agrees_with_the_rule(rules, name, device):
     function, shapes = CASES[name]
     values = draws(shapes, device)
-    gradients(function, next(values))
+    for _ in range(2):
+        gradients(function, next(values))
     ran, tensors = len(rules), next(values)
     replayed = gradients(function, tensors)
     assert len(rules) == ran > 0
@@ -79,13 +80,13 @@ def test_a_replay_on_other_values_agrees_with_the_rule(rules, name, device):
 
 def test_numbers_may_change_between_replays(rules):
     x, y = next(draws(POINTS))
-    for gamma in (1.0, 2.0, -3.0):
+    for gamma in (1.0, 2.0, -3.0, 0.5):
         ours = gradients(
             lambda x, y, g=gamma: xkern.kernel_matrix(Polynomial(2, g, g), x, y), [x, y]
         )
         wanted = gradients(lambda x, y, g=gamma: (g * x @ y.T + g) ** 2, [x, y])
         torch.testing.assert_close(ours, wanted)
-    assert rules == ["pair_matrix"]
+    assert rules == ["pair_matrix"] * 2
 
 
 def test_a_tensor_given_twice_is_not_taken_to_be_so_later(rules):
@@ -93,9 +94,10 @@ def test_a_tensor_given_twice_is_not_taken_to_be_so_later(rules):
         return xkern.linear_scan(gate, x, axis=0)
 
     gate, x = next(draws([(6,), (6,)]))
-    gradients(lambda z: scan(z, z), [gate])
+    for _ in range(2):
+        gradients(lambda z: scan(z, z), [gate])
     replayed = gradients(scan, [gate, x])
-    assert rules == ["scan"]
+    assert rules == ["scan"] * 2
     torch.testing.assert_close(replayed, gradients(scan, [gate, x], create_graph=True))
 
 
@@ -104,9 +106,10 @@ def test_values_that_take_another_branch_run_the_rule(rules):
     function, shapes = CASES["transport"]
     (cost,) = next(draws(shapes))
     cost = (cost * 64).round().float() / 64
-    (wanted,) = gradients(function, [cost])
+    for _ in range(3):
+        (wanted,) = gradients(function, [cost])
     (raised,) = gradients(function, [cost.detach() + 1024])
-    assert rules == ["sinkhorn_solve"] * 2
+    assert rules == ["sinkhorn_solve"] * 3
     torch.testing.assert_close(raised, wanted, rtol=2e-3, atol=0)
 
 

@@ -4,6 +4,8 @@ import pytest
 
 pytest.importorskip("torch")
 
+import math
+
 import numpy as np
 import torch
 
@@ -12,6 +14,7 @@ from support.gradients import assert_close, targets_of
 from support.kernels import CASES, crossed, inverse_quadric, normal
 from support.targets import require
 from support.torch_gradients import assert_all_close, gradients, leaves
+from xkern import _dispatch
 from xkern.kernels import Gaussian, Laplacian, Linear, Radial, Sigmoid
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -271,3 +274,20 @@ def test_points_without_features_get_empty_gradients(sigma_shape):
     assert total == 6
     for leaf, gradient in zip(leaves, torch.autograd.grad(total, leaves), strict=True):
         assert torch.equal(gradient, torch.zeros_like(leaf))
+
+
+@pytest.mark.parametrize("sigma_shape", [(), (4,)])
+def test_a_gradient_in_sigma_holds_no_moments_of_shared_points(monkeypatch, sigma_shape):
+    sizes, new_runner = [], _dispatch._new_runner
+
+    def spy(key, library, like, call, operands, *rest):
+        shapes = call.result_shapes(None if z is None else z.shape for z in operands)
+        sizes.extend(map(math.prod, shapes))
+        return new_runner(key, library, like, call, operands, *rest)
+
+    x, y, sigma = torch.rand(9, 2, 4), torch.rand(50, 4), torch.ones(sigma_shape).requires_grad_()
+    total = xkern.kernel_matrix(Gaussian(sigma), x, y).sum()
+    monkeypatch.setattr(_dispatch, "_runners", {})
+    monkeypatch.setattr(_dispatch, "_new_runner", spy)
+    total.backward()
+    assert max(sizes) == x.numel()

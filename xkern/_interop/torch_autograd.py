@@ -20,6 +20,9 @@ from xkern._interop.torch_replay import Diverged, Replay, recorded
 from xkern._options import Options
 from xkern._runners import Operands
 
+# Recording a rule takes longer than running it, so it waits until the same layouts come again.
+_UNSEEN, _SEEN = object(), object()
+
 
 def run_intercepted(call: Call, operands: Operands, options: Options) -> Sequence[Array]:
     if torch._C._are_functorch_transforms_active():
@@ -116,16 +119,19 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
     seen = LIBRARY.glance(arrays) if call.primitive.replays else None
     if seen and not seen[2] and not torch._C._is_any_autocast_enabled():
         key = (call, needed, options, seen[0])
-        if replay := _dispatch._runners.get(key):
+        replay = _dispatch._runners.get(key, _UNSEEN)
+        if type(replay) is Replay:
             try:
                 return None, None, *replay(arrays)
             except Diverged:
                 pass
-        # Under a budget or in a stream, a rule may look at what fits.
-        elif key not in _dispatch._runners and options.max_memory is None and not options.device:
+        elif replay is _SEEN:
             gradients, replay = _record(call, saved, cotangents, needed, options)
             keep(key, replay)
             return None, None, *gradients
+        # Under a budget or in a stream, a rule may look at what fits.
+        elif replay is _UNSEEN and options.max_memory is None and not options.device:
+            keep(key, _SEEN)
     return None, None, *_pull_by_rule(call, saved, cotangents, needed, options)
 
 

@@ -47,19 +47,17 @@ def gather_points(
     if min(x.ndim, y.ndim) > 1 and x.shape[-1] == y.shape[-1] == 0:
         # Without features, all points lie at the origin.
         x, y = (_filled(args, z, (*z.shape[:-1], 1), 0.0) for z in (x, y))
-        if sigma is not None and tuple(sigma.shape) == (0,):
-            sigma = _filled(args, sigma, (1,), 1.0)
+        sigma = sigma if sigma is None else _filled(args, sigma, (), 1.0)
     return profile, args._replace(arrays=(x, y, sigma, *rest))
 
 
-def _filled(args: Arguments, empty: Any, shape: Shape, value: float) -> Any:
-    """What stands for an array without features, and hands it an empty gradient."""
+def _filled(args: Arguments, replaced: Any, shape: Shape, value: float) -> Any:
+    """What stands for an array that plays no part. Autograd gives that a gradient of zeros."""
     library = args.library
-    filled = library.full(shape, value, args.working, empty)
-    if not library.intercepts([empty]):
+    filled = library.full(shape, value, args.working, args.like)
+    if not (library.records([replaced]) and library.only_records([replaced])):
         return filled
-    total = library.xp.sum(empty, axis=-1, keepdims=True)
-    return filled + library.xp.astype(total, filled.dtype)
+    return filled + library.xp.sum(library.xp.reshape(replaced, (-1,))[:0], dtype=filled.dtype)
 
 
 def _gather(

@@ -167,8 +167,7 @@ def _of_geometry(
     side = _Y if needed[_Y] and not needed[_X] else _X
     moments: dict[int, Labelled] = {}
     totals = transposed = None
-    # A streamed `pair_gradient` could cut neither i nor j.
-    if (needed[_X] == needed[_Y] or per_feature) and not backward.options.device:
+    if _fuses(backward, operands, batch, per_feature):
         hints = _hints(backward)
         results: list[Labels] = [("i", "k"), ("j", "k"), ("k",)]
         if multiplies := _may_multiply(backward, operands):
@@ -188,6 +187,21 @@ def _of_geometry(
     if needed[_BETA]:
         gradients[_BETA] = totals
     return gradients, transposed
+
+
+def _fuses(
+    backward: Backward, operands: Sequence[Labelled | None], batch: Labels, per_feature: bool
+) -> bool:
+    """Whether to call `pair_gradient`, which cannot be streamed: it cuts neither i nor j.
+
+    It has the moments of both sides for the whole batch, even if they are not read.
+    """
+    needed = backward.needed
+    if backward.options.device or (needed[_X] != needed[_Y] and not per_feature):
+        return False
+    long = {label for x in operands if x for label in x.varying()} & {*batch}
+    unread = (operands[at] for at in (_X, _Y) if not needed[at])
+    return all(x and long <= {*x.varying()} for x in unread)
 
 
 def _hints(backward: Backward) -> FrozenMap[Any]:
