@@ -53,6 +53,7 @@ struct DoubleProducts : Sink<P, Columns> {
 
   DEVICE void finish() const {
     const Array out = task.template destination<double>(kResult);
+    if (out.dtype == kF64 && out.inner == 1) return store_rows(out);
     // Indexed at run time, so that the code of the store is not repeated.
     double sums[Width / 2];
 #pragma unroll
@@ -66,6 +67,27 @@ struct DoubleProducts : Sink<P, Columns> {
   }
 
  private:
+  DEVICE void store_rows(const Array& out) const {
+    const int first = 2 * quad_lane(), count = task.vectors() - first;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (own_row(r) >= task.rows) return;
+      const i64 at = out.index(task.row + own_row(r), task.first_vector() + first);
+      double* const to = static_cast<double*>(out.data) + at;
+      const bool aligned = u64(to) % 16 == 0;
+#pragma unroll
+      for (int n = 0; n < Width / 8; ++n) {
+        const double two[2] = {totals[n][2 * r], totals[n][2 * r + 1]};
+        if (aligned && 8 * n + 1 < count) {
+          store_vector(to + 8 * n, two);
+        } else {
+          if (8 * n < count) to[8 * n] = two[0];
+          if (8 * n + 1 < count) to[8 * n + 1] = two[1];
+        }
+      }
+    }
+  }
+
   DEVICE double* groups(const Tile<double>& tile) const {
     return this->shared + tile.buffer * Columns * Width;
   }
