@@ -91,7 +91,11 @@ def _of_result_exponent(backward: Backward, result: Labelled, cotangent: Labelle
         gradient = xp.where(value == -math.inf, 0.0, seed)
     else:
         # A sum of masked terms has gradient 0 even under an infinite cotangent, as after a log.
-        gradient = xp.where((xp.abs(seed) < math.inf) | (value != 0), seed, 0.0) * value
+        kept = value != 0
+        # A second derivative also needs a finite cotangent where the sum is 0.
+        if backward.library.intercepts([value, seed]):
+            kept = kept | (xp.abs(seed) < math.inf)
+        gradient = xp.where(kept, seed, 0.0) * value
     return Labelled(gradient if params["signs"][_RESULT_SIDE] > 0 else -gradient, result.labels)
 
 

@@ -8,7 +8,7 @@ the iterates and the values in a known way.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from xkern._contract import Array
@@ -48,6 +48,8 @@ def solve(
 def _divergence(inputs: Inputs, stopping: Stopping) -> Array:
     context, xp, given = inputs.context, inputs.context.xp, inputs.others
     require_symmetry(inputs, stopping, "a divergence")
+    if all(given[name] is None for name in ("a", "b", "rho_a")):
+        return _of_uniform_weights(inputs, stopping)
     weights = [
         context.full((n,), 1 / n) if given[name] is None else given[name]
         for name, n in zip("ab", inputs.sizes, strict=True)
@@ -58,10 +60,7 @@ def _divergence(inputs: Inputs, stopping: Stopping) -> Array:
         weights = [x / scale[..., None] for x, scale in zip(weights, scales, strict=True)]
         masses = [xp.sum(x, axis=-1) for x in weights]
     eps, rho, outcomes, values = given["eps"], given["rho_a"], [], []
-    arrays = inputs.arrays, *(own.arrays for own in inputs.cost().self_costs())
-    for own, (i, j) in zip(arrays, ((0, 1), (0, 0), (1, 1)), strict=True):
-        others = given | {"a": weights[i], "b": weights[j]}
-        term = inputs._replace(arrays=own, others=others, sizes=(inputs.sizes[i], inputs.sizes[j]))
+    for term, i, j in _terms(inputs, weights):
         if rho is None:
             outcomes.append(run_problems(term, stopping, symmetric=i == j))
             values.append(outcomes[-1].value)
@@ -80,6 +79,26 @@ def _divergence(inputs: Inputs, stopping: Stopping) -> Array:
     second = ratio * second + eps * masses[0] * (masses[0] - masses[1] - xp.log(ratio))
     divergence = across - first / 2 - second / 2
     return scales[0] * divergence if scales else divergence
+
+
+def _of_uniform_weights(inputs: Inputs, stopping: Stopping) -> Array:
+    """All masses are 1, so nothing needs scaling."""
+    outcomes = [
+        run_problems(x, stopping, symmetric=i == j) for x, i, j in _terms(inputs, [None] * 2)
+    ]
+    if stopping.n_iter is None:
+        review("sinkhorn_divergence", inputs, outcomes)
+    across, first, second = (outcome.value for outcome in outcomes)
+    return across - first / 2 - second / 2
+
+
+def _terms(inputs: Inputs, weights: Sequence[Array | None]) -> Iterator[tuple[Inputs, int, int]]:
+    """The three problems, each with the two sides that it lies between."""
+    arrays = inputs.arrays, *(own.arrays for own in inputs.cost().self_costs())
+    for own, (i, j) in zip(arrays, ((0, 1), (0, 0), (1, 1)), strict=True):
+        others = inputs.others | {"a": weights[i], "b": weights[j]}
+        sizes = inputs.sizes[i], inputs.sizes[j]
+        yield inputs._replace(arrays=own, others=others, sizes=sizes), i, j
 
 
 def _scales(inputs: Inputs, stopping: Stopping, masses: Sequence[Array]) -> list[Array]:

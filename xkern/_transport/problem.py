@@ -61,14 +61,20 @@ class Kernel(NamedTuple):
 class Side:
     """One marginal, with the cost from its support to the other's."""
 
-    def __init__(self, cost: Cost, weights: Array, rho: Array | None) -> None:
+    def __init__(
+        self, cost: Cost, weights: Array, rho: Array | None, uniform: bool = False
+    ) -> None:
         self.cost, self.weights, self.rho = cost, weights, rho
+        # The logarithm of a symbolic length would fix it.
+        self._uniform = uniform and type(weights.shape[-1]) is int and weights.shape[-1] > 0
         self.context, self.xp = cost.context, cost.context.xp
         self.empty = weights == 0
         self.log_weights = self.xp.log(self.context.where(self.empty, 1.0, weights))
 
     def exponents(self, x: Array) -> Array:
         """`x + log(weights)`: −inf at a zero weight, whatever `x` is."""
+        if self._uniform:
+            return x - math.log(self.weights.shape[-1])
         return self.context.where(self.empty, -math.inf, x + self.log_weights)
 
     def damped(self, x: Array, eps: Array) -> Array:
@@ -145,9 +151,10 @@ class Problem:
         self.a = context.full((1, n), 1 / n) if a is None else a
         self.b = context.full((1, m), 1 / m) if b is None else b
         self.balanced = rho_a is None and rho_b is None
-        self.first = Side(cost, self.a, rho_a)
-        b = matched(context, self.a, self.b) if self.balanced else self.b
-        self.second = Side(cost.transposed(), b, rho_b)
+        self.first = Side(cost, self.a, rho_a, uniform=a is None)
+        uniform = b is None and (a is None or not self.balanced)
+        b = matched(context, self.a, self.b) if self.balanced and not uniform else self.b
+        self.second = Side(cost.transposed(), b, rho_b, uniform)
         self.masses = self.xp.sum(self.a, axis=-1), self.xp.sum(b, axis=-1)
 
     def start(self) -> tuple[Array, Array]:
