@@ -6,10 +6,10 @@ Of a symmetric matrix it takes the blocks from the diagonal up, for both orders 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from xkern.plugin import ITEMSIZE, Decline, Layout, Plan, Spec
 from xkern_cupy_rawkernel import _pair_panels, _pair_totals
@@ -84,9 +84,12 @@ def cut(spec: Spec, gpu: Gpu) -> Sizes | None:
     return block
 
 
-def _corners(sizes: Sizes, block: Sizes, work: Work) -> Iterator[tuple[int, ...]]:
-    corners = itertools.product(*(range(0, sizes[axis], block[axis]) for axis in _CUT))
-    return (x for x in corners if x[1] <= x[2] or not work.both_ways)
+def _starts(sizes: Sizes, block: Sizes) -> list[range]:
+    return [range(0, sizes[axis], block[axis]) for axis in _CUT]
+
+
+def _corners(starts: Iterable[Iterable[int]], work: Work) -> Iterator[tuple[int, ...]]:
+    return (x for x in itertools.product(*starts) if x[1] <= x[2] or not work.both_ways)
 
 
 def _steps(layout: Layout | None, axes: Sequence[str]) -> list[int]:
@@ -100,79 +103,84 @@ def _moved(steps: Sequence[int], corner: Sequence[int]) -> int:
     return g * steps[0] + i * steps[1] + j * steps[2] + t * steps[3]
 
 
+class _Sum(NamedTuple):
+    """A result, as the blocks add to it."""
+
+    target: int
+    """The place of the array that it goes to."""
+    steps: Sequence[int]
+    summed: Sequence[int]
+    """The places in a corner of the axes that it lacks."""
+    rests: int
+    """Their offset in scratch, or -1. They lie as the sums of one problem do."""
+
+    def outlet(self, results: Sequence[int], scratch: int, corner: Sequence[int]) -> Outlet:
+        rests = 0 if self.rests < 0 else scratch + self.rests + _moved(self.steps, (0, *corner[1:]))
+        resumes = any(corner[at] for at in self.summed)
+        return Outlet(results[self.target] + _moved(self.steps, corner), rests, resumes)
+
+
+def _sums(spec: Spec, block: Sizes, work: Work) -> tuple[list[_Sum], int]:
+    """With the bytes of their rests."""
+    sums: list[_Sum] = []
+    sizes, used = sizes_of(spec), 0
+    for at, (layout, axes) in enumerate(zip(spec.results, spec.result_axes, strict=True)):
+        summed = [place for place, axis in enumerate(_CUT) if axis not in axes]
+        if at == Y and work.both_ways:
+            sums.append(sums[X]._replace(steps=_steps(spec.results[X], axes), summed=summed))
+            continue
+        adding = math.prod(ceil_div(sizes[_CUT[n]], block[_CUT[n]]) for n in summed)
+        compensated = adding > _FEW_BLOCKS and at not in unread_of(spec)
+        sums.append(_Sum(at, _steps(layout, axes), summed, used if compensated else -1))
+        spans = zip(layout.shape[1:], layout.strides[1:], strict=True)
+        nbytes = (1 + sum((n - 1) * step for n, step in spans)) * ITEMSIZE[spec.working]
+        used += round_up(nbytes, 256) * compensated
+    return sums, used
+
+
+def _kind(sizes: Sizes, block: Sizes, work: Work, corner: Sequence[int]) -> tuple[int, ...]:
+    """The lengths of the block at a corner, and whether it is on the diagonal."""
+    lengths = (min(block[axis], sizes[axis] - at) for axis, at in zip(_CUT, corner, strict=True))
+    return *lengths, work.both_ways and corner[1] == corner[2]
+
+
+def _blocks(spec: Spec, gpu: Gpu, block: Sizes, work: Work) -> dict[tuple[int, ...], Block]:
+    """One of each kind. All are among those at the first two and the last place on each axis."""
+    sizes, blocks = sizes_of(spec), {}
+    starts = [{*x[:2], x[-1]} for x in _starts(sizes, block)]
+    for kind in {_kind(sizes, block, work, corner) for corner in _corners(starts, work)}:
+        part = _pair_panels.part_of(spec, dict(zip(_CUT, kind, strict=False)))
+        blocks[kind] = Block(part, gpu, work._replace(diagonal=bool(kind[-1])))
+    return blocks
+
+
 def plan(spec: Spec, gpu: Gpu, block: Sizes) -> Plan | Decline:
-    work, sizes, count = work_of(spec), sizes_of(spec), len(spec.operands)
-    cleared = [*unread_of(spec), *[Y] * (work.both_ways and Y in work.sides)]
-    clear = _pair_totals.clearing(spec, gpu, cleared)
-    # The place of the array that each result goes to.
-    targets = [X if at == Y and work.both_ways else at for at in range(len(spec.results))]
-    spec = dataclasses.replace(spec, results=tuple(spec.results[at] for at in targets))
-    summed = [[n for n in (1, 2, 3) if _CUT[n] not in axes] for axes in spec.result_axes]
-
-    rests, used = [-1] * len(targets), 0
-    for at, layout in enumerate(spec.results):
-        adding = math.prod(ceil_div(sizes[_CUT[n]], block[_CUT[n]]) for n in summed[at])
-        if targets[at] != at:
-            rests[at] = rests[targets[at]]
-        elif adding > _FEW_BLOCKS and at not in cleared:
-            # They lie as the sums of one problem do.
-            spans = zip(layout.shape[1:], layout.strides[1:], strict=True)
-            nbytes = (1 + sum((n - 1) * step for n, step in spans)) * ITEMSIZE[spec.working]
-            rests[at], used = used, round_up(used + nbytes, 256)
-    inner = dataclasses.replace(spec, max_memory=spec.max_memory and max(spec.max_memory - used, 0))
-
-    def kind_at(corner: Sequence[int]) -> tuple[int, ...]:
-        """A block's sizes, and whether it is on the diagonal."""
-        lengths = (min(block[x], sizes[x] - at) for x, at in zip(_CUT, corner, strict=True))
-        return *lengths, work.both_ways and corner[1] == corner[2]
-
-    def block_of(*kind: int) -> Block:
-        part = _pair_panels.part_of(inner, dict(zip(_CUT, kind, strict=False)))
-        return Block(part, gpu, work._replace(diagonal=bool(kind[-1])))
-
-    # Every kind of block is among those at the first two and the last place along each axis.
-    starts = (range(0, sizes[axis], block[axis]) for axis in _CUT)
-    samples = itertools.product(*({*x[:2], x[-1]} for x in starts))
-    kinds = {kind_at(x) for x in samples if x[1] <= x[2] or not work.both_ways}
-    blocks = {kind: block_of(*kind) for kind in kinds}
+    work, sizes, budget = work_of(spec), sizes_of(spec), spec.max_memory
+    sums, used = _sums(spec, block, work)
+    layouts = tuple(spec.results[each.target] for each in sums)
+    inner = dataclasses.replace(spec, results=layouts, max_memory=budget and max(budget - used, 0))
+    blocks = _blocks(inner, gpu, block, work)
     scratch_bytes = used + max(each.scratch_bytes for each in blocks.values())
-    too_large = spec.max_memory is not None and scratch_bytes > spec.max_memory
-    if too_large or any(each.declined for each in blocks.values()):
+    if any(x.declined for x in blocks.values()) or (budget is not None and scratch_bytes > budget):
         return Decline("its weights and their sums exceed the budget")
 
-    operand_steps = list(map(_steps, spec.operands, spec.operand_axes))
-    result_steps = list(map(_steps, spec.results, spec.result_axes))
-
-    @functools.lru_cache(maxsize=1024)
-    def offsets_at(corner: tuple[int, ...]) -> tuple[Block, list[int], int, list[tuple[int, ...]]]:
-        g, i, j, t = corner
-        outlets = [
-            (target, _moved(steps, corner), -1 if rest < 0 else rest + _moved(steps, (0, i, j, t)))
-            for target, steps, rest in zip(targets, result_steps, rests, strict=True)
-        ]
-        resuming = (any(corner[n] for n in axes) for axes in summed)
-        return (
-            blocks[kind_at(corner)],
-            [_moved(steps, corner) for steps in operand_steps],
-            _moved(operand_steps[W], (g, j, i, t)),
-            [(*x, resumes) for x, resumes in zip(outlets, resuming, strict=True)],
-        )
+    clear = _pair_totals.clearing(spec, gpu, {*unread_of(spec), *[Y] * work.both_ways})
+    moves, starts = list(map(_steps, spec.operands, spec.operand_axes)), _starts(sizes, block)
+    first = blocks[_kind(sizes, block, work, (0, 0, 0, 0))]
 
     def run(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        results = addresses[count:]
+        operands, results = addresses[: len(moves)], addresses[len(moves) :]
         clear(results, stream)
-        for corner in _corners(sizes, block, work):
-            found, moves, back, outlets = offsets_at(corner)
-            places = Places(
-                [address + move for address, move in zip(addresses, moves, strict=False)],
-                addresses[W] + back if work.both_ways else 0,
-                [
-                    Outlet(results[at] + move, 0 if rest < 0 else scratch + rest, bool(resumes))
-                    for at, move, rest, resumes in outlets
-                ],
-                scratch + used,
-                stream,
-            )
+        for corner in _corners(starts, work):
+            # Most calls have only the first block, which starts sooner without these sums.
+            found, moved = first, operands
+            if any(corner):
+                found = blocks[_kind(sizes, block, work, corner)]
+                moved = [at + _moved(x, corner) for at, x in zip(operands, moves, strict=True)]
+            g, i, j, t = corner
+            back = operands[W] + _moved(moves[W], (g, j, i, t)) if work.both_ways else 0
+            outlets = [each.outlet(results, scratch, corner) for each in sums]
+            places = Places(moved, back, outlets, scratch + used, stream)
             for step in found.steps:
                 step(places)
 

@@ -5,7 +5,7 @@ Each launch takes the address of its values, and then an `Outlet`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from xkern.plugin import Spec
@@ -54,7 +54,7 @@ def deposit(spec: Spec, gpu: Gpu, at: int, parts: int = 1) -> Launch:
     )
 
 
-def clearing(spec: Spec, gpu: Gpu, places: Sequence[int]) -> Callable[[Sequence[int], int], None]:
+def clearing(spec: Spec, gpu: Gpu, places: Iterable[int]) -> Callable[[Sequence[int], int], None]:
     """What fills these results with zeros, given the addresses of all results and the stream."""
     launches = [(deposit(spec, gpu, at, 0), at) for at in places]
 
