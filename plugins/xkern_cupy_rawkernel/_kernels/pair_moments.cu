@@ -29,11 +29,13 @@ struct Side {
   double share;                 // This side's share of the terms of Q that have both points.
 };
 
-// Adds the near pairs of a warp's points to their moments, and their squares to `squares`.
+// Adds the near pairs of a warp's points to their moments, and their squares to `squares`. The
+// whole block must call it, as it reads each patch's other points together.
 template <class T, class Own, class Other>
 DEVICE void add_near(const Places<T, Own, Other>& at, const Side& side, i64 first,
                      const i64 (&k)[kRounds], T (&moments)[kWarpRows][kRounds],
                      T (&squares)[kRounds]) {
+  __shared__ T others[2][kPatch][kRounds][kWarp];
   const int lane = threadIdx.x % kWarp;
   const i64 batch = blockIdx.z;
   T own[kWarpRows][kRounds], weight[kRounds];
@@ -42,29 +44,40 @@ DEVICE void add_near(const Places<T, Own, Other>& at, const Side& side, i64 firs
 #pragma unroll
     for (int e = 0; e < kWarpRows * kRounds; ++e) f(e / kRounds, e % kRounds);
   };
+  int slot = 0;
   auto add_patch = [&](i64 corner) {
     T w[kWarpRows];
     bool any = false;
+    slot ^= 1;
 #pragma unroll
     for (int r = 0; r < kWarpRows; ++r) {
       const bool exists = first + r < side.points && corner + lane < side.others;
       w[r] = exists ? at.near[index_in(side.near, batch, first + r, corner + lane)] : 0;
-      any |= w[r] != 0;
     }
+    each([&](int r, int n) {
+      const int line = threadIdx.x / kWarp * kWarpRows + r;
+      const i64 point = min(corner + line, side.others - 1);
+      others[slot][line][n][lane] = load<T>(at.other + index_in(side.other, batch, point, k[n]));
+    });
+    __syncthreads();  // This slot is whole, and everyone has left the other.
+#pragma unroll
+    for (T one : w) any |= one != 0;
     for (u32 left = __ballot_sync(kAllLanes, any); left; left &= left - 1) {
       const int owner = __ffs(left) - 1;
       T other[kRounds], pair[kWarpRows], sums[kRounds] = {};
 #pragma unroll
-      for (int n = 0; n < kRounds; ++n) {
-        other[n] = load<T>(at.other + index_in(side.other, batch, corner + owner, k[n]));
-      }
+      for (int n = 0; n < kRounds; ++n) other[n] = others[slot][owner][n][lane];
 #pragma unroll
       for (int r = 0; r < kWarpRows; ++r) pair[r] = __shfl_sync(kAllLanes, w[r], owner);
-      each([&](int r, int n) {
-        const T delta = pair[r] != 0 ? (own[r][n] - other[n]) * weight[n] : 0;
-        rests[r][n] = fma(pair[r], delta, rests[r][n]);
-        sums[n] = fma(pair[r] * delta, delta, sums[n]);
-      });
+#pragma unroll
+      for (int r = 0; r < kWarpRows; ++r) {
+        if (pair[r] == 0) continue;
+#pragma unroll
+        for (int n = 0; n < kRounds; ++n) {
+          const T delta = (own[r][n] - other[n]) * weight[n], term = pair[r] * delta;
+          rests[r][n] += term, sums[n] = fma(term, delta, sums[n]);
+        }
+      }
 #pragma unroll
       for (int n = 0; n < kRounds; ++n) square_rests[n] += sums[n];
     }
