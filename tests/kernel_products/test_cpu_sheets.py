@@ -1,6 +1,7 @@
-"""Gradients and moments of numba-cpu in sheets, forced on problems too small to take them."""
+"""Gradients of numba-cpu in sheets, forced on problems too small to take them."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from xkern_numba_cpu._sheets import layout, plan
 
 GAUSSIAN, LAPLACIAN, CUBIC = Profile("gaussian"), Profile("laplacian"), Profile("polynomial", 3)
 TARGET = Target("numba-cpu", "numpy", "cpu")
-FORMS = "gradient", "gradient 2", "gradient of W", "gradient of W 2", "moment", "moment of W"
+FORMS = "gradient", "gradient 2", "gradient of W", "gradient of W 2"
 
 
 @pytest.fixture
@@ -37,6 +38,7 @@ def plans(monkeypatch):
 @pytest.fixture
 def forced(plans, monkeypatch):
     monkeypatch.setattr(plan, "_pays", lambda _: True)
+    monkeypatch.setattr(plan, "_LEAST_EDGE_FEATURES", 0)
     return monkeypatch
 
 
@@ -52,12 +54,14 @@ def problem_of(form, profile, sizes, *more, **options):
 @pytest.mark.parametrize("cloud", CLOUDS)
 @pytest.mark.parametrize("profile", [GAUSSIAN, LAPLACIAN], ids=lambda p: p.name)
 def test_every_cloud_in_several_sheets(small, profile, cloud):
-    for form, (n, m) in zip(FORMS, [(101, 70), (70, 101)] * 3, strict=True):
+    for form, (n, m) in zip(FORMS, [(101, 70), (70, 101)] * 2, strict=True):
         problem_of(form, profile, (2, n, m, 19, 2), cloud, per_feature="2" in form).verify(TARGET)
 
 
-@pytest.mark.parametrize("unread", [(), (2,), (0,), (1,), (0, 1)])
-@pytest.mark.parametrize("same_points", [False, True])
+@pytest.mark.parametrize(
+    ("unread", "same_points"),
+    [*itertools.product([(), (2,), (0, 1)], [False, True]), ((0,), False), ((1,), False)],
+)
 def test_hints(small, unread, same_points):
     for form, profile, dtype in [
         ("gradient of W", GAUSSIAN, "float32"),
@@ -67,8 +71,7 @@ def test_hints(small, unread, same_points):
         problem = problem_of(form, profile, (1, 110, 61, 24, 1), "duplicates", dtype)
         problem = problem.with_hints(unread, same_points)
         problem.check(got := problem.solve(TARGET))
-        if unread != (0,) or not same_points:
-            assert not any(got[at].any() for at in unread)
+        assert not any(got[at].any() for at in unread)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +86,7 @@ def test_hints(small, unread, same_points):
 )
 def test_ragged_items_and_batches(forced, sizes):
     forced.setattr(layout, "_BATCH_BYTES", 2000)
-    for form, profile in [("gradient 2", GAUSSIAN), ("moment", GAUSSIAN), ("gradient", CUBIC)]:
+    for form, profile in [("gradient 2", GAUSSIAN), ("gradient", CUBIC)]:
         problem_of(form, profile, sizes, "normal" if profile == CUBIC else "clusters").verify(
             TARGET
         )

@@ -1,4 +1,4 @@
-"""`pair_gradient` and `pair_moment` as matrix products with *sheets* of weights.
+"""`pair_gradient` as matrix products with *sheets* of weights.
 
 A sheet is a range of the rows of X against a range of the rows of Y, for one problem or a few. A
 `pair_matrix` writes its s to scratch, and jobs that threads share then run one after the other:
@@ -8,7 +8,7 @@ A sheet is a range of the rows of X against a range of the rows of Y, for one pr
     WEIGH      turns s into w, and takes out the *near* pairs, whose expansion would cancel
     MULTIPLY   one side's `x̃·Σ w − Σ w·ỹ`, and its near pairs by differences
     PRODUCT    `KᵀG`
-    FOLD       adds up what the items of other jobs have left of R or Q
+    FOLD       adds up what the items of other jobs have left of Q
 
 Each sum belongs to one item and has one order, so threads change no bit. Sheets are added with
 compensation. A *side* is 0 for X and 1 for Y.

@@ -29,7 +29,6 @@ SHARED = (
     "any_near",
     "centre",
     "inverse",
-    "rho",  # each row's R, with a line for each item across
     "squares",  # lines that add up to Q
     # These have a part for each side, and the last two a line for each word or item across.
     *("limits", "limits_y"),  # a pair is near unless s exceeds the sum of its two

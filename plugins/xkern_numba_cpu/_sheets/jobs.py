@@ -14,7 +14,6 @@ from xkern_numba_cpu._pair_call import (
     ARRAYS,
     FOURTH_RESULT,
     RESULT,
-    SECOND_RESULT,
     THIRD_RESULT,
     X,
     Y,
@@ -72,13 +71,11 @@ def _steps(sheets: Sheets, shape: Shape) -> Iterator[_Step]:
         fields = {"result": FOURTH_RESULT, **sums[FOURTH_RESULT]}
         yield _product(sheets, shape, call.PRODUCT, rows, **fields)
     ranges = ceil_div(columns, sheets.across)
-    if sheets.is_moment:
-        yield _fold(sheets, SECOND_RESULT, rows, "rho", ranges, sheets.line_pitch)
-    elif in_one:
-        yield _fold(sheets, THIRD_RESULT, 1, "squares", ceil_div(rows, ROWS) * ranges, 1)
+    if in_one:
+        yield _fold(sheets, ceil_div(rows, ROWS) * ranges, 1)
     elif sheets.per_feature:
         groups = sum(ceil_div(shape.counts[side], GROUP) for side in shape.sides)
-        yield _fold(sheets, THIRD_RESULT, 1, "squares", groups, sheets.pitch(sheets.k))
+        yield _fold(sheets, groups, sheets.pitch(sheets.k))
 
 
 def _moment_steps(sheets: Sheets, shape: Shape) -> Iterator[_Step]:
@@ -98,11 +95,11 @@ def _moment_steps(sheets: Sheets, shape: Shape) -> Iterator[_Step]:
         yield _product(sheets, shape, call.MULTIPLY, terms, **fields)
 
 
-def _fold(sheets: Sheets, result: int, points: int, source: str, terms: int, pitch: int) -> _Step:
-    per_element = _MOVING_COST * terms / sheets.lanes
-    fields = {"source_at": sheets.offsets[source], "source_pitch": pitch, **sheets.sums[result]}
-    fields |= {"result": result, "terms": terms}
-    return _step(call.FOLD, points, GROUP, sheets.widest, per_element, **fields)
+def _fold(sheets: Sheets, terms: int, pitch: int) -> _Step:
+    """Adds so many lines of squares to Q."""
+    fields = {"source_at": sheets.offsets["squares"], "source_pitch": pitch, "terms": terms}
+    fields |= {"result": THIRD_RESULT, **sheets.sums[THIRD_RESULT]}
+    return _step(call.FOLD, 1, GROUP, sheets.widest, _MOVING_COST * terms / sheets.lanes, **fields)
 
 
 def _opening_steps(sheets: Sheets) -> Iterator[_Step]:
@@ -110,7 +107,7 @@ def _opening_steps(sheets: Sheets) -> Iterator[_Step]:
     k, widest, moving = sheets.k, sheets.widest, _MOVING_COST / sheets.lanes
     if sheets.centred:
         yield _step(call.CENTRE, 1, 1, widest, 32 * moving, length=k)
-    for which, points in enumerate(() if sheets.is_moment else (*sheets.wholes, 1), RESULT):
+    for which, points in enumerate((*sheets.wholes, 1), RESULT):
         if which not in sheets.sums or sheets.sums[which]["length"] < k:
             yield _step(call.FOLD, points, GROUP, widest, moving, result=which, length=k)
 

@@ -94,10 +94,6 @@ class Sheets:
         return self.spec.sizes["t"] if self.spec.operands[V] else 0
 
     @property
-    def is_moment(self) -> bool:
-        return self.spec.primitive == "pair_moment"
-
-    @property
     def mirrored(self) -> bool:
         """Whether only sheets with j ≤ i are taken, with `W + Wᵀ`. Both sides go to one result."""
         return bool(self.spec.hints.get("same_points"))
@@ -113,9 +109,7 @@ class Sheets:
     @property
     def read(self) -> tuple[bool, ...]:
         """Whether each side's moment is read, and Q."""
-        unread = (1, 2) if self.is_moment else self.spec.hints.get("unread", ())
-        x, y, q = (at not in unread for at in range(3))
-        return (x or y, x or y, q) if self.mirrored else (x, y, q)
+        return tuple(at not in self.spec.hints.get("unread", ()) for at in range(3))
 
     @property
     def per_feature(self) -> bool:
@@ -161,7 +155,6 @@ class Sheets:
             SECOND_RESULT: self.read[1] and not self.mirrored and of(1, self.k),
             THIRD_RESULT: self.read[2] and {**totals, "kept_whole": False},
             FOURTH_RESULT: self.multiplies and of(1, self.t),
-            **({SECOND_RESULT: of(0, 1)} if self.is_moment else {}),
         }
         return {which: fields for which, fields in wanted.items() if fields}
 
@@ -208,7 +201,6 @@ class Sheets:
         lengths: dict[Any, int] = {
             "weights": area,
             "values": area * self.multiplies,
-            "rho": ranges * line,
             "squares": groups * features if self.per_feature else tiles * ranges,
             **{name: length * self.centred for name, length in expanded.items()},
             **{at: self.counts[side] * self.pitch(n) for at, (side, n) in self.copied.items()},

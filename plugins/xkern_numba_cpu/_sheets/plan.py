@@ -14,23 +14,25 @@ from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._sheets.jobs import cost, launcher
 from xkern_numba_cpu._sheets.layout import Sheets
 
-_SIDES = 1024, 512, 256, 128
+_EDGES = 1024, 512, 256, 128
 """Of a square with as many pairs as a sheet may have, in the order tried."""
 # A sheet on the diagonal weighs each pair twice. Smaller ones repay that with no more than these.
 _MANY_PAIRS, _MANY_FEATURES = 4 << 20, 512
 # In multiply-adds of one product. Less does not repay starting the jobs.
 _LEAST_WORK, _PAIRS_PER_POINT = 1 << 19, 16
+# Small sheets repay their jobs only with many features.
+_LEAST_EDGE_FEATURES = 512 * 32
 _ALIGNMENT = 256
 
 
 def plan(spec: Spec) -> Plan | None:
     """None unless sheets pay, and one of them fits half of the budget."""
-    if spec.params["profile"] == "user" or spec.params.get("power") == 2 or not _pays(spec):
+    if spec.params["profile"] == "user" or not _pays(spec):
         return None
     n, m, d = (spec.sizes[axis] for axis in "ijk")
     small = spec.hints.get("same_points") and n * m <= _MANY_PAIRS and d < _MANY_FEATURES
-    sides = _SIDES[1:] if small else _SIDES
-    return next(filter(None, (_plan(Sheets(spec, most)) for most in sides)), None)
+    edges = [x for x in _EDGES[bool(small) :] if x >= max(n, m) or x * d >= _LEAST_EDGE_FEATURES]
+    return next(filter(None, (_plan(Sheets(spec, most)) for most in edges)), None)
 
 
 def _pays(spec: Spec) -> bool:
@@ -40,10 +42,9 @@ def _pays(spec: Spec) -> bool:
     """
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     work = g * d * (n * m + _PAIRS_PER_POINT * (n + m))
-    if spec.primitive == "pair_moment":
-        return work >= 4 * _LEAST_WORK and d >= (256 if n <= 8 or m <= 32 else 1024)
     if spec.hints.get("same_points") or leaves_a_side(spec):
-        least = 20 if min(n, m) >= 256 else 32
+        # With fewer, clustered points lose more to their near pairs than others gain.
+        least = 64 if spec.params["per_feature"] else 32
     else:
         least = min(max(32, 3 * max(n, m) // 4), 64 if min(n, m) <= 16 else 128)
     return work >= _LEAST_WORK and d >= least

@@ -173,11 +173,9 @@ def _weigh_row(a: Item, n: Any, given: Any, step: Any, factor: Any, testing: boo
             mass.value += w
             store(masses, j, load(masses, j) + w)
         store(weights, j, w)
-    at, total = a.start // a.range * a.line_pitch + row, reduce_sum(rho.value)
-    a.buffer("rho")[at] = total
     if testing:
-        a.buffer("masses")[at] = reduce_sum(mass.value)
-    return total
+        a.buffer("masses")[a.start // a.range * a.line_pitch + row] = reduce_sum(mass.value)
+    return reduce_sum(rho.value)
 
 
 def _note_near(a: Item, n: Any, j: Any, near: Any, w: Any) -> None:
