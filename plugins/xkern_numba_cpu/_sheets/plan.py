@@ -36,18 +36,17 @@ def plan(spec: Spec) -> Plan | None:
 
 
 def _pays(spec: Spec) -> bool:
-    """The numbers are where sheets and the plain methods take equally long with AVX2.
+    """With few points, the plain methods mostly pack, and cannot share the features out.
 
-    With few points, those spend most of their time on packing, and cannot share the features.
+    With many, they use many threads far better than sheets do, whose jobs are short. Sheets must
+    then have much less to do.
     """
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    work = g * d * (n * m + _PAIRS_PER_POINT * (n + m))
     if spec.hints.get("same_points") or leaves_a_side(spec):
-        # With fewer, clustered points lose more to their near pairs than others gain.
-        least = 64 if spec.params["per_feature"] else 32
+        least = min(max(64, max(n, m) // 4), 256)
     else:
-        least = min(max(32, 3 * max(n, m) // 4), 64 if min(n, m) <= 16 else 128)
-    return work >= _LEAST_WORK and d >= least
+        least = max(64, n, m)
+    return d >= least and g * d * (n * m + _PAIRS_PER_POINT * (n + m)) >= _LEAST_WORK
 
 
 def leaves_a_side(spec: Spec) -> bool:
