@@ -130,11 +130,11 @@ def test_threads_change_no_bit(forced):
         assert all(np.array_equal(one, other) for other in others)
 
 
-def test_a_budget_makes_sheets_smaller(plans):
-    problem = problem_of("gradient of W", GAUSSIAN, (1, 500, 400, 500, 1))
-    dataclasses.replace(problem, max_memory=4 << 20).verify_sample(TARGET, np.random.default_rng(0))
+def test_a_budget_makes_sheets_smaller(plans, forced):
+    problem = problem_of("gradient of W", GAUSSIAN, (1, 500, 400, 128, 1))
+    dataclasses.replace(problem, max_memory=2 << 20).verify_sample(TARGET, np.random.default_rng(0))
     assert plans[0] is None
-    assert plans[-1].scratch_bytes <= 4 << 20
+    assert plans[-1].scratch_bytes <= 2 << 20
 
 
 def test_a_laplacian_slope_tells_a_tiny_distance_from_zero(forced):
