@@ -38,14 +38,14 @@ def plan(spec: Spec) -> Plan | None:
 def _pays(spec: Spec) -> bool:
     """With few points, the plain methods mostly pack, and cannot share the features out.
 
-    With many, they use many threads far better than sheets do, whose jobs are short. Sheets must
-    then have much less to do.
+    With many, they use many threads better than sheets do, whose jobs are short. The numbers are
+    where sheets are the faster on both 2 and 16 cores.
     """
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     if spec.hints.get("same_points") or leaves_a_side(spec):
-        least = min(max(64, max(n, m) // 4), 256)
+        least = min(max(64, max(n, m) // 8), 256)
     else:
-        least = max(64, n, m)
+        least = max(64, max(n, m) // 4)
     return d >= least and g * d * (n * m + _PAIRS_PER_POINT * (n + m)) >= _LEAST_WORK
 
 
