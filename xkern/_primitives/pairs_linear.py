@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from xkern._call import Call, Labels
 from xkern._contract import FrozenMap
 from xkern._derivatives import Backward, Labelled
 
@@ -23,37 +22,27 @@ def applies(backward: Backward) -> bool:
 def derivative(backward: Backward) -> Sequence[Labelled | None]:
     call, operands, (cotangent,) = backward.call, backward.operands, backward.cotangents
     assert cotangent
-    zero = backward.library.full((), 0.0, call.working, cotangent.array)
+    zero = Labelled(backward.library.full((), 0.0, call.working, cotangent.array), ())
 
     def gradient(at: int) -> Labelled:
-        own, other, gamma = operands[at], operands[_X + _Y - at], operands[_GAMMA]
-        assert own and other and gamma
+        """The cotangent times the other side, whose points are the features of that product."""
+        own, other = operands[at], operands[_X + _Y - at]
+        assert own and other
+        kept, summed = "ij" if at == _X else "ji"
+        names: dict[Any, Any] = {kept: "i", summed: "k", "k": "j"}
+        left, right = (
+            Labelled(x.array, tuple(names.get(label, label) for label in x.labels))
+            for x in (cotangent, other)
+        )
+        batch = tuple(label for label in cotangent.labels if label not in names)
         # What is still to be summed over a batch must not be rounded.
-        whole = set(cotangent.varying()) - {"ji"[at]} <= set(own.varying())
-        dtype = backward.library.dtype(own.array) if whole else call.working
-        inner, labels = _product(call, at, dtype)
-        arrays = cotangent.array, other.array, None, gamma.array, zero, None, None
-        return Labelled(backward.dispatch(inner, arrays, backward.options)[0], labels)
+        whole = set(cotangent.varying()) - {summed} <= set(own.varying())
+        inner = call._replace(
+            results=((*batch, "i", "j"),),
+            result_dtypes=(backward.library.dtype(own.array) if whole else call.working,),
+            params=FrozenMap(call.params, symmetric=False),
+        )
+        (found,) = backward.run(inner, [left, right, None, operands[_GAMMA], zero, None, None])
+        return Labelled(found.array, (*batch, kept, "k"))
 
     return [gradient(at) if need else None for at, need in enumerate(backward.needed)]
-
-
-def _product(call: Call, at: int, dtype: str) -> tuple[Call, Labels]:
-    """The call that gives a side's gradient, and that gradient's labels.
-
-    It multiplies the cotangent by the other side, whose points are its features.
-    """
-    kept, summed = "ij" if at == _X else "ji"
-    names: dict[Any, Any] = {kept: "i", summed: "k", "k": "j"}
-    left, right = (
-        tuple(names.get(label, label) for label in labels or ())
-        for labels in (call.results[0], call.operands[_X + _Y - at])
-    )
-    batch = tuple(label for label in call.results[0] if label not in names)
-    inner = call._replace(
-        operands=(left, right, None, call.operands[_GAMMA], (), None, None),
-        results=((*batch, "i", "j"),),
-        result_dtypes=(dtype,),
-        params=FrozenMap(call.params, symmetric=False),
-    )
-    return inner, (*batch, kept, "k")
