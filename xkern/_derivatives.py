@@ -18,6 +18,7 @@ get gradients of any order, forward mode, `vmap` and compilation, on every backe
   symbolic. A loop that looks at values belongs in a primitive of its own, which the rule runs.
 - In eager torch, a rule that `replays` runs twice for each set of layouts. Later passes repeat its
   steps, so it takes them only through `xp` and `Backward`, and reads no state that can change.
+  A shortcut for concrete values must be chosen by `Library.decide`.
 - A rule is differentiated in turn, so it detaches nothing. A second derivative is right if every
   primitive that the rule runs has a rule, and raises `NotImplementedError` otherwise.
 - A rule is linear in the cotangents, since forward mode is its transpose.

@@ -1,8 +1,8 @@
 """The gradients of `pair_matrix` and `pair_matmul`.
 
 Those of the points and parameters come from `pair_gradient`, or from `pair_moment`, which serves
-one side. That of V is the product from the other side. The log form is
-the plain one with `D − O` for D and ones for V.
+one side. That of V is the product from the other side. The log form is the plain one with `D − O`
+for D and ones for V.
 """
 
 from __future__ import annotations
