@@ -27,7 +27,8 @@ def remember(
     seen = library.glance(arrays)
     if seen and isinstance(runner, PointerRunner) and (found := runner.on_numbers()):
         has_native = library.dtype(arrays[0]) == call.working and runner.native_maker() is not None
-        _dispatch.keep((name, options, library, seen[0]), (found.__call__, has_native, call))
+        entry = found.__call__, has_native, call, library.keeper(call, operands, options)
+        _dispatch.keep((name, options, library, seen[0]), entry)
 
 
 def repeat(
@@ -56,16 +57,23 @@ def repeat(
     entry = seen and _dispatch._runners.get((name, options, library, seen[0]))
     if not seen or not entry:
         return None
-    (runner, has_native, call), (_, addresses, recorded) = entry, seen
+    (runner, has_native, call, keeper), (_, addresses, recorded) = entry, seen
     if learn and has_native and not recorded:
         return None
+    if recorded and keeper and not keeper.declined:
+        if results := keeper(_operands(library, call, arrays, numbers)):
+            return results
     results = runner(arrays, [*addresses[:2], *numbers, *addresses[2:]], x, None)
     if recorded:
         # Backward needs arrays, which are made while a GPU is busy.
-        pairs = zip(numbers, call.operands[2:], strict=False)
-        made = [None if axes is None else library.number(z, x, call.working) for z, axes in pairs]
-        return library.record(call, (*arrays[:2], *made, *arrays[2:]), results, options)
+        return library.record(call, _operands(library, call, arrays, numbers), results, options)
     # Making a matcher takes as long as a call, so none displaces another.
     if outline and not has_native and len(matchers) < _dispatch.NEWEST:
         _dispatch.keep_newest(outline, (library.matcher(arrays), runner))
     return results
+
+
+def _operands(library: Library, call: Call, arrays: Operands, numbers: Sequence[float]) -> Operands:
+    x, pairs = arrays[0], zip(numbers, call.operands[2:], strict=False)
+    made = [None if axes is None else library.number(z, x, call.working) for z, axes in pairs]
+    return (*arrays[:2], *made, *arrays[2:])

@@ -99,6 +99,8 @@ class Primitive:
     """Whether the steps of `derivative` are the same for all arrays with the same layouts."""
     reads_results: Callable[[Call], bool] = lambda call: True
     """Whether `derivative` needs the results' values. If not, they may be freed or overwritten."""
+    keeping: Callable[[Call], Call | None] | None = None
+    """A call on the same operands with one more result, which `derivative` may get as `kept`."""
     cuts: Callable[[FrozenMap[Any]], Cuts] = lambda params: Cuts()
     empty_value: Callable[[FrozenMap[Any]], float] = lambda params: 0.0
     """What fills the results if some axis has length 0, given the params."""

@@ -74,6 +74,8 @@ class Backward(NamedTuple):
     options: Options
     dispatch: Dispatch = run
     """What runs a call that has its operands' labels already."""
+    kept: Labelled | None = None
+    """The last result of `Primitive.keeping`, if it was kept and nothing records this pass."""
 
     @property
     def xp(self) -> Any:
@@ -117,6 +119,7 @@ def pull_back(
     needed: Sequence[bool],
     options: Options,
     dispatch: Dispatch = run,
+    kept: Array | None = None,
 ) -> list[Array | None]:
     """The gradient of each needed operand, with its shape and type; None where it is zero."""
     if all(cotangent is None for cotangent in cotangents):
@@ -126,6 +129,7 @@ def pull_back(
             f"xkern has no derivative of {call.primitive}; stop the gradient of its inputs, or "
             "ask for a derivative of lower order"
         )
+    keeping = None if kept is None else call.primitive.keeping and call.primitive.keeping(call)
     backward = Backward(
         library,
         call,
@@ -135,6 +139,7 @@ def pull_back(
         needed,
         options,
         dispatch,
+        Labelled(kept, keeping.results[-1]) if keeping else None,
     )
     gradients = call.primitive.derivative(backward)
     return [

@@ -120,7 +120,8 @@ def remember(name: Hashable, call: Call, operands: Operands, like: Array, option
         if runner := _runners.get((call, options, library, layouts, None)):
             make_native = runner.native_maker()
             # Python calls a bound method in half the time that it takes to call an instance.
-            entry = call, runner.__call__, type(runner) is PointerRunner, make_native
+            is_kernel, keeper = type(runner) is PointerRunner, library.keeper(call, operands, options)
+            entry = call, runner.__call__, is_kernel, make_native, keeper
             keep((name, options, library, seen[0]), entry)
             if make_native and library is NUMPY:
                 keep_newest((name, options, like.shape), make_native(operands))
@@ -153,13 +154,15 @@ def repeat(
     entry = _runners.get((name, options, library, layouts))
     if entry is None:
         return None
-    call, runner, is_kernel, make_native = entry
+    call, runner, is_kernel, make_native, keeper = entry
     if not recorded:
         if learn and make_native:
             learn(make_native(operands), options)
         return runner(operands, addresses, like, None)
     if not is_kernel:
         return library.run_intercepted(call, operands, options)
+    if keeper and (results := keeper(operands)):
+        return results
     # The kernel starts first, so that a GPU is busy while the host records the call.
     return library.record(call, operands, runner(operands, addresses, like, None), options)
 

@@ -79,6 +79,7 @@ def prepare(
     else:
         composed = choice.name == REFERENCE and call.primitive.compose is not None
         runner = ArrayRunner(choice.plan, choice.wiring, library, in_place=not composed)
+    runner.backend = choice.name
     return CopyingRunner(runner, library, copied) if any(copied) else runner
 
 

@@ -31,6 +31,9 @@ NativeCall = Callable[[Operands], Sequence[Array] | None]
 class Runner(abc.ABC):
     """A call that is ready to run on arrays laid out like those that it was prepared for."""
 
+    backend = ""
+    """The name of the backend whose plan it runs directly."""
+
     @abc.abstractmethod
     def __call__(
         self, operands: Operands, addresses: list[int], like: Array, out: Sequence[Array] | None

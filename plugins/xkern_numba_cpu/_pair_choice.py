@@ -121,7 +121,7 @@ def _by_dots(spec: Spec) -> Plan | None:
         params=raw_params(spec),
         max_memory=budget,
     )
-    first, second = _pair_dots_plan.plan(raw), given(spec, spec.working, budget)
+    first, second = _pair_dots_plan.plan(raw), given(spec, raw.results[0], budget)
     if first is None or second is None:
         return None
 

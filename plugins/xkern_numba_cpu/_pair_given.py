@@ -34,10 +34,10 @@ class Given(NamedTuple):
     scratch_bytes: int
 
 
-def given(spec: Spec, dtype: str, budget: int | None) -> Given | None:
+def given(spec: Spec, scores: Layout, budget: int | None) -> Given | None:
     """None if it does not fit. The scores take the place of W, and it still packs one feature."""
     omitted = W - len(spec.operands)
-    operands = *spec.operands, *[None] * omitted, matrices(spec.sizes["g"], spec, dtype)
+    operands = *spec.operands, *[None] * omitted, scores
     sizes = FrozenMap(spec.sizes, k=1)
     found = plan(dataclasses.replace(spec, sizes=sizes, operands=operands, max_memory=budget))
     if not isinstance(found, Plan):

@@ -159,7 +159,7 @@ def _in_slices(spec: Spec) -> Plan | None:
     specs = {x[1:]: _parts(spec, *x[1:], budget) for x in groups}
     offers = {key: _pair_across_plan.plan(z) or _pair_plan.plan(z) for key, z in specs.items()}
     plans = {key: x for key, x in offers.items() if isinstance(x, Plan)}
-    last = given(spec, "float64", budget)
+    last = given(spec, matrices(spec.sizes["g"], spec, "float64"), budget)
     if last is None or len(plans) < len(specs):
         return None
     steps = [z.strides[-1] * ITEMSIZE[z.dtype] if z else 0 for z in spec.operands[:GAMMA]]

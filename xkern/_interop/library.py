@@ -224,6 +224,10 @@ class Library:
         """The new arrays `made` as the differentiable results of `call`."""
         raise NotImplementedError(f"xkern cannot record {self.title} arrays")
 
+    def keeper(self, call: Call, operands: Sequence[Array | None], options: Options) -> Any:
+        """A `torch_keeping.Keeper`, which is offered such calls before they go to `record`."""
+        return None
+
     def run_intercepted(
         self, call: Call, operands: Sequence[Array | None], options: Options
     ) -> Sequence[Array]:

@@ -278,6 +278,9 @@ class Torch(Library):
     ) -> Sequence[Array]:
         return _autograd().record((call, options), made, *operands)
 
+    def keeper(self, call: Call, operands: Sequence[Array | None], options: Options) -> Any:
+        return call.primitive.keeping and _autograd().keeper_for(call, operands, options)
+
     def run_intercepted(
         self, call: Call, operands: Sequence[Array | None], options: Options
     ) -> Sequence[Array]:

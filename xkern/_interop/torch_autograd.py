@@ -16,6 +16,7 @@ from xkern._contract import Array
 from xkern._derivatives import pull_back, push_forward
 from xkern._dispatch import Dispatch, execute, keep, run
 from xkern._interop.torch_arrays import LIBRARY, is_traced
+from xkern._interop.torch_keeping import keeper_for
 from xkern._interop.torch_replay import Diverged, Replay, recorded
 from xkern._options import Options
 from xkern._runners import Operands
@@ -28,9 +29,13 @@ def run_intercepted(call: Call, operands: Operands, options: Options) -> Sequenc
     if torch._C._are_functorch_transforms_active():
         return _Transformed.apply(call, options, *operands)
     operands = _unwrapped(operands)
-    if LIBRARY.records(operands):
-        return Recorded.apply(call, options, *operands)
-    return _evaluate(call, operands, options)
+    if not LIBRARY.records(operands):
+        return _evaluate(call, operands, options)
+    if call.primitive.keeping and LIBRARY.glance(operands):
+        keeper = keeper_for(call, operands, options)
+        if keeper and (results := keeper(operands)):
+            return results
+    return Recorded.apply(call, options, *operands)
 
 
 def compute(call: Call, operands: Operands, options: Options) -> list[Array]:
@@ -74,7 +79,7 @@ def _evaluate(call: Call, operands: Operands, options: Options) -> tuple[Array, 
 
 
 def _save(ctx: Any, call: Call, options: Options, operands: Operands, results: Operands) -> None:
-    ctx.call, ctx.options = call, options
+    ctx.call, ctx.options, ctx.kept = call, options, None
     ctx.set_materialize_grads(False)
     saved = (*operands, *results) if call.primitive.reads_results(call) else operands
     ctx.save_for_backward(*saved)
@@ -114,10 +119,14 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
         # A compiled function has called `backward` on a graph that was recorded eagerly.
         return torch.compiler.disable(_backward)(ctx, *cotangents)
     call, options, needed = ctx.call, ctx.options, ctx.needs_input_grad[2:]
-    saved = ctx.saved_tensors
-    arrays = saved + cotangents
+    saved, kept = ctx.saved_tensors, ctx.kept
+    if kept:
+        ctx.kept, kept = kept if _autograd._get_current_graph_task_keep_graph() else None, kept.array
+    arrays = (*saved, *cotangents, kept)
     seen = LIBRARY.glance(arrays) if call.primitive.replays else None
-    if seen and not seen[2] and not torch._C._is_any_autocast_enabled():
+    if not seen or seen[2]:
+        kept = None
+    elif not torch._C._is_any_autocast_enabled():
         key = (call, needed, options, seen[0])
         replay = _dispatch._runners.get(key, _UNSEEN)
         if type(replay) is Replay:
@@ -126,34 +135,41 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
             except Diverged:
                 pass
         elif replay is _SEEN:
-            gradients, replay = _record(call, saved, cotangents, needed, options)
+            gradients, replay = _record(call, saved, (*cotangents, kept), needed, options)
             keep(key, replay)
             return None, None, *gradients
         # Under a budget or in a stream, a rule may look at what fits.
         elif replay is _UNSEEN and options.max_memory is None and not options.device:
             keep(key, _SEEN)
-    return None, None, *_pull_by_rule(call, saved, cotangents, needed, options)
+    return None, None, *_pull_by_rule(call, saved, cotangents, kept, needed, options)
 
 
 def _record(
-    call: Call, saved: Operands, cotangents: Operands, needed: Sequence[bool], options: Options
+    call: Call, saved: Operands, others: Operands, needed: Sequence[bool], options: Options
 ) -> tuple[Operands, Replay | None]:
+    """The `others` are the cotangents, and what was kept."""
     count, placeholders = len(call.operands), _split(call, saved)[1]
 
     def rule(inputs: Operands, dispatch: Dispatch) -> Operands:
-        results, seeds = inputs[count : len(saved)] or placeholders, inputs[len(saved) :]
-        return pull_back(LIBRARY, call, inputs[:count], results, seeds, needed, options, dispatch)
+        operands, results = inputs[:count], inputs[count : len(saved)] or placeholders
+        *seeds, kept = inputs[len(saved) :]
+        return pull_back(LIBRARY, call, operands, results, seeds, needed, options, dispatch, kept)
 
-    return recorded(rule, (*saved, *cotangents))
+    return recorded(rule, (*saved, *others))
 
 
 def _pull_by_rule(
-    call: Call, saved: Operands, cotangents: Operands, needed: Sequence[bool], options: Options
+    call: Call,
+    saved: Operands,
+    cotangents: Operands,
+    kept: Array | None,
+    needed: Sequence[bool],
+    options: Options,
 ) -> Operands:
     operands, results = _split(call, saved)
 
     def pull(seeds: Operands) -> Operands:
-        return pull_back(LIBRARY, call, operands, results, seeds, needed, options)
+        return pull_back(LIBRARY, call, operands, results, seeds, needed, options, kept=kept)
 
     with _without_autocast(results[0]):
         return _over_legacy_batches(pull, _seeds(cotangents))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from xkern._call import Call, Composition, Cuts, Labels, Primitive, summed
-from xkern._contract import Array, FrozenMap
+from xkern._contract import Array, FrozenMap, Role
 from xkern._derivatives import Backward, Labelled
 from xkern._dispatch import run
 from xkern._primitives import pairs_derivative, pairs_linear, pairs_reference
@@ -42,12 +43,28 @@ class Profile(NamedTuple):
 
 def _derivative(backward: Backward) -> Sequence[Labelled | None]:
     return pairs_derivative.derivative(
-        backward, PAIR_MOMENT, (PAIR_GRADIENT, PAIR_GRADIENT_WITH_PRODUCT)
+        backward, PAIR_MOMENT, _GRADIENTS_GIVEN if backward.kept else _GRADIENTS
     )
 
 
 def _matrix_derivative(backward: Backward) -> Sequence[Labelled | None]:
     return (pairs_linear.derivative if pairs_linear.applies(backward) else _derivative)(backward)
+
+
+@functools.lru_cache(256)
+def _keeping(call: Call) -> Call | None:
+    """The call that also gives s. A linear kernel's gradients have no need of it."""
+    params, points = call.params, call.operands[:5]
+    offsets = params.get("log") or call.operands[5:7] != (None, None)
+    if offsets or params["profile"] == "user" or params["degree"] == 1:
+        return None
+    shared = {label for labels in points for label in labels or ()} - {"i", "j"}
+    labels = (*(label for label in call.results[0] if label in shared), "i", "j")
+    return call._replace(
+        primitive=_KEEPING[call.primitive],
+        results=(*call.results, labels),
+        result_dtypes=(*call.result_dtypes, call.working),
+    )
 
 
 PAIR_MATRIX = Primitive(
@@ -60,6 +77,7 @@ PAIR_MATRIX = Primitive(
     derivative=_matrix_derivative,
     replays=True,
     reads_results=pairs_derivative.reads_results,
+    keeping=_keeping,
 )
 
 PAIR_MATMUL = Primitive(
@@ -72,8 +90,19 @@ PAIR_MATMUL = Primitive(
     derivative=_derivative,
     replays=True,
     reads_results=pairs_derivative.reads_results,
+    keeping=_keeping,
     empty_value=lambda params: -math.inf if params["log"] else 0.0,
 )
+
+_KEEPING = {
+    plain: Primitive(
+        name=f"{plain}_keeping",
+        roles=FrozenMap[Role](plain.roles, i="whole", j="whole"),
+        operand_axes=plain.operand_axes,
+        result_axes=(*plain.result_axes, _W),
+    )
+    for plain in (PAIR_MATRIX, PAIR_MATMUL)
+}
 
 PAIR_MOMENT = Primitive(
     name="pair_moment",
@@ -98,6 +127,16 @@ PAIR_GRADIENT = Primitive(
 )
 PAIR_GRADIENT_WITH_PRODUCT = dataclasses.replace(
     PAIR_GRADIENT, result_axes=(*PAIR_GRADIENT.result_axes, _V)
+)
+_GRADIENTS = PAIR_GRADIENT, PAIR_GRADIENT_WITH_PRODUCT
+_GRADIENTS_GIVEN = tuple(
+    dataclasses.replace(
+        plain,
+        name="pair_gradient_given",
+        operand_axes=(*plain.operand_axes, _W),
+        compose=lambda inner, operands: _by_moments(inner, operands[:-1]),
+    )
+    for plain in _GRADIENTS
 )
 
 

@@ -28,13 +28,16 @@ EXCHANGE: dict[Any, Any] = {"i": "j", "j": "i"}
 def derivative(
     backward: Backward, moment: Primitive, fused: Sequence[Primitive]
 ) -> list[Labelled | None]:
-    """The rule of both primitives, given `pair_moment`, and `pair_gradient` of 3 and 4 results."""
+    """The rule of both primitives, given `pair_moment`, and `pair_gradient` of 3 and 4 results.
+
+    If s was kept, the latter two take it as one more operand.
+    """
     needed, (cotangent,) = backward.needed, backward.cotangents
     assert cotangent is not None
     operands = _moment_operands(backward, cotangent)
     gradients: list[Labelled | None] = [None] * len(needed)
     transposed = None
-    if any(needed[:_C]):
+    if any(needed[:_C]) or backward.kept:
         gradients[:_C], transposed = _of_geometry(backward, moment, fused, operands)
     if operands[_W]:
         (result,) = backward.results
@@ -168,12 +171,12 @@ def _of_geometry(
     moments: dict[int, Labelled] = {}
     totals = transposed = None
     if _fuses(backward, operands, batch, per_feature):
-        hints = _hints(backward)
+        hints, kept = _hints(backward), [backward.kept] if backward.kept else []
         results: list[Labels] = [("i", "k"), ("j", "k"), ("k",)]
         if multiplies := _may_multiply(backward, operands):
             results.append(("j", "t") if any(x and "t" in x.labels for x in operands) else ("j",))
         inner = call_of(fused[multiplies], *results, per_feature=per_feature, hints=hints)
-        moments[_X], moments[_Y], totals, *product = backward.run(inner, operands)
+        moments[_X], moments[_Y], totals, *product = backward.run(inner, [*operands, *kept])
         transposed = _with_columns_split(backward, *product) if product else None
     elif needed[_SIGMA] or needed[_BETA]:
         totals = moment(side, 2)[0] if per_feature else moment(side)[1]
@@ -197,7 +200,7 @@ def _fuses(
     It has the moments of both sides for the whole batch, even if they are not read.
     """
     needed = backward.needed
-    if backward.options.device or (needed[_X] != needed[_Y] and not per_feature):
+    if backward.options.device or (needed[_X] != needed[_Y] and not (per_feature or backward.kept)):
         return False
     long = {label for x in operands if x for label in x.varying()} & {*batch}
     unread = (operands[at] for at in (_X, _Y) if not needed[at])

@@ -60,6 +60,9 @@ _SIZES = (
     "degree",
     "mirrored",  # whether a weight is that of a pair and its mirror image
     "multiplies",  # whether φ is kept too
+    "weighs",  # whether w is wanted, and not just φ
+    "scores_step",  # from one problem to the next
+    "scores_pitch",
     "profile",  # the address of its task
     "t",
     "k_pitch",
@@ -77,6 +80,7 @@ Call = Parameters(
     stream=int,
     addresses=(int, ARRAYS + 1),  # this and `matrices` are as in `_pair_call`
     first=(int, 3),  # the sheet's first point on each side, and its first problem
+    scores=int,  # the address of s if that is given, or 0
     matrices=(int, (ARRAYS, 5)),
     itemsizes=(int, ARRAYS),
     copies=(int, (ARRAYS, 2)),  # where an operand's copy lies and its pitch, or zeros

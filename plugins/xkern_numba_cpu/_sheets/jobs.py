@@ -139,9 +139,12 @@ def _common_fields(sheets: Sheets, workers_at: int) -> dict[str, Any]:
     layouts = *spec.operands, *spec.results, *[None] * (ARRAYS - RESULT - len(spec.results))
     copies = {at: (offsets[at], sheets.pitch(n)) for at, (_, n) in sheets.copied.items()}
     settings = spec.params["profile"], has_offsets(spec), sheets.multiplies
+    own = "wholes", "dot", "mirrored", "multiplies", "weighs", "t", "run"
     return {
         **dict.fromkeys(call.OPTIONAL, 0),
-        **{x: getattr(sheets, x) for x in ("wholes", "dot", "mirrored", "multiplies", "t", "run")},
+        **{name: getattr(sheets, name) for name in own},
+        "scores_step": sheets.given.strides[0] if sheets.given else 0,
+        "scores_pitch": sheets.given.strides[1] if sheets.given else 0,
         "matrices": matrices,
         "itemsizes": [ITEMSIZE[z.dtype] if z else 0 for z in layouts],
         "copies": [copies.get(at, (0, 0)) for at in range(ARRAYS)],
@@ -165,7 +168,7 @@ def cost(sheets: Sheets, shape: Shape) -> int:
 
 
 def launcher(sheets: Sheets, shape: Shape, workers_at: int, threads: int) -> Callable[..., object]:
-    """The `Plan.run` of a sheet whose s is known. `first` follows the addresses."""
+    """The `Plan.run` of a sheet whose s is known. `first` and `scores` follow the addresses."""
     common, jobs = _common_fields(sheets, workers_at), []
     for step in _steps(sheets, shape):
         items, each, own = step.items(shape.problems), per_task(step.cost), step.fields
@@ -173,6 +176,6 @@ def launcher(sheets: Sheets, shape: Shape, workers_at: int, threads: int) -> Cal
         fields["range_pitch"] = sheets.range_pitch(min(own["range"], own["length"]))
         fields["kept_pitch"] = round_up(own["length"], sheets.lanes)
         fields["kept_at"] = sheets.offsets.get(own.get("result"), 0)
-        record = Call.bind(**fields)(*[0] * (ARRAYS + 6))
+        record = Call.bind(**fields)(*[0] * (ARRAYS + 7))
         jobs.append(Job(worker(getattr(np, sheets.spec.working)), ceil_div(items, each), record))
     return Work(jobs, cost(sheets, shape), threads, 0, "").plan().run

@@ -67,6 +67,8 @@ class Sheets:
 
     spec: Spec
     most: int
+    given: Layout | None = None
+    """That of s, if the call has it as an operand. It is not among the spec's."""
 
     @property
     def wholes(self) -> tuple[int, int]:
@@ -110,6 +112,10 @@ class Sheets:
     def read(self) -> tuple[bool, ...]:
         """Whether each side's moment is read, and Q."""
         return tuple(at not in self.spec.hints.get("unread", ()) for at in range(3))
+
+    @property
+    def weighs(self) -> bool:
+        return any(self.read)
 
     @property
     def per_feature(self) -> bool:

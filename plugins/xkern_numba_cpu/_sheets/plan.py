@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
 
-from xkern.plugin import ITEMSIZE, Plan, Spec
+from xkern.plugin import ITEMSIZE, Decline, Plan, Spec
 from xkern_numba_cpu import _pair_choice
 from xkern_numba_cpu._pair_call import ARRAYS, C
 from xkern_numba_cpu._pair_items import threads_for
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._sheets.jobs import cost, launcher
-from xkern_numba_cpu._sheets.layout import Sheets
+from xkern_numba_cpu._sheets.layout import Shape, Sheets
 
 _EDGES = 1024, 512, 256, 128
 """Of a square with as many pairs as a sheet may have, in the order tried."""
@@ -33,6 +34,16 @@ def plan(spec: Spec) -> Plan | None:
     small = spec.hints.get("same_points") and n * m <= _MANY_PAIRS and d < _MANY_FEATURES
     edges = [x for x in _EDGES[bool(small) :] if x >= max(n, m) or x * d >= _LEAST_EDGE_FEATURES]
     return next(filter(None, (_plan(Sheets(spec, most)) for most in edges)), None)
+
+
+def plan_given(spec: Spec) -> Plan | Decline:
+    """Plan `pair_gradient_given`."""
+    *operands, scores = spec.operands
+    assert scores
+    if scores.strides[2] != int(spec.sizes["j"] > 1):
+        return Decline("the rows of s are not contiguous")
+    plain = dataclasses.replace(spec, primitive="pair_gradient", operands=tuple(operands))
+    return _plan(Sheets(plain, _EDGES[0], scores)) or Decline("no sheet fits the budget")
 
 
 def _pays(spec: Spec) -> bool:
@@ -63,7 +74,8 @@ def _plan(sheets: Sheets) -> Plan | None:
         return None
     shapes = list(dict.fromkeys(shape for shape, _ in sheets.walk(together, few=True)))
     left = spec.max_memory and spec.max_memory - used
-    offers = {shape: _pair_choice.plan(sheets.scores(shape, left)) for shape in shapes}
+    scored = [] if sheets.given else shapes
+    offers = {shape: _pair_choice.plan(sheets.scores(shape, left)) for shape in scored}
     scores = {shape: found for shape, found in offers.items() if isinstance(found, Plan)}
     if len(scores) < len(offers):
         return None
@@ -76,17 +88,20 @@ def _plan(sheets: Sheets) -> Plan | None:
         for axis, count in ((0, C), (1, 2))
     )
 
-    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        for shape, first in sheets.walk(together):
-            moved = [at + first[2] * step for at, step in zip(addresses, per_problem, strict=False)]
-            for side, step in enumerate(per_point):
-                moved[side] += first[side] * step
-            scores[shape].run((*moved, 0, 0, scratch), scratch + used, stream)
-            jobs(shape)((*addresses, *zeros, *first), scratch, stream)
+    def score(addresses: Sequence[int], shape: Shape, first: Sequence[int], scratch: int) -> None:
+        moved = [at + first[2] * step for at, step in zip(addresses, per_problem, strict=False)]
+        for side, step in enumerate(per_point):
+            moved[side] += first[side] * step
+        scores[shape].run((*moved, 0, 0, scratch), scratch + used, 0)
 
-    most = max(threads * own, *(found.scratch_bytes for found in scores.values()))
-    rows, columns = sheets.counts
-    description = (
-        f"sheets of up to {rows} × {columns} weights, from {scores[shapes[0]].description}"
-    )
-    return Plan(launch, used + most, description)
+    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        addresses = [*addresses]
+        given = addresses.pop(len(spec.operands)) if sheets.given else 0
+        for shape, first in sheets.walk(together):
+            if not given:
+                score(addresses, shape, first, scratch)
+            jobs(shape)((*addresses, *zeros, *first, given), scratch, stream)
+
+    most = max([threads * own, *(found.scratch_bytes for found in scores.values())])
+    (rows, columns), source = sheets.counts, scores[shapes[0]].description if scores else "kept s"
+    return Plan(launch, used + most, f"sheets of up to {rows} × {columns} weights, from {source}")

@@ -69,6 +69,7 @@ def weigh(a: Item) -> None:
     """The item's points are rows of the sheet, and its range is of columns."""
     row, column = a.p.first[0] + a.point, a.p.first[1] + a.start
     given, step = _given_weights(a, row, column)
+    kept = pointer(a.p.scores, a.dtype) + a.g * a.scores_step + row * a.scores_pitch + column
     g, c, d = (matrix_of(a.p, which, a.g) for which in (G, C, D))
     slopes, offsets, record = a.line, a.other_line, stack(_Row.dtype.itemsize // 8, types.int64)
     fill(offsets, a.width, 0)
@@ -83,11 +84,14 @@ def weigh(a: Item) -> None:
             for j in span(0, a.width, lanes(slopes)):
                 store(slopes, j, load(offsets, j) + offset)
         scores, values = (_line(a, name, a.point + n) for name in ("weights", "values"))
+        for j, rest in vectors(select(a.p.scores != 0, a.width, 0), scores):
+            prefetch(kept + (n + 1) * a.scores_pitch, j)
+            store(scores, j, load(kept, n * a.scores_pitch + j, rest))
         for at, word in enumerate((*map(address_of, (scores, slopes, values)), a.width, a.degree)):
             record[at] = word
         invoke(a.profile, record, 0, 0)
         factor = _element(g, row + n, a.t == 1, 1, slopes)
-        with either(a.centred != 0) as (centred, plain):
+        with when(a.weighs != 0), either(a.centred != 0) as (centred, plain):
             for branch, testing in (centred, True), (plain, False):
                 with branch:
                     total.value += _weigh_row(a, n, given + n * step, step, factor, testing)
@@ -125,7 +129,7 @@ def _given_weights(a: Item, row: Any, column: Any) -> tuple[Any, Any]:
                 prefetch(start, (n + 1) * step + j)
                 both = load(start, n * step + j, rest) + load(a.packed, n * pitch + j)
                 store(a.sums, n * pitch + j, both)
-    for t in span(0, a.t, TERMS):
+    for t in span(0, a.t * a.weighs, TERMS):
         length = minimum(a.t - t, TERMS)
         read_rows(_transposed(a.matrix(V, column, t)), 0, length, a.width, a.packed, pitch)
         with when(a.t > 1):

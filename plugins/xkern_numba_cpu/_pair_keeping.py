@@ -1,0 +1,131 @@
+"""A matrix or product in two steps, of which the first leaves s in a result for `_sheets`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from xkern.plugin import Decline, FrozenMap, Layout, Plan, Spec
+from xkern_numba_cpu import _pair_choice
+from xkern_numba_cpu._access import CODES, write_row
+from xkern_numba_cpu._pair_call import BETA, GAMMA, C, V
+from xkern_numba_cpu._pair_given import given, raw_params
+from xkern_numba_cpu._pair_items import threads_for
+from xkern_numba_cpu._pair_profiles import evaluate
+from xkern_numba_cpu._pool import Parameters, Task, run, task
+from xkern_numba_cpu._rounding import ceil_div
+from xkern_numba_cpu._simd import (
+    bundles,
+    load,
+    load_like,
+    minimum,
+    pointer,
+    prefetch_bundle,
+    stack,
+    store,
+    vectors,
+)
+from xkern_numba_cpu._trace import span, traced
+
+_LEAST_FEATURES, _LEAST_WORK = 32, 1 << 20
+_PIECE, _TASK = 512, 16 << 10
+"""The elements that are converted at once, and those of a task."""
+_COST = 4
+"""Of an element, in operations on a vector."""
+
+_Call = Parameters(
+    scores=int, result=int, pairs=int, tasks=int, steps=(int, 2), code=int, degree=int
+)
+
+
+def plan(spec: Spec) -> Plan | Decline:
+    """Plan `pair_matrix_keeping` or `pair_matmul_keeping`."""
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    if d < _LEAST_FEATURES or g * n * m * d < _LEAST_WORK:
+        return Decline("working out s again takes less time than keeping it")
+    if g > 1 and not any(z and z.strides[0] for z in spec.operands[:C]):
+        return Decline("its problems share s")
+    result, scores = spec.results
+    plain = dataclasses.replace(
+        spec, primitive=spec.primitive.removesuffix("_keeping"), results=(result,)
+    )
+    slopes = dataclasses.replace(spec, primitive="pair_gradient")
+    raw = dataclasses.replace(
+        spec,
+        primitive="pair_matrix",
+        operands=spec.operands[:V],
+        results=(scores,),
+        params=FrozenMap(raw_params(slopes), symmetric=spec.params.get("symmetric", False)),
+    )
+    first = _pair_choice.plan(raw)
+    second = (_matrix if plain.primitive == "pair_matrix" else _product)(plain, scores)
+    if isinstance(first, Decline) or second is None:
+        return Decline("its layouts do not suit")
+
+    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        first.run((*addresses[:C], 0, 0, addresses[-1]), scratch, stream)
+        second.run(addresses, scratch, stream)
+
+    scratch_bytes = max(first.scratch_bytes, second.scratch_bytes)
+    return Plan(launch, scratch_bytes, f"{first.description}, and then the profile")
+
+
+def _product(spec: Spec, scores: Layout) -> Plan | None:
+    """s has had its gamma and beta already."""
+    dot, numbers = spec.params["form"] == "dot", np.array([1, 0], spec.working)
+    number = Layout((spec.sizes["g"],), (0,), spec.working, numbers.itemsize) if dot else None
+    operands = *spec.operands[:GAMMA], number, number, *spec.operands[C:]
+    found = given(dataclasses.replace(spec, operands=operands), scores, None)
+
+    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        assert found
+        *own, kept = addresses
+        if dot:
+            own[GAMMA], own[BETA] = numbers.ctypes.data, numbers.ctypes.data + numbers.itemsize
+        found.run(own, kept, scratch, stream)
+
+    return found and Plan(launch, found.scratch_bytes)
+
+
+def _matrix(spec: Spec, scores: Layout) -> Plan | None:
+    (result,), (g, n, m) = spec.results, scores.shape
+    if any(z.strides[1:] != (m * (n > 1), int(m > 1)) for z in (scores, result)):
+        return None
+    tasks, threads = ceil_div(n * m, _TASK), threads_for(spec, g * n * m * _COST)
+    pack = _Call.bind(
+        pairs=n * m,
+        tasks=tasks,
+        steps=[z.strides[0] for z in (scores, result)],
+        code=CODES[result.dtype],
+        degree=spec.params["degree"],
+    )
+    work = _applying(spec.params["profile"], getattr(np, spec.working))
+    return Plan(lambda at, scratch, stream: run(work, pack(at[-1], at[-2]), g * tasks, threads))
+
+
+@functools.cache
+def _applying(name: str, dtype: Any) -> Task:
+    """The task that writes φ of a stretch of one problem's pairs."""
+
+    @traced
+    def trace(p: Any, index: Any, like: Any) -> None:
+        g, first, piece = index // p.tasks, index % p.tasks * _TASK, stack(_PIECE, like)
+        for start in span(first, minimum(first + _TASK, p.pairs), _PIECE):
+            scores = pointer(p.scores, like) + g * p.steps[0] + start
+            count = minimum(p.pairs - start, _PIECE)
+            for at, rest in vectors(count, piece):
+                store(piece, at, load(scores, at, rest))
+            for at, wide in bundles(count, piece):
+                prefetch_bundle(scores, at + _PIECE, wide)
+                store(piece, at, evaluate(p, name, False, load_like(wide, piece, at), None))
+            write_row(p.result, p.code, g * p.steps[1] + start, 1, count, piece)
+
+    @task(_Call)
+    def pair_values(p: Any, index: int, thread: int) -> None:
+        trace(p, index, dtype)
+
+    return pair_values

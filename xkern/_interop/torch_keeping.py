@@ -1,0 +1,96 @@
+"""Keeps an array from the forward pass that spares the backward pass some work.
+
+The user has not asked for it, so all such arrays of the process share one small allowance. They
+are not among autograd's saved tensors, whose number must not depend on what else is alive.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch._C import _autograd
+
+from xkern import _dispatch
+from xkern._call import Call
+from xkern._contract import Array
+from xkern._dtypes import ITEMSIZE
+from xkern._errors import BackendError
+from xkern._interop.torch_arrays import LIBRARY
+from xkern._options import Options
+from xkern._runners import Operands, PointerRunner, Runner
+
+ALLOWANCE = 256 << 20
+
+_alive: dict[int, int] = {}
+"""The bytes of each `Kept`, by its id."""
+
+
+class Kept:
+    """An array that counts against the allowance while this object lives."""
+
+    def __init__(self, array: Array) -> None:
+        # The module's names may be gone when the interpreter ends.
+        self.array, self._alive = array, _alive
+        _alive[id(self)] = array.nbytes
+
+    def __del__(self) -> None:
+        del self._alive[id(self)]
+
+
+class Keeper:
+    """Runs and records one call, for operands of one layout, by its `Primitive.keeping`."""
+
+    def __init__(self, call: Call, keeping: Call, options: Options) -> None:
+        self._call, self._keeping, self._options = call, keeping, options
+        self._runner: Runner | None = None
+        self._nbytes = 0
+        self.declined = False
+
+    def __call__(self, operands: Operands) -> Sequence[Array] | None:
+        """The results, or None if nothing is to be kept now. The operands are ordinary tensors."""
+        # Hooks on saved tensors are there to save memory, and keeping changes the rounding.
+        hooked = _autograd._top_saved_tensors_default_hooks(True)
+        if self.declined or hooked or torch.are_deterministic_algorithms_enabled():
+            return None
+        runner = self._runner or self._plan(operands)
+        if runner is None or sum(_alive.values()) + self._nbytes > ALLOWANCE:
+            return None
+        addresses = [0 if x is None else x.data_ptr() for x in operands]
+        try:
+            *made, kept = runner(operands, addresses, operands[0], None)
+        except torch.OutOfMemoryError:
+            return None
+        results = LIBRARY.record(self._call, operands, made, self._options)
+        results[0].grad_fn.kept = Kept(kept)
+        return results
+
+    def _plan(self, operands: Operands) -> Runner | None:
+        """It must not take the call from a backend that would run it otherwise."""
+        keeping, shapes = self._keeping, (None if x is None else x.shape for x in operands)
+        elements = math.prod(keeping.result_shapes(shapes)[-1])
+        self._nbytes = elements * ITEMSIZE[keeping.result_dtypes[-1]]
+        try:
+            runner, plain = (
+                _dispatch.runner_for(LIBRARY, operands[0], call, operands, self._options)
+                for call in (keeping, self._call)
+            )
+            if type(runner) is PointerRunner and runner.backend == plain.backend:
+                self._runner = runner
+        except BackendError:
+            pass
+        self.declined = self._runner is None
+        return self._runner
+
+
+def keeper_for(call: Call, operands: Operands, options: Options) -> Keeper | None:
+    """None if the call never keeps anything. Nothing is planned before it is needed."""
+    keeping = call.primitive.keeping and call.primitive.keeping(call)
+    if not keeping or options.max_memory is not None or options.device or options.explain:
+        return None
+    key = Keeper, call, options, LIBRARY.scan(operands)[0]
+    keeper: Keeper | None = _dispatch._runners.get(key)
+    if keeper is None:
+        _dispatch.keep(key, keeper := Keeper(call, keeping, options))
+    return keeper
