@@ -60,9 +60,9 @@ def repeat(
     (runner, has_native, call, keeper), (_, addresses, recorded) = entry, seen
     if learn and has_native and not recorded:
         return None
-    if recorded and keeper and not keeper.declined:
-        if results := keeper(_operands(library, call, arrays, numbers)):
-            return results
+    keeps = recorded and keeper and not keeper.declined
+    if keeps and (results := keeper(_operands(library, call, arrays, numbers))):
+        return results
     results = runner(arrays, [*addresses[:2], *numbers, *addresses[2:]], x, None)
     if recorded:
         # Backward needs arrays, which are made while a GPU is busy.

@@ -23,8 +23,8 @@ from xkern_numba_cpu._exp_dot_call import (
 )
 from xkern_numba_cpu._extended import MASKED, scaled
 from xkern_numba_cpu._panels import Factors, split_row
-from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._simd import fma, lanes, load, maximum, minimum, pointer, splat, store
+from xkern_numba_cpu._tasks import Task, task
 from xkern_numba_cpu._trace import Variable, cast, span, traced
 
 

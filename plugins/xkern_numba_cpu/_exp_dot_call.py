@@ -16,7 +16,6 @@ from xkern_numba_cpu._access import write_row
 from xkern_numba_cpu._extended import MASKED, UNKNOWN, limit, split
 from xkern_numba_cpu._math import LOG2E, exp_split, format_of, ldexp, ldexp_moderate, log
 from xkern_numba_cpu._panels import Factors, Matrix, fetch, fetch_weights, is_native, matrix_of
-from xkern_numba_cpu._pool import Parameters
 from xkern_numba_cpu._simd import (
     all_lanes,
     any_lane,
@@ -36,6 +35,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
+from xkern_numba_cpu._tasks import Parameters
 from xkern_numba_cpu._trace import Variable, cast, either, element, outlined, span, when
 
 LEFT, RIGHT, OUTER, RESULT = 0, 1, 2, 6

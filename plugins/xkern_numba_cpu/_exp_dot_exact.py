@@ -18,7 +18,6 @@ from xkern_numba_cpu._exp_dot_call import LEFT, OUTER, RESULT, RIGHT, Call, fact
 from xkern_numba_cpu._extended import MASKED, add, sums_at
 from xkern_numba_cpu._math import exp_split, frexp, ldexp, log
 from xkern_numba_cpu._panels import fetch, fetch_weights, matrix_of
-from xkern_numba_cpu._pool import task
 from xkern_numba_cpu._simd import (
     any_lane,
     first_lanes,
@@ -32,6 +31,7 @@ from xkern_numba_cpu._simd import (
     splat,
     stack,
 )
+from xkern_numba_cpu._tasks import task
 from xkern_numba_cpu._trace import Variable, cast, span, traced, when
 
 _F64 = types.float64

@@ -15,9 +15,9 @@ from xkern_numba_cpu._exp_dot_call import LEFT, RIGHT, Call, factors_of, finish_
 from xkern_numba_cpu._exp_dot_direct import Line, across_stack, are_done, is_tame
 from xkern_numba_cpu._extended import MASKED
 from xkern_numba_cpu._panels import split_row, split_strip, strip_at
-from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._product import sum_terms
 from xkern_numba_cpu._simd import lanes, maximum, minimum, padded, pointer, select, splat, store
+from xkern_numba_cpu._tasks import Task, task
 from xkern_numba_cpu._trace import Variable, cast, span, traced, when
 
 

@@ -34,9 +34,9 @@ from xkern_numba_cpu._panels import (
     strip_at,
     strip_elements,
 )
-from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._product import VECTORS, dot, multiply, sum_terms
 from xkern_numba_cpu._simd import lanes, load, minimum, padded, pointer, select, splat, stack
+from xkern_numba_cpu._tasks import Task, task
 from xkern_numba_cpu._trace import Variable, cast, span, traced, when
 
 STACK_BYTES = 16384

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from numba.core import cgutils, types
 
+from xkern_numba_cpu._mailboxes import share
 from xkern_numba_cpu._objects import WORD, python, words
-from xkern_numba_cpu._pool import Crew, Task, invoke, share
+from xkern_numba_cpu._pool import Crew
 from xkern_numba_cpu._simd import address_of, minimum, stack
+from xkern_numba_cpu._tasks import Task, invoke
 from xkern_numba_cpu._trace import Variable, builder, cast, either, span, when
 
 MOST_WORDS = 256

@@ -23,7 +23,6 @@ from xkern_numba_cpu._pair_call import BETA, GAMMA
 from xkern_numba_cpu._pair_items import item_call, item_task
 from xkern_numba_cpu._pair_parts import Points, Sums, parts_of, raise_in_place
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     fma,
     lanes,
@@ -36,6 +35,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
+from xkern_numba_cpu._tasks import Task
 from xkern_numba_cpu._trace import Variable, either, outlined, span, when
 from xkern_numba_cpu._transposes import copy_transposed, gathered
 

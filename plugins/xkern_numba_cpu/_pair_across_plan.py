@@ -29,9 +29,9 @@ from xkern_numba_cpu._pair_items import (
 )
 from xkern_numba_cpu._pair_plan import STEP_COST
 from xkern_numba_cpu._pair_sides import DISTANT_BYTES, READING_COST, Sides, suits
-from xkern_numba_cpu._pool import Parameters, Task
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import AVX512
+from xkern_numba_cpu._tasks import Parameters, Task
 from xkern_numba_cpu._transposes import MOST_ZIPPED
 
 _LINE = 64

@@ -28,7 +28,6 @@ from xkern_numba_cpu._pair_call import (
 from xkern_numba_cpu._pair_columns import close_block, open_block
 from xkern_numba_cpu._pair_tiles import blocks, carry, open_tile, run_stages, settle, write_rows
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Task, data_address, task
 from xkern_numba_cpu._simd import (
     first_lanes,
     fma,
@@ -41,6 +40,7 @@ from xkern_numba_cpu._simd import (
     splat,
     store,
 )
+from xkern_numba_cpu._tasks import Task, data_address, task
 from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
 
 

@@ -19,8 +19,8 @@ from typing import Any
 
 from numba.core import types
 
-from xkern_numba_cpu._pool import Parameters, Task, task
 from xkern_numba_cpu._simd import pointer
+from xkern_numba_cpu._tasks import Parameters, Task, task
 from xkern_numba_cpu._trace import traced
 
 BLOCK = 64

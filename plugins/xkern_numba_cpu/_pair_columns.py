@@ -26,8 +26,8 @@ from xkern_numba_cpu._pair_blocks import (
 )
 from xkern_numba_cpu._pair_call import BLOCK, DENSE, DOT, EXPANSION, Area, stage
 from xkern_numba_cpu._pair_consumers import bounded, by_differences, take_out_repaired, weigh
-from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import fma, lanes, load, minimum, select, splat, store, vectors
+from xkern_numba_cpu._tasks import Task
 from xkern_numba_cpu._trace import Variable, either, span, when
 from xkern_numba_cpu._transposes import copy_transposed, transpose
 

@@ -17,7 +17,6 @@ from xkern_numba_cpu._pair_blocks import accumulate, fill, panel_lanes, product,
 from xkern_numba_cpu._pair_call import DENSE, MATMUL, RESULT, Area, stage
 from xkern_numba_cpu._pair_profiles import evaluate, largest_s
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     all_lanes,
     fma,
@@ -32,6 +31,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
+from xkern_numba_cpu._tasks import Task
 from xkern_numba_cpu._trace import Variable, either, span, when
 
 

@@ -24,7 +24,6 @@ from xkern_numba_cpu._pair_items import item_call, item_task
 from xkern_numba_cpu._pair_packing import is_moderate
 from xkern_numba_cpu._pair_reading import read_rows
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     AVX512,
     REGISTERS,
@@ -47,6 +46,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
+from xkern_numba_cpu._tasks import Task
 from xkern_numba_cpu._trace import (
     Variable,
     Vector,

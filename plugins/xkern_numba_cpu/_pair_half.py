@@ -35,7 +35,6 @@ from xkern_numba_cpu._pair_items import item_call, item_task
 from xkern_numba_cpu._pair_parts import Points, Sums
 from xkern_numba_cpu._pair_profiles import whole_power
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     BFLOAT16_PAIRS,
     fma,
@@ -52,6 +51,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
+from xkern_numba_cpu._tasks import Task
 from xkern_numba_cpu._trace import Variable, Vector, cast, either, outlined, span, when
 from xkern_numba_cpu._transposes import copy_transposed
 

@@ -11,9 +11,10 @@ from xkern.plugin import Plan, Spec
 from xkern_numba_cpu._brief import SharedBrief
 from xkern_numba_cpu._jobs import Job, packed
 from xkern_numba_cpu._pair_call import ARRAYS
-from xkern_numba_cpu._pool import Parameters, Task, run, task
+from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._rounding import ceil_div, equal_part
 from xkern_numba_cpu._simd import AVX512, minimum, pointer, select, stack
+from xkern_numba_cpu._tasks import Parameters, Task, task
 from xkern_numba_cpu._trace import span, traced
 
 SHARE_COST = 60_000

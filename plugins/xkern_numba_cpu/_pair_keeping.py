@@ -16,7 +16,7 @@ from xkern_numba_cpu._pair_call import BETA, GAMMA, C, V
 from xkern_numba_cpu._pair_given import given, raw_params
 from xkern_numba_cpu._pair_items import threads_for
 from xkern_numba_cpu._pair_profiles import evaluate
-from xkern_numba_cpu._pool import Parameters, Task, run, task
+from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._rounding import ceil_div
 from xkern_numba_cpu._simd import (
     bundles,
@@ -29,6 +29,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
+from xkern_numba_cpu._tasks import Parameters, Task, task
 from xkern_numba_cpu._trace import span, traced
 
 _LEAST_FEATURES, _LEAST_WORK = 32, 1 << 20

@@ -18,7 +18,6 @@ from xkern_numba_cpu._pair_call import RESULT, Area, Call, G, stage
 from xkern_numba_cpu._pair_consumers import multiply
 from xkern_numba_cpu._pair_tiles import blocks, open_tile, run_stages, settle
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Task, data_address, task
 from xkern_numba_cpu._simd import (
     first_lanes,
     fma,
@@ -31,6 +30,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
+from xkern_numba_cpu._tasks import Task, data_address, task
 from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
 from xkern_numba_cpu._transposes import transpose
 

@@ -31,8 +31,9 @@ from xkern_numba_cpu._pair_profiles import (
 )
 from xkern_numba_cpu._pair_scores import given_scores, scores
 from xkern_numba_cpu._pair_tiles import worker
-from xkern_numba_cpu._pool import Task, run
+from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
+from xkern_numba_cpu._tasks import Task
 
 _S0 = {"gaussian": 8.0, "matern32": 2.0, "matern52": 2.0}
 _TILE_ROWS = 768

@@ -13,7 +13,6 @@ from xkern.plugin import UserFunction
 from xkern_numba_cpu._math import LOG2E, exp2, exp2_factors, format_of, polynomial, power_of_two
 from xkern_numba_cpu._pair_blocks import fill, panel_lanes
 from xkern_numba_cpu._pair_call import Area, Call, stage
-from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._simd import (
     AVX512,
     copysign,
@@ -31,6 +30,7 @@ from xkern_numba_cpu._simd import (
     sqrt,
     store,
 )
+from xkern_numba_cpu._tasks import Task, task
 from xkern_numba_cpu._trace import Variable, Vector, cast, element, span, traced
 from xkern_numba_cpu._user_code import callable_form, compiled
 

@@ -33,7 +33,6 @@ from xkern_numba_cpu._pair_blocks import (
 )
 from xkern_numba_cpu._pair_call import BLOCK, DENSE, DOT, EXPANSION, PACKED, WANTED, Area, Y, stage
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     all_lanes,
     fma,
@@ -49,6 +48,7 @@ from xkern_numba_cpu._simd import (
     splat,
     store,
 )
+from xkern_numba_cpu._tasks import Task
 from xkern_numba_cpu._trace import Variable, cast, either, span, when
 
 # Repairing one pair costs about as much as this many pairs of a whole block.

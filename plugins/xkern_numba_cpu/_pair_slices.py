@@ -22,7 +22,7 @@ from xkern_numba_cpu import _pair_across_plan, _pair_plan
 from xkern_numba_cpu._pair_call import GAMMA
 from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
 from xkern_numba_cpu._pair_sides import suits
-from xkern_numba_cpu._pool import Parameters, Task, run, task
+from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import (
     AVX512,
@@ -35,6 +35,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
+from xkern_numba_cpu._tasks import Parameters, Task, task
 from xkern_numba_cpu._trace import Variable, span, traced
 
 # Of one point.

@@ -22,7 +22,6 @@ from xkern_numba_cpu._pair_call import BETA, GAMMA
 from xkern_numba_cpu._pair_items import item_call, item_task
 from xkern_numba_cpu._pair_parts import Points, Sums, parts_of, raise_in_place, walk
 from xkern_numba_cpu._panels import matrix_of
-from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._simd import (
     AVX512,
     REGISTERS,
@@ -40,6 +39,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
+from xkern_numba_cpu._tasks import Task
 from xkern_numba_cpu._trace import (
     Variable,
     Vector,

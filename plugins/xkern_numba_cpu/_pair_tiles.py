@@ -29,7 +29,6 @@ from xkern_numba_cpu._pair_consumers import add_expanded_part
 from xkern_numba_cpu._pair_packing import pack_block, pack_originals, pack_row_offsets, pack_tile
 from xkern_numba_cpu._pair_profiles import raise_top
 from xkern_numba_cpu._panels import Matrix, matrix_of
-from xkern_numba_cpu._pool import Task, data_address, invoke, task
 from xkern_numba_cpu._simd import (
     fma,
     lanes,
@@ -41,6 +40,7 @@ from xkern_numba_cpu._simd import (
     splat,
     store,
 )
+from xkern_numba_cpu._tasks import Task, data_address, invoke, task
 from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, traced, when
 from xkern_numba_cpu._transposes import copy_transposed
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from xkern_numba_cpu._pool import Parameters
+from xkern_numba_cpu._tasks import Parameters
 
 STREAMS = ("gate", "x", "states", "cotangent", "d_gate", "d_x")
 ARRAYS = (*STREAMS, "initial", "epsilon", "start", "end", "subtotal", "total")

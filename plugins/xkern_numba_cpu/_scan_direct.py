@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from numba.core import types
 
 from xkern.plugin import ITEMSIZE, Plan, ScanProblem
-from xkern_numba_cpu._pool import Parameters, Task, task
 from xkern_numba_cpu._rounding import ceil_div
 from xkern_numba_cpu._scan_blocks import Block, Form
 from xkern_numba_cpu._scan_call import SCRATCH, address_at
@@ -32,6 +31,7 @@ from xkern_numba_cpu._simd import (
     stack,
     store,
 )
+from xkern_numba_cpu._tasks import Parameters, Task, task
 from xkern_numba_cpu._trace import Variable, cast, span, traced, when
 
 MAX_GROUP = 1024

@@ -12,11 +12,12 @@ from xkern_numba_cpu import _scan_call as call
 from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._brief import Brief
 from xkern_numba_cpu._jobs import Job
-from xkern_numba_cpu._pool import Task, run
+from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._scan_pass import CONSTANTS_ADDRESS, Pass, constant
 from xkern_numba_cpu._scan_steps import Kind, stepper
 from xkern_numba_cpu._scan_sweep import STACK_BYTES, sweeper
 from xkern_numba_cpu._scan_tiling import tile
+from xkern_numba_cpu._tasks import Task
 
 # On one thread, so little work needs no pause for Ctrl-C, and the pool would add to its time.
 _BRIEF_VALUES = 2**20

@@ -20,9 +20,9 @@ from numba.core import types
 from xkern_numba_cpu import _scan_call as call
 from xkern_numba_cpu import _trace
 from xkern_numba_cpu._math import exp_nonpositive, log1p
-from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._scan_lanes import LANES, View
 from xkern_numba_cpu._simd import convert, maximum, minimum, pointer, select
+from xkern_numba_cpu._tasks import Task, task
 from xkern_numba_cpu._trace import Variable, Vector, cast, either, span, traced, when
 
 MULTIPLYING = ("real", "max-times")

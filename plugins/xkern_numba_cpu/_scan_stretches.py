@@ -17,7 +17,6 @@ from numba.core import types
 
 from xkern.plugin import Plan, ScanProblem
 from xkern_numba_cpu import _scan_trust as trust
-from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._rounding import ceil_div
 from xkern_numba_cpu._scan_blocks import Block, Form
 from xkern_numba_cpu._scan_call import SCRATCH, address_at
@@ -26,6 +25,7 @@ from xkern_numba_cpu._scan_launch import launcher
 from xkern_numba_cpu._scan_pass import identity, staggered
 from xkern_numba_cpu._scan_steps import Semiring
 from xkern_numba_cpu._simd import convert, load_like, minimum, pointer, select, store
+from xkern_numba_cpu._tasks import Task, task
 from xkern_numba_cpu._trace import Variable, Vector, cast, span, traced, when
 
 _LEAST_STEPS, _MOST_CHANNELS = 2**16, 2

@@ -17,7 +17,6 @@ from numba.core import types
 
 from xkern_numba_cpu import _scan_call as call
 from xkern_numba_cpu._access import CODES, read, write
-from xkern_numba_cpu._pool import Task, invoke, task
 from xkern_numba_cpu._scan_moves import move_lanes, move_rows, offset, piece_of
 from xkern_numba_cpu._simd import (
     address_of,
@@ -29,6 +28,7 @@ from xkern_numba_cpu._simd import (
     stack,
     store,
 )
+from xkern_numba_cpu._tasks import Task, invoke, task
 from xkern_numba_cpu._trace import Variable, either, element, span, traced, when
 
 STACK_BYTES = 12288

@@ -284,27 +284,32 @@ def _rebuild(x: Any, leaves: Iterator[Value]) -> Any:
     return getattr(x, "_make", tuple)([_rebuild(item, leaves) for item in x])
 
 
-def outlined(function: Callable[..., None]) -> Callable[..., None]:
-    """Emit a traced procedure, which must not be a closure, once per module and call it.
+def procedure(function: Callable[..., None], *arguments: Any, **constants: Any) -> ir.Function:
+    """A traced procedure, which must not be a closure, as a C function of such arguments.
 
-    Positional arguments are passed at run time. Each set of keywords makes its own copy.
+    It is emitted once per module. Each set of keywords makes its own copy.
     """
+    values, module = _leaves(arguments), builder().module
+    variant = hashlib.sha256(repr(([x.type for x in values], constants)).encode()).hexdigest()
+    name = f"{function.__module__}.{function.__name__}.{variant[:16]}"
+    if name not in module.globals:
+        prototype = ir.FunctionType(ir.VoidType(), [x.ir.type for x in values])
+        made = ir.Function(module, prototype, name)
+        made.linkage = "linkonce_odr"
+        made.attributes.add("noinline")
+        received = (Value(x.type, y) for x, y in zip(values, made.args, strict=True))
+        with _writing_to(ir.IRBuilder(made.append_basic_block())):
+            function(*_rebuild(arguments, received), **constants)
+            builder().ret_void()
+    return module.globals[name]
+
+
+def outlined(function: Callable[..., None]) -> Callable[..., None]:
+    """Make a traced function call its `procedure`. Positional arguments are passed at run time."""
 
     @functools.wraps(function)
     def caller(*arguments: Any, **constants: Any) -> None:
-        values, module = _leaves(arguments), builder().module
-        variant = hashlib.sha256(repr(([x.type for x in values], constants)).encode()).hexdigest()
-        name = f"{function.__module__}.{function.__name__}.{variant[:16]}"
-        if name not in module.globals:
-            prototype = ir.FunctionType(ir.VoidType(), [x.ir.type for x in values])
-            procedure = ir.Function(module, prototype, name)
-            procedure.linkage = "linkonce_odr"
-            procedure.attributes.add("noinline")
-            received = (Value(x.type, y) for x, y in zip(values, procedure.args, strict=True))
-            with _writing_to(ir.IRBuilder(procedure.append_basic_block())):
-                function(*_rebuild(arguments, received), **constants)
-                builder().ret_void()
-        call(name, None, *values)
+        call(procedure(function, *arguments, **constants).name, None, *_leaves(arguments))
 
     return caller
 

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from xkern.plugin import UserFunction, emitter
 from xkern_numba_cpu._halves import HALVES, narrowed, widened
 from xkern_numba_cpu._jit import inline
-from xkern_numba_cpu._pool import Task
+from xkern_numba_cpu._tasks import Task
 from xkern_numba_cpu._trace import Value, _writing_to, cast
 
 _BYTE = ir.IntType(8)

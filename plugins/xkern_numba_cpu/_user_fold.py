@@ -18,8 +18,8 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from xkern.plugin import ITEMSIZE, Plan, Spec, UserFunction, nest
-from xkern_numba_cpu._pool import Parameters, Task, task
 from xkern_numba_cpu._simd import address_of, minimum, pointer, select, stack
+from xkern_numba_cpu._tasks import Parameters, Task, task
 from xkern_numba_cpu._trace import span, traced
 from xkern_numba_cpu._user_code import (
     EMIT,

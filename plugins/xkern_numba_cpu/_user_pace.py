@@ -14,8 +14,9 @@ from typing import Any
 from numba.core import types
 
 from xkern.plugin import UserFunction
-from xkern_numba_cpu._pool import Task, run
+from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._simd import select, stack
+from xkern_numba_cpu._tasks import Task
 from xkern_numba_cpu._trace import call, traced
 
 # After a pause the caller may wait 5 ms for the GIL.

@@ -13,8 +13,8 @@ from numba.extending import intrinsic
 
 from xkern.plugin import Plan, Spec, UserFunction, nest
 from xkern_numba_cpu._jit import inline
-from xkern_numba_cpu._pool import Parameters, Task, task
 from xkern_numba_cpu._simd import minimum, pointer, select
+from xkern_numba_cpu._tasks import Parameters, Task, task
 from xkern_numba_cpu._trace import traced
 from xkern_numba_cpu._user_code import (
     EMIT,

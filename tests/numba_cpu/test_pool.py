@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from xkern_numba_cpu import _pool
-from xkern_numba_cpu._pool import Parameters, atomic_add, atomic_load, run, task
+from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._simd import pointer
+from xkern_numba_cpu._tasks import Parameters, atomic_add, atomic_load, task
 
 Count = Parameters(counts=int, workers=int, fail_at=int, steps=(float, 2))
 Meet = Parameters(state=int, wanted=int)

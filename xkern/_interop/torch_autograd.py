@@ -119,9 +119,9 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
         # A compiled function has called `backward` on a graph that was recorded eagerly.
         return torch.compiler.disable(_backward)(ctx, *cotangents)
     call, options, needed = ctx.call, ctx.options, ctx.needs_input_grad[2:]
-    saved, kept = ctx.saved_tensors, ctx.kept
-    if kept:
-        ctx.kept, kept = kept if _autograd._get_current_graph_task_keep_graph() else None, kept.array
+    saved, kept = ctx.saved_tensors, ctx.kept and ctx.kept.array
+    if ctx.kept and not _autograd._get_current_graph_task_keep_graph():
+        ctx.kept = None
     arrays = (*saved, *cotangents, kept)
     seen = LIBRARY.glance(arrays) if call.primitive.replays else None
     if not seen or seen[2]:

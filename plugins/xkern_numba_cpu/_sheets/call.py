@@ -9,8 +9,8 @@ from numba.core import types
 from xkern_numba_cpu._pair_call import ARRAYS
 from xkern_numba_cpu._pair_parts import Points
 from xkern_numba_cpu._panels import Matrix, matrix_of
-from xkern_numba_cpu._pool import Parameters
 from xkern_numba_cpu._simd import minimum, pointer, select
+from xkern_numba_cpu._tasks import Parameters
 
 CENTRE, MEASURE, WEIGH, MULTIPLY, PRODUCT, FOLD = range(6)
 WORD = 64

@@ -12,11 +12,11 @@ from xkern_numba_cpu._pair_items import item_task
 from xkern_numba_cpu._pair_packing import choose_centre
 from xkern_numba_cpu._pair_profiles import largest_s
 from xkern_numba_cpu._pair_reading import read_rows
-from xkern_numba_cpu._pool import Task
 from xkern_numba_cpu._sheets.call import Call, Item
 from xkern_numba_cpu._sheets.sums import centring, fold, multiply, multiply_values
 from xkern_numba_cpu._sheets.weights import weigh
 from xkern_numba_cpu._simd import lanes, load, padded, reduce_sum, select, store, vectors
+from xkern_numba_cpu._tasks import Task
 from xkern_numba_cpu._trace import cast, span, when
 
 

@@ -16,7 +16,6 @@ from xkern_numba_cpu._pair_parts import Points
 from xkern_numba_cpu._pair_profiles import evaluate, largest_s
 from xkern_numba_cpu._pair_reading import read_rows
 from xkern_numba_cpu._panels import Matrix, matrix_of
-from xkern_numba_cpu._pool import Parameters, Task, invoke, task
 from xkern_numba_cpu._sheets.call import ROWS, TERMS, WORD, Item
 from xkern_numba_cpu._sheets.sums import add_product
 from xkern_numba_cpu._simd import (
@@ -39,6 +38,7 @@ from xkern_numba_cpu._simd import (
     store,
     vectors,
 )
+from xkern_numba_cpu._tasks import Parameters, Task, invoke, task
 from xkern_numba_cpu._trace import Variable, Vector, cast, either, element, span, traced, when
 
 _Row = Parameters(scores=int, slopes=int, values=int, count=int, degree=int)

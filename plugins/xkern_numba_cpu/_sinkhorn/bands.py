@@ -18,7 +18,6 @@ from typing import Any, ClassVar, NamedTuple
 
 from xkern_numba_cpu._math import exp, format_of, log
 from xkern_numba_cpu._pair_blocks import fill
-from xkern_numba_cpu._pool import Task, task
 from xkern_numba_cpu._simd import (
     BUNDLE,
     any_lane,
@@ -45,6 +44,7 @@ from xkern_numba_cpu._sinkhorn.schedule import FIRST_PATIENCE
 from xkern_numba_cpu._sinkhorn.slots import Slots
 from xkern_numba_cpu._sinkhorn.state import Call
 from xkern_numba_cpu._sinkhorn.turns import machine_at, share
+from xkern_numba_cpu._tasks import Task, task
 from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
 
 TALLEST = 64

@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 from xkern_numba_cpu import _pair_winograd
 from xkern_numba_cpu._math import format_of
 from xkern_numba_cpu._pair_blocks import RUN, count_bits, register_tiles, run_sums, set_bits
-from xkern_numba_cpu._pool import Parameters, Task, task
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import (
     BUNDLE,
@@ -46,6 +45,7 @@ from xkern_numba_cpu._simd import (
 from xkern_numba_cpu._sinkhorn import distances
 from xkern_numba_cpu._sinkhorn.distances import EUCLIDEAN
 from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT
+from xkern_numba_cpu._tasks import Parameters, Task, task
 from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
 
 POINTS_PER_TASK = 128

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from xkern_numba_cpu._access import read_row
 from xkern_numba_cpu._math import frexp, ldexp
-from xkern_numba_cpu._pool import Parameters, Task, task
 from xkern_numba_cpu._simd import (
     fma,
     lanes,
@@ -23,6 +22,7 @@ from xkern_numba_cpu._simd import (
     store,
 )
 from xkern_numba_cpu._sinkhorn.headers import FLOAT
+from xkern_numba_cpu._tasks import Parameters, Task, task
 from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
 
 METRICS = ("sqeuclidean", "euclidean", "cosine")

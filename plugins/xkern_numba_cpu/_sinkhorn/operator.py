@@ -18,7 +18,6 @@ from typing import Any, ClassVar, NamedTuple
 from numba.core import types
 
 from xkern_numba_cpu._access import row
-from xkern_numba_cpu._pool import atomic_add, atomic_load
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import (
     BUNDLE,
@@ -41,6 +40,7 @@ from xkern_numba_cpu._sinkhorn.blocks import Blocks
 from xkern_numba_cpu._sinkhorn.headers import FLOAT, INT, Header
 from xkern_numba_cpu._sinkhorn.panels import BUILD_COLUMNS, CHUNK_VECTORS, Factor, Lines
 from xkern_numba_cpu._sinkhorn.turns import share
+from xkern_numba_cpu._tasks import atomic_add, atomic_load
 from xkern_numba_cpu._trace import Variable, cast, either, outlined, span, when
 
 MAX_COSTS = 5

@@ -14,9 +14,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from xkern_numba_cpu._pool import Parameters, Task, atomic_add, run, task
+from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._simd import maximum, minimum, pointer
 from xkern_numba_cpu._sinkhorn.headers import INT, Header
+from xkern_numba_cpu._tasks import Parameters, Task, atomic_add, task
 from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
 
 # Words at the start of the scratch, the first on a cache line of its own.

@@ -1,0 +1,117 @@
+"""Lends torch's OpenMP threads to the calls on its tensors.
+
+After each parallel operation of torch's they spin for milliseconds, on the cores that other workers
+would need. GNU OpenMP hangs in a child whose parent had a team, so two rules keep forks safe: a
+forked process borrows nothing, and one that may have borrowed ends its team before it forks.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from xkern.plugin import Plan
+
+_FORKED_WITHOUT_EXEC = 0x40
+_SOFT_PAUSE = 1
+
+
+class Team(NamedTuple):
+    """The size counts the caller. The others are the addresses of functions."""
+
+    size: int
+    open_region: int
+    close_region: int
+
+
+class _Runtime(NamedTuple):
+    process: int
+    thread: int | None
+    team_size: Callable[[], int]
+    functions: tuple[int, int]
+
+
+class _Loan(threading.local):
+    threads = 0
+    """The `threads` of the call on tensors that this thread is in, if any."""
+
+
+_loan = _Loan()
+
+
+def _flags() -> int:
+    """Those that the kernel keeps for the process."""
+    with open("/proc/self/stat", "rb") as stat:
+        return int(stat.read().rpartition(b")")[2].split()[6])
+
+
+@functools.cache
+def _runtime() -> _Runtime | None:
+    """None unless torch runs on GNU OpenMP 5, in a Linux process that is known not to be a fork."""
+    torch: Any = sys.modules.get("torch")
+    if sys.platform != "linux" or not torch or not torch.backends.openmp.is_available():
+        return None
+    linked = ctypes.CDLL(None)
+    try:
+        flags = _flags()
+        pair = linked.GOMP_parallel_start, linked.GOMP_parallel_end
+        pause = linked.omp_pause_resource_all
+    except (OSError, AttributeError):
+        return None
+    # A sandbox's kernel may report no flags at all. Other runtimes imitate GNU's functions.
+    if not flags or flags & _FORKED_WITHOUT_EXEC or hasattr(linked, "kmp_set_blocktime"):
+        return None
+    process = os.getpid()
+    os.register_at_fork(before=lambda: os.getpid() == process and pause(_SOFT_PAUSE))
+    start, end = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in pair)
+    return _Runtime(process, threading.main_thread().ident, torch.get_num_threads, (start, end))
+
+
+def lent(cores: int) -> Team | None:
+    """The team for the current call, all of whose members spin, and so must be allowed.
+
+    Only the main thread borrows, since OpenMP would start a team for each caller.
+    """
+    runtime = _runtime() if _loan.threads else None
+    if not runtime or (os.getpid(), threading.get_ident()) != runtime[:2]:
+        return None
+    size = runtime.team_size()
+    return Team(size, *runtime.functions) if 1 < size <= min(_loan.threads, cores) else None
+
+
+def probes(cores: int) -> tuple[tuple[Callable[[], object], object], ...]:
+    """Built-in functions, each with the value that it returns while the team may be borrowed."""
+    team, runtime = lent(cores), _loan.threads and _runtime()
+    if not team or not runtime:
+        return ()
+    return (
+        (os.getpid, runtime.process),
+        (threading.get_ident, runtime.thread),
+        (runtime.team_size, team.size),
+    )
+
+
+def borrowing(plan: Plan, threads: int) -> Plan:
+    """The same plan, within whose functions `lent` may give a team."""
+
+    def within(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            before, _loan.threads = _loan.threads, threads
+            try:
+                return function(*arguments)
+            finally:
+                _loan.threads = before
+
+        return call
+
+    run = within(plan.run)
+    for name in ("on_numbers", "for_arrays"):
+        if function := getattr(plan.run, name, None):
+            setattr(run, name, within(function))
+    return dataclasses.replace(plan, run=run)
