@@ -51,9 +51,7 @@ def plan(spec: Spec) -> Plan | Decline:
     if g > 1 and not any(z and z.strides[0] for z in spec.operands[:C]):
         return Decline("its problems share s")
     result, scores = spec.results
-    plain = dataclasses.replace(
-        spec, primitive=spec.primitive.removesuffix("_keeping"), results=(result,)
-    )
+    rest = dataclasses.replace(spec, operands=(*spec.operands, scores), results=(result,))
     slopes = dataclasses.replace(spec, primitive="pair_gradient")
     raw = dataclasses.replace(
         spec,
@@ -63,39 +61,48 @@ def plan(spec: Spec) -> Plan | Decline:
         params=FrozenMap(raw_params(slopes), symmetric=spec.params.get("symmetric", False)),
     )
     first = _pair_choice.plan(raw)
-    second = (_matrix if plain.primitive == "pair_matrix" else _product)(plain, scores)
-    if isinstance(first, Decline) or second is None:
-        return Decline("its layouts do not suit")
+    second = product(rest) if spec.primitive == "pair_matmul_keeping" else _matrix(rest)
+    if isinstance(first, Decline):
+        return first
+    if isinstance(second, Decline):
+        return second
 
     def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        first.run((*addresses[:C], 0, 0, addresses[-1]), scratch, stream)
-        second.run(addresses, scratch, stream)
+        *operands, out, kept = addresses
+        first.run((*operands[:V], kept), scratch, stream)
+        second.run((*operands, kept, out), scratch, stream)
 
     scratch_bytes = max(first.scratch_bytes, second.scratch_bytes)
     return Plan(launch, scratch_bytes, f"{first.description}, and then the profile")
 
 
-def _product(spec: Spec, scores: Layout) -> Plan | None:
-    """s has had its gamma and beta already."""
+def product(spec: Spec) -> Plan | Decline:
+    """Plan `pair_matmul_given`. Its s has had gamma and beta already."""
+    *operands, scores = spec.operands
     dot, numbers = spec.params["form"] == "dot", np.array([1, 0], spec.working)
-    number = Layout((spec.sizes["g"],), (0,), spec.working, numbers.itemsize) if dot else None
-    operands = *spec.operands[:GAMMA], number, number, *spec.operands[C:]
-    found = given(dataclasses.replace(spec, operands=operands), scores, None)
+    if dot:
+        operands[GAMMA:C] = [Layout((spec.sizes["g"],), (0,), spec.working, numbers.itemsize)] * 2
+    plain = dataclasses.replace(spec, primitive="pair_matmul", operands=tuple(operands))
+    found = scores and given(plain, scores, spec.max_memory)
+    if not found:
+        return Decline("it does not fit the budget")
 
     def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        assert found
-        *own, kept = addresses
+        *own, kept, result = addresses
         if dot:
             own[GAMMA], own[BETA] = numbers.ctypes.data, numbers.ctypes.data + numbers.itemsize
-        found.run(own, kept, scratch, stream)
+        found.run((*own, result), kept, scratch, stream)
 
-    return found and Plan(launch, found.scratch_bytes)
+    return Plan(launch, found.scratch_bytes, "a product from kept s")
 
 
-def _matrix(spec: Spec, scores: Layout) -> Plan | None:
-    (result,), (g, n, m) = spec.results, scores.shape
+def _matrix(spec: Spec) -> Plan | Decline:
+    """As `product`."""
+    (result,), scores = spec.results, spec.operands[-1]
+    assert scores
+    g, n, m = scores.shape
     if any(z.strides[1:] != (m * (n > 1), int(m > 1)) for z in (scores, result)):
-        return None
+        return Decline("a problem's pairs are not contiguous")
     tasks, threads = ceil_div(n * m, _TASK), threads_for(spec, g * n * m * _COST)
     pack = _Call.bind(
         pairs=n * m,
@@ -105,7 +112,7 @@ def _matrix(spec: Spec, scores: Layout) -> Plan | None:
         degree=spec.params["degree"],
     )
     work = _applying(spec.params["profile"], getattr(np, spec.working))
-    return Plan(lambda at, scratch, stream: run(work, pack(at[-1], at[-2]), g * tasks, threads))
+    return Plan(lambda at, scratch, stream: run(work, pack(*at[-2:]), g * tasks, threads))
 
 
 @functools.cache

@@ -42,9 +42,7 @@ class Profile(NamedTuple):
 
 
 def _derivative(backward: Backward) -> Sequence[Labelled | None]:
-    return pairs_derivative.derivative(
-        backward, PAIR_MOMENT, _GRADIENTS_GIVEN if backward.kept else _GRADIENTS
-    )
+    return pairs_derivative.derivative(backward, _PARTS_GIVEN if backward.kept else _PARTS)
 
 
 def _matrix_derivative(backward: Backward) -> Sequence[Labelled | None]:
@@ -128,16 +126,34 @@ PAIR_GRADIENT = Primitive(
 PAIR_GRADIENT_WITH_PRODUCT = dataclasses.replace(
     PAIR_GRADIENT, result_axes=(*PAIR_GRADIENT.result_axes, _V)
 )
-_GRADIENTS = PAIR_GRADIENT, PAIR_GRADIENT_WITH_PRODUCT
-_GRADIENTS_GIVEN = tuple(
-    dataclasses.replace(
-        plain,
-        name="pair_gradient_given",
+
+
+def _given(plain: Primitive) -> Primitive:
+    """The same with s as one more operand, which its composition does without."""
+
+    def compose(inner: Composition, operands: Sequence[Array | None]) -> Sequence[Array]:
+        spec, rest = inner.spec, operands[:-1]
+        pairs = zip(rest, plain.operand_axes, strict=True)
+        labels = tuple(None if x is None else axes for x, axes in pairs)
+        types, params = (
+            tuple(x.dtype for x in spec.results),
+            FrozenMap(spec.params, hints=spec.hints),
+        )
+        return run(
+            Call(plain, labels, plain.result_axes, types, spec.working, params), rest, inner.options
+        )
+
+    return Primitive(
+        name=f"{plain}_given",
+        roles=plain.roles,
         operand_axes=(*plain.operand_axes, _W),
-        compose=lambda inner, operands: _by_moments(inner, operands[:-1]),
+        result_axes=plain.result_axes,
+        compose=compose,
     )
-    for plain in _GRADIENTS
-)
+
+
+_PARTS = pairs_derivative.Parts(PAIR_MOMENT, PAIR_MATMUL, PAIR_GRADIENT, PAIR_GRADIENT_WITH_PRODUCT)
+_PARTS_GIVEN = pairs_derivative.Parts(PAIR_MOMENT, *map(_given, _PARTS[1:]))
 
 
 def _by_products(inner: Composition, operands: Sequence[Array | None]) -> Sequence[Array]:

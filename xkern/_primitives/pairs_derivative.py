@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from xkern._call import Call, Composition, Labels, Primitive
 from xkern._contract import Array, FrozenMap
@@ -25,20 +25,24 @@ _MIRROR = (_Y, _X, _SIGMA, _GAMMA, _BETA, _D, _C, _G, _V, _W)
 EXCHANGE: dict[Any, Any] = {"i": "j", "j": "i"}
 
 
-def derivative(
-    backward: Backward, moment: Primitive, fused: Sequence[Primitive]
-) -> list[Labelled | None]:
-    """The rule of both primitives, given `pair_moment`, and `pair_gradient` of 3 and 4 results.
+class Parts(NamedTuple):
+    """What the rule is made of. If s was kept, all but the first take it as one more operand."""
 
-    If s was kept, the latter two take it as one more operand.
-    """
+    moment: Primitive
+    matmul: Primitive
+    gradient: Primitive
+    gradient_with_product: Primitive
+
+
+def derivative(backward: Backward, parts: Parts) -> list[Labelled | None]:
+    """The rule of both primitives."""
     needed, (cotangent,) = backward.needed, backward.cotangents
     assert cotangent is not None
     operands = _moment_operands(backward, cotangent)
     gradients: list[Labelled | None] = [None] * len(needed)
     transposed = None
-    if any(needed[:_C]) or backward.kept:
-        gradients[:_C], transposed = _of_geometry(backward, moment, fused, operands)
+    if any(needed[:_C]):
+        gradients[:_C], transposed = _of_geometry(backward, parts, operands)
     if operands[_W]:
         (result,) = backward.results
         if needed[_C] or needed[_D]:
@@ -48,7 +52,7 @@ def derivative(
     log = backward.call.params["log"]
     if needed[_C] or needed[_V]:
         labels = tuple(EXCHANGE.get(x, x) for x in cotangent.labels)
-        transposed = transposed or _transposed_product(backward, operands, labels)
+        transposed = transposed or _transposed_product(backward, parts, operands, labels)
         gradients[_V], v = transposed, operands[_V]
         if needed[_C] and v:
             gradients[_C] = transposed if log else _times(backward, transposed, v)
@@ -92,15 +96,17 @@ def _mirrored(operands: Sequence[Labelled | None]) -> list[Labelled | None]:
 
 
 def _transposed_product(
-    backward: Backward, operands: Sequence[Labelled | None], labels: Labels
+    backward: Backward, parts: Parts, operands: Sequence[Labelled | None], labels: Labels
 ) -> Labelled:
     """KᵀG, with these labels."""
     call = backward.call._replace(
+        primitive=parts.matmul,
         results=(backward.results[0].labels,),
         result_dtypes=(backward.call.working,),
         params=FrozenMap(backward.call.params, log=False),
     )
-    return Labelled(backward.run(call, _mirrored(operands)[:_G])[0].array, labels)
+    kept = [_exchanged(backward.kept)] if backward.kept else []
+    return Labelled(backward.run(call, [*_mirrored(operands)[:_G], *kept])[0].array, labels)
 
 
 def _times(backward: Backward, x: Labelled, factor: Labelled) -> Labelled:
@@ -131,10 +137,7 @@ def _with_columns_joined(
 
 
 def _of_geometry(
-    backward: Backward,
-    primitive: Primitive,
-    fused: Sequence[Primitive],
-    operands: Sequence[Labelled | None],
+    backward: Backward, parts: Parts, operands: Sequence[Labelled | None]
 ) -> tuple[list[Labelled | None], Labelled | None]:
     """The gradients of X, Y, sigma, gamma and beta, and KᵀG if it came with them."""
     needed, call = backward.needed, backward.call
@@ -156,7 +159,7 @@ def _of_geometry(
 
     @functools.cache
     def moment(side: int, power: int = 1) -> list[Labelled]:
-        inner = call_of(primitive, ("i", "k"), ("i",), power=power)
+        inner = call_of(parts.moment, ("i", "k"), ("i",), power=power)
         if side == _X:
             return backward.run(inner, operands)
         return list(map(_exchanged, backward.run(inner, _mirrored(operands))))
@@ -175,7 +178,8 @@ def _of_geometry(
         results: list[Labels] = [("i", "k"), ("j", "k"), ("k",)]
         if multiplies := _may_multiply(backward, operands):
             results.append(("j", "t") if any(x and "t" in x.labels for x in operands) else ("j",))
-        inner = call_of(fused[multiplies], *results, per_feature=per_feature, hints=hints)
+        fused = parts.gradient_with_product if multiplies else parts.gradient
+        inner = call_of(fused, *results, per_feature=per_feature, hints=hints)
         moments[_X], moments[_Y], totals, *product = backward.run(inner, [*operands, *kept])
         transposed = _with_columns_split(backward, *product) if product else None
     elif needed[_SIGMA] or needed[_BETA]:

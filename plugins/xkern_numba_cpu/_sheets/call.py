@@ -60,7 +60,6 @@ _SIZES = (
     "degree",
     "mirrored",  # whether a weight is that of a pair and its mirror image
     "multiplies",  # whether φ is kept too
-    "weighs",  # whether w is wanted, and not just φ
     "scores_step",  # from one problem to the next
     "scores_pitch",
     "profile",  # the address of its task

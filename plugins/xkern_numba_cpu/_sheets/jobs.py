@@ -139,7 +139,7 @@ def _common_fields(sheets: Sheets, workers_at: int) -> dict[str, Any]:
     layouts = *spec.operands, *spec.results, *[None] * (ARRAYS - RESULT - len(spec.results))
     copies = {at: (offsets[at], sheets.pitch(n)) for at, (_, n) in sheets.copied.items()}
     settings = spec.params["profile"], has_offsets(spec), sheets.multiplies
-    own = "wholes", "dot", "mirrored", "multiplies", "weighs", "t", "run"
+    own = "wholes", "dot", "mirrored", "multiplies", "t", "run"
     return {
         **dict.fromkeys(call.OPTIONAL, 0),
         **{name: getattr(sheets, name) for name in own},

@@ -114,10 +114,6 @@ class Sheets:
         return tuple(at not in self.spec.hints.get("unread", ()) for at in range(3))
 
     @property
-    def weighs(self) -> bool:
-        return any(self.read)
-
-    @property
     def per_feature(self) -> bool:
         return self.read[2] and self.spec.params["per_feature"] and not self.dot
 

@@ -91,7 +91,7 @@ def weigh(a: Item) -> None:
             record[at] = word
         invoke(a.profile, record, 0, 0)
         factor = _element(g, row + n, a.t == 1, 1, slopes)
-        with when(a.weighs != 0), either(a.centred != 0) as (centred, plain):
+        with either(a.centred != 0) as (centred, plain):
             for branch, testing in (centred, True), (plain, False):
                 with branch:
                     total.value += _weigh_row(a, n, given + n * step, step, factor, testing)
@@ -129,7 +129,7 @@ def _given_weights(a: Item, row: Any, column: Any) -> tuple[Any, Any]:
                 prefetch(start, (n + 1) * step + j)
                 both = load(start, n * step + j, rest) + load(a.packed, n * pitch + j)
                 store(a.sums, n * pitch + j, both)
-    for t in span(0, a.t * a.weighs, TERMS):
+    for t in span(0, a.t, TERMS):
         length = minimum(a.t - t, TERMS)
         read_rows(_transposed(a.matrix(V, column, t)), 0, length, a.width, a.packed, pitch)
         with when(a.t > 1):
