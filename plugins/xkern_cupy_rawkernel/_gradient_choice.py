@@ -5,19 +5,26 @@ Times are nanoseconds, as in `_pair_times`.
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from xkern.plugin import Plan, Spec
-from xkern_cupy_rawkernel import _pair_blocks
+from xkern.plugin import ITEMSIZE, FrozenMap, Plan, Spec
+from xkern_cupy_rawkernel import _pair_blocks, _pair_sides
 from xkern_cupy_rawkernel._pair_blocks import Sizes
 from xkern_cupy_rawkernel._pair_methods import FEW_VECTORS, TILE_ROWS, methods
-from xkern_cupy_rawkernel._pair_specs import PRODUCT, power_of, vector_count
+from xkern_cupy_rawkernel._pair_specs import (
+    PRODUCT,
+    TOTALS,
+    given_scores,
+    power_of,
+    vector_count,
+    without_scores,
+)
 from xkern_cupy_rawkernel._pair_times import LAUNCH, by_tiles, count_tiles, moving, overlapping
-from xkern_cupy_rawkernel._pair_weights import Work
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import Gpu
+from xkern_cupy_rawkernel._weight_scratch import Work
 
 
 class _Moment(NamedTuple):
@@ -52,19 +59,50 @@ class _Kept(NamedTuple):
 _KEPT = {"float32": _Kept(50, 107, 36, 30, 15), "float64": _Kept(90, 115, 53, 30, 15)}
 # What each product adds: the bytes for a pair, and launches.
 _PANEL_BYTES, _PRODUCT_LAUNCHES = 8, 7
+# Those that write s, and what keeping it from the forward pass takes on the host.
+_SCORE_LAUNCHES, _KEEPING_LAUNCHES = 5, 5
 
 
-def kept_plan(spec: Spec, gpu: Gpu, passes: Sequence[Spec]) -> Plan | None:
-    """The plan by kept weights, if it fits and is faster than these passes."""
+def kept_plan(spec: Spec, gpu: Gpu) -> Plan | None:
+    """The plan by kept weights, if it fits and is faster than passes."""
     block = _pair_blocks.cut(spec, gpu)
-    if block is None or not _pays(spec, gpu, block, passes):
+    if block is None or not _pays(spec, gpu, block):
         return None
     found = _pair_blocks.plan(spec, gpu, block)
     return found if isinstance(found, Plan) else None
 
 
-def _pays(spec: Spec, gpu: Gpu, block: Sizes, passes: Sequence[Spec]) -> bool:
-    return _kept_time(spec, gpu, block) < sum(_pass_time(each, gpu) for each in passes)
+def repays_keeping_scores(spec: Spec, gpu: Gpu) -> bool:
+    """Whether the gradients of both sides of a matrix gain more from s than keeping it takes."""
+    (g, n, m, d), (matrix, scores) = (spec.sizes[axis] for axis in "gijk"), spec.results
+    shapes = (g, n, d), (g, m, d), (g, d)
+    pairs, vectors = spec.result_axes[0], (("g", "j", "t"), ("g", "i", "t"))
+    given = dataclasses.replace(
+        spec,
+        primitive="pair_gradient",
+        sizes=FrozenMap(spec.sizes, t=1),
+        operands=(*spec.operands, None, None, matrix, scores),
+        operand_axes=(*spec.operand_axes, *vectors, pairs, pairs),
+        results=tuple(_pair_sides.dense(spec, *shape) for shape in shapes),
+        params=FrozenMap(spec.params, per_feature=False, symmetric=False),
+        hints=FrozenMap(unread=(TOTALS,), same_points=spec.params["symmetric"]),
+    )
+    block, plain = _pair_blocks.cut(given, gpu), without_scores(given)
+    if block is None:
+        return False
+    keeping = LAUNCH * _KEEPING_LAUNCHES + moving(2 * g * n * m * ITEMSIZE[spec.working], gpu)
+    otherwise = min(_kept_time(plain, gpu, block), _passes_time(plain, gpu))
+    return keeping + _kept_time(given, gpu, block) < otherwise
+
+
+def _pays(spec: Spec, gpu: Gpu, block: Sizes) -> bool:
+    return _kept_time(spec, gpu, block) < _passes_time(without_scores(spec), gpu)
+
+
+def _passes_time(spec: Spec, gpu: Gpu) -> float:
+    if spec.primitive == "pair_moment":
+        return _pass_time(spec, gpu)
+    return sum(_pass_time(each.spec, gpu) for each in _pair_sides.passes(spec))
 
 
 def _pass_time(spec: Spec, gpu: Gpu) -> float:
@@ -93,9 +131,11 @@ def _block_time(spec: Spec, gpu: Gpu, block: Sizes, work: Work) -> float:
     (g, n, m, t), d, costs = (block[axis] for axis in "gijt"), spec.sizes["k"], _KEPT[spec.working]
     many, multiplies, sides = t > FEW_VECTORS, len(spec.results) > PRODUCT, len(work.multiplied)
     tiles = g * round_up(n, TILE_ROWS) * round_up(m, 32) / TILE_ROWS**2 / gpu.multiprocessors
-    arithmetic = costs.scores * (d / (1 + work.diagonal) + t * many)
+    scored = not given_scores(spec)
+    arithmetic = costs.scores * (scored * d / (1 + work.diagonal) + t * many)
     arithmetic += costs.product * (sides * d + multiplies * t)
     matrices = costs.pairs * (1 + many / 2) + _PANEL_BYTES * (sides + multiplies)
     nbytes = g * (n * m * matrices + costs.points * (n + m) * d * (1 + 2 * sides))
     launches = costs.launches + _PRODUCT_LAUNCHES * (sides + multiplies + many / 2)
+    launches -= _SCORE_LAUNCHES * (not scored)
     return overlapping(LAUNCH * launches, tiles * arithmetic + moving(nbytes, gpu))

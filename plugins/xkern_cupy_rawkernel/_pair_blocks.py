@@ -21,9 +21,10 @@ from xkern_cupy_rawkernel._pair_methods import (
 )
 from xkern_cupy_rawkernel._pair_specs import PRODUCT, TOTALS, W, X, Y, unread_of, vector_count
 from xkern_cupy_rawkernel._pair_totals import MOST_ALONG_Y, Outlet
-from xkern_cupy_rawkernel._pair_weights import Block, Places, Work
+from xkern_cupy_rawkernel._pair_weights import Block, Places
 from xkern_cupy_rawkernel._rounding import ceil_div, even_share, round_up
 from xkern_cupy_rawkernel._runtime import Gpu
+from xkern_cupy_rawkernel._weight_scratch import Work
 
 _CUT = "gijt"
 _MOST_PAIRS, _MOST_BYTES = 1 << 24, 1 << 30
@@ -161,7 +162,7 @@ def plan(spec: Spec, gpu: Gpu, block: Sizes) -> Plan | Decline:
     inner = dataclasses.replace(spec, results=layouts, max_memory=budget and max(budget - used, 0))
     blocks = _blocks(inner, gpu, block, work)
     scratch_bytes = used + max(each.scratch_bytes for each in blocks.values())
-    if any(x.declined for x in blocks.values()) or (budget is not None and scratch_bytes > budget):
+    if not all(x.fits for x in blocks.values()) or (budget is not None and scratch_bytes > budget):
         return Decline("its weights and their sums exceed the budget")
 
     clear = _pair_totals.clearing(spec, gpu, {*unread_of(spec), *[Y] * work.both_ways})

@@ -45,7 +45,7 @@ class Pass(NamedTuple):
     """The places of its results among the gradient's, or `_ROWS` and `_SQUARES` in scratch."""
 
 
-def _dense(spec: Spec, *shape: int) -> Layout:
+def dense(spec: Spec, *shape: int) -> Layout:
     strides = (math.prod(shape[at + 1 :]) * (length > 1) for at, length in enumerate(shape))
     return Layout(shape, tuple(strides), spec.working, 16)
 
@@ -71,7 +71,7 @@ def passes(spec: Spec) -> Iterator[Pass]:
     def moment(side: int, places: tuple[int, int], **params: Any) -> Pass:
         count = spec.sizes["ij"[side]]
         layouts = dict(enumerate(spec.results))
-        layouts |= {_ROWS: _dense(spec, g, count), _SQUARES: _dense(spec, g, count, d)}
+        layouts |= {_ROWS: dense(spec, g, count), _SQUARES: dense(spec, g, count, d)}
         inner = dataclasses.replace(
             _seen_from(spec, side, **params),
             primitive="pair_moment",

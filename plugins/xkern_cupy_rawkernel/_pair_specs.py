@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from xkern.plugin import Spec
+import dataclasses
+from typing import Any
+
+from xkern.plugin import Layout, Spec
 from xkern_cupy_rawkernel._runtime import CTYPE
 
 X, Y, SIGMA, GAMMA, BETA, C, D, V, G, W = range(10)
+# The operand that `pair_gradient_given` adds.
+S = W + 1
 # In a `Window`, the addresses of two results and of the scratch follow.
 RESULT, SCRATCH = W + 1, W + 3
 # The results of `pair_gradient` that follow the moments of X and Y.
@@ -43,6 +48,22 @@ def is_exact(spec: Spec) -> bool:
 
 def is_dense(spec: Spec) -> bool:
     return spec.primitive in ("pair_moment", "pair_gradient") and spec.operands[W] is not None
+
+
+def given_scores(spec: Spec) -> Layout | None:
+    return spec.operands[S] if len(spec.operands) > S else None
+
+
+def without_scores(spec: Spec) -> Spec:
+    return dataclasses.replace(spec, operands=spec.operands[:S], operand_axes=spec.operand_axes[:S])
+
+
+def scores_params(spec: Spec) -> dict[str, Any]:
+    """Those of a `pair_matrix` of s itself, as exact as the spec's profile needs it."""
+    if spec.params["form"] == "dot":
+        return {"form": "dot", "profile": "polynomial", "degree": 1, "like": None}
+    like = None if has_offsets(spec) else spec.params["profile"]
+    return {"form": "distance", "profile": "squares", "degree": 0, "like": like}
 
 
 def unread_of(spec: Spec) -> tuple[int, ...]:

@@ -45,10 +45,9 @@ _Call = Parameters(
 
 def plan(spec: Spec) -> Plan | Decline:
     """Plan `pair_matrix_keeping` or `pair_matmul_keeping`."""
-    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    if d < _LEAST_FEATURES or g * n * m * d < _LEAST_WORK:
+    if not _pays(spec):
         return Decline("working out s again takes less time than keeping it")
-    if g > 1 and not any(z and z.strides[0] for z in spec.operands[:C]):
+    if spec.sizes["g"] > 1 and not any(z and z.strides[0] for z in spec.operands[:C]):
         return Decline("its problems share s")
     result, scores = spec.results
     rest = dataclasses.replace(spec, operands=(*spec.operands, scores), results=(result,))
@@ -74,6 +73,11 @@ def plan(spec: Spec) -> Plan | Decline:
 
     scratch_bytes = max(first.scratch_bytes, second.scratch_bytes)
     return Plan(launch, scratch_bytes, f"{first.description}, and then the profile")
+
+
+def _pays(spec: Spec) -> bool:
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    return d >= _LEAST_FEATURES and g * n * m * d >= _LEAST_WORK
 
 
 def product(spec: Spec) -> Plan | Decline:

@@ -60,7 +60,7 @@ def test_every_kernel_that_may_start_early_begins_by_waiting():
     waiting = re.compile(r"await_earlier\(\)|const Task task = await_task\(")
     found = (each for text in texts for each in pattern.findall(text))
     waits = {name: bool(waiting.match(first)) for name, first in found}
-    late = "pair_total.cu", "pair_centre.cu", "pair_weights.cu", "pair_moments.cu"
+    late = [f"pair_{name}.cu" for name in ("total", "centre", "weights", "product", "moments")]
     early = (k.entry for k in KERNELS if k.entry.startswith("pair_") and k.source not in late)
     assert waits == {entry.partition("<")[0]: True for entry in early}
     helper = r"Task await_task\([^{]*\{\s*const Task task\([^;]*;\s*await_earlier\(\);"

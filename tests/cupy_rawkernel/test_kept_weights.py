@@ -12,7 +12,13 @@ from support.cupy_pairs import GAUSSIAN, LAPLACIAN
 from xkern._primitives.pairs import Profile
 from xkern.testing._drawing import LAYOUTS, laid_out
 from xkern.testing._pair_problems import CLOUDS, DISTANCES, DOTS, WITH_OFFSETS, make_problem
-from xkern_cupy_rawkernel import _gradient_choice, _pair_blocks, _pair_matrix, _pair_panels
+from xkern_cupy_rawkernel import (
+    _gradient_choice,
+    _pair_blocks,
+    _pair_matrix,
+    _pair_panels,
+    _weight_products,
+)
 from xkern_cupy_rawkernel._pair_specs import vector_count
 
 target = cupy_pairs.target
@@ -91,6 +97,15 @@ def test_dot_products(target, kept, small_blocks):
     drawn("gradient of W", CUBIC, (1, 135, 37, 67, 1)).with_hints((), True).verify(target)
 
 
+@pytest.mark.parametrize("tiling", _weight_products.TILINGS, ids=str)
+def test_products_in_place(target, kept, monkeypatch, tiling):
+    """Float64 takes several runs, of whole tiles and of ragged ones."""
+    monkeypatch.setattr(_weight_products, "_tiling", lambda *_: tiling)
+    drawn("gradient of W", LAPLACIAN, (1, 135, 259, 131, 1), "duplicates").verify(target)
+    if tiling.rows == 64:
+        drawn("gradient", CUBIC, (2, 37, 70, 67, 3), dtype="float32").verify(target)
+
+
 def test_a_budget_makes_the_blocks_smaller(target, kept):
     problem = drawn("gradient", LAPLACIAN, (1, 259, 300, 67, 1))
     dataclasses.replace(problem, max_memory=1_700_000).verify(target)
@@ -145,6 +160,19 @@ def test_large_problems(target, kept, sizes, dtype):
     for cloud in ("normal", "clusters", "duplicates"):
         problem = drawn("gradient", GAUSSIAN, sizes, cloud, dtype)
         problem.verify(target, np.array([0, 17, sizes[1] - 1]))
+
+
+@on_a_gpu
+@pytest.mark.parametrize("profile", [LAPLACIAN, GAUSSIAN, CUBIC], ids=str)
+def test_small_terms_after_a_large_one_in_each_run(target, kept, monkeypatch, profile):
+    """Each is under half a unit in the last place of the sum that it joins."""
+    monkeypatch.setattr(_weight_products, "_tiling", lambda *_: _weight_products.TILINGS[0])
+    problem = drawn("moment of W", profile, (1, 2, 4096, 256, 1))
+    x, y, *_, w = problem.operands
+    x[:], y[:], w[:] = 0, 0, 2.0**-54
+    y[0, 1::2, 0], w[..., ::2] = 1, 0
+    w[..., 1::128] = 1
+    problem.verify(target)
 
 
 @on_a_gpu

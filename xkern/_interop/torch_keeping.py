@@ -6,6 +6,7 @@ are not among autograd's saved tensors, whose number must not depend on what els
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -71,15 +72,14 @@ class Keeper:
         keeping, shapes = self._keeping, (None if x is None else x.shape for x in operands)
         elements = math.prod(keeping.result_shapes(shapes)[-1])
         self._nbytes = elements * ITEMSIZE[keeping.result_dtypes[-1]]
-        try:
-            runner, plain = (
-                _dispatch.runner_for(LIBRARY, operands[0], call, operands, self._options)
-                for call in (keeping, self._call)
-            )
-            if type(runner) is PointerRunner and runner.backend == plain.backend:
+
+        def runner_for(call: Call) -> Runner:
+            return _dispatch.runner_for(LIBRARY, operands[0], call, operands, self._options)
+
+        with contextlib.suppress(BackendError):
+            runner = runner_for(keeping) if self._nbytes <= ALLOWANCE else None
+            if type(runner) is PointerRunner and runner.backend == runner_for(self._call).backend:
                 self._runner = runner
-        except BackendError:
-            pass
         self.declined = self._runner is None
         return self._runner
 

@@ -6,23 +6,24 @@
 
 constexpr int kPatches = 2;
 
-// Only `scores` and `terms` are always present.
+// Only `s` and `terms` are always present.
 template <class T, class E>
 struct Places {
+  const T* s;
   const E* w;
   const E* w_back;  // The weights of the same pairs in the other order, which are added.
   const void *c, *d, *v, *g;
   const double* norms;
-  T* scores;  // Patches with a near pair are replaced by the weights of those pairs.
+  T* near;  // In the patches that have a near pair, the weights of those. It may be `s`.
   double *far, *values;
   double *terms, *row_sums, *column_sums;  // A point has one for each block that it is in.
   u8* flags;
 };
 
 struct Pairs {
-  Strides c, d, v, g, w;
+  Strides c, d, v, g, w, s;
   i64 rows, columns, vectors;
-  i64 score_pitch, pitch;
+  i64 near_pitch, pitch;
   i64 points, first_column;  // Among a problem's norms.
 };
 
@@ -100,7 +101,7 @@ struct Margins {
   }
 };
 
-// Leaves the weights of far pairs in `far`, with their sums, and those of near pairs in `scores`.
+// Leaves the weights of far pairs in `far`, with their sums, and those of near pairs in `near`.
 template <class P, class T, class E>
 DEVICE void separate(const Places<T, E>& at, const Share& own, const T (&s)[kWarpRows][kPatches],
                      const T (&w)[kWarpRows][kPatches]) {
@@ -125,7 +126,7 @@ DEVICE void separate(const Places<T, E>& at, const Share& own, const T (&s)[kWar
   patches = block_reduce(patches, [](u32 a, u32 b) { return a | b; }, partial);
   if (patches) {
     auto if_near = [&](int r, int n) { return near >> (r * kPatches + n) & 1 ? w[r][n] : 0; };
-    own.store(at.scores, p.score_pitch, if_near, patches);
+    own.store(at.near, p.near_pitch, if_near, patches);
   }
   // Each of the first warps finishes a patch.
   const int j = own.column + own.warp * kPatch;
@@ -145,7 +146,7 @@ __global__ void __launch_bounds__(kPatchThreads, sizeof(typename P::T) == 4 ? 4 
   using T = typename P::T;
   const Share own{p};
   T s[kWarpRows][kPatches] = {}, w[kWarpRows][kPatches] = {};
-  own.add(s, at.scores + own.batch * p.rows * p.score_pitch, p.score_pitch, 1);
+  own.add(s, at.s + own.batch * p.s.batch, p.s.row, 1);
   if (at.w) {
     own.add(w, at.w + own.batch * p.w.batch, p.w.row, p.w.inner);
     if (at.w_back) own.add(w, at.w_back + own.batch * p.w.batch, p.w.inner, p.w.row);

@@ -7,6 +7,8 @@ from xkern_cupy_rawkernel import _gradient_choice, _pair_plan, _pair_sides
 from xkern_cupy_rawkernel._planners import pair_matmul
 from xkern_cupy_rawkernel._runtime import Kernel, gpu_for
 
+_TILE = "Reading<double, false, true>, Reading<Half, true, false>, 64, 64, 32, 16, 16, 4"
+
 KERNELS = [
     Kernel("pair_rows.cu", "pair_rows<Profile<float, kGaussian>, kWithProduct, 3, 1, 1, 1>"),
     Kernel("pair_total.cu", "pair_total<float, double>"),
@@ -16,6 +18,7 @@ KERNELS = [
     Kernel("pair_weights.cu", "pair_weights<Profile<double, kLaplacian, true>, float>", since=80),
     Kernel("pair_weights.cu", "pair_weights<Profile<float, kTanh>, BFloat16>", since=80),
     Kernel("pair_moments.cu", "pair_moments<float, Half, float>", since=80),
+    Kernel("pair_product.cu", f"pair_product<DoubleTile<{_TILE}>, 2>", since=80),
 ]
 
 
@@ -23,6 +26,4 @@ def plan(spec: Spec) -> Plan | Decline:
     if refused := _pair_plan.refusal(spec):
         return refused
     gpu = gpu_for(spec.device)
-    passes = [each.spec for each in _pair_sides.passes(spec)]
-    kept = _gradient_choice.kept_plan(spec, gpu, passes)
-    return kept or _pair_sides.plan(spec, gpu, pair_matmul.plan)
+    return _gradient_choice.kept_plan(spec, gpu) or _pair_sides.plan(spec, gpu, pair_matmul.plan)

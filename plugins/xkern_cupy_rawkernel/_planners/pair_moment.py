@@ -27,6 +27,6 @@ KERNELS = [
 def plan(spec: Spec) -> Plan | Decline:
     return (
         _pair_plan.refusal(spec)
-        or _gradient_choice.kept_plan(spec, gpu_for(spec.device), [spec])
+        or _gradient_choice.kept_plan(spec, gpu_for(spec.device))
         or _pair_plan.plan(spec)
     )

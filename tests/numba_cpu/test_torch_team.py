@@ -1,0 +1,158 @@
+"""Calls on tensors run on torch's OpenMP threads, where that is safe."""
+
+import sys
+import textwrap
+
+import pytest
+
+from support.processes import path_with, run_code
+from xkern._options import usable_cores
+
+pytest.importorskip("torch")
+from xkern_numba_cpu import _torch_team
+
+pytestmark = [
+    pytest.mark.skipif(
+        sys.platform != "linux" or usable_cores() < 2, reason="it needs Linux and two cores"
+    ),
+    pytest.mark.skipif(not _torch_team._runtime(), reason="torch's threads cannot be borrowed"),
+]
+
+_SETUP = """
+import ctypes, os, signal, sys, threading, time
+import numpy as np, torch
+
+torch.set_num_threads(2)
+rng = np.random.default_rng(0)
+a, c = rng.random((400, 700), np.float32), rng.random((64, 700), np.float32)
+exact = np.exp(c.astype(float)) @ np.exp(-a.T.astype(float))
+x, y = np.ones((3000, 100), np.float32), np.ones((8, 100), np.float32)
+
+def check(array=torch.from_numpy):
+    import xkern
+    np.testing.assert_allclose(xkern.exp_matmul(array(a), array(c), threads=2), exact, rtol=1e-5)
+    # These become one native function.
+    for _ in range(4):
+        found = xkern.kernel_matrix(xkern.kernels.Linear(), array(x), array(y), threads=2)
+        assert (np.asarray(found) == 100).all()
+
+def has_workers():
+    return any(thread.name.startswith("xkern") for thread in threading.enumerate())
+
+def in_a_child(function):
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+        return
+    status = 1
+    try:
+        signal.alarm(100)
+        function()
+        status = 0
+    finally:
+        os._exit(status)
+
+def with_own_workers():
+    check()
+    assert has_workers()
+"""
+
+
+def scenario(code):
+    run_code(_SETUP + textwrap.dedent(code), env={"XKERN_THREADS": "", "PYTHONPATH": path_with()})
+
+
+def test_tensors_borrow_the_team_and_a_child_can_still_use_torch():
+    scenario("""
+        def child():
+            with_own_workers()
+            assert torch.ones(2**20).sum() == 2**20
+            in_a_child(with_own_workers)
+
+        for _ in range(2):
+            check()
+            assert not has_workers()
+            in_a_child(child)
+
+        def in_another_thread():
+            check()
+            done.append(has_workers())
+
+        done, thread = [], threading.Thread(target=in_another_thread)
+        thread.start()
+        thread.join()
+        assert done == [True] and torch.get_num_threads() == 2
+    """)
+
+
+def test_a_child_does_not_borrow_a_team_that_it_has_lost():
+    """The parent forks before it imports xkern."""
+    scenario("""
+        torch.ones(2**20).sum()
+        in_a_child(with_own_workers)
+    """)
+
+
+def test_arrays_and_teams_of_other_sizes_get_the_workers():
+    scenario("""
+        from xkern_numba_cpu import _pool
+
+        def takes_workers(*arguments):
+            import xkern
+            xkern._dispatch._runners.clear()
+            _pool._pools.clear()
+            check(*arguments)
+            return [team is None and pool.size == 1 for (_, team), pool in _pool._pools.items()]
+
+        assert takes_workers() == [False] and takes_workers(np.asarray) == [True]
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            assert takes_workers() == [True]
+    """)
+
+
+def test_the_team_changes_no_bit():
+    scenario("""
+        import xkern
+
+        @xkern.vectorize
+        def slow(x):
+            for _ in range(200):
+                x = np.cos(x) * 3
+            return x
+
+        def results(**options):
+            cost = torch.from_numpy(a)
+            return slow(cost, **options), xkern.sinkhorn(cost, eps=0.01, n_iter=50, **options).f
+
+        alone = results(threads=1)
+        torch.testing.assert_close(results(threads=2), alone, rtol=0, atol=0)
+        assert not has_workers()
+    """)
+
+
+def test_ctrl_c_leaves_the_team_usable():
+    scenario("""
+        import xkern
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def interrupt():
+            main, seen = threading.main_thread().ident, 0
+            while seen < 10:
+                time.sleep(0.005)
+                seen += sys._current_frames()[main].f_code.co_filename.endswith("_pool.py")
+            os.kill(os.getpid(), signal.SIGINT)
+
+        points, cost, weights = torch.rand(3 * 10**6, 3), torch.from_numpy(a), torch.rand(64, 400)
+        for call in [
+            lambda: xkern.kernel_matmul(xkern.kernels.Gaussian(), points, points, points[:, 0]),
+            lambda: xkern.sinkhorn(cost, weights, eps=0.1, rho=1.0, n_iter=10**9),
+        ]:
+            threading.Thread(target=interrupt, daemon=True).start()
+            try:
+                with xkern.options(threads=2):
+                    call()
+                sys.exit("the call ran to its end")
+            except KeyboardInterrupt:
+                check()
+            assert not ctypes.CDLL(None).omp_in_parallel() and not has_workers()
+    """)
