@@ -75,5 +75,5 @@ def repeat(
 
 def _operands(library: Library, call: Call, arrays: Operands, numbers: Sequence[float]) -> Operands:
     x, pairs = arrays[0], zip(numbers, call.operands[2:], strict=False)
-    made = [None if axes is None else library.number(z, x, call.working) for z, axes in pairs]
+    made = [None if axes is None else library.constant(z, x, call.working) for z, axes in pairs]
     return (*arrays[:2], *made, *arrays[2:])

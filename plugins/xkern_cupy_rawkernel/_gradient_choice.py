@@ -96,7 +96,7 @@ def repays_keeping_scores(spec: Spec, gpu: Gpu) -> bool:
 
 
 def _pays(spec: Spec, gpu: Gpu, block: Sizes) -> bool:
-    return _kept_time(spec, gpu, block) < _passes_time(without_scores(spec), gpu)
+    return _kept_time(spec, gpu, block) < _passes_time(spec, gpu)
 
 
 def _passes_time(spec: Spec, gpu: Gpu) -> float:

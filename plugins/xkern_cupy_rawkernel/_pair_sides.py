@@ -27,6 +27,7 @@ from xkern_cupy_rawkernel._pair_specs import (
     X,
     Y,
     unread_of,
+    without_scores,
 )
 from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import round_up
@@ -51,7 +52,7 @@ def dense(spec: Spec, *shape: int) -> Layout:
 
 
 def _seen_from(spec: Spec, side: int, **params: Any) -> Spec:
-    spec = dataclasses.replace(spec, params=FrozenMap(spec.params, **params))
+    spec = dataclasses.replace(without_scores(spec), params=FrozenMap(spec.params, **params))
     if side == X:
         return spec
     *operands, w = (spec.operands[at] for at in _MIRROR)

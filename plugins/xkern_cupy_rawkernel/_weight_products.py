@@ -23,9 +23,9 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
 TILINGS = [Tiling(128, 128, 64, 32, 128, 4, 1), Tiling(64, 64, 32, 16, 128, 4, 2)]
 # Nanoseconds for a tile of 128 by 128 and a step of the depth: with each tiling, and by panels.
-_TIMES, _PANEL_TIME = [72, 90], 110
+_TIMES, _PANEL_TIME = [78, 95], 114
 # What a run's end takes, in steps.
-_ENDING = 30
+_ENDING = 16
 _AXES = "g", "i", "k"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xkern.plugin import Decline, FrozenMap, Layout, Plan, Spec
+from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
 from xkern_numba_cpu import _pair_choice
 from xkern_numba_cpu._access import CODES, write_row
 from xkern_numba_cpu._pair_call import BETA, GAMMA, C, V
@@ -32,7 +32,10 @@ from xkern_numba_cpu._simd import (
 from xkern_numba_cpu._tasks import Parameters, Task, task
 from xkern_numba_cpu._trace import span, traced
 
-_LEAST_FEATURES, _LEAST_WORK = 32, 1 << 20
+_LEAST_FEATURES, _LEAST_WORK = 64, 1 << 21
+# The C library maps an array of so many bytes afresh for each call, and each page then faults.
+_FRESH_BYTES = 32 << 20
+_FEW_PAIRS = 96 * 96
 _PIECE, _TASK = 512, 16 << 10
 """The elements that are converted at once, and those of a task."""
 _COST = 4
@@ -76,8 +79,15 @@ def plan(spec: Spec) -> Plan | Decline:
 
 
 def _pays(spec: Spec) -> bool:
+    """The numbers are about where keeping is no slower on either 2 or 16 cores."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    return d >= _LEAST_FEATURES and g * n * m * d >= _LEAST_WORK
+    costly = g * n * m * ITEMSIZE[spec.working] >= _FRESH_BYTES or n * m < _FEW_PAIRS
+    least = (
+        _LEAST_FEATURES
+        * (4 if costly else 1)
+        * (1 if spec.primitive == "pair_matrix_keeping" else 2)
+    )
+    return d >= least and g * n * m * d >= _LEAST_WORK
 
 
 def product(spec: Spec) -> Plan | Decline:

@@ -174,3 +174,47 @@ def test_a_replay_keeps_writes_and_frees_what_is_read_no_more():
     assert result.tolist() == [0, 1]
     assert "cos" not in dict(alive)
     assert alive[-1] == ("sqrt", 1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_shared_numbers_survive_inference_mode_and_hooks_that_free(device, monkeypatch):
+    monkeypatch.setattr("xkern._interop.torch_constants._made", {})
+    (x, y), k = next(draws(POINTS, device)), Polynomial(2, 0.75, 0.25)
+
+    def emptied(saved):
+        copy = saved.detach().clone()
+        if saved.ndim == 0:
+            saved.data = saved.new_zeros(())
+        return copy
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(emptied, lambda saved: saved)
+    wanted = gradients(lambda x, y: (0.75 * x @ y.T + 0.25) ** 2, [x, y])
+    for context in [torch.inference_mode] * 3 + [lambda: hooks] * 3:
+        with context():
+            xkern.kernel_matrix(k, x, y)
+        found = gradients(lambda x, y: xkern.kernel_matrix(k, x, y), [x, y])
+        torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.gpu
+def test_a_captured_step_keeps_its_numbers_and_its_s(monkeypatch):
+    made = {}
+    monkeypatch.setattr("xkern._interop.torch_constants._made", made)
+    x, y = ((z - 1) / 40 for z in next(draws([(200, 20_000)] * 2, "cuda")))
+    leaves, seed = [z.requires_grad_() for z in (x, y)], torch.rand(200, 200).to(x)
+
+    def step():
+        matrix = xkern.kernel_matrix(Gaussian(1.5), x, y) + xkern.kernel_matrix(Linear(0.5), x, y)
+        return torch.autograd.grad(matrix, leaves, seed)
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        wanted = [step() for _ in range(3)][-1]
+    with torch.cuda.graph(graph, stream=stream):
+        found = step()
+    assert made
+    for number in made.values():
+        number.fill_(7)
+    graph.replay()
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)

@@ -130,6 +130,10 @@ class Library:
         """A 0-d array, by default of the type of `like`."""
         return self.full((), value, dtype or self.dtype(like), like)
 
+    def constant(self, value: float, like: Array, dtype: str | None = None) -> Array:
+        """A `number` that calls may share, as it is never written or handed to the user."""
+        return self.number(value, like, dtype)
+
     def positive_or_nan(self, x: Array) -> Array:
         """`x`, with NaN where it is not positive."""
         # Selecting NaN in place of x would give it a gradient of 0.

@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 
 from xkern._contract import Array, Device
 from xkern._dtypes import ITEMSIZE
-from xkern._interop import PLAIN_TENSORS, dlpack
+from xkern._interop import PLAIN_TENSORS, dlpack, torch_constants
 from xkern._interop.library import Access, Library, alignment_of
 from xkern._wiring import View
 
@@ -152,6 +152,11 @@ class Torch(Library):
 
     def number(self, value: float, like: Array, dtype: str | None = None) -> Array:
         return like.new_full((), value, dtype=dtype and getattr(torch, dtype))
+
+    def constant(self, value: float, like: Array, dtype: str | None = None) -> Array:
+        if torch.overrides.has_torch_function_unary(like):
+            return torch.overrides.handle_torch_function(_constant, (like,), value, like, dtype)
+        return _constant(value, like, dtype)
 
     def positive_or_nan(self, x: Array) -> Array:
         seen = self.glance((x,))
@@ -290,6 +295,12 @@ class Torch(Library):
 def ask(question: Callable[..., bool], *arrays: Array) -> bool:
     """What a mode of torch's functions sees of `Torch.decide`."""
     return question(*arrays)
+
+
+def _constant(value: float, like: Array, dtype: str | None) -> Array:
+    if not _are_ordinary((like,)):
+        return LIBRARY.full((), value, dtype or LIBRARY.dtype(like), like)
+    return torch_constants.shared(value, getattr(torch, dtype) if dtype else like.dtype, like)
 
 
 @functools.cache

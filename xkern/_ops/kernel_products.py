@@ -106,7 +106,11 @@ def kernel_operator(
 def _polynomial_matrix(options: Options, *given: Any) -> Array:
     """Takes the primitive's operands, the degree, whether y is x, and perhaps a `Learn`."""
     x, y, _, gamma, beta, _, _, degree, symmetric, *recall = given
-    k = Polynomial(degree, gamma, beta)
+    k = (
+        Linear(gamma, beta)
+        if type(degree) is int and degree == 1
+        else Polynomial(degree, gamma, beta)
+    )
     return _matrix(options, k, x, None if symmetric else y, None, *recall)
 
 

@@ -50,7 +50,7 @@ def known_result(
     if not library.glance((x,)) or library.dtype(x) not in _WORKING:
         return None
     if numbers:
-        parameters = [p if p is None else library.number(float(p), x) for p in k._parameters()]
+        parameters = [p if p is None else library.constant(float(p), x) for p in k._parameters()]
     elif (sigma := _sigma(k, library, x)) is not None:
         parameters = [sigma, None, None]
     else:

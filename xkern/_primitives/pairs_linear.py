@@ -22,7 +22,7 @@ def applies(backward: Backward) -> bool:
 def derivative(backward: Backward) -> Sequence[Labelled | None]:
     call, operands, (cotangent,) = backward.call, backward.operands, backward.cotangents
     assert cotangent
-    zero = Labelled(backward.library.full((), 0.0, call.working, cotangent.array), ())
+    zero = Labelled(backward.library.constant(0.0, cotangent.array, call.working), ())
 
     def gradient(at: int) -> Labelled:
         """The cotangent times the other side, whose points are the features of that product."""

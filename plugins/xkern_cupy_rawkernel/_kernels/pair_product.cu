@@ -20,6 +20,11 @@ struct Runs : Tile::Plain {
   double* const corner;
   const int pitch, mask;
   const int lane = threadIdx.x % kWarp, left = Tile::column(0) & -8;
+  const bool whole = tile.a.count >= Tile::kRows && tile.b.count >= Tile::kColumns;
+  // Where that is quick, warps and blocks end their runs in turn, while the others multiply.
+  const int turn = 2 * (threadIdx.x / kWarp) + blockIdx.x + blockIdx.y;
+  const int shift = whole && tile.depth > mask + 1 ? turn * Tile::kDepth : 0;
+  bool written = false;
 
   DEVICE auto across(const typename Tile::Stage& stage, int k, i64) const {
     const int line = left + lane / 8 + (lane & 4);
@@ -32,19 +37,19 @@ struct Runs : Tile::Plain {
   }
 
   DEVICE void end_chunk(int start) {
-    if ((start + Tile::kDepth) & mask && start + Tile::kDepth < tile.depth) return;
-    if (start <= mask) {
-      hand_over<false>([](double* to, double sum) { *to = sum; });
-    } else if (tile.a.count >= Tile::kRows && tile.b.count >= Tile::kColumns) {
-      hand_over<true>([](double* to, double sum) { atomicAdd(to, sum); });
+    const int end = start + Tile::kDepth;
+    if (end < tile.depth && (end + shift) & mask) return;
+    if (whole) {
+      written ? hand_over<true, true>() : hand_over<true, false>();
     } else {
-      hand_over<false>([](double* to, double sum) { atomicAdd(to, sum); });
+      written ? hand_over<false, true>() : hand_over<false, false>();
     }
+    written = true;
   }
 
  private:
-  template <bool Whole, class F>
-  DEVICE void hand_over(F put) {
+  template <bool Whole, bool Adding>
+  DEVICE void hand_over() {
     const int rows = min(tile.a.count, i64(Tile::kRows)) - Tile::row(0), first = left + lane % 4;
     const int columns = min(tile.b.count, i64(Tile::kColumns)) - first;
     double* line = corner + Tile::row(0) * i64(pitch) + first;
@@ -52,7 +57,8 @@ struct Runs : Tile::Plain {
       if (r && !n) line += 8 * i64(pitch);
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
-        if (Whole || (8 * r < rows && 8 * n + 4 * e < columns)) put(line + 8 * n + 4 * e, pair[e]);
+        const bool valid = Whole || (8 * r < rows && 8 * n + 4 * e < columns);
+        put_if<Adding>(valid, line + 8 * n + 4 * e, pair[e]);
         pair[e] = 0;
       }
     });

@@ -1,15 +1,12 @@
-"""`pair_gradient_given`: by kept weights, which read s where it lies."""
+"""`pair_gradient_given`: kept weights read s where it lies, and passes do without it."""
 
 from __future__ import annotations
 
 import dataclasses
 
 from xkern.plugin import Decline, Plan, Spec
-from xkern_cupy_rawkernel import _gradient_choice
-from xkern_cupy_rawkernel._runtime import gpu_for
+from xkern_cupy_rawkernel._planners import pair_gradient
 
 
 def plan(spec: Spec) -> Plan | Decline:
-    spec = dataclasses.replace(spec, primitive="pair_gradient")
-    found = _gradient_choice.kept_plan(spec, gpu_for(spec.device))
-    return found or Decline("passes that work out s again are faster")
+    return pair_gradient.plan(dataclasses.replace(spec, primitive="pair_gradient"))

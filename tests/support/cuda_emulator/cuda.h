@@ -73,7 +73,6 @@ inline unsigned __dp2a_lo(unsigned pair, unsigned bytes, unsigned sum) {
 // ---- memory ----
 
 // It serves shared memory only, as the threads of a block take turns.
-inline double atomicAdd(double* p, double x) { return std::exchange(*p, *p + x); }
 inline int atomicMax(int* p, int x) { return std::exchange(*p, max(*p, x)); }
 
 template <class T>
