@@ -114,6 +114,7 @@ def support():
         return lambda b: "yes" if primitive in b.planners else "blocks" if b.graph_builder else ""
 
     primitives = sorted({name for backend in backends for name in backend.planners})
+    primitives = [name for name in primitives if not name.endswith(("_keeping", "_given"))]
     lines = [
         NOTICE,
         "# Support\n",

@@ -101,6 +101,9 @@ class Primitive:
     """Whether `derivative` needs the results' values. If not, they may be freed or overwritten."""
     keeping: Callable[[Call], Call | None] | None = None
     """A call on the same operands with one more result, which `derivative` may get as `kept`."""
+    displaces: frozenset[str] = frozenset()
+    """For such a call: the primitives that it and its derivative stand in for. It is made only on
+    the first backend that offers any of them."""
     cuts: Callable[[FrozenMap[Any]], Cuts] = lambda params: Cuts()
     empty_value: Callable[[FrozenMap[Any]], float] = lambda params: 0.0
     """What fills the results if some axis has length 0, given the params."""

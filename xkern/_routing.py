@@ -109,6 +109,23 @@ def local_budget(library: Library, like: Array, options: Options) -> int | None:
     )
 
 
+def first_to_offer(
+    primitives: frozenset[str], library: Library, device: Device, options: Options
+) -> str | None:
+    """The name of the first backend that would be asked for one of them, on arrays not streamed."""
+    for backend in _in_order(options.namespace or library.name):
+        named = options.backend in (None, backend.name)
+        serves = backend.devices is None or device.kind in backend.devices
+        serves &= backend.namespaces is None or library.name in backend.namespaces
+        if named and serves and primitives & {*backend.planners} and not why_unavailable(backend):
+            return backend.name
+    return None
+
+
+def _in_order(namespace: str) -> list[Backend]:
+    return sorted(registry().backends.values(), key=lambda each: namespace not in each.first_for)
+
+
 def check_backend(options: Options) -> None:
     found = registry()
     if options.backend in (None, REFERENCE, *found.backends):
@@ -150,10 +167,9 @@ class _Search:
         # When a call is streamed, the name is that of the backend for its tiles.
         backends = [
             backend
-            for backend in registry().backends.values()
+            for backend in _in_order(self.namespace)
             if (backend.scheduler if self.targets else named in (None, backend.name))
         ]
-        backends.sort(key=lambda backend: self.namespace not in backend.first_for)
         # What the core itself takes out of the budget.
         taken = self.copy_bytes + (SCRATCH_ALIGNMENT if self.device.kind == "cpu" else 0)
         taken = 0 if self.targets else taken

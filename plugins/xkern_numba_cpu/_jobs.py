@@ -20,7 +20,7 @@ MOST_WORDS = 256
 
 # A table has these words, and then each job: the fields that `share` takes, and a record.
 _JOBS, _WORDS, _FIRST_ADDRESS, _KEEPS_GIL, _SHARE, _HEAD = range(6)
-_FUNCTION, _TASKS, _, _HELPERS, _RECORD = range(5)
+_FUNCTION, _TASKS, _, _HELPERS, _, _RECORD = range(6)
 
 
 class Job(NamedTuple):
@@ -41,7 +41,7 @@ def table_of(jobs: Sequence[Job], crew: Crew, first: int, keeps_gil: bool) -> by
     assert count <= MOST_WORDS
     table = packed([len(jobs), count, first, keeps_gil, crew.helpers and share.address])
     for work, tasks, record in jobs:
-        table += packed([work.address, tasks, crew.board, min(crew.helpers, tasks - 1)])
+        table += packed([work.address, tasks, crew.board, min(crew.helpers, tasks - 1), crew.team])
         table += record.ljust(count * WORD, b"\0")
     return table
 

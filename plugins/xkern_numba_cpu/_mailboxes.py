@@ -1,19 +1,24 @@
 """How a caller hands a job to other threads, in native code.
 
 Workers never take the GIL. Each watches a mailbox, spinning for about 0.1 ms after a job and then
-sleeping on a lock, so consecutive jobs are handed over in about a microsecond. A board of mailboxes
-may also name an OpenMP team, whose members join a job in a parallel region of its own.
+sleeping on a lock, so consecutive jobs are handed over in about a microsecond.
+
+An OpenMP team may take their place at the start of a job, in a parallel region. Python must never
+run inside one, as torch then gives wrong results. So the region ends before `lead` returns, and
+`drive` does what is left. Each helper takes a numbered seat, with any paused task that was left
+there.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from xkern_numba_cpu._jit import kernel
+from xkern_numba_cpu._jit import helper, kernel
 from xkern_numba_cpu._simd import X86, address_of, minimum, pointer, select, stack
 from xkern_numba_cpu._tasks import (
     FLAGGED,
@@ -44,15 +49,15 @@ _NAP_MICROSECONDS, _NAPS_BETWEEN_SIGNALS = 30, 300
 
 # A job and a mailbox are arrays of int64. The counter has a cache line to itself.
 _FUNCTION, _PARAMETERS, _TASKS, RESUME, _JOINED, _OUTCOME, _REACH, _HELD = range(8)
-# Whether the job has a parallel region, how many more members may join, and how many have not left.
-_REGION, _SEATS, _INSIDE = range(8, 11)
+# The caller's floating-point mode and seat, and how many seats have a word after the job for a
+# paused task. How many more of a team may join, how many helpers are in, and whether they must go.
+_MODE, _SEAT, PARKING, _WANTED, _INSIDE, _STOP = range(8, 14)
 _NEXT, JOB_SIZE = 16, 24
 # `MAIL` is 0, or a job's address, to which the worker adds 1 once it has joined.
 # Mailbox 0 has no worker: its `MAIL` counts the others, and its lock is never released.
 MAIL, _ASLEEP, LOCK, MAILBOX_SIZE = 0, 1, 2, 16
-TEAM = slice(3, 6)
-"""Where mailbox 0 has a `_torch_team.Team`, or zeros."""
-_TEAM_SIZE, _OPEN_REGION, _CLOSE_REGION = range(TEAM.start, TEAM.stop)
+# The fields of a `_torch_team.Team`.
+_TEAM_SIZE, _OPEN_REGION, _CLOSE_REGION, _CLOCK = range(4)
 UNFINISHED, _CANCELLED = 4, 8
 
 
@@ -106,36 +111,76 @@ def _run_task(job: Any, index: Any, worker: Any) -> Any:
 
 
 @traced
+def _mode() -> Any:
+    """How this thread rounds, and whether it flushes subnormal numbers to zero."""
+    word = stack(1, types.int32)
+    word[0] = 0
+    if X86:
+        call("llvm.x86.sse.stmxcsr", None, word)
+    return word[0]
+
+
+def _set_mode(mode: Any) -> None:
+    word = stack(1, types.int32)
+    word[0] = mode
+    if X86:
+        call("llvm.x86.sse.ldmxcsr", None, word)
+
+
+@traced
+def _parked(job: Any, seat: Any) -> Any:
+    """Takes the paused task of a seat, or 0."""
+    index = Variable(cast(0, types.int64))
+    with when(seat <= job[PARKING]):
+        index.value = _exchange(job, JOB_SIZE - 1 + seat, 0)
+    return index.value
+
+
+@traced
 def _help(job: Any) -> None:
-    """Run tasks until none is left."""
-    worker, index = atomic_add(job, _JOINED, 1) + 1, Variable(atomic_add(job, _NEXT, 1))
-    rounds = Variable(select(index.value < job[_TASKS], _FOR_EVER, 0))
+    """Run tasks, in the caller's mode, until none is left or the helpers must go."""
+    own, seat = _mode(), atomic_add(job, _JOINED, 1) + 1
+    atomic_add(job, _INSIDE, 1)
+    _set_mode(job[_MODE])
+    index, rounds = Variable(_parked(job, seat)), Variable(cast(_FOR_EVER, types.int64))
     for _ in span(0, rounds):
-        index.value = _run_task(job, index.value, worker)
         with when(index.value == 0):
             index.value = atomic_add(job, _NEXT, 1)
-        rounds.value = select(index.value < job[_TASKS], _FOR_EVER, 0)
+        found = index.value < job[_TASKS]
+        with when(found):
+            index.value = _run_task(job, index.value, seat)
+        rounds.value = select(found & (atomic_load(job, _STOP) == 0), _FOR_EVER, 0)
+    with when(index.value < 0):
+        job[JOB_SIZE - 1 + seat] = index.value
+    _set_mode(own)
+    atomic_add(job, _INSIDE, -1)
 
 
 def _as_member(job: Any) -> None:
-    with when(atomic_add(job, _SEATS, -1) > 0):
-        atomic_add(job, _INSIDE, 1)
+    with when(atomic_add(job, _WANTED, -1) > 0):
         _help(job)
-        atomic_add(job, _INSIDE, -1)
 
 
 @traced
-def _open_region(board: Any, job: Any, seats: Any) -> None:
+def _open_region(team: Any, job: Any) -> None:
     """It asks for the team's usual size, since OpenMP ends the threads that a region leaves out."""
-    job[_REGION], job[_SEATS] = 1, seats
     member = builder().ptrtoint(procedure(_as_member, job), ir.IntType(64))
-    call_at(board[_OPEN_REGION], types.int32, Value(types.int64, member), job, cast(0, types.int32))
+    call_at(team[_OPEN_REGION], types.int32, Value(types.int64, member), job, cast(0, types.int32))
 
 
 @traced
-def _close_region(board: Any, job: Any) -> None:
-    job[_REGION] = 0
-    call_at(board[_CLOSE_REGION], types.int32)
+def _close_region(team: Any) -> None:
+    call_at(team[_CLOSE_REGION], types.int32)
+
+
+@traced
+def _seconds(team: Any) -> Any:
+    return call_at(team[_CLOCK], types.float64)
+
+
+@traced
+def _describe(job: Any, function: Any, record: Any, tasks: Any) -> None:
+    job[_FUNCTION], job[_PARAMETERS], job[_TASKS], job[_MODE] = function, record, tasks, _mode()
 
 
 @traced
@@ -168,55 +213,100 @@ def serve(address: int) -> None:
             spins = 0
 
 
-@kernel
-def drive(
-    board: int, state: Any, function: int, record: Any, tasks: int, helpers: int, quota: int
-) -> int:
-    """Post the job if `function` is given, and run `quota` tasks. A quota of -1 cancels the job."""
-    mailboxes = pointer(board, np.int64)
-    job = pointer(data_address(state), np.int64)
-    mail = address_of(job)
-    if function != 0:
-        job[_FUNCTION], job[_PARAMETERS], job[_TASKS] = function, data_address(record), tasks
-        if helpers > 0 and mailboxes[_TEAM_SIZE] > 1:
-            seats = min(helpers, mailboxes[_TEAM_SIZE] - 1)
-            _open_region(mailboxes, job, seats)
-            helpers -= seats
-        while helpers > 0 and job[_REACH] < atomic_load(mailboxes, MAIL):
-            job[_REACH] += 1
-            mailbox = mailboxes + job[_REACH] * MAILBOX_SIZE
-            if _replace(mailbox, MAIL, 0, mail):
-                _wake(mailbox)
-                helpers -= 1
-    while quota > 0:
-        index = job[_HELD] if job[_HELD] != 0 else atomic_add(job, _NEXT, 1)
-        if index >= job[_TASKS]:
-            break
-        held = _run_task(job, index, 0)
-        if held != job[_HELD]:
-            job[_HELD] = held
-        quota -= 1
-        if held != 0 or (quota == 0 and index + 1 < job[_TASKS]):
-            return UNFINISHED
-    if quota < 0:
-        _report(job, _CANCELLED)
-    _exchange(job, _NEXT, job[_TASKS])
+@helper
+def _post(board: int, mail: int, helpers: int) -> None:
+    mailboxes, job = pointer(board, np.int64), pointer(mail, np.int64)
+    while helpers > 0 and job[_REACH] < atomic_load(mailboxes, MAIL):
+        job[_REACH] += 1
+        mailbox = mailboxes + job[_REACH] * MAILBOX_SIZE
+        if _replace(mailbox, MAIL, 0, mail):
+            _wake(mailbox)
+            helpers -= 1
+
+
+@helper
+def _await_workers(board: int, mail: int, most_naps: int) -> bool:
+    """Whether they are all out of the job."""
+    mailboxes, job = pointer(board, np.int64), pointer(mail, np.int64)
     naps = spins = 0
-    while job[_REACH] > 0 or atomic_load(job, _INSIDE) > 0:
-        if job[_REACH] > 0 and _is_done(mailboxes + job[_REACH] * MAILBOX_SIZE, mail):
+    while job[_REACH] > 0:
+        if _is_done(mailboxes + job[_REACH] * MAILBOX_SIZE, mail):
             job[_REACH] -= 1
             spins = 0
         elif spins < _SPINS:
             _pause()
             spins += 1
-        elif naps == _NAPS_BETWEEN_SIGNALS and quota >= 0 and job[RESUME] != 0:
-            return UNFINISHED
+        elif naps == most_naps:
+            return False
         else:
             _acquire(mailboxes[LOCK], _NAP_MICROSECONDS)
             naps += 1
-    if job[_REGION] != 0:
-        _close_region(mailboxes, job)
-    return job[_OUTCOME]
+    return True
+
+
+@kernel
+def lead(
+    board: int,
+    state: Any,
+    function: int,
+    record: Any,
+    tasks: int,
+    helpers: int,
+    members: int,
+    seconds: float,
+) -> int:
+    """Start a job with a team, and stop it after about so many seconds for `drive` to post anew."""
+    job, team = pointer(data_address(state), np.int64), pointer(members, np.int64)
+    _describe(job, function, data_address(record), tasks)
+    job[_WANTED] = helpers if helpers < team[_TEAM_SIZE] else team[_TEAM_SIZE] - 1
+    _post(board, address_of(job), helpers - job[_WANTED])
+    _open_region(team, job)
+    deadline, held = _seconds(team) + seconds, 0
+    while True:
+        index = held if held != 0 else atomic_add(job, _NEXT, 1)
+        held = _run_task(job, index, 0) if index < tasks else 0
+        if index >= tasks or _seconds(team) > deadline:
+            break
+    while job[RESUME] != 0 and atomic_load(job, _INSIDE) > 0 and _seconds(team) <= deadline:
+        _pause()
+    _exchange(job, _STOP, 1)
+    _await_workers(board, address_of(job), -1)
+    _close_region(team)
+    job[_HELD], job[_JOINED], job[_STOP] = held, 0, 0
+    for seat in range(job[PARKING]):
+        held |= job[JOB_SIZE + seat]
+    return UNFINISHED if held != 0 or job[_NEXT] < tasks else job[_OUTCOME]
+
+
+@kernel
+def drive(
+    board: int, state: Any, function: int, record: Any, tasks: int, helpers: int, quota: int
+) -> int:
+    """Post the job if `function` is given, and run `quota` tasks. A quota of -1 cancels the job."""
+    job = pointer(data_address(state), np.int64)
+    if function != 0:
+        _describe(job, function, data_address(record), tasks)
+        _post(board, address_of(job), helpers)
+    while quota > 0:
+        index = job[_HELD] if job[_HELD] != 0 else atomic_add(job, _NEXT, 1)
+        if index >= job[_TASKS]:
+            # The seats that no worker has taken are the caller's to clear.
+            seat = atomic_add(job, _JOINED, 1) + 1
+            if seat > job[PARKING]:
+                break
+            job[_SEAT], job[_HELD] = seat, _parked(job, seat)
+            continue
+        held = _run_task(job, index, job[_SEAT])
+        if held != job[_HELD]:
+            job[_HELD] = held
+        quota -= 1
+        if held != 0 or (quota == 0 and (index + 1 < job[_TASKS] or job[PARKING] != 0)):
+            return UNFINISHED
+    if quota < 0:
+        _report(job, _CANCELLED)
+    _exchange(job, _NEXT, job[_TASKS])
+    most_naps = _NAPS_BETWEEN_SIGNALS if quota >= 0 and job[RESUME] != 0 else -1
+    return job[_OUTCOME] if _await_workers(board, address_of(job), most_naps) else UNFINISHED
 
 
 @traced
@@ -227,7 +317,10 @@ def _new_job() -> Any:
     return address_of(job)
 
 
-@task(Parameters(function=int, tasks=int, board=int, helpers=int))
+@task(Parameters(function=int, tasks=int, board=int, helpers=int, team=int))
 def share(p: Any, record: int, worker: int) -> None:
     """Lets native code `run` a task with a `Crew`. It does not look for Ctrl-C."""
-    drive(p.board, _new_job(), p.function, record, p.tasks, p.helpers, p.tasks + 1)
+    if p.team != 0:
+        lead(p.board, _new_job(), p.function, record, p.tasks, p.helpers, p.team, math.inf)
+    else:
+        drive(p.board, _new_job(), p.function, record, p.tasks, p.helpers, p.tasks + 1)

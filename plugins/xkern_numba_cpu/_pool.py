@@ -37,18 +37,21 @@ from xkern_numba_cpu._mailboxes import (
     LOCK,
     MAIL,
     MAILBOX_SIZE,
+    PARKING,
     RESUME,
-    TEAM,
     UNFINISHED,
     serve,
 )
 from xkern_numba_cpu._tasks import FLAGGED, RAISED, Task
-from xkern_numba_cpu._torch_team import Team
 
 MAX_THREADS = 1024
 # The caller returns to Python, where signals are handled, after a quota of tasks. It grows while
 # they are quick, because each return may have to wait for the GIL.
 _FIRST_QUOTA, _LAST_QUOTA, _SECONDS_BETWEEN_SIGNALS = 2, 512, 0.05
+# Torch's threads keep a job for so long, during which no signal is handled.
+_SECONDS_WITH_A_TEAM = 0.2
+_STATE, _RECORD = numba.typeof(bytearray(1)), numba.typeof(b"")
+_JOB_TYPES = types.int64, _STATE, types.int64, _RECORD, types.int64, types.int64
 
 
 def _held_lock() -> int:
@@ -66,11 +69,10 @@ def _keep_for_ever(thing: object) -> None:
 
 
 class _Pool:
-    """Workers, shared by all callers with one team and one CPU affinity, which they inherit."""
+    """Workers, shared by all callers with one CPU affinity, which the workers inherit."""
 
-    def __init__(self, team: Team | None) -> None:
+    def __init__(self) -> None:
         self.mailboxes = np.zeros((MAX_THREADS, MAILBOX_SIZE), np.int64)
-        self.mailboxes[0, TEAM] = team or 0
         self.mailboxes[0, LOCK] = _held_lock()
         self.address = self.mailboxes.ctypes.data
         self.size = 0
@@ -94,7 +96,7 @@ class _Pool:
                     return
 
 
-_pools: dict[tuple[frozenset[int], Team | None], _Pool] = {}
+_pools: dict[frozenset[int], _Pool] = {}
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pools.clear)
@@ -108,8 +110,12 @@ def _allowed_cores() -> frozenset[int]:
 
 @functools.cache
 def _driver() -> Callable[..., int]:
-    state, record = numba.typeof(bytearray(1)), numba.typeof(b"")
-    return _mailboxes.drive.compile((types.int64, state, types.int64, record, *[types.int64] * 3))
+    return _mailboxes.drive.compile((*_JOB_TYPES, types.int64))
+
+
+@functools.cache
+def _leader() -> Callable[..., int]:
+    return _mailboxes.lead.compile((*_JOB_TYPES, types.int64, types.float64))
 
 
 class Crew(NamedTuple):
@@ -117,12 +123,14 @@ class Crew(NamedTuple):
 
     board: int
     helpers: int
+    team: int = 0
+    """The address of a `Team` whose members help first, and count among the helpers."""
 
 
 ALONE = Crew(0, 0)
 
 
-def recruit(threads: int) -> Crew:
+def recruit(threads: int, borrow: bool = True) -> Crew:
     """Workers that make up so many threads with the caller, as far as its cores allow."""
     if threads <= 1:
         return ALONE
@@ -130,11 +138,11 @@ def recruit(threads: int) -> Crew:
     helpers = min(threads, len(cores), MAX_THREADS) - 1
     if helpers <= 0:
         return ALONE
-    team = _torch_team.lent(len(cores))
-    pool = _pools.get((cores, team)) or _pools.setdefault((cores, team), _Pool(team))
+    team = _torch_team.lent(len(cores)) if borrow else None
+    pool = _pools.get(cores) or _pools.setdefault(cores, _Pool())
     if (own := helpers - (team.size - 1 if team else 0)) > pool.size:
         pool.grow(own)
-    return Crew(pool.address, helpers)
+    return Crew(pool.address, helpers, ctypes.addressof(team) if team else 0)
 
 
 def crew_probes(threads: int) -> tuple[tuple[Callable[[], object], object], ...]:
@@ -148,19 +156,29 @@ def crew_probes(threads: int) -> tuple[tuple[Callable[[], object], object], ...]
 def run(work: Task, record: bytes, tasks: int, threads: int, resume: bool = False) -> bool:
     """Run tasks 0 to `tasks - 1` on at most `threads` threads, of which the caller is one.
 
-    No more run than the caller's CPU affinity has cores, and all of them on those cores.
+    No more run than the caller's CPU affinity has cores, and all workers on those cores.
     Returns whether any task returned true. However this ends, no thread is still inside a task.
 
     With `resume`, a task that returns true has only paused. Its thread calls it again, with
     `~index`, and so keeps its memory in that core's caches and waits for no other thread.
     """
-    drive, state = _driver(), bytearray(8 * JOB_SIZE)
+    board, helpers, team = recruit(min(threads, tasks))
+    parking = helpers if team and resume else 0
+    drive, state = _driver(), bytearray(8 * (JOB_SIZE + parking))
     if resume:
-        state[8 * RESUME] = 1
-    board, helpers = recruit(min(threads, tasks))
+        words = memoryview(state).cast("q")
+        words[RESUME], words[PARKING] = 1, parking
+    job = state, work.address, record, tasks
     status, quota = UNFINISHED, _FIRST_QUOTA
     try:
-        status = drive(board, state, work.address, record, tasks, helpers, quota)
+        if (
+            team
+            and (status := _leader()(board, *job, helpers, team, _SECONDS_WITH_A_TEAM))
+            == UNFINISHED
+        ):
+            board, helpers, _ = recruit(helpers + 1, borrow=False)
+        if status == UNFINISHED:
+            status = drive(board, *job, helpers, quota)
         while status == UNFINISHED:
             start = time.perf_counter()
             status = drive(board, state, 0, record, 0, 0, quota)

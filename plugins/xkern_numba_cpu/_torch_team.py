@@ -17,24 +17,35 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from xkern.plugin import Plan
+from xkern_numba_cpu._simd import X86
 
 _FORKED_WITHOUT_EXEC = 0x40
 _SOFT_PAUSE = 1
+# With these, a team may have fewer threads than torch reports, or stacks too small for a kernel.
+_RESTRICTIONS = (
+    "OMP_DYNAMIC",
+    "OMP_THREAD_LIMIT",
+    "OMP_MAX_ACTIVE_LEVELS",
+    "OMP_STACKSIZE",
+    "GOMP_STACKSIZE",
+)
 
 
-class Team(NamedTuple):
-    """The size counts the caller. The others are the addresses of functions."""
+class Team(ctypes.Structure):
+    """For native code. The size counts the caller, and the rest are the addresses of functions."""
 
-    size: int
-    open_region: int
-    close_region: int
+    _fields_ = [(name, ctypes.c_int64) for name in ("size", "open_region", "close_region", "clock")]
+
+
+# It keeps them alive.
+_team = functools.cache(Team)
 
 
 class _Runtime(NamedTuple):
     process: int
     thread: int | None
     team_size: Callable[[], int]
-    functions: tuple[int, int]
+    functions: tuple[int, ...]
 
 
 class _Loan(threading.local):
@@ -55,22 +66,23 @@ def _flags() -> int:
 def _runtime() -> _Runtime | None:
     """None unless torch runs on GNU OpenMP 5, in a Linux process that is known not to be a fork."""
     torch: Any = sys.modules.get("torch")
-    if sys.platform != "linux" or not torch or not torch.backends.openmp.is_available():
+    if sys.platform != "linux" or not X86 or not torch or not torch.backends.openmp.is_available():
         return None
     linked = ctypes.CDLL(None)
     try:
-        flags = _flags()
-        pair = linked.GOMP_parallel_start, linked.GOMP_parallel_end
-        pause = linked.omp_pause_resource_all
+        flags, pause = _flags(), linked.omp_pause_resource_all
+        functions = linked.GOMP_parallel_start, linked.GOMP_parallel_end, linked.omp_get_wtime
     except (OSError, AttributeError):
         return None
     # A sandbox's kernel may report no flags at all. Other runtimes imitate GNU's functions.
     if not flags or flags & _FORKED_WITHOUT_EXEC or hasattr(linked, "kmp_set_blocktime"):
         return None
+    if any(name.startswith(_RESTRICTIONS) for name in os.environ):
+        return None
     process = os.getpid()
     os.register_at_fork(before=lambda: os.getpid() == process and pause(_SOFT_PAUSE))
-    start, end = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in pair)
-    return _Runtime(process, threading.main_thread().ident, torch.get_num_threads, (start, end))
+    addresses = tuple(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions)
+    return _Runtime(process, threading.main_thread().ident, torch.get_num_threads, addresses)
 
 
 def lent(cores: int) -> Team | None:
@@ -82,7 +94,7 @@ def lent(cores: int) -> Team | None:
     if not runtime or (os.getpid(), threading.get_ident()) != runtime[:2]:
         return None
     size = runtime.team_size()
-    return Team(size, *runtime.functions) if 1 < size <= min(_loan.threads, cores) else None
+    return _team(size, *runtime.functions) if 1 < size <= min(_loan.threads, cores) else None
 
 
 def probes(cores: int) -> tuple[tuple[Callable[[], object], object], ...]:

@@ -41,9 +41,9 @@ def rules(monkeypatch):
     """The primitives whose rules have run."""
     seen, pull_back = [], torch_autograd.pull_back
 
-    def spy(library, call, *rest):
+    def spy(library, call, *rest, **keywords):
         seen.append(call.primitive.name)
-        return pull_back(library, call, *rest)
+        return pull_back(library, call, *rest, **keywords)
 
     monkeypatch.setattr(_dispatch, "_runners", {})
     monkeypatch.setattr(torch_autograd, "pull_back", spy)

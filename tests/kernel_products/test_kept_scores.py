@@ -244,14 +244,35 @@ def test_a_linear_kernel_keeps_nothing():
     assert matrix.grad_fn and kept_bytes() == 0
 
 
-def test_a_plugin_that_keeps_nothing_still_gets_the_call(primitives):
-    from xkern_numba_cpu._pair_choice import plan
-
+@pytest.mark.parametrize("offered", ["pair_matrix", "pair_gradient"])
+def test_a_plugin_that_keeps_nothing_still_gets_its_calls(primitives, offered):
     with installed("first", None, namespaces=None) as backend:
         backend.planners.clear()
-        backend.planners["pair_matrix"] = plan
-        matrix = xkern.kernel_matrix(Gaussian(), *points(*POINTS))
-    assert matrix.grad_fn and kept_bytes() == 0 and primitives["pair_matrix"] == "first"
+        backend.planners[offered] = f"xkern_numba_cpu._planners.{offered}:plan"
+        loss = xkern.kernel_matrix(Gaussian(), *points(*POINTS)).sum()
+        assert kept_bytes() == 0
+        loss.backward()
+    assert primitives[offered] == "first"
+
+
+def test_a_large_side_that_needs_no_gradient_gets_none(primitives, monkeypatch):
+    monkeypatch.setattr("xkern._primitives.pairs_derivative._SMALL", 50)
+    x, y = points(*POINTS)
+    found, wanted = (torch.autograd.grad(f(x, y.detach()).sum(), x) for f in CASES["numbers"])
+    torch.testing.assert_close(found, wanted)
+    assert "pair_moment" in primitives and "pair_gradient_given" not in primitives
+
+
+def test_a_call_counts_against_the_allowance_while_it_runs(monkeypatch):
+    seen, plan = [], _pair_keeping.plan
+
+    def watched(spec):
+        found = plan(spec)
+        return dataclasses.replace(found, run=lambda *z: (seen.append(kept_bytes()), found.run(*z)))
+
+    monkeypatch.setattr("xkern_numba_cpu._planners.pair_matrix_keeping.plan", watched)
+    xkern.kernel_matrix(Gaussian(), *points(*POINTS))
+    assert seen == [7 * 5 * 8]
 
 
 def test_a_backend_may_decline_the_gradient_from_s(primitives, monkeypatch):

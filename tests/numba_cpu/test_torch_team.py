@@ -101,39 +101,65 @@ def test_arrays_and_teams_of_other_sizes_get_the_workers():
             xkern._dispatch._runners.clear()
             _pool._pools.clear()
             check(*arguments)
-            return [team is None and pool.size == 1 for (_, team), pool in _pool._pools.items()]
+            return [pool.size for pool in _pool._pools.values()] == [1]
 
-        assert takes_workers() == [False] and takes_workers(np.asarray) == [True]
+        assert not takes_workers() and takes_workers(np.asarray)
         for count in (1, 3):
             torch.set_num_threads(count)
-            assert takes_workers() == [True]
+            assert takes_workers()
+        torch.set_num_threads(2)
+        os.environ["OMP_STACKSIZE"] = "32K"
+        _pool._torch_team._runtime.cache_clear()
+        assert takes_workers()
     """)
 
 
-def test_the_team_changes_no_bit():
+def test_helpers_follow_the_callers_flushing_of_subnormal_numbers():
     scenario("""
         import xkern
+        x, y = np.full((3000, 100), 1e-39, np.float32), np.full((500, 100), 1e30, np.float32)
+        for flushes in (True, False, True):
+            torch.set_flush_denormal(flushes)
+            for array in (torch.from_numpy, np.asarray):
+                found = xkern.kernel_matrix(xkern.kernels.Linear(), array(x), array(y), threads=2)
+                np.testing.assert_allclose(found, 0 if flushes else 1e-7, rtol=1e-4)
+    """)
 
-        @xkern.vectorize
-        def slow(x):
-            for _ in range(200):
-                x = np.cos(x) * 3
-            return x
+
+def test_the_team_changes_no_bit_wherever_it_hands_over():
+    """Paused tasks go on to the workers, or to the caller if those are busy."""
+    scenario("""
+        import xkern
+        from xkern_numba_cpu import _pool
+
+        costs, points = torch.rand(2, 60, 60), torch.rand(3000, 3)
 
         def results(**options):
-            cost = torch.from_numpy(a)
-            return slow(cost, **options), xkern.sinkhorn(cost, eps=0.01, n_iter=50, **options).f
+            return (
+                xkern.sinkhorn(costs, eps=0.01, n_iter=20_000, **options).f,
+                xkern.kernel_matmul(xkern.kernels.Gaussian(), points, points, points, **options),
+            )
 
         alone = results(threads=1)
+        for seconds, workers in (100.0, False), (0.0, True), (0.003, True):
+            _pool._SECONDS_WITH_A_TEAM = seconds
+            torch.testing.assert_close(results(threads=2), alone, rtol=0, atol=0)
+            assert has_workers() == workers
+        (pool,) = _pool._pools.values()
+        pool.mailboxes[0, _pool.MAIL] = 0
         torch.testing.assert_close(results(threads=2), alone, rtol=0, atol=0)
-        assert not has_workers()
     """)
 
 
-def test_ctrl_c_leaves_the_team_usable():
+def test_a_signal_is_handled_outside_the_parallel_region():
     scenario("""
         import xkern
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def handle(*_):
+            assert not ctypes.CDLL(None).omp_in_parallel()
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, handle)
 
         def interrupt():
             main, seen = threading.main_thread().ident, 0
@@ -154,5 +180,4 @@ def test_ctrl_c_leaves_the_team_usable():
                 sys.exit("the call ran to its end")
             except KeyboardInterrupt:
                 check()
-            assert not ctypes.CDLL(None).omp_in_parallel() and not has_workers()
     """)

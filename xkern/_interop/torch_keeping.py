@@ -20,6 +20,7 @@ from xkern._dtypes import ITEMSIZE
 from xkern._errors import BackendError
 from xkern._interop.torch_arrays import LIBRARY
 from xkern._options import Options
+from xkern._routing import first_to_offer
 from xkern._runners import Operands, PointerRunner, Runner
 
 ALLOWANCE = 256 << 20
@@ -31,10 +32,11 @@ _alive: dict[int, int] = {}
 class Kept:
     """An array that counts against the allowance while this object lives."""
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, nbytes: int) -> None:
+        self.array: Array = None
         # The module's names may be gone when the interpreter ends.
-        self.array, self._alive = array, _alive
-        _alive[id(self)] = array.nbytes
+        self._alive = _alive
+        _alive[id(self)] = nbytes
 
     def __del__(self) -> None:
         del self._alive[id(self)]
@@ -56,19 +58,20 @@ class Keeper:
         if self.declined or hooked or torch.are_deterministic_algorithms_enabled():
             return None
         runner = self._runner or self._plan(operands)
-        if runner is None or sum(_alive.values()) + self._nbytes > ALLOWANCE:
+        # It counts from now on, since other threads run while the kernel does.
+        kept = Kept(self._nbytes)
+        if runner is None or sum(_alive.values()) > ALLOWANCE:
             return None
         addresses = [0 if x is None else x.data_ptr() for x in operands]
         try:
-            *made, kept = runner(operands, addresses, operands[0], None)
+            *made, kept.array = runner(operands, addresses, operands[0], None)
         except torch.OutOfMemoryError:
             return None
         results = LIBRARY.record(self._call, operands, made, self._options)
-        results[0].grad_fn.kept = Kept(kept)
+        results[0].grad_fn.kept = kept
         return results
 
     def _plan(self, operands: Operands) -> Runner | None:
-        """It must not take the call from a backend that would run it otherwise."""
         keeping, shapes = self._keeping, (None if x is None else x.shape for x in operands)
         elements = math.prod(keeping.result_shapes(shapes)[-1])
         self._nbytes = elements * ITEMSIZE[keeping.result_dtypes[-1]]
@@ -76,9 +79,17 @@ class Keeper:
         def runner_for(call: Call) -> Runner:
             return _dispatch.runner_for(LIBRARY, operands[0], call, operands, self._options)
 
+        first = None
+        if self._nbytes <= ALLOWANCE:
+            device = LIBRARY.device(operands[0])
+            first = first_to_offer(keeping.primitive.displaces, LIBRARY, device, self._options)
         with contextlib.suppress(BackendError):
-            runner = runner_for(keeping) if self._nbytes <= ALLOWANCE else None
-            if type(runner) is PointerRunner and runner.backend == runner_for(self._call).backend:
+            runner = runner_for(keeping) if first else None
+            # The shortcuts learn a call from its plain runner, which serves when nothing is kept.
+            if (
+                type(runner) is PointerRunner
+                and runner.backend == first == runner_for(self._call).backend
+            ):
                 self._runner = runner
         self.declined = self._runner is None
         return self._runner
@@ -87,7 +98,13 @@ class Keeper:
 def keeper_for(call: Call, operands: Operands, options: Options) -> Keeper | None:
     """None if the call never keeps anything. Nothing is planned before it is needed."""
     keeping = call.primitive.keeping and call.primitive.keeping(call)
-    if not keeping or options.max_memory is not None or options.device or options.explain:
+    if (
+        not keeping
+        or options.max_memory is not None
+        or options.device
+        or options.explain
+        or options.progress
+    ):
         return None
     key = Keeper, call, options, LIBRARY.scan(operands)[0]
     keeper: Keeper | None = _dispatch._runners.get(key)

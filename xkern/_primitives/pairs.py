@@ -98,6 +98,7 @@ _KEEPING = {
         roles=FrozenMap[Role](plain.roles, i="whole", j="whole"),
         operand_axes=plain.operand_axes,
         result_axes=(*plain.result_axes, _W),
+        displaces=frozenset({plain.name, "pair_moment", "pair_gradient"}),
     )
     for plain in (PAIR_MATRIX, PAIR_MATMUL)
 }

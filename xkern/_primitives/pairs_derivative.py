@@ -21,6 +21,7 @@ from xkern._primitives.array_math import pairwise_sum
 _X, _Y, _SIGMA, _GAMMA, _BETA, _C, _D, _V, _G, _W = range(10)
 _TOTALS = 2
 """The place of Q among the results of `pair_gradient`."""
+_SMALL = 1 << 21
 _MIRROR = (_Y, _X, _SIGMA, _GAMMA, _BETA, _D, _C, _G, _V, _W)
 EXCHANGE: dict[Any, Any] = {"i": "j", "j": "i"}
 
@@ -201,11 +202,18 @@ def _fuses(
 ) -> bool:
     """Whether to call `pair_gradient`, which cannot be streamed: it cuts neither i nor j.
 
-    It has the moments of both sides for the whole batch, even if they are not read.
+    It has the moments of both sides for the whole batch, even if they are not read. So it serves
+    one side only to use kept s, and if the other is small or no larger than s.
     """
     needed = backward.needed
-    if backward.options.device or (needed[_X] != needed[_Y] and not (per_feature or backward.kept)):
+    if backward.options.device:
         return False
+    if needed[_X] != needed[_Y] and not per_feature:
+        other, kept = operands[_Y if needed[_X] else _X], backward.kept
+        if not (other and kept) or math.prod(other.array.shape) > max(
+            math.prod(kept.array.shape), _SMALL
+        ):
+            return False
     long = {label for x in operands if x for label in x.varying()} & {*batch}
     unread = (operands[at] for at in (_X, _Y) if not needed[at])
     return all(x and long <= {*x.varying()} for x in unread)
