@@ -19,7 +19,7 @@ from llvmlite import ir
 from numba.core import types
 
 from xkern_numba_cpu._jit import helper, kernel
-from xkern_numba_cpu._simd import X86, address_of, minimum, pointer, select, stack
+from xkern_numba_cpu._simd import X86, address_of, maximum, minimum, pointer, select, stack
 from xkern_numba_cpu._tasks import (
     FLAGGED,
     RAISED,
@@ -57,7 +57,9 @@ _NEXT, JOB_SIZE = 16, 24
 # Mailbox 0 has no worker: its `MAIL` counts the others, and its lock is never released.
 MAIL, _ASLEEP, LOCK, MAILBOX_SIZE = 0, 1, 2, 16
 # The fields of a `_torch_team.Team`.
-_TEAM_SIZE, _OPEN_REGION, _CLOSE_REGION, _CLOCK = range(4)
+_TEAM_SIZE, _OPEN_REGION, _CLOSE_REGION, _CLOCK, _ENDED, _DEBT, _RESTS_UNTIL = range(7)
+# In seconds: the most that one job adds to the debt, the most debt, and the rest that clears it.
+_LONGEST_WAIT, _MOST_DEBT, _REST = 0.008, 0.02, 2.0
 UNFINISHED, _CANCELLED = 4, 8
 
 
@@ -179,6 +181,29 @@ def _seconds(team: Any) -> Any:
 
 
 @traced
+def _account(team: Any, waited: Any) -> None:
+    """A region waits for every member: for milliseconds, if other processes have the cores.
+
+    The team gets a rest if that keeps taking more than half of the caller's time.
+    """
+    times, now = pointer(team, types.float64), _seconds(team)
+    others = now - times[_ENDED] - waited
+    debt = maximum(times[_DEBT] + minimum(waited - others, _LONGEST_WAIT), 0)
+    times[_ENDED], times[_DEBT] = now, debt
+    with when(debt > _MOST_DEBT):
+        times[_RESTS_UNTIL] = now + _REST
+
+
+@traced
+def _is_lent(address: Any) -> Any:
+    lent = Variable(address != 0)
+    with when(lent.value):
+        until = pointer(address, types.float64)[_RESTS_UNTIL]
+        lent.value = _seconds(pointer(address, types.int64)) >= until
+    return lent.value
+
+
+@traced
 def _describe(job: Any, function: Any, record: Any, tasks: Any) -> None:
     job[_FUNCTION], job[_PARAMETERS], job[_TASKS], job[_MODE] = function, record, tasks, _mode()
 
@@ -260,8 +285,10 @@ def lead(
     _describe(job, function, data_address(record), tasks)
     job[_WANTED] = helpers if helpers < team[_TEAM_SIZE] else team[_TEAM_SIZE] - 1
     _post(board, address_of(job), helpers - job[_WANTED])
+    asked = _seconds(team)
     _open_region(team, job)
-    deadline, held = _seconds(team) + seconds, 0
+    opened = _seconds(team)
+    deadline, held = opened + seconds, 0
     while True:
         index = held if held != 0 else atomic_add(job, _NEXT, 1)
         held = _run_task(job, index, 0) if index < tasks else 0
@@ -271,7 +298,9 @@ def lead(
         _pause()
     _exchange(job, _STOP, 1)
     _await_workers(board, address_of(job), -1)
+    done = _seconds(team)
     _close_region(team)
+    _account(team, opened - asked + _seconds(team) - done)
     job[_HELD], job[_JOINED], job[_STOP] = held, 0, 0
     for seat in range(job[PARKING]):
         held |= job[JOB_SIZE + seat]
@@ -320,7 +349,7 @@ def _new_job() -> Any:
 @task(Parameters(function=int, tasks=int, board=int, helpers=int, team=int))
 def share(p: Any, record: int, worker: int) -> None:
     """Lets native code `run` a task with a `Crew`. It does not look for Ctrl-C."""
-    if p.team != 0:
+    if _is_lent(p.team):
         lead(p.board, _new_job(), p.function, record, p.tasks, p.helpers, p.team, math.inf)
     else:
         drive(p.board, _new_job(), p.function, record, p.tasks, p.helpers, p.tasks + 1)

@@ -13,6 +13,7 @@ import functools
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,9 +33,12 @@ _RESTRICTIONS = (
 
 
 class Team(ctypes.Structure):
-    """For native code. The size counts the caller, and the rest are the addresses of functions."""
+    """For `_mailboxes`: a size that counts the caller, addresses of functions, and seconds."""
 
-    _fields_ = [(name, ctypes.c_int64) for name in ("size", "open_region", "close_region", "clock")]
+    _fields_ = [
+        *((name, ctypes.c_int64) for name in ("size", "open_region", "close_region", "clock")),
+        *((name, ctypes.c_double) for name in ("ended", "debt", "rests_until")),
+    ]
 
 
 # It keeps them alive.
@@ -94,7 +98,11 @@ def lent(cores: int) -> Team | None:
     if not runtime or (os.getpid(), threading.get_ident()) != runtime[:2]:
         return None
     size = runtime.team_size()
-    return _team(size, *runtime.functions) if 1 < size <= min(_loan.threads, cores) else None
+    if not 1 < size <= min(_loan.threads, cores):
+        return None
+    # OpenMP has the same clock.
+    team = _team(size, *runtime.functions)
+    return team if time.monotonic() >= team.rests_until else None
 
 
 def probes(cores: int) -> tuple[tuple[Callable[[], object], object], ...]:

@@ -19,7 +19,7 @@ pytestmark = [
 ]
 
 _SETUP = """
-import ctypes, os, signal, sys, threading, time
+import ctypes, os, signal, sys, threading, time, types
 import numpy as np, torch
 
 torch.set_num_threads(2)
@@ -57,8 +57,15 @@ def with_own_workers():
 """
 
 
-def scenario(code):
-    run_code(_SETUP + textwrap.dedent(code), env={"XKERN_THREADS": "", "PYTHONPATH": path_with()})
+# A busy machine would give the team a rest.
+_NO_REST = """
+from xkern_numba_cpu import _torch_team
+_torch_team.time = types.SimpleNamespace(monotonic=lambda: float("inf"))
+"""
+
+
+def scenario(code, setup=_SETUP + _NO_REST):
+    run_code(setup + textwrap.dedent(code), env={"XKERN_THREADS": "", "PYTHONPATH": path_with()})
 
 
 def test_tensors_borrow_the_team_and_a_child_can_still_use_torch():
@@ -86,10 +93,13 @@ def test_tensors_borrow_the_team_and_a_child_can_still_use_torch():
 
 def test_a_child_does_not_borrow_a_team_that_it_has_lost():
     """The parent forks before it imports xkern."""
-    scenario("""
+    scenario(
+        """
         torch.ones(2**20).sum()
         in_a_child(with_own_workers)
-    """)
+    """,
+        _SETUP,
+    )
 
 
 def test_arrays_and_teams_of_other_sizes_get_the_workers():
@@ -148,6 +158,32 @@ def test_the_team_changes_no_bit_wherever_it_hands_over():
         (pool,) = _pool._pools.values()
         pool.mailboxes[0, _pool.MAIL] = 0
         torch.testing.assert_close(results(threads=2), alone, rtol=0, atol=0)
+    """)
+
+
+def test_a_team_that_keeps_the_caller_waiting_gets_a_rest():
+    """The clock is the test's. It runs only when a region is closed."""
+    scenario("""
+        from xkern_numba_cpu import _torch_team
+
+        now, closed, real = [0.0], [], _torch_team._runtime()
+
+        def close():
+            ctypes.CFUNCTYPE(None)(real.functions[1])()
+            closed.append(now[0])
+            now[0] += 0.004
+
+        mocks = ctypes.CFUNCTYPE(None)(close), ctypes.CFUNCTYPE(ctypes.c_double)(lambda: now[0])
+        addresses = real.functions[0], *(ctypes.cast(f, ctypes.c_void_p).value for f in mocks)
+        _torch_team._runtime = lambda: real._replace(functions=addresses)
+        _torch_team.time = types.SimpleNamespace(monotonic=lambda: now[0])
+        for _ in range(4):
+            check()
+        before = len(closed)
+        assert 5 <= before <= 6 and has_workers()
+        now[0] += 3
+        check()
+        assert len(closed) > before
     """)
 
 
