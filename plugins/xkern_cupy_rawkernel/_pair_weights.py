@@ -66,21 +66,21 @@ class Block:
         self.steps: list[Step] = []
         self.fits = True
         self._window = Window(*(spec.sizes[axis] for axis in "gij"))
-        self._area = kept = Scratch(spec, work)
-        self.scratch_bytes = kept.end
+        self._area = area = Scratch(spec, work)
+        self.scratch_bytes = area.end
 
         if not given_scores(spec):
             self._write_scores()
-        if kept.many_vectors:
+        if area.many_vectors:
             self._write_w()
-        if kept.centres:
+        if area.centres:
             self._centre()
         self._weigh()
         for side in (X, Y)[: 1 if work.diagonal else 2]:
             self._sum_side(side)
         if len(spec.results) > PRODUCT:
-            self._multiply(kept.values, Y, spec.operands[G], lambda at: at.operands[G])
-            self._deposit(PRODUCT, kept.product)
+            self._multiply(area.values, Y, spec.operands[G], lambda at: at.operands[G])
+            self._deposit(PRODUCT, area.product)
         if work.totals:
             self._sum_totals()
 
@@ -124,6 +124,7 @@ class Block:
         return ", ".join([CTYPE[self.spec.working], *(type_of(self.spec, x) for x in clouds)])
 
     def _centre(self) -> None:
+        area = self._area
         g, n, m, d = (self.spec.sizes[axis] for axis in "gijk")
         clouds = ((*map(self._strides, (X, Y, SIGMA)), n, m, d),)
         frame = self.gpu.bind(
@@ -135,12 +136,12 @@ class Block:
         )
         centre = self.gpu.bind(
             Kernel("pair_centre.cu", f"pair_centre<{self._types(X, Y)}>"),
-            grid=(self._area.points, g),
+            grid=(area.points, g),
             block=min(max(power_of_two_above(d) // 8, 32), _MOST_THREADS),
             pointers=5,
             constants=clouds,
         )
-        offsets = self._area.frames, self._area.centred[X], self._area.norms
+        offsets = area.frames, area.centred[X], area.norms
 
         def step(at: Places) -> None:
             frames, centred, norms = _within(at.scratch, offsets)
@@ -150,25 +151,26 @@ class Block:
         self.steps.append(step)
 
     def _weigh(self) -> None:
+        area = self._area
         spec, (g, n, m) = self.spec, self._window
-        (narrow, wide), many_vectors = self._area.layouts, self._area.many_vectors
+        (narrow, wide), many_vectors = area.layouts, area.many_vectors
         w, given = spec.operands[W] or narrow, given_scores(spec)
         pairs = (
             *map(self._strides, (C, D, V, G)),
             *(strides_of(z, spec.operand_axes[W]) for z in (w, given or narrow)),
             *(n, m, vector_count(spec), narrow.strides[1], wide.strides[1]),
-            *(self._area.points, self._area.first[Y]),
+            *(area.points, area.first[Y]),
         )
         launch = self.gpu.bind(
             Kernel("pair_weights.cu", f"pair_weights<{profile_of(spec)}, {CTYPE[w.dtype]}>"),
-            grid=(*self._area.parts, g),
+            grid=(*area.parts, g),
             block=_THREADS,
             pointers=15,
             constants=(pairs,),
             record=True,
         )
-        matrices, kept_w = (self._area.scores, self._area.far, self._area.values), self._area.w
-        offsets = self._area.norms, *matrices, self._area.terms, *self._area.sums, self._area.flags
+        matrices, kept_w = (area.scores, area.far, area.values), area.w
+        offsets = area.norms, *matrices, area.terms, *area.sums, area.flags
 
         def step(at: Places) -> None:
             w = at.scratch + kept_w if many_vectors else at.operands[W]
@@ -180,7 +182,7 @@ class Block:
     def _multiply(
         self, panel: int, side: int, vectors: Layout | None, address: Callable[[Places], int]
     ) -> None:
-        """Leaves in `_product` that side's sums over a panel times the other side's vectors."""
+        """Leaves in `product` that side's sums over a panel times the other side's vectors."""
         assert vectors
         product = _weight_products.bind(self.spec, self.gpu, side, vectors, self._area.end - panel)
         self.scratch_bytes = max(self.scratch_bytes, panel + product.scratch_bytes)
@@ -190,52 +192,46 @@ class Block:
         )
 
     def _sum_side(self, side: int) -> None:
+        area = self._area
         spec, work, other = self.spec, self.work, X + Y - side
-        if not self._area.centres:
+        if not area.centres:
             if side in work.multiplied:
-                self._multiply(
-                    self._area.far, side, spec.operands[other], lambda at: at.operands[other]
-                )
-                self._deposit(side, self._area.product)
+                self._multiply(area.far, side, spec.operands[other], lambda at: at.operands[other])
+                self._deposit(side, area.product)
             return
         if side in work.multiplied:
-            d, start = spec.sizes["k"], self._area.centred[other]
+            d, start = spec.sizes["k"], area.centred[other]
             shape = self._window.batches, self._window[1 + other], d
-            vectors = Layout(shape, (self._area.points * d, d, 1), "float64", 8)
-            self._multiply(self._area.far, side, vectors, lambda at: at.scratch + start)
+            vectors = Layout(shape, (area.points * d, d, 1), "float64", 8 if d % 2 else 16)
+            self._multiply(area.far, side, vectors, lambda at: at.scratch + start)
         if side in work.multiplied or work.per_feature:
             self._finish_side(side)
 
     def _finish_side(self, side: int) -> None:
+        area = self._area
         spec, work, other, d = self.spec, self.work, X + Y - side, self.spec.sizes["k"]
         written, multiplied = side in work.sides, side in work.multiplied
-        near, across = self._area.layouts[0].strides, PATCHES * self._area.parts[X]
-        flags = self._area.parts[Y] * across, across, 1
+        near, across = area.layouts[0].strides, PATCHES * area.parts[X]
+        flags = area.parts[Y] * across, across, 1
         constants = (
             *map(self._strides, (side, other)),
             *((0, z[0], z[1 + side], z[1 + other]) for z in (near, flags)),
             strides_of(spec.results[side] if written else None, spec.result_axes[X]),
-            *(self._window[1 + side], self._window[1 + other], d, self._area.parts[side]),
-            *(self._area.points, sum(self._area.patches)),
+            *(self._window[1 + side], self._window[1 + other], d, area.parts[side]),
+            *(area.points, sum(area.patches)),
             (0.5 if work.diagonal else 1.0) * (side == work.multiplied[0]),
         )
         launch = self.gpu.bind(
             Kernel("pair_moments.cu", f"pair_moments<{self._types(side, other)}>"),
-            grid=(ceil_div(d, _FEATURES), self._area.patches[side], self._window.batches),
+            grid=(ceil_div(d, _FEATURES), area.patches[side], self._window.batches),
             block=_THREADS,
             pointers=12,
             constants=(constants,),
             record=True,
         )
-        squares = (
-            self._area.squares + 8 * side * self._area.patches[X] * d if work.per_feature else -1
-        )
-        own = (
-            self._area.centred[side],
-            self._area.sums[side],
-            self._area.product if multiplied else -1,
-        )
-        offsets = self._area.frames, *own, self._area.scores, self._area.flags, squares
+        squares = area.squares + 8 * side * area.patches[X] * d if work.per_feature else -1
+        own = area.centred[side], area.sums[side], area.product if multiplied else -1
+        offsets = area.frames, *own, area.scores, area.flags, squares
 
         def step(at: Places) -> None:
             points, out = (at.operands[side], at.operands[other]), Outlet(0)
@@ -249,18 +245,19 @@ class Block:
         self.steps.append(step)
 
     def _sum_totals(self) -> None:
+        area = self._area
         spec, gpu, work = self.spec, self.gpu, self.work
         if spec.primitive == "pair_moment":
-            self._deposit(1, self._area.terms, self._area.parts[X])
+            self._deposit(1, area.terms, area.parts[X])
         elif work.per_feature:
-            shape = sum(self._area.patches), spec.sizes["k"]
+            shape = sum(area.patches), spec.sizes["k"]
             self._send(
-                _pair_totals.total(spec, gpu, TOTALS, *shape, "float64"), self._area.squares, TOTALS
+                _pair_totals.total(spec, gpu, TOTALS, *shape, "float64"), area.squares, TOTALS
             )
         else:
-            count, factor = spec.sizes["i"] * self._area.parts[X], 0.5 if work.diagonal else 1.0
+            count, factor = spec.sizes["i"] * area.parts[X], 0.5 if work.diagonal else 1.0
             launch = _pair_totals.total(spec, gpu, TOTALS, count, 1, "float64", factor)
-            self._send(launch, self._area.terms, TOTALS)
+            self._send(launch, area.terms, TOTALS)
 
     def _deposit(self, result: int, values: int, parts: int = 1) -> None:
         self._send(_pair_totals.deposit(self.spec, self.gpu, result, parts), values, result)
