@@ -24,6 +24,7 @@ from xkern_cupy_rawkernel._pair_specs import (
 from xkern_cupy_rawkernel._pair_times import LAUNCH, by_tiles, count_tiles, moving, overlapping
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import Gpu
+from xkern_cupy_rawkernel._weight_products import time_share
 from xkern_cupy_rawkernel._weight_scratch import Work
 
 
@@ -35,14 +36,18 @@ class _Moment(NamedTuple):
     ending: float
     """What a tile takes beside its features, in features."""
     launches: float
+    points: float = 0
+    """The bytes that are moved for a coordinate."""
 
 
 # By whether it expands.
 _MOMENTS = {
-    ("float32", True): _Moment(82, 130, 35, 8),
+    ("float32", True): _Moment(72, 119, 44, 8, 39),
     ("float32", False): _Moment(930, 260, 1, 4),
     ("float64", False): _Moment(1380, 390, 4, 4),
 }
+# An expanded moment of dot products takes so much longer than that of distances.
+_DOTS = 1.2
 
 
 class _Kept(NamedTuple):
@@ -52,11 +57,12 @@ class _Kept(NamedTuple):
     product: float
     pairs: float
     points: float
-    """The bytes that are moved for a pair, and for a coordinate."""
+    each_side: float
+    """The bytes that are moved for a pair; and for a coordinate, to write s and for a product."""
     launches: float
 
 
-_KEPT = {"float32": _Kept(50, 107, 36, 30, 15), "float64": _Kept(90, 115, 53, 30, 15)}
+_KEPT = {"float32": _Kept(40, 105, 31, 42, 39, 22), "float64": _Kept(82, 110, 42, 56, 30, 17)}
 # What each product adds: the bytes for a pair, and launches.
 _PANEL_BYTES, _PRODUCT_LAUNCHES = 8, 7
 # Those that write s, and what keeping it from the forward pass takes on the host.
@@ -113,8 +119,10 @@ def _pass_time(spec: Spec, gpu: Gpu) -> float:
     costs = _MOMENTS[spec.working, bool(method.expansion)]
     waves = ceil_div(turns * count_tiles(spec, sweep.rows, sweep.columns), gpu.multiprocessors)
     feature = max(waves * costs.whole * sweep.rows * sweep.columns / TILE_ROWS**2, costs.least)
+    feature *= _DOTS if method.expansion and spec.params["form"] == "dot" else 1
     depth = spec.sizes["k"] + min(vector_count(spec), method.pass_width) + costs.ending
-    return LAUNCH * costs.launches + depth * feature
+    coordinates = spec.sizes["g"] * (spec.sizes["i"] + spec.sizes["j"]) * spec.sizes["k"]
+    return LAUNCH * costs.launches + depth * feature + moving(costs.points * coordinates, gpu)
 
 
 def _kept_time(spec: Spec, gpu: Gpu, block: Sizes) -> float:
@@ -133,9 +141,12 @@ def _block_time(spec: Spec, gpu: Gpu, block: Sizes, work: Work) -> float:
     tiles = g * round_up(n, TILE_ROWS) * round_up(m, 32) / TILE_ROWS**2 / gpu.multiprocessors
     scored = not given_scores(spec)
     arithmetic = costs.scores * (scored * d / (1 + work.diagonal) + t * many)
-    arithmetic += costs.product * (sides * d + multiplies * t)
+    shares = sum(time_share(spec, gpu, block, side, d) for side in work.multiplied)
+    arithmetic += costs.product * (shares * d + multiplies * t)
     matrices = costs.pairs * (1 + many / 2) + _PANEL_BYTES * (sides + multiplies)
-    nbytes = g * (n * m * matrices + costs.points * (n + m) * d * (1 + 2 * sides))
+    nbytes = g * (
+        n * m * matrices + (costs.points * scored + costs.each_side * sides) * (n + m) * d
+    )
     launches = costs.launches + _PRODUCT_LAUNCHES * (sides + multiplies + many / 2)
     launches -= _SCORE_LAUNCHES * (not scored)
     return overlapping(LAUNCH * launches, tiles * arithmetic + moving(nbytes, gpu))

@@ -1,14 +1,14 @@
 """Multiplies a block's kept weights by vectors, on float64 tensor cores.
 
-`pair_product.cu` has large tiles and packs nothing. Where those would leave the device idle, or
-its runs would be too short, the product of `_pair_panels` serves.
+`pair_product.cu` packs nothing. Where its tiles would leave the device idle, or the sums are too
+long for its runs, the product of `_pair_panels` serves.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from xkern.plugin import FrozenMap, Layout, Spec
@@ -18,14 +18,14 @@ from xkern_cupy_rawkernel._pair_methods import TILE_ROWS
 from xkern_cupy_rawkernel._pair_problem import Window, strides_of
 from xkern_cupy_rawkernel._pair_specs import X, Y
 from xkern_cupy_rawkernel._patches import Operand
-from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above
+from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
-TILINGS = [Tiling(128, 128, 64, 32, 128, 4, 1), Tiling(64, 64, 32, 16, 128, 4, 2)]
-# Nanoseconds for a tile of 128 by 128 and a step of the depth: with each tiling, and by panels.
-_TIMES, _PANEL_TIME = [78, 95], 114
-# What a run's end takes, in steps.
-_ENDING = 16
+_TILING = Tiling(64, 64, 32, 32, 128, 4, 2)
+_SHARES = {"float32": 0.66, "float64": 0.75}
+"""Its time for a pair and a vector, as a share of that by panels."""
+_ALONE = 1.5
+"""A multiprocessor takes as long over one tile as it would over so many."""
 _AXES = "g", "i", "k"
 
 
@@ -37,26 +37,20 @@ class Product(NamedTuple):
 
 
 def _run_length(spec: Spec, depth: int) -> int | None:
-    """The bound allows √d times as many roundings in a row. Float32 has digits to spare."""
+    """The bound has room for roundings in a row as √d grows. Float32 has digits to spare."""
     if spec.working == "float32":
         return power_of_two_above(max(depth, 16))
     run = 1 << int(8 * math.sqrt(spec.sizes["k"])).bit_length() - 1
     return run if run >= 16 and 4 * depth <= run * run else None
 
 
-def _tiling(spec: Spec, gpu: Gpu, side: int, width: int) -> Tiling | None:
-    """That of `pair_product.cu`, if it is the faster."""
-    g, rows, depth = (spec.sizes[axis] for axis in ("gij" if side == X else "gji"))
-    run = _run_length(spec, depth)
-
-    def time(tiling: Tiling, each: float) -> float:
-        tiles = g * ceil_div(rows, tiling.rows) * ceil_div(width, tiling.columns)
-        waves = ceil_div(tiles, tiling.blocks * gpu.multiprocessors) * tiling.blocks
-        return waves * each * tiling.rows * tiling.columns * (1 + _ENDING / min(run or 1, depth))
-
-    best, tiling = min((time(*each), each[0]) for each in zip(TILINGS, _TIMES, strict=True))
-    by_panels = _PANEL_TIME * g * ceil_div(rows, TILE_ROWS) * TILE_ROWS * width
-    return tiling if run and best < by_panels / gpu.multiprocessors else None
+def time_share(spec: Spec, gpu: Gpu, sizes: Mapping[str, int], side: int, width: int) -> float:
+    """The time of one side's product in a block of these sizes, as a share of that by panels."""
+    g, rows, depth = (sizes[axis] for axis in ("gij" if side == X else "gji"))
+    tiles = g * ceil_div(rows, _TILING.rows) * ceil_div(width, _TILING.columns)
+    area = max(ceil_div(tiles, gpu.multiprocessors), _ALONE) * _TILING.rows * _TILING.columns
+    by_panels = g * round_up(rows, TILE_ROWS) * width / gpu.multiprocessors
+    return min(_SHARES[spec.working] * area / by_panels, 1) if _run_length(spec, depth) else 1
 
 
 def bind(spec: Spec, gpu: Gpu, side: int, vectors: Layout, start: int) -> Product:
@@ -69,11 +63,11 @@ def bind(spec: Spec, gpu: Gpu, side: int, vectors: Layout, start: int) -> Produc
         params=FrozenMap(),
         working="float64",
     )
-    if tiling := _tiling(spec, gpu, side, width):
+    if time_share(spec, gpu, spec.sizes, side, width) < 1:
         weights = Operand(_pair_panels.layout_of(doubles, window))
         left, right = weights.transposed() if side == Y else weights, Operand(vectors).transposed()
         assert left.layout and right.layout
-        return _in_place(spec, gpu, tiling, left.layout, right.layout)
+        return _in_place(spec, gpu, left.layout, right.layout)
 
     count, transposed = window[1 + side], side == Y
     method = _panel_methods.on_double_cores(doubles, CTYPE[vectors.dtype], transposed=transposed)
@@ -89,14 +83,15 @@ def bind(spec: Spec, gpu: Gpu, side: int, vectors: Layout, start: int) -> Produc
     return Product(run, found.end)
 
 
-def _in_place(spec: Spec, gpu: Gpu, tiling: Tiling, weights: Layout, vectors: Layout) -> Product:
+def _in_place(spec: Spec, gpu: Gpu, weights: Layout, vectors: Layout) -> Product:
     (g, rows, depth), columns = weights.shape, vectors.shape[1]
-    tile, shared = tiling.tile(Reading.of(weights), Reading.of(vectors))
+    tile, shared = _TILING.tile(Reading.of(weights), Reading.of(vectors))
     strides = strides_of(weights, _AXES), strides_of(vectors, _AXES)
+    entry = f"pair_product<{tile}, {_TILING.blocks}, {str(spec.working == 'float64').lower()}>"
     launch = gpu.bind(
-        Kernel("pair_product.cu", f"pair_product<{tile}, {tiling.blocks}>", since=80),
-        grid=(ceil_div(columns, tiling.columns), ceil_div(rows, tiling.rows), g),
-        block=tiling.threads,
+        Kernel("pair_product.cu", entry, since=80),
+        grid=(ceil_div(columns, _TILING.columns), ceil_div(rows, _TILING.rows), g),
+        block=_TILING.threads,
         pointers=3,
         constants=((*strides, rows, columns, depth, _run_length(spec, depth)),),
         shared=shared,

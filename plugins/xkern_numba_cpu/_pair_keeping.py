@@ -35,7 +35,7 @@ from xkern_numba_cpu._trace import span, traced
 _LEAST_FEATURES, _LEAST_WORK = 64, 1 << 21
 # The C library maps an array of so many bytes afresh for each call, and each page then faults.
 _FRESH_BYTES = 32 << 20
-_FEW_PAIRS = 96 * 96
+_FEW_POINTS, _FEW_PAIRS, _MANY_PAIRS = 16, 96 * 96, 1 << 21
 _PIECE, _TASK = 512, 16 << 10
 """The elements that are converted at once, and those of a task."""
 _COST = 4
@@ -81,12 +81,12 @@ def plan(spec: Spec) -> Plan | Decline:
 def _pays(spec: Spec) -> bool:
     """The numbers are about where keeping is no slower on either 2 or 16 cores."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    costly = g * n * m * ITEMSIZE[spec.working] >= _FRESH_BYTES or n * m < _FEW_PAIRS
-    least = (
-        _LEAST_FEATURES
-        * (4 if costly else 1)
-        * (1 if spec.primitive == "pair_matrix_keeping" else 2)
-    )
+    least = _LEAST_FEATURES * (1 if spec.primitive == "pair_matrix_keeping" else 2)
+    fresh = g * n * m * ITEMSIZE[spec.working] >= _FRESH_BYTES
+    if fresh or n * m < _FEW_PAIRS or min(n, m) < _FEW_POINTS:
+        least *= 4
+    elif g * n * m > _MANY_PAIRS:
+        least *= 2
     return d >= least and g * n * m * d >= _LEAST_WORK
 
 

@@ -97,13 +97,11 @@ def test_dot_products(target, kept, small_blocks):
     drawn("gradient of W", CUBIC, (1, 135, 37, 67, 1)).with_hints((), True).verify(target)
 
 
-@pytest.mark.parametrize("tiling", _weight_products.TILINGS, ids=str)
-def test_products_in_place(target, kept, monkeypatch, tiling):
-    """Float64 takes several runs, of whole tiles and of ragged ones."""
-    monkeypatch.setattr(_weight_products, "_tiling", lambda *_: tiling)
-    drawn("gradient of W", LAPLACIAN, (1, 135, 259, 131, 1), "duplicates").verify(target)
-    if tiling.rows == 64:
-        drawn("gradient", CUBIC, (2, 37, 70, 67, 3), dtype="float32").verify(target)
+def test_products_in_place(target, kept, monkeypatch):
+    """Float64 takes several runs. Tiles are whole and ragged, and the features odd and even."""
+    monkeypatch.setattr(_weight_products, "_SHARES", {"float32": 0, "float64": 0})
+    drawn("gradient of W", LAPLACIAN, (1, 135, 259, 67, 1), "duplicates").verify(target)
+    drawn("gradient", CUBIC, (2, 37, 70, 68, 3), dtype="float32").verify(target)
 
 
 def test_a_budget_makes_the_blocks_smaller(target, kept):
@@ -138,7 +136,9 @@ def test_many_blocks_lose_nothing_to_rounding(target, kept, monkeypatch):
 @on_a_gpu
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 @pytest.mark.parametrize("profile", [*DISTANCES, *DOTS, *WITH_OFFSETS[2:]], ids=str)
-def test_every_profile_and_layout(target, kept, profile, dtype):
+def test_every_profile_and_layout(target, kept, profile, dtype, monkeypatch):
+    if profile in (GAUSSIAN, CUBIC):
+        monkeypatch.setattr(_weight_products, "_SHARES", {"float32": 0, "float64": 0})
     offsets = profile in WITH_OFFSETS
     for at, form in enumerate(("gradient", "gradient of W", "moment")):
         cloud = "normal" if profile in DOTS or at == 1 else "duplicates"
@@ -166,7 +166,7 @@ def test_large_problems(target, kept, sizes, dtype):
 @pytest.mark.parametrize("profile", [LAPLACIAN, GAUSSIAN, CUBIC], ids=str)
 def test_small_terms_after_a_large_one_in_each_run(target, kept, monkeypatch, profile):
     """Each is under half a unit in the last place of the sum that it joins."""
-    monkeypatch.setattr(_weight_products, "_tiling", lambda *_: _weight_products.TILINGS[0])
+    monkeypatch.setattr(_weight_products, "_SHARES", {"float64": 0})
     problem = drawn("moment of W", profile, (1, 2, 4096, 256, 1))
     x, y, *_, w = problem.operands
     x[:], y[:], w[:] = 0, 0, 2.0**-54

@@ -174,19 +174,6 @@ DEVICE void copy_async(void* shared, const void* global, bool valid = true) {
 #endif
 }
 
-// Stores to global memory if `valid`, or adds to it. It does not wait.
-template <bool Adding>
-DEVICE void put_if(bool valid, double* to, double value) {
-  if constexpr (Adding) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.global.add.f64 [%0], %1; }" ::"l"(to),
-        "d"(value), "r"(u32(valid)));
-  } else {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.f64 [%0], %1; }" ::"l"(to),
-                 "d"(value), "r"(u32(valid)));
-  }
-}
-
 // Closes a group of this thread's copies.
 DEVICE void copy_commit() {
 #if __CUDA_ARCH__ >= 800

@@ -7,7 +7,7 @@ from xkern_cupy_rawkernel import _gradient_choice, _pair_plan, _pair_sides
 from xkern_cupy_rawkernel._planners import pair_matmul
 from xkern_cupy_rawkernel._runtime import Kernel, gpu_for
 
-_TILE = "Reading<double, false, true>, Reading<Half, true, false>, 64, 64, 32, 16, 16, 4"
+_TILE = "Reading<double, false, true>, Reading<Half, true, false>, 64, 64, 32, 32, 16, 4"
 
 KERNELS = [
     Kernel("pair_rows.cu", "pair_rows<Profile<float, kGaussian>, kWithProduct, 3, 1, 1, 1>"),
@@ -18,7 +18,7 @@ KERNELS = [
     Kernel("pair_weights.cu", "pair_weights<Profile<double, kLaplacian, true>, float>", since=80),
     Kernel("pair_weights.cu", "pair_weights<Profile<float, kTanh>, BFloat16>", since=80),
     Kernel("pair_moments.cu", "pair_moments<float, Half, float>", since=80),
-    Kernel("pair_product.cu", f"pair_product<DoubleTile<{_TILE}>, 2>", since=80),
+    Kernel("pair_product.cu", f"pair_product<DoubleTile<{_TILE}>, 2, true>", since=80),
 ]
 
 

@@ -83,10 +83,6 @@ template <int Bytes = 16>
 void copy_async(void* shared, const void* global, bool valid = true) {
   emulator::start_copy({shared, valid ? global : nullptr, Bytes});
 }
-template <bool Adding>
-void put_if(bool valid, double* to, double value) {
-  if (valid) *to = Adding ? *to + value : value;
-}
 inline void copy_commit() { emulator::commit_copies(); }
 template <int Pending>
 void copy_wait() {
