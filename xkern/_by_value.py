@@ -65,7 +65,7 @@ def repeat(
         return results
     results = runner(arrays, [*addresses[:2], *numbers, *addresses[2:]], x, None)
     if recorded:
-        # Backward needs arrays, which are made while a GPU is busy.
+        # Backward needs arrays, which are found while a GPU is busy.
         return library.record(call, _operands(library, call, arrays, numbers), results, options)
     # Making a matcher takes as long as a call, so none displaces another.
     if outline and not has_native and len(matchers) < _dispatch.NEWEST:

@@ -119,12 +119,9 @@ def remember(name: Hashable, call: Call, operands: Operands, like: Array, option
         layouts = library.scan(operands)[0]
         if runner := _runners.get((call, options, library, layouts, None)):
             make_native = runner.native_maker()
+            keeper = library.keeper(call, operands, options)
             # Python calls a bound method in half the time that it takes to call an instance.
-            is_kernel, keeper = (
-                type(runner) is PointerRunner,
-                library.keeper(call, operands, options),
-            )
-            entry = call, runner.__call__, is_kernel, make_native, keeper
+            entry = call, runner.__call__, type(runner) is PointerRunner, make_native, keeper
             keep((name, options, library, seen[0]), entry)
             if make_native and library is NUMPY:
                 keep_newest((name, options, like.shape), make_native(operands))

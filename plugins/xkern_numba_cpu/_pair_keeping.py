@@ -79,7 +79,7 @@ def plan(spec: Spec) -> Plan | Decline:
 
 
 def _pays(spec: Spec) -> bool:
-    """The numbers are about where keeping is no slower on either 2 or 16 cores."""
+    """The numbers are a compromise between timings on 2 cores and on 16."""
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     least = _LEAST_FEATURES * (1 if spec.primitive == "pair_matrix_keeping" else 2)
     fresh = g * n * m * ITEMSIZE[spec.working] >= _FRESH_BYTES
@@ -111,7 +111,7 @@ def product(spec: Spec) -> Plan | Decline:
 
 
 def _matrix(spec: Spec) -> Plan | Decline:
-    """As `product`."""
+    """K, from s in the last operand."""
     (result,), scores = spec.results, spec.operands[-1]
     assert scores
     g, n, m = scores.shape

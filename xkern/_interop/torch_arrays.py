@@ -154,9 +154,13 @@ class Torch(Library):
         return like.new_full((), value, dtype=dtype and getattr(torch, dtype))
 
     def constant(self, value: float, like: Array, dtype: str | None = None) -> Array:
+        if not _are_ordinary((like,)):
+            return self.full((), value, dtype or self.dtype(like), like)
+        given = value, getattr(torch, dtype) if dtype else like.dtype, like
+        # A mode, such as the one that records a rule, sees it as one function.
         if torch.overrides.has_torch_function_unary(like):
-            return torch.overrides.handle_torch_function(_constant, (like,), value, like, dtype)
-        return _constant(value, like, dtype)
+            return torch.overrides.handle_torch_function(torch_constants.shared, (like,), *given)
+        return torch_constants.shared(*given)
 
     def positive_or_nan(self, x: Array) -> Array:
         seen = self.glance((x,))
@@ -295,12 +299,6 @@ class Torch(Library):
 def ask(question: Callable[..., bool], *arrays: Array) -> bool:
     """What a mode of torch's functions sees of `Torch.decide`."""
     return question(*arrays)
-
-
-def _constant(value: float, like: Array, dtype: str | None) -> Array:
-    if not _are_ordinary((like,)):
-        return LIBRARY.full((), value, dtype or LIBRARY.dtype(like), like)
-    return torch_constants.shared(value, getattr(torch, dtype) if dtype else like.dtype, like)
 
 
 @functools.cache

@@ -22,6 +22,7 @@ _X, _Y, _SIGMA, _GAMMA, _BETA, _C, _D, _V, _G, _W = range(10)
 _TOTALS = 2
 """The place of Q among the results of `pair_gradient`."""
 _SMALL = 1 << 21
+"""So many elements of a moment may be made, and never read."""
 _MIRROR = (_Y, _X, _SIGMA, _GAMMA, _BETA, _D, _C, _G, _V, _W)
 EXCHANGE: dict[Any, Any] = {"i": "j", "j": "i"}
 
@@ -210,9 +211,9 @@ def _fuses(
         return False
     if needed[_X] != needed[_Y] and not per_feature:
         other, kept = operands[_Y if needed[_X] else _X], backward.kept
-        if not (other and kept) or math.prod(other.array.shape) > max(
-            math.prod(kept.array.shape), _SMALL
-        ):
+        if not other or not kept:
+            return False
+        if math.prod(other.array.shape) > max(math.prod(kept.array.shape), _SMALL):
             return False
     long = {label for x in operands if x for label in x.varying()} & {*batch}
     unread = (operands[at] for at in (_X, _Y) if not needed[at])
