@@ -16,6 +16,7 @@ from xkern_cupy_rawkernel._pair_methods import FEW_VECTORS, TILE_ROWS, methods
 from xkern_cupy_rawkernel._pair_specs import (
     PRODUCT,
     TOTALS,
+    V,
     given_scores,
     power_of,
     vector_count,
@@ -79,24 +80,27 @@ def kept_plan(spec: Spec, gpu: Gpu) -> Plan | None:
 
 
 def repays_keeping_scores(spec: Spec, gpu: Gpu) -> bool:
-    """Whether the gradients of both sides of a matrix gain more from s than keeping it takes."""
-    (g, n, m, d), (matrix, scores) = (spec.sizes[axis] for axis in "gijk"), spec.results
+    """Whether the gradients of both sides gain more from s than keeping it takes."""
+    (g, n, m, d), scores = (spec.sizes[axis] for axis in "gijk"), spec.results[1]
     shapes = (g, n, d), (g, m, d), (g, d)
-    pairs, vectors = spec.result_axes[0], (("g", "j", "t"), ("g", "i", "t"))
+    pairs, vectors = spec.result_axes[1], (("g", "j", "t"), ("g", "i", "t"))
     given = dataclasses.replace(
         spec,
         primitive="pair_gradient",
         sizes=FrozenMap(spec.sizes, t=1),
-        operands=(*spec.operands, None, None, matrix, scores),
-        operand_axes=(*spec.operand_axes, *vectors, pairs, pairs),
+        operands=(*spec.operands[:V], None, None, scores, scores),
+        operand_axes=(*spec.operand_axes[:V], *vectors, pairs, pairs),
         results=tuple(_pair_sides.dense(spec, *shape) for shape in shapes),
         params=FrozenMap(spec.params, per_feature=False, symmetric=False),
-        hints=FrozenMap(unread=(TOTALS,), same_points=spec.params["symmetric"]),
+        hints=FrozenMap(unread=(TOTALS,), same_points=spec.params.get("symmetric", False)),
     )
     block, plain = _pair_blocks.cut(given, gpu), without_scores(given)
     if block is None:
         return False
-    keeping = LAUNCH * _KEEPING_LAUNCHES + moving(2 * g * n * m * ITEMSIZE[spec.working], gpu)
+    # It writes and reads s, and a product K as well.
+    arrays = 1 if spec.primitive == "pair_matrix_keeping" else 2
+    nbytes = 2 * g * n * m * ITEMSIZE[spec.working]
+    keeping = arrays * (LAUNCH * _KEEPING_LAUNCHES + moving(nbytes, gpu))
     otherwise = min(_kept_time(plain, gpu, block), _passes_time(plain, gpu))
     return keeping + _kept_time(given, gpu, block) < otherwise
 

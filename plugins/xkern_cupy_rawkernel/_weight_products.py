@@ -17,6 +17,7 @@ from xkern_cupy_rawkernel._double_tiles import Reading, Tiling
 from xkern_cupy_rawkernel._pair_methods import TILE_ROWS
 from xkern_cupy_rawkernel._pair_problem import Window, strides_of
 from xkern_cupy_rawkernel._pair_specs import X, Y
+from xkern_cupy_rawkernel._pair_totals import MOST_ALONG_Y
 from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
@@ -47,10 +48,12 @@ def _run_length(spec: Spec, depth: int) -> int | None:
 def time_share(spec: Spec, gpu: Gpu, sizes: Mapping[str, int], side: int, width: int) -> float:
     """The time of one side's product in a block of these sizes, as a share of that by panels."""
     g, rows, depth = (sizes[axis] for axis in ("gij" if side == X else "gji"))
+    if not _run_length(spec, depth) or rows > MOST_ALONG_Y * _TILING.rows:
+        return 1
     tiles = g * ceil_div(rows, _TILING.rows) * ceil_div(width, _TILING.columns)
     area = max(ceil_div(tiles, gpu.multiprocessors), _ALONE) * _TILING.rows * _TILING.columns
     by_panels = g * round_up(rows, TILE_ROWS) * width / gpu.multiprocessors
-    return min(_SHARES[spec.working] * area / by_panels, 1) if _run_length(spec, depth) else 1
+    return min(_SHARES[spec.working] * area / by_panels, 1)
 
 
 def bind(spec: Spec, gpu: Gpu, side: int, vectors: Layout, start: int) -> Product:

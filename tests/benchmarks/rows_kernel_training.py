@@ -157,6 +157,7 @@ def BESIDE(device):
         "per-feature": (symmetric(n, n, 128, per_feature=True), ("sigma",)),
         "polynomial": (matrix(n, n, deep, kernel="Polynomial"), points),
         "product": (Case(n, n, 128, dtype="float64"), everything),
+        "deep-product": (Case(n, n, deep, dtype="float64"), everything),
         "vectors": (Case(n, n, 128, 64, dtype="float64"), everything),
         "only-vectors": (Case(n, n, deep), ("v",)),
         "small": (matrix(100, 100, 8), points),

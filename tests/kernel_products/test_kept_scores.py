@@ -130,8 +130,25 @@ def test_each_block_finds_its_part_of_s(machine, primitives, monkeypatch):
 @pytest.mark.parametrize("profile", [LAPLACIAN, CUBIC], ids=lambda profile: profile.name)
 @pytest.mark.parametrize("needed", [(X, Y, V), (X,), (V,)], ids=str)
 @pytest.mark.parametrize("vectors", [1, 9])
-def test_products(primitives, profile, needed, vectors):
-    verify("cpu", primitives, drawn("gradient", profile, (2, 37, 70, 67, vectors)), needed)
+@pytest.mark.parametrize("machine", DEVICES)
+def test_products(machine, primitives, profile, needed, vectors):
+    verify(machine, primitives, drawn("gradient", profile, (2, 37, 70, 67, vectors)), needed)
+
+
+@pytest.mark.parametrize("machine", GPUS)
+@pytest.mark.parametrize("share", [0, 1e9])
+def test_both_products_from_s_in_place_and_by_panels(machine, primitives, monkeypatch, share):
+    monkeypatch.setattr("xkern_cupy_rawkernel._weight_products._SHARES", {"float64": share})
+    verify(machine, primitives, drawn("gradient", LAPLACIAN, (2, 37, 70, 67, 3)), (V,))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sizes", [(1, 20_001, 9, 67, 1), (1, 3, 40_001, 67, 130), (1, 1, 50, 67, 2)], ids=str
+)
+def test_long_products(primitives, sizes):
+    for needed in (V,), (X, Y, V):
+        verify("cuda", primitives, drawn("gradient", LAPLACIAN, sizes), needed)
 
 
 def points(*shapes, device="cpu"):

@@ -1,0 +1,5 @@
+"""Offers `pair_matmul_keeping`."""
+
+from xkern_cupy_rawkernel._pair_keeping import plan
+
+__all__ = ["plan"]
