@@ -195,15 +195,6 @@ def _account(team: Any, waited: Any) -> None:
 
 
 @traced
-def _is_lent(address: Any) -> Any:
-    lent = Variable(address != 0)
-    with when(lent.value):
-        until = pointer(address, types.float64)[_RESTS_UNTIL]
-        lent.value = _seconds(pointer(address, types.int64)) >= until
-    return lent.value
-
-
-@traced
 def _describe(job: Any, function: Any, record: Any, tasks: Any) -> None:
     job[_FUNCTION], job[_PARAMETERS], job[_TASKS], job[_MODE] = function, record, tasks, _mode()
 
@@ -280,12 +271,14 @@ def lead(
     members: int,
     seconds: float,
 ) -> int:
-    """Start a job with a team, and stop it after about so many seconds for `drive` to post anew."""
+    """Run a job for about so many seconds with a team, unless that rests. `drive` posts it anew."""
     job, team = pointer(data_address(state), np.int64), pointer(members, np.int64)
+    asked = _seconds(team)
+    if asked < pointer(members, np.float64)[_RESTS_UNTIL]:
+        return UNFINISHED
     _describe(job, function, data_address(record), tasks)
     job[_WANTED] = helpers if helpers < team[_TEAM_SIZE] else team[_TEAM_SIZE] - 1
     _post(board, address_of(job), helpers - job[_WANTED])
-    asked = _seconds(team)
     _open_region(team, job)
     opened = _seconds(team)
     deadline, held = opened + seconds, 0
@@ -349,7 +342,8 @@ def _new_job() -> Any:
 @task(Parameters(function=int, tasks=int, board=int, helpers=int, team=int))
 def share(p: Any, record: int, worker: int) -> None:
     """Lets native code `run` a task with a `Crew`. It does not look for Ctrl-C."""
-    if _is_lent(p.team):
-        lead(p.board, _new_job(), p.function, record, p.tasks, p.helpers, p.team, math.inf)
-    else:
-        drive(p.board, _new_job(), p.function, record, p.tasks, p.helpers, p.tasks + 1)
+    job, status = _new_job(), UNFINISHED
+    if p.team != 0:
+        status = lead(p.board, job, p.function, record, p.tasks, p.helpers, p.team, math.inf)
+    if status == UNFINISHED:
+        drive(p.board, job, p.function, record, p.tasks, p.helpers, p.tasks + 1)

@@ -124,13 +124,13 @@ class Crew(NamedTuple):
     board: int
     helpers: int
     team: int = 0
-    """The address of a `Team` whose members help first, and count among the helpers."""
+    """The address of a `Team` whose members may take the place of as many workers."""
 
 
 ALONE = Crew(0, 0)
 
 
-def recruit(threads: int, borrow: bool = True) -> Crew:
+def recruit(threads: int) -> Crew:
     """Workers that make up so many threads with the caller, as far as its cores allow."""
     if threads <= 1:
         return ALONE
@@ -138,10 +138,10 @@ def recruit(threads: int, borrow: bool = True) -> Crew:
     helpers = min(threads, len(cores), MAX_THREADS) - 1
     if helpers <= 0:
         return ALONE
-    team = _torch_team.lent(len(cores)) if borrow else None
     pool = _pools.get(cores) or _pools.setdefault(cores, _Pool())
-    if (own := helpers - (team.size - 1 if team else 0)) > pool.size:
-        pool.grow(own)
+    if helpers > pool.size:
+        pool.grow(helpers)
+    team = _torch_team.lent(len(cores))
     return Crew(pool.address, helpers, ctypes.addressof(team) if team else 0)
 
 
@@ -171,12 +171,8 @@ def run(work: Task, record: bytes, tasks: int, threads: int, resume: bool = Fals
     job = state, work.address, record, tasks
     status, quota = UNFINISHED, _FIRST_QUOTA
     try:
-        if (
-            team
-            and (status := _leader()(board, *job, helpers, team, _SECONDS_WITH_A_TEAM))
-            == UNFINISHED
-        ):
-            board, helpers, _ = recruit(helpers + 1, borrow=False)
+        if team:
+            status = _leader()(board, *job, helpers, team, _SECONDS_WITH_A_TEAM)
         if status == UNFINISHED:
             status = drive(board, *job, helpers, quota)
         while status == UNFINISHED:

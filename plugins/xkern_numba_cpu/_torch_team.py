@@ -13,7 +13,6 @@ import functools
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -98,11 +97,7 @@ def lent(cores: int) -> Team | None:
     if not runtime or (os.getpid(), threading.get_ident()) != runtime[:2]:
         return None
     size = runtime.team_size()
-    if not 1 < size <= min(_loan.threads, cores):
-        return None
-    # OpenMP has the same clock.
-    team = _team(size, *runtime.functions)
-    return team if time.monotonic() >= team.rests_until else None
+    return _team(size, *runtime.functions) if 1 < size <= min(_loan.threads, cores) else None
 
 
 def probes(cores: int) -> tuple[tuple[Callable[[], object], object], ...]:

@@ -19,7 +19,7 @@ pytestmark = [
 ]
 
 _SETUP = """
-import ctypes, os, signal, sys, threading, time, types
+import ctypes, os, signal, sys, threading, time
 import numpy as np, torch
 
 torch.set_num_threads(2)
@@ -36,8 +36,14 @@ def check(array=torch.from_numpy):
         found = xkern.kernel_matrix(xkern.kernels.Linear(), array(x), array(y), threads=2)
         assert (np.asarray(found) == 100).all()
 
-def has_workers():
-    return any(thread.name.startswith("xkern") for thread in threading.enumerate())
+def borrows(*arguments):
+    from xkern_numba_cpu import _torch_team
+    runtime = _torch_team._runtime()
+    teams = [_torch_team._team(size, *runtime.functions) for size in (1, 2, 3) if runtime]
+    for team in teams:
+        team.ended = team.debt = team.rests_until = 0
+    check(*arguments)
+    return any(team.ended for team in teams)
 
 def in_a_child(function):
     if child := os.fork():
@@ -52,20 +58,12 @@ def in_a_child(function):
         os._exit(status)
 
 def with_own_workers():
-    check()
-    assert has_workers()
+    assert not borrows()
 """
 
 
-# A busy machine would give the team a rest.
-_NO_REST = """
-from xkern_numba_cpu import _torch_team
-_torch_team.time = types.SimpleNamespace(monotonic=lambda: float("inf"))
-"""
-
-
-def scenario(code, setup=_SETUP + _NO_REST):
-    run_code(setup + textwrap.dedent(code), env={"XKERN_THREADS": "", "PYTHONPATH": path_with()})
+def scenario(code):
+    run_code(_SETUP + textwrap.dedent(code), env={"XKERN_THREADS": "", "PYTHONPATH": path_with()})
 
 
 def test_tensors_borrow_the_team_and_a_child_can_still_use_torch():
@@ -76,51 +74,36 @@ def test_tensors_borrow_the_team_and_a_child_can_still_use_torch():
             in_a_child(with_own_workers)
 
         for _ in range(2):
-            check()
-            assert not has_workers()
+            assert borrows()
             in_a_child(child)
 
-        def in_another_thread():
-            check()
-            done.append(has_workers())
-
-        done, thread = [], threading.Thread(target=in_another_thread)
+        done, thread = [], threading.Thread(target=lambda: done.append(borrows()))
         thread.start()
         thread.join()
-        assert done == [True] and torch.get_num_threads() == 2
+        assert done == [False] and torch.get_num_threads() == 2
     """)
 
 
 def test_a_child_does_not_borrow_a_team_that_it_has_lost():
     """The parent forks before it imports xkern."""
-    scenario(
-        """
+    scenario("""
         torch.ones(2**20).sum()
         in_a_child(with_own_workers)
-    """,
-        _SETUP,
-    )
+    """)
 
 
 def test_arrays_and_teams_of_other_sizes_get_the_workers():
     scenario("""
-        from xkern_numba_cpu import _pool
+        import xkern
+        from xkern_numba_cpu import _torch_team
 
-        def takes_workers(*arguments):
-            import xkern
-            xkern._dispatch._runners.clear()
-            _pool._pools.clear()
-            check(*arguments)
-            return [pool.size for pool in _pool._pools.values()] == [1]
-
-        assert not takes_workers() and takes_workers(np.asarray)
+        assert borrows() and not borrows(np.asarray)
         for count in (1, 3):
             torch.set_num_threads(count)
-            assert takes_workers()
+            assert not borrows()
         torch.set_num_threads(2)
         os.environ["OMP_STACKSIZE"] = "32K"
-        _pool._torch_team._runtime.cache_clear()
-        assert takes_workers()
+        assert _torch_team._runtime() and not _torch_team._runtime.__wrapped__()
     """)
 
 
@@ -151,10 +134,10 @@ def test_the_team_changes_no_bit_wherever_it_hands_over():
             )
 
         alone = results(threads=1)
-        for seconds, workers in (100.0, False), (0.0, True), (0.003, True):
+        for seconds in 100.0, 0.0, 0.003:
+            assert borrows()
             _pool._SECONDS_WITH_A_TEAM = seconds
             torch.testing.assert_close(results(threads=2), alone, rtol=0, atol=0)
-            assert has_workers() == workers
         (pool,) = _pool._pools.values()
         pool.mailboxes[0, _pool.MAIL] = 0
         torch.testing.assert_close(results(threads=2), alone, rtol=0, atol=0)
@@ -176,11 +159,10 @@ def test_a_team_that_keeps_the_caller_waiting_gets_a_rest():
         mocks = ctypes.CFUNCTYPE(None)(close), ctypes.CFUNCTYPE(ctypes.c_double)(lambda: now[0])
         addresses = real.functions[0], *(ctypes.cast(f, ctypes.c_void_p).value for f in mocks)
         _torch_team._runtime = lambda: real._replace(functions=addresses)
-        _torch_team.time = types.SimpleNamespace(monotonic=lambda: now[0])
         for _ in range(4):
             check()
         before = len(closed)
-        assert 5 <= before <= 6 and has_workers()
+        assert 5 <= before <= 6
         now[0] += 3
         check()
         assert len(closed) > before
