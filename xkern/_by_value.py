@@ -27,8 +27,8 @@ def remember(
     seen = library.glance(arrays)
     if seen and isinstance(runner, PointerRunner) and (found := runner.on_numbers()):
         has_native = library.dtype(arrays[0]) == call.working and runner.native_maker() is not None
-        entry = found.__call__, has_native, call, library.keeper(call, operands, options)
-        _dispatch.keep((name, options, library, seen[0]), entry)
+        recording = library.recording_numbers(call, operands, len(arrays), options, found.__call__)
+        _dispatch.keep((name, options, library, seen[0]), (found.__call__, recording, has_native))
 
 
 def repeat(
@@ -57,23 +57,13 @@ def repeat(
     entry = seen and _dispatch._runners.get((name, options, library, seen[0]))
     if not seen or not entry:
         return None
-    (runner, has_native, call, keeper), (_, addresses, recorded) = entry, seen
-    if learn and has_native and not recorded:
-        return None
-    keeps = recorded and keeper and not keeper.declined
-    if keeps and (results := keeper(_operands(library, call, arrays, numbers))):
-        return results
-    results = runner(arrays, [*addresses[:2], *numbers, *addresses[2:]], x, None)
+    (runner, recording, has_native), (_, addresses, recorded) = entry, seen
     if recorded:
-        # Backward needs arrays, which are found while a GPU is busy.
-        return library.record(call, _operands(library, call, arrays, numbers), results, options)
+        runner, has_native = recording, False
+    if learn and has_native:
+        return None
+    results = runner(arrays, [*addresses[:2], *numbers, *addresses[2:]], x, None)
     # Making a matcher takes as long as a call, so none displaces another.
     if outline and not has_native and len(matchers) < _dispatch.NEWEST:
         _dispatch.keep_newest(outline, (library.matcher(arrays), runner))
     return results
-
-
-def _operands(library: Library, call: Call, arrays: Operands, numbers: Sequence[float]) -> Operands:
-    x, pairs = arrays[0], zip(numbers, call.operands[2:], strict=False)
-    made = [None if axes is None else library.constant(z, x, call.working) for z, axes in pairs]
-    return (*arrays[:2], *made, *arrays[2:])

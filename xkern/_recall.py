@@ -40,25 +40,31 @@ def is_plain_tensor(x: Any) -> bool:
 
 
 def enter_host(
-    body: Callable[..., _T], keywords: Mapping[str, Any], operands: _Values, settings: _Values
+    body: Callable[..., _T],
+    keywords: Mapping[str, Any],
+    operands: _Values,
+    settings: _Values,
+    arguments: _Values = (),
 ) -> _T:
     """As `enter(body, keywords, *operands, *settings)`, for a dict, and NumPy arrays or tensors.
 
     `body` takes one more, optional argument, to pass to `repeat`. It gives `repeat` the operands,
     with any numbers as 0-d arrays, and returns its results: a tuple, or the only one.
+    It gets the `arguments`, if there are any, in place of the operands and settings.
     """
     if _dynamo.is_loaded() and _dynamo.is_reading():
-        return enter(body, keywords, *operands, *settings)
+        return enter(body, keywords, *(arguments or operands + settings))
     # This calls no function of xkern's that a watching Dynamo could try to compile.
     context = body, current_scope().key
     found = _find(_dispatch._runners, operands, settings, context, keywords)
     if type(found) is not int:
         return found
     constant = _CONSTANTS.issuperset(map(type, (*settings, *keywords.values())))
+    arguments = arguments or operands + settings
     if _dynamo.is_watching() or not constant:
-        return enter(body, keywords, *operands, *settings)
+        return enter(body, keywords, *arguments)
     learn = functools.partial(_learn, operands, settings, context, keywords)
-    return body(resolve(keywords), *operands, *settings, learn)
+    return body(resolve(keywords), *arguments, learn)
 
 
 def _learn(

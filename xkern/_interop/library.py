@@ -216,7 +216,7 @@ class Library:
         return key, addresses, False
 
     def matcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], list[int] | None]:
-        """A faster `glance` for arrays like these, which it takes and which nothing records.
+        """A faster `glance` for arrays like these, which are recorded only if these would be now.
 
         It gives only the addresses, and may refuse any call. Its arguments must have shapes.
         """
@@ -230,6 +230,12 @@ class Library:
 
     def keeper(self, call: Call, operands: Sequence[Array | None], options: Options) -> Any:
         """A `torch_keeping.Keeper`, which is offered such calls before they go to `record`."""
+        return None
+
+    def recording_numbers(
+        self, call: Call, operands: Sequence[Array | None], count: int, options: Options, run: Any
+    ) -> Any:
+        """What stands in for `run`, a runner of `_by_value` for `count` arrays, to record it."""
         return None
 
     def run_intercepted(

@@ -261,12 +261,12 @@ class Torch(Library):
 
     def matcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], list[int] | None]:
         expected = [(at, _guards(x).check, _address(x) & 15) for at, x in enumerate(arrays)]
-        tracked = any(x.requires_grad for x in arrays)
+        tracked, recording = any(x.requires_grad for x in arrays), _is_grad_enabled()
 
         def match(arrays: Sequence[Any]) -> list[int] | None:
             if _transforms_active() or _dispatch_modes() or _jit_tracing():
                 return None
-            if forward_ad._current_level >= 0 or (tracked and _is_grad_enabled()):
+            if forward_ad._current_level >= 0 or (tracked and _is_grad_enabled() != recording):
                 return None
             addresses = []
             for at, check, low_bits in expected:
@@ -289,6 +289,13 @@ class Torch(Library):
 
     def keeper(self, call: Call, operands: Sequence[Array | None], options: Options) -> Any:
         return call.primitive.keeping and _autograd().keeper_for(call, operands, options)
+
+    def recording_numbers(
+        self, call: Call, operands: Sequence[Array | None], count: int, options: Options, run: Any
+    ) -> Any:
+        from xkern._interop.torch_known import KnownCall
+
+        return KnownCall(call, operands, count, options, run).run
 
     def run_intercepted(
         self, call: Call, operands: Sequence[Array | None], options: Options

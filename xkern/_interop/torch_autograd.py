@@ -118,10 +118,22 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
     if torch.compiler.is_dynamo_compiling():
         # A compiled function has called `backward` on a graph that was recorded eagerly.
         return torch.compiler.disable(_backward)(ctx, *cotangents)
-    call, options, needed = ctx.call, ctx.options, ctx.needs_input_grad[2:]
     saved, kept = ctx.saved_tensors, ctx.kept and ctx.kept.array
     if ctx.kept and not _autograd._get_current_graph_task_keep_graph():
         ctx.kept = None
+    needed = ctx.needs_input_grad[2:]
+    return None, None, *pull(ctx.call, saved, cotangents, kept, needed, ctx.options)[0]
+
+
+def pull(
+    call: Call,
+    saved: Operands,
+    cotangents: Operands,
+    kept: Array | None,
+    needed: Sequence[bool],
+    options: Options,
+) -> tuple[Operands, Replay | None]:
+    """The operands' gradients, and the replay that gave them, if one did."""
     arrays = (*saved, *cotangents, kept)
     seen = LIBRARY.glance(arrays) if call.primitive.replays else None
     if not seen or seen[2]:
@@ -131,17 +143,17 @@ def _backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
         replay = _dispatch._runners.get(key, _UNSEEN)
         if type(replay) is Replay:
             try:
-                return None, None, *replay(arrays)
+                return replay(arrays), replay
             except Diverged:
                 pass
         elif replay is _SEEN:
             gradients, replay = _record(call, saved, (*cotangents, kept), needed, options)
             keep(key, replay)
-            return None, None, *gradients
+            return gradients, None
         # Under a budget or in a stream, a rule may look at what fits.
         elif replay is _UNSEEN and options.max_memory is None and not options.device:
             keep(key, _SEEN)
-    return None, None, *_pull_by_rule(call, saved, cotangents, kept, needed, options)
+    return _pull_by_rule(call, saved, cotangents, kept, needed, options), None
 
 
 def _record(
@@ -168,11 +180,11 @@ def _pull_by_rule(
 ) -> Operands:
     operands, results = _split(call, saved)
 
-    def pull(seeds: Operands) -> Operands:
+    def by_rule(seeds: Operands) -> Operands:
         return pull_back(LIBRARY, call, operands, results, seeds, needed, options, kept=kept)
 
     with _without_autocast(results[0]):
-        return _over_legacy_batches(pull, _seeds(cotangents))
+        return _over_legacy_batches(by_rule, _seeds(cotangents))
 
 
 def _over_legacy_batches(pull: Callable[[Operands], Operands], seeds: Operands) -> Operands:

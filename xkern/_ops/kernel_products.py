@@ -49,7 +49,7 @@ def kernel_matrix(
         other = x if y is None else y
         operands = x, other, None, k.gamma, k.beta, None, None
         settings = k.degree if type(k) is Polynomial else 1, other is x
-        return enter_host(_polynomial_matrix, options, operands, settings)
+        return enter_host(_matrix, options, operands, settings, (k, x, y, None))
     return enter(_matrix, options, k, x, y, out)
 
 
@@ -101,17 +101,6 @@ def kernel_operator(
     from xkern._ops.kernel_operator import make_operator
 
     return enter(make_operator, options, k, x, y)
-
-
-def _polynomial_matrix(options: Options, *given: Any) -> Array:
-    """Takes the primitive's operands, the degree, whether y is x, and perhaps a `Learn`."""
-    x, y, _, gamma, beta, _, _, degree, symmetric, *recall = given
-    k = (
-        Linear(gamma, beta)
-        if type(degree) is int and degree == 1
-        else Polynomial(degree, gamma, beta)
-    )
-    return _matrix(options, k, x, None if symmetric else y, None, *recall)
 
 
 def _matrix(
