@@ -97,10 +97,7 @@ def repays_keeping_scores(spec: Spec, gpu: Gpu) -> bool:
     block, plain = _pair_blocks.cut(given, gpu), without_scores(given)
     if block is None:
         return False
-    # It writes and reads s, and a product K as well.
-    arrays = 1 if spec.primitive == "pair_matrix_keeping" else 2
-    nbytes = 2 * g * n * m * ITEMSIZE[spec.working]
-    keeping = arrays * (LAUNCH * _KEEPING_LAUNCHES + moving(nbytes, gpu))
+    keeping = LAUNCH * _KEEPING_LAUNCHES + moving(2 * g * n * m * ITEMSIZE[spec.working], gpu)
     otherwise = min(_kept_time(plain, gpu, block), _passes_time(plain, gpu))
     return keeping + _kept_time(given, gpu, block) < otherwise
 

@@ -24,14 +24,13 @@ from xkern_cupy_rawkernel._pair_totals import MOST_ALONG_Y, Outlet
 from xkern_cupy_rawkernel._pair_weights import Block, Places
 from xkern_cupy_rawkernel._rounding import ceil_div, even_share, round_up
 from xkern_cupy_rawkernel._runtime import Gpu
+from xkern_cupy_rawkernel._weight_products import most_vectors
 from xkern_cupy_rawkernel._weight_scratch import Work
 
 _CUT = "gijt"
 _MOST_PAIRS, _MOST_BYTES = 1 << 24, 1 << 30
 # One block of `pair_moments.cu` takes all of a point's near pairs.
 _LONGEST = 1 << 14
-# W is a plain sum over the vectors of a block.
-_MOST_VECTORS = {"float32": 1024, "float64": 128}
 # So many blocks may add to a result without compensation.
 _FEW_BLOCKS = 16
 
@@ -73,7 +72,7 @@ def cut(spec: Spec, gpu: Gpu) -> Sizes | None:
         return min(units * TILE_ROWS, sizes[axis])
 
     block = {axis: share(axis, _LONGEST) for axis in "ij"}
-    block |= {"g": 1, "t": share("t", _MOST_VECTORS[spec.working])}
+    block |= {"g": 1, "t": share("t", most_vectors(spec))}
     while block["i"] * block["j"] > _MOST_PAIRS or _bytes(spec, work, block) > room:
         longer = max("ij", key=block.__getitem__)
         if block[longer] <= TILE_ROWS:

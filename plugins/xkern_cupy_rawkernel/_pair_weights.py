@@ -16,6 +16,7 @@ from xkern.plugin import FrozenMap, Layout, Plan, Spec
 from xkern_cupy_rawkernel import _pair_matrix, _pair_panels, _pair_totals, _weight_products
 from xkern_cupy_rawkernel._pair_plan import PLAIN_DOTS
 from xkern_cupy_rawkernel._pair_problem import Window, strides_of
+from xkern_cupy_rawkernel._pair_sides import dense
 from xkern_cupy_rawkernel._pair_specs import (
     PRODUCT,
     SIGMA,
@@ -68,6 +69,7 @@ class Block:
         self._window = Window(*(spec.sizes[axis] for axis in "gij"))
         self._area = area = Scratch(spec, work)
         self.scratch_bytes = area.end
+        self._w = spec.operands[W] or area.layouts[0]
 
         if not given_scores(spec):
             self._write_scores()
@@ -107,6 +109,12 @@ class Block:
 
     def _write_w(self) -> None:
         spec, out, rest = self.spec, self._area.w, self._area.end
+        if spec.working == "float64" and spec.sizes["t"] > _weight_products.PLAIN_VECTORS:
+            self._w, run = dense(spec, *self._window), _weight_products.bind_w(spec, self.gpu).run
+            self.steps.append(
+                lambda at: run(at.operands[G], at.operands[V], at.scratch + out, at.stream)
+            )
+            return
         number = Layout((spec.sizes["g"],), (0,), spec.working, 16)
         operands = spec.operands[G], spec.operands[V], None, number, number
         write = self._matrix(operands, form="dot", profile="polynomial", degree=1, symmetric=False)
@@ -154,7 +162,7 @@ class Block:
         area = self._area
         spec, (g, n, m) = self.spec, self._window
         (narrow, wide), many_vectors = area.layouts, area.many_vectors
-        w, given = spec.operands[W] or narrow, given_scores(spec)
+        w, given = self._w, given_scores(spec)
         pairs = (
             *map(self._strides, (C, D, V, G)),
             *(strides_of(z, spec.operand_axes[W]) for z in (w, given or narrow)),

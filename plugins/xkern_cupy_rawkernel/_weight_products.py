@@ -1,4 +1,4 @@
-"""Multiplies a block's kept weights by vectors, on float64 tensor cores.
+"""Multiplies a block's kept weights by vectors, and G by many vectors, on float64 tensor cores.
 
 `pair_product.cu` packs nothing. Where its tiles would leave the device idle, or the sums are too
 long for its runs, the product of `_pair_panels` serves.
@@ -16,7 +16,7 @@ from xkern_cupy_rawkernel import _pair_panels, _panel_methods
 from xkern_cupy_rawkernel._double_tiles import Reading, Tiling
 from xkern_cupy_rawkernel._pair_methods import TILE_ROWS
 from xkern_cupy_rawkernel._pair_problem import Window, strides_of
-from xkern_cupy_rawkernel._pair_specs import X, Y
+from xkern_cupy_rawkernel._pair_specs import G, V, X, Y
 from xkern_cupy_rawkernel._pair_totals import MOST_ALONG_Y
 from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above, round_up
@@ -28,6 +28,9 @@ _SHARES = {"float32": 0.66, "float64": 0.75}
 _ALONE = 1.5
 """A multiprocessor takes as long over one tile as it would over so many."""
 _AXES = "g", "i", "k"
+# Whatever d is, the bound has room for W to be one float64 sum of so many terms; or of so many
+# more in runs, or in float32.
+PLAIN_VECTORS, _MOST_VECTORS, _RUN_OF_VECTORS = 128, 1024, 64
 
 
 class Product(NamedTuple):
@@ -70,7 +73,9 @@ def bind(spec: Spec, gpu: Gpu, side: int, vectors: Layout, start: int) -> Produc
         weights = Operand(_pair_panels.layout_of(doubles, window))
         left, right = weights.transposed() if side == Y else weights, Operand(vectors).transposed()
         assert left.layout and right.layout
-        return _in_place(spec, gpu, left.layout, right.layout)
+        run_length = _run_length(spec, left.layout.shape[2])
+        assert run_length
+        return _in_place(spec, gpu, left.layout, right.layout, run_length)
 
     count, transposed = window[1 + side], side == Y
     method = _panel_methods.on_double_cores(doubles, CTYPE[vectors.dtype], transposed=transposed)
@@ -86,7 +91,21 @@ def bind(spec: Spec, gpu: Gpu, side: int, vectors: Layout, start: int) -> Produc
     return Product(run, found.end)
 
 
-def _in_place(spec: Spec, gpu: Gpu, weights: Layout, vectors: Layout) -> Product:
+def most_vectors(spec: Spec) -> int:
+    """Those that a block's W may sum."""
+    cotangent = spec.operands[G]
+    in_runs = cotangent and cotangent.dtype == "float64"
+    return _MOST_VECTORS if in_runs or spec.working == "float32" else PLAIN_VECTORS
+
+
+def bind_w(spec: Spec, gpu: Gpu) -> Product:
+    """A float64 W in runs. G takes the place of the weights."""
+    cotangent, vectors = spec.operands[G], spec.operands[V]
+    assert cotangent and vectors
+    return _in_place(spec, gpu, cotangent, vectors, _RUN_OF_VECTORS)
+
+
+def _in_place(spec: Spec, gpu: Gpu, weights: Layout, vectors: Layout, run: int) -> Product:
     (g, rows, depth), columns = weights.shape, vectors.shape[1]
     tile, shared = _TILING.tile(Reading.of(weights), Reading.of(vectors))
     strides = strides_of(weights, _AXES), strides_of(vectors, _AXES)
@@ -96,7 +115,7 @@ def _in_place(spec: Spec, gpu: Gpu, weights: Layout, vectors: Layout) -> Product
         grid=(ceil_div(columns, _TILING.columns), ceil_div(rows, _TILING.rows), g),
         block=_TILING.threads,
         pointers=3,
-        constants=((*strides, rows, columns, depth, _run_length(spec, depth)),),
+        constants=((*strides, rows, columns, depth, run),),
         shared=shared,
     )
     return Product(lambda w, v, out, stream: launch(stream, w, v, out), 0)

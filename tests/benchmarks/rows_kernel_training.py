@@ -159,6 +159,8 @@ def BESIDE(device):
         "product": (Case(n, n, 128, dtype="float64"), everything),
         "deep-product": (Case(n, n, deep, dtype="float64"), everything),
         "vectors": (Case(n, n, 128, 64, dtype="float64"), everything),
+        "many-vectors": (Case(n, n, 128, 512), everything),
+        "float64-many-vectors": (Case(n, n, 128, 512, dtype="float64"), everything),
         "only-vectors": (Case(n, n, deep), ("v",)),
         "small": (matrix(100, 100, 8), points),
         "small-linear": (matrix(100, 100, 8, kernel="Linear"), points),

@@ -73,7 +73,8 @@ def test_an_infinite_weight_gives_infinite_moments(target, kept):
 
 
 @pytest.mark.parametrize("form", ["gradient", "moment"])
-def test_blocks_add_up(target, kept, small_blocks, form):
+def test_blocks_add_up(target, kept, small_blocks, form, monkeypatch):
+    monkeypatch.setattr(_weight_products, "_MOST_VECTORS", 128)
     problem = drawn(form, LAPLACIAN, (2, 135, 259, 67, 130), "duplicates")
     # The rounding of one vector's sums would show in another's.
     problem.operands[8][..., 128:] *= 1e9
@@ -102,6 +103,24 @@ def test_products_in_place(target, kept, monkeypatch):
     monkeypatch.setattr(_weight_products, "_SHARES", {"float32": 0, "float64": 0})
     drawn("gradient of W", LAPLACIAN, (1, 135, 259, 67, 1), "duplicates").verify(target)
     drawn("gradient", CUBIC, (2, 37, 70, 68, 3), dtype="float32").verify(target)
+
+
+@pytest.mark.parametrize("vectors", [130, 1301])
+def test_many_vectors(target, kept, vectors):
+    """The last block of 1301 is ragged."""
+    problem = drawn("gradient", LAPLACIAN, (2, 37, 71, 9, vectors))
+    if vectors == 130:
+        problem.operands[7:9] = (np.asfortranarray(z) for z in problem.operands[7:9])
+    problem.verify(target)
+
+
+def test_small_terms_of_w_after_a_large_one(target, kept):
+    """Each is just under half a unit in the last place of the first."""
+    problem = drawn("moment", GAUSSIAN, (1, 2, 3, 9, 1024))
+    x, y, sigma, *_, v, g, _ = problem.operands
+    x[:], y[:], sigma[:], v[:], g[:] = 0, 0, 1, 1, 0.99 * 2.0**-53
+    y[..., 0], g[..., 0] = 3, 1
+    problem.verify(target)
 
 
 def test_a_budget_makes_the_blocks_smaller(target, kept):
@@ -154,7 +173,14 @@ def test_every_profile_and_layout(target, kept, profile, dtype, monkeypatch):
 @on_a_gpu
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
-    "sizes", [(1, 4500, 4300, 70, 1), (1, 40_000, 33, 130, 5), (1, 90, 70, 5001, 1)], ids=str
+    "sizes",
+    [
+        (1, 4500, 4300, 70, 1),
+        (1, 40_000, 33, 130, 5),
+        (1, 90, 70, 5001, 1),
+        (1, 3000, 2049, 64, 512),
+    ],
+    ids=str,
 )
 def test_large_problems(target, kept, sizes, dtype):
     for cloud in ("normal", "clusters", "duplicates"):
