@@ -102,6 +102,18 @@ def test_layouts(small, name, dtype):
         problem.with_hints((), same_points="W" in form).verify(TARGET)
 
 
+@pytest.mark.parametrize("vectors", [256, 301])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_many_vectors(forced, vectors, dtype):
+    """Some pairs are near, and the last sheet on each side is ragged."""
+    forced.setattr(layout, "_LONGEST", 96)
+    problem = problem_of("gradient", LAPLACIAN, (2, 107, 109, 9, vectors), "duplicates", dtype)
+    problem.verify(TARGET)
+    for name in "transposed", "reversed":
+        problem.operands[7:9] = (laid_out(z, name) for z in problem.operands[7:9])
+        problem.verify(TARGET)
+
+
 def test_offsets(small):
     problem_of("gradient", GAUSSIAN, (2, 60, 75, 20, 1), "far", offsets=True).verify(TARGET)
 
@@ -121,8 +133,10 @@ def test_long_sums_of_equal_terms(forced, shift):
     Problem("gradient 2", GAUSSIAN, operands, "float32", "float32").verify(TARGET)
 
 
-def test_threads_change_no_bit(forced):
-    problem, results = problem_of("gradient 2", GAUSSIAN, (1, 400, 530, 70, 3), "duplicates"), []
+@pytest.mark.parametrize("vectors", [3, 300])
+def test_threads_change_no_bit(forced, vectors):
+    problem = problem_of("gradient 2", GAUSSIAN, (1, 400, 530, 70, vectors), "duplicates")
+    results = []
     for threads in 1, 2, 7:
         with xkern.options(threads=threads):
             results.append(problem.solve(TARGET))

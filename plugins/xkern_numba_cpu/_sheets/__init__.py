@@ -5,9 +5,10 @@ A sheet is a range of the rows of X against a range of the rows of Y, for one pr
 
     CENTRE     a centre and 1 / sigma, for the problem's first sheet
     MEASURE    one side's norms, and a copy of points unless they lie in whole vectors
+    PAIR       `W = G Vᵀ`, if there are several vectors
     WEIGH      turns s into w, and takes out the *near* pairs, whose expansion would cancel
-    MULTIPLY   one side's `x̃·Σ w − Σ w·ỹ`, and its near pairs by differences
-    PRODUCT    `KᵀG`
+    MULTIPLY   one side's `x̃·Σ w − Σ w·ỹ`, and its near pairs by differences; or a wide `KᵀG`
+    PRODUCT    a narrow `KᵀG`
     FOLD       adds up what the items of other jobs have left of Q
 
 Each sum belongs to one item and has one order, so threads change no bit. Sheets are added with

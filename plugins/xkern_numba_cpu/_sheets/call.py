@@ -12,7 +12,7 @@ from xkern_numba_cpu._panels import Matrix, matrix_of
 from xkern_numba_cpu._simd import minimum, pointer, select
 from xkern_numba_cpu._tasks import Parameters
 
-CENTRE, MEASURE, WEIGH, MULTIPLY, PRODUCT, FOLD = range(6)
+CENTRE, MEASURE, PAIR, WEIGH, MULTIPLY, PRODUCT, FOLD = range(7)
 WORD = 64
 """The points of Y in a word of `near_bits`. One of X holds the rows of an item of `WEIGH`."""
 ROWS, VECTORS_ACROSS = 32, 64
@@ -25,7 +25,7 @@ TERMS = 64
 SHARED = (
     "weights",  # s, and then w of the pairs that are not near
     "values",  # φ
-    "near_weights",
+    "near_weights",  # `G Vᵀ`, and then w of the pairs that are near
     "any_near",
     "centre",
     "inverse",
@@ -41,7 +41,7 @@ OWN = "sums", "packed", "line", "other_line"
 _SIZES = (
     "phase",
     "side",
-    "operand",  # that `MEASURE` reads
+    "operand",  # that `MEASURE` reads, or that `MULTIPLY` multiplies by
     "result",  # or 0
     "points",  # the items cut so many points into tiles, and `length` features into ranges
     "tile",

@@ -15,6 +15,7 @@ from xkern_numba_cpu._pair_call import (
     FOURTH_RESULT,
     RESULT,
     THIRD_RESULT,
+    G,
     X,
     Y,
 )
@@ -64,12 +65,14 @@ def _steps(sheets: Sheets, shape: Shape) -> Iterator[_Step]:
         yield _step(call.MEASURE, points, _MEASURED, length, _MOVING_COST / lanes, **fields)
     in_one = THIRD_RESULT in sums and not sheets.per_feature
     fields = {"length": columns, "centred": sheets.centred, "share": shape.share * in_one}
-    per_pair = (_WEIGHING_COST + sheets.t) / lanes
-    yield _step(call.WEIGH, rows, ROWS, sheets.across, per_pair, **fields)
+    if sheets.t > 1:
+        yield _product(sheets, shape, call.PAIR, sheets.t, side=0, length=columns)
+    yield _step(call.WEIGH, rows, ROWS, sheets.across, _WEIGHING_COST / lanes, **fields)
     yield from _moment_steps(sheets, shape)
     if sheets.multiplies:
-        fields = {"result": FOURTH_RESULT, **sums[FOURTH_RESULT]}
-        yield _product(sheets, shape, call.PRODUCT, rows, **fields)
+        fields = {"result": FOURTH_RESULT, "operand": G, **sums[FOURTH_RESULT]}
+        phase = call.MULTIPLY if sheets.wide else call.PRODUCT
+        yield _product(sheets, shape, phase, rows, **fields)
     ranges = ceil_div(columns, sheets.across)
     if in_one:
         yield _fold(sheets, ceil_div(rows, ROWS) * ranges, 1)
@@ -92,7 +95,7 @@ def _moment_steps(sheets: Sheets, shape: Shape) -> Iterator[_Step]:
             fields["cross_share"] = len(shape.sides) / len(products)
             fields["share"] = shape.share * (side == products[0])
         terms = shape.counts[1 - side] * (side in products)
-        yield _product(sheets, shape, call.MULTIPLY, terms, **fields)
+        yield _product(sheets, shape, call.MULTIPLY, terms, operand=(Y, X)[side], **fields)
 
 
 def _fold(sheets: Sheets, terms: int, pitch: int) -> _Step:
@@ -118,7 +121,7 @@ def _product(sheets: Sheets, shape: Shape, phase: int, terms: int, **fields: Any
     tiles, ranges = ceil_div(points, TILE), ceil_div(length, sheets.widest)
 
     def cut(tiles: int, ranges: int) -> _Step:
-        tile = equal_part(points, tiles, GROUP if phase == call.MULTIPLY else 2 * GROUP)
+        tile = equal_part(points, tiles, 2 * GROUP if phase == call.PRODUCT else GROUP)
         span = min(equal_part(length, ranges, VECTORS * sheets.lanes), sheets.widest)
         step = _step(phase, points, tile, span, 0, terms=terms, **fields)
         rows, vectors = min(tile, points), ceil_div(min(span, length), sheets.lanes)

@@ -35,6 +35,8 @@ from xkern_numba_cpu._simd import VECTOR_BYTES
 TILE = 192
 """The most points of an item that multiplies."""
 _RANGE_BYTES, _LINE = 1024, 64
+_WIDE = 16
+"""So many SIMD vectors in a row of G repay packing it."""
 _LONGEST = BLOCKS_PER_FLUSH * RUN
 """The most points on a side of a sheet, whose runs are added plainly."""
 _BATCH_BYTES = 2 << 20
@@ -103,6 +105,11 @@ class Sheets:
     @property
     def multiplies(self) -> bool:
         return len(self.spec.results) == 4
+
+    @property
+    def wide(self) -> bool:
+        """Whether `KᵀG` has so many columns that vectors run along them."""
+        return self.t >= _WIDE * self.lanes
 
     @property
     def dot(self) -> bool:
@@ -176,7 +183,8 @@ class Sheets:
             wanted[G] = 0, self.t
 
         def stays(which: int, length: int) -> bool:
-            layout, whole = self.spec.operands[which], which == G or length % self.lanes == 0
+            layout = self.spec.operands[which]
+            whole = length % self.lanes == 0 or (which == G and not self.wide)
             assert layout
             adjoins = layout.strides[2] == 1 or length == 1
             return layout.dtype == self.spec.working and adjoins and whole
@@ -191,7 +199,6 @@ class Sheets:
         tiles, word, features = ceil_div(rows, ROWS), 8 // self.itemsize, self.pitch(self.k)
         groups = ceil_div(rows, GROUP) + ceil_div(columns, GROUP)
         expanded = {
-            "near_weights": area,
             "any_near": word,
             **dict.fromkeys(("centre", "inverse"), features),
             **dict.fromkeys(("limits", "limits_y"), line),
@@ -203,6 +210,7 @@ class Sheets:
         lengths: dict[Any, int] = {
             "weights": area,
             "values": area * self.multiplies,
+            "near_weights": area * (self.centred or self.t > 1),
             "squares": groups * features if self.per_feature else tiles * ranges,
             **{name: length * self.centred for name, length in expanded.items()},
             **{at: self.counts[side] * self.pitch(n) for at, (side, n) in self.copied.items()},
@@ -227,7 +235,11 @@ class Sheets:
         tile, terms = min(TILE, round_up(most, 2 * GROUP)), min(self.t, TERMS)
         panels = (min(self.run, most) | 1) * round_up(self.widest, VECTORS * self.lanes)
         sums = max(tile * self.range_pitch(self.widest), ROWS * across)
-        of_v = terms * (across + ROWS), min(self.t, self.widest) * tile
+        of_v = (
+            across,
+            terms * (self.range_pitch(self.widest) + tile),
+            min(self.t, self.widest) * tile,
+        )
         packed = max(panels, ROWS * across * self.mirrored, *of_v)
         line = max(across, tile, self.widest)
         sizes = (round_up(n * self.itemsize, _LINE) for n in (sums, packed, line, line))

@@ -49,12 +49,12 @@ def centring(a: Item) -> Callable[[Any, Any], Any]:
 
 
 def multiply(a: Item) -> None:
-    others, (step, stride) = a.rows_of(1 - a.side, 1 - a.side), _steps(a)
+    others, (step, stride) = a.rows_of(a.operand, 1 - a.side), _steps(a)
     with when(a.terms == 0):
         fill(a.sums, a.count * a.range_pitch, 0)
     for first in span(0, a.terms, a.run):
         length = minimum(a.terms - first, a.run)
-        own = Points(a.buffer("weights") + a.point * step + first * stride, step, stride, a.count)
+        own = Points(_sheet(a) + a.point * step + first * stride, step, stride, a.count)
         add_product(own, _pack(a, others, first, length), length, a.sums, a.range_pitch, first > 0)
     with when(a.centred != 0):
         _complete(a)
@@ -63,7 +63,7 @@ def multiply(a: Item) -> None:
 
 
 def multiply_values(a: Item) -> None:
-    """`KᵀG`. G may have a single column, so here vectors run across the points."""
+    """`KᵀG` for a G of few columns, so here vectors run across the points."""
     g, width = a.rows_of(G, 0), VECTORS * lanes(a.dtype)
     for first in span(0, a.terms, a.run):
         own = Points(g.start + first * g.step, 1, g.step, a.width)
@@ -78,6 +78,10 @@ def add_product(x: Points, y: Points, length: Any, sums: Any, pitch: Any, adding
     """Put or add a run of products, in whole vectors."""
     no, zero = cast(False, types.boolean), cast(0, element(sums))
     add_run(x, y, length, Sums(sums, pitch, adding, no, zero, zero), no, sums, masks=False)
+
+
+def _sheet(a: Item) -> Any:
+    return select(a.operand == G, a.buffer("values"), a.buffer("weights"))
 
 
 def _steps(a: Item) -> tuple[Any, Any]:
@@ -95,7 +99,7 @@ def _pack(a: Item, points: Points, first: Any, count: Any) -> Points:
         source, target = points.start + (first + n) * points.step, Variable(a.packed + n * width)
         # The weights of Y's points lie in columns, which the processor does not foresee.
         for at in span(0, select(a.side == 1, a.count, 0), 512 // a.dtype.bitwidth):
-            prefetch(a.buffer("weights"), (first + n) * a.pitch + a.point + at)
+            prefetch(_sheet(a), (first + n) * a.pitch + a.point + at)
         for k in span(0, whole, width):
             for at in range(0, width, lanes(source)):
                 prefetch(source + _POINTS_AHEAD * points.step, k + at)

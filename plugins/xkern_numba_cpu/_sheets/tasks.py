@@ -14,7 +14,7 @@ from xkern_numba_cpu._pair_profiles import largest_s
 from xkern_numba_cpu._pair_reading import read_rows
 from xkern_numba_cpu._sheets.call import Call, Item
 from xkern_numba_cpu._sheets.sums import centring, fold, multiply, multiply_values
-from xkern_numba_cpu._sheets.weights import weigh
+from xkern_numba_cpu._sheets.weights import pair_vectors, weigh
 from xkern_numba_cpu._simd import lanes, load, padded, reduce_sum, select, store, vectors
 from xkern_numba_cpu._tasks import Task
 from xkern_numba_cpu._trace import cast, span, when
@@ -28,7 +28,8 @@ def worker(dtype: Any) -> Task:
 
 def _run_item(p: Any, index: Any, memory: Any, like: Any) -> None:
     item = Item(p, index, memory, like)
-    for phase, run in enumerate((_centre, _measure, weigh, multiply, multiply_values, fold)):
+    phases = _centre, _measure, pair_vectors, weigh, multiply, multiply_values, fold
+    for phase, run in enumerate(phases):
         with when(item.phase == phase):
             run(item)
 

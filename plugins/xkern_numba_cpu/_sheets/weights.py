@@ -65,8 +65,22 @@ def slopes_of_row(name: str, offsets: bool, values: bool, dtype: Any) -> Task:
     return pair_slopes
 
 
+def pair_vectors(a: Item) -> None:
+    """As in `weigh`, the item's points are rows of the sheet, and its range is of columns."""
+    row, column = a.p.first[0] + a.point, a.p.first[1] + a.start
+    w, width = _line(a, "near_weights", a.point), VECTORS * lanes(a.dtype)
+    for t in span(0, a.t, TERMS):
+        length = minimum(a.t - t, TERMS)
+        for at in span(0, a.width, width):
+            source, count = _transposed(a.matrix(V, column + at, t)), minimum(a.width - at, width)
+            read_rows(source, 0, length, count, a.packed + at * length, width)
+        g = a.packed + length * a.range_pitch
+        read_rows(a.matrix(G, row, t), 0, a.count, length, g, length)
+        v = Points(a.packed, length * width, width, a.width, 8 * width)
+        add_product(Points(g, length, 1, a.count), v, length, w, a.pitch, t > 0)
+
+
 def weigh(a: Item) -> None:
-    """The item's points are rows of the sheet, and its range is of columns."""
     row, column = a.p.first[0] + a.point, a.p.first[1] + a.start
     given, step = _given_weights(a, row, column)
     kept = pointer(a.p.scores, a.dtype) + a.g * a.scores_step + row * a.scores_pitch + column
@@ -129,16 +143,11 @@ def _given_weights(a: Item, row: Any, column: Any) -> tuple[Any, Any]:
                 prefetch(start, (n + 1) * step + j)
                 both = load(start, n * step + j, rest) + load(a.packed, n * pitch + j)
                 store(a.sums, n * pitch + j, both)
-    for t in span(0, a.t, TERMS):
-        length = minimum(a.t - t, TERMS)
-        read_rows(_transposed(a.matrix(V, column, t)), 0, length, a.width, a.packed, pitch)
-        with when(a.t > 1):
-            g = a.packed + length * pitch
-            read_rows(a.matrix(G, row, t), 0, a.count, length, g, length)
-            v = Points(a.packed, VECTORS * lanes(g), pitch, a.width)
-            add_product(Points(g, length, 1, a.count), v, length, a.sums, pitch, t > 0)
-    start = select(a.t == 1, a.packed, select(a.mirrored != 0, a.sums, start))
-    return start, select(a.t == 1, 0, select(a.mirrored != 0, pitch, step))
+    with when(a.t == 1):
+        read_rows(_transposed(a.matrix(V, column, 0)), 0, 1, a.width, a.packed, pitch)
+    start, step = select(a.mirrored != 0, a.sums, start), select(a.mirrored != 0, pitch, step)
+    start = select(a.t > 1, _line(a, "near_weights", a.point), select(a.t == 1, a.packed, start))
+    return start, select(a.t > 1, a.pitch, select(a.t == 1, 0, step))
 
 
 def _of_columns(a: Item, name: str) -> Any:
