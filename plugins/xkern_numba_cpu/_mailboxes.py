@@ -118,7 +118,8 @@ def _mode() -> Any:
     word = stack(1, types.int32)
     word[0] = 0
     if X86:
-        call("llvm.x86.sse.stmxcsr", None, word)
+        # Numba 0.61 has typed pointers, and these two take one to bytes.
+        call("llvm.x86.sse.stmxcsr", None, pointer(word, types.uint8))
     return word[0]
 
 
@@ -126,7 +127,7 @@ def _set_mode(mode: Any) -> None:
     word = stack(1, types.int32)
     word[0] = mode
     if X86:
-        call("llvm.x86.sse.ldmxcsr", None, word)
+        call("llvm.x86.sse.ldmxcsr", None, pointer(word, types.uint8))
 
 
 @traced
