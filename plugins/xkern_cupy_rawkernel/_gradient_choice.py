@@ -12,7 +12,7 @@ from typing import NamedTuple
 from xkern.plugin import ITEMSIZE, FrozenMap, Plan, Spec
 from xkern_cupy_rawkernel import _pair_blocks, _pair_sides
 from xkern_cupy_rawkernel._pair_blocks import Sizes
-from xkern_cupy_rawkernel._pair_methods import FEW_VECTORS, TILE_ROWS, methods
+from xkern_cupy_rawkernel._pair_methods import FEW_VECTORS, TILE_ROWS, double_passes, methods
 from xkern_cupy_rawkernel._pair_specs import (
     PRODUCT,
     TOTALS,
@@ -97,7 +97,10 @@ def repays_keeping_scores(spec: Spec, gpu: Gpu) -> bool:
     block, plain = _pair_blocks.cut(given, gpu), without_scores(given)
     if block is None:
         return False
-    keeping = LAUNCH * _KEEPING_LAUNCHES + moving(2 * g * n * m * ITEMSIZE[spec.working], gpu)
+    # It writes s and reads it. A product with many vectors would do as much with K.
+    transfers = 1 if double_passes(spec, gpu) > 1 else 2
+    nbytes = transfers * g * n * m * ITEMSIZE[spec.working]
+    keeping = LAUNCH * _KEEPING_LAUNCHES + moving(nbytes, gpu)
     otherwise = min(_kept_time(plain, gpu, block), _passes_time(plain, gpu))
     return keeping + _kept_time(given, gpu, block) < otherwise
 

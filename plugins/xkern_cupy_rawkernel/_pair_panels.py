@@ -182,6 +182,12 @@ def _panel_spec(spec: Spec, panel: Window, budget: int) -> Spec:
     return matrix_spec(part, part.operands[:V], symmetric=False)
 
 
+def sizes_of_panels(spec: Spec, panel: Window) -> set[Window]:
+    """Only one axis can be cut, so there is one other size at most."""
+    g, n, m = (spec.sizes[axis] for axis in "gij")
+    return {panel, Window(g % panel.batches or panel.batches, n % panel.rows or panel.rows, m)}
+
+
 def plan(spec: Spec, panel: Window, products: Product) -> Plan | Decline:
     """Writes each panel and runs `products`, which are given all of the call's addresses."""
     g, n, m = (spec.sizes[axis] for axis in "gij")
@@ -191,9 +197,8 @@ def plan(spec: Spec, panel: Window, products: Product) -> Plan | Decline:
     if (budget := whole - used) < whole // 4:
         return Decline("its vectors and sums do not fit beside a panel")
     batches, rows, _ = panel
-    # Only one axis can be cut, so there is one other size at most.
     matrices: dict[tuple[int, ...], Plan] = {}
-    for size in {panel, Window(g % batches or batches, n % rows or rows, m)}:
+    for size in sizes_of_panels(spec, panel):
         matrix = _pair_matrix.plan(_panel_spec(spec, size, budget))
         if isinstance(matrix, Decline):
             return Decline(matrix.reason)

@@ -1,4 +1,4 @@
-"""Multiplies a block's kept weights by vectors, and G by many vectors, on float64 tensor cores.
+"""Multiplies kept weights or K by vectors, and G by many vectors, on float64 tensor cores.
 
 `pair_product.cu` packs nothing. Where its tiles would leave the device idle, or the sums are too
 long for its runs, the product of `_pair_panels` serves.
@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from xkern.plugin import FrozenMap, Layout, Spec
+from xkern.plugin import ITEMSIZE, FrozenMap, Layout, Spec
 from xkern_cupy_rawkernel import _pair_panels, _panel_methods
 from xkern_cupy_rawkernel._double_tiles import Reading, Tiling
 from xkern_cupy_rawkernel._pair_methods import TILE_ROWS
 from xkern_cupy_rawkernel._pair_problem import Window, strides_of
+from xkern_cupy_rawkernel._pair_sides import dense
 from xkern_cupy_rawkernel._pair_specs import G, V, X, Y
 from xkern_cupy_rawkernel._pair_totals import MOST_ALONG_Y
 from xkern_cupy_rawkernel._patches import Operand
-from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above, round_up
-from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
+from xkern_cupy_rawkernel._rounding import ceil_div, round_up
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 
 _TILING = Tiling(64, 64, 32, 32, 128, 4, 2)
 _SHARES = {"float32": 0.66, "float64": 0.75}
@@ -28,6 +29,9 @@ _SHARES = {"float32": 0.66, "float64": 0.75}
 _ALONE = 1.5
 """A multiprocessor takes as long over one tile as it would over so many."""
 _AXES = "g", "i", "k"
+_ROUNDINGS = 96
+"""Those that a term may pass through up to 64 features, as in the sums by panels. That is three
+quarters of the bound, which then grows as √d."""
 # Whatever d is, the bound has room for W to be one float64 sum of so many terms; or of so many
 # more in runs, or in float32.
 PLAIN_VECTORS, _MOST_VECTORS, _RUN_OF_VECTORS = 128, 1024, 64
@@ -40,18 +44,30 @@ class Product(NamedTuple):
     """Those that it uses, from the weights on."""
 
 
-def _run_length(spec: Spec, depth: int) -> int | None:
-    """The bound has room for roundings in a row as √d grows. Float32 has digits to spare."""
+class _Sums(NamedTuple):
+    """The terms of a run, and those of a segment of runs, which is one launch."""
+
+    run: int
+    segment: int
+
+
+def _sums(spec: Spec, depth: int) -> _Sums | None:
+    """With the fewest segments that keep the bound. Float32 has digits to spare."""
     if spec.working == "float32":
-        return power_of_two_above(max(depth, 16))
-    run = 1 << int(8 * math.sqrt(spec.sizes["k"])).bit_length() - 1
-    return run if run >= 16 and 4 * depth <= run * run else None
+        return _Sums(depth, depth)
+    roundings = int(_ROUNDINGS * max(math.sqrt(spec.sizes["k"]) / 8, 1))
+    run = 1 << (2 * roundings // 3).bit_length() - 1
+    for segments in range(1, roundings - run):
+        runs = ceil_div(depth, run * segments)
+        if run + runs + segments - 1 <= roundings:
+            return _Sums(run, run * runs)
+    return None
 
 
 def time_share(spec: Spec, gpu: Gpu, sizes: Mapping[str, int], side: int, width: int) -> float:
     """The time of one side's product in a block of these sizes, as a share of that by panels."""
     g, rows, depth = (sizes[axis] for axis in ("gij" if side == X else "gji"))
-    if not _run_length(spec, depth) or rows > MOST_ALONG_Y * _TILING.rows:
+    if not _sums(spec, depth) or rows > MOST_ALONG_Y * _TILING.rows:
         return 1
     tiles = g * ceil_div(rows, _TILING.rows) * ceil_div(width, _TILING.columns)
     area = max(ceil_div(tiles, gpu.multiprocessors), _ALONE) * _TILING.rows * _TILING.columns
@@ -73,9 +89,9 @@ def bind(spec: Spec, gpu: Gpu, side: int, vectors: Layout, start: int) -> Produc
         weights = Operand(_pair_panels.layout_of(doubles, window))
         left, right = weights.transposed() if side == Y else weights, Operand(vectors).transposed()
         assert left.layout and right.layout
-        run_length = _run_length(spec, left.layout.shape[2])
-        assert run_length
-        return _in_place(spec, gpu, left.layout, right.layout, run_length)
+        sums = _sums(spec, left.layout.shape[2])
+        assert sums
+        return _in_place(spec, gpu, left.layout, right.layout, sums)
 
     count, transposed = window[1 + side], side == Y
     method = _panel_methods.on_double_cores(doubles, CTYPE[vectors.dtype], transposed=transposed)
@@ -91,6 +107,31 @@ def bind(spec: Spec, gpu: Gpu, side: int, vectors: Layout, start: int) -> Produc
     return Product(run, found.end)
 
 
+def bind_panels(spec: Spec, gpu: Gpu, panel: Window) -> _pair_panels.Product | None:
+    """A float64 `pair_matmul`'s product with each of its panels, if that is faster in place."""
+    (g, n, m, t), vectors = (spec.sizes[axis] for axis in "gijt"), spec.operands[V]
+    sums = _sums(spec, m)
+    if not sums or spec.results[0] != dense(spec, g, n, t) or panel.batches > MOST_ALONG_Y:
+        return None
+    if time_share(spec, gpu, dict(zip("gij", panel, strict=True)), X, t) == 1:
+        return None
+    runs = {}
+    for size in _pair_panels.sizes_of_panels(spec, panel):
+        part = _pair_panels.part_of(spec, dict(zip("gij", size, strict=True)))
+        right = Operand(part.operands[V]).transposed().layout
+        assert right
+        runs[size] = _in_place(spec, gpu, _pair_panels.layout_of(spec, size), right, sums).run
+    assert vectors
+    step = vectors.strides[0] * ITEMSIZE[vectors.dtype]
+
+    def run(addresses: Sequence[int], scratch: int, stream: int, batch: int, row: int) -> None:
+        v, result = addresses[V:]
+        size = Window(min(panel.batches, g - batch), min(panel.rows, n - row), m)
+        runs[size](scratch, v + batch * step, result + 8 * t * (batch * n + row), stream)
+
+    return _pair_panels.Product(run, _pair_panels.panel_bytes(spec, panel))
+
+
 def most_vectors(spec: Spec) -> int:
     """Those that a block's W may sum."""
     cotangent = spec.operands[G]
@@ -102,20 +143,31 @@ def bind_w(spec: Spec, gpu: Gpu) -> Product:
     """A float64 W in runs. G takes the place of the weights."""
     cotangent, vectors = spec.operands[G], spec.operands[V]
     assert cotangent and vectors
-    return _in_place(spec, gpu, cotangent, vectors, _RUN_OF_VECTORS)
+    return _in_place(spec, gpu, cotangent, vectors, _Sums(_RUN_OF_VECTORS, _MOST_VECTORS))
 
 
-def _in_place(spec: Spec, gpu: Gpu, weights: Layout, vectors: Layout, run: int) -> Product:
+def _in_place(spec: Spec, gpu: Gpu, weights: Layout, vectors: Layout, sums: _Sums) -> Product:
     (g, rows, depth), columns = weights.shape, vectors.shape[1]
     tile, shared = _TILING.tile(Reading.of(weights), Reading.of(vectors))
     strides = strides_of(weights, _AXES), strides_of(vectors, _AXES)
     entry = f"pair_product<{tile}, {_TILING.blocks}, {str(spec.working == 'float64').lower()}>"
-    launch = gpu.bind(
-        Kernel("pair_product.cu", entry, since=80),
-        grid=(ceil_div(columns, _TILING.columns), ceil_div(rows, _TILING.rows), g),
-        block=_TILING.threads,
-        pointers=3,
-        constants=((*strides, rows, columns, depth, run),),
-        shared=shared,
-    )
-    return Product(lambda w, v, out, stream: launch(stream, w, v, out), 0)
+    steps = [z.strides[2] * ITEMSIZE[z.dtype] for z in (weights, vectors)]
+
+    def launch_from(start: int) -> Launch:
+        length = min(sums.segment, depth - start)
+        return gpu.bind(
+            Kernel("pair_product.cu", entry, since=80),
+            grid=(ceil_div(columns, _TILING.columns), ceil_div(rows, _TILING.rows), g),
+            block=_TILING.threads,
+            pointers=3,
+            constants=((*strides, rows, columns, length, sums.run, int(start > 0)),),
+            shared=shared,
+        )
+
+    segments = [(start, launch_from(start)) for start in range(0, depth, sums.segment)]
+
+    def run(weights: int, vectors: int, result: int, stream: int) -> None:
+        for start, launch in segments:
+            launch(stream, weights + start * steps[0], vectors + start * steps[1], result)
+
+    return Product(run, 0)

@@ -105,6 +105,12 @@ def test_products_in_place(target, kept, monkeypatch):
     drawn("gradient", CUBIC, (2, 37, 70, 68, 3), dtype="float32").verify(target)
 
 
+def test_products_in_segments(target, kept, monkeypatch):
+    monkeypatch.setattr(_weight_products, "_SHARES", {"float64": 0})
+    for sizes in (2, 9, 2101, 10, 1), (1, 2101, 9, 10, 1):
+        drawn("gradient of W", LAPLACIAN, sizes).verify(target)
+
+
 @pytest.mark.parametrize("vectors", [130, 1301])
 def test_many_vectors(target, kept, vectors):
     """The last block of 1301 is ragged."""
@@ -190,10 +196,11 @@ def test_large_problems(target, kept, sizes, dtype):
 
 @on_a_gpu
 @pytest.mark.parametrize("profile", [LAPLACIAN, GAUSSIAN, CUBIC], ids=str)
-def test_small_terms_after_a_large_one_in_each_run(target, kept, monkeypatch, profile):
+@pytest.mark.parametrize("sizes", [(4096, 256), (16_384, 256), (16_384, 9)], ids=str)
+def test_small_terms_after_a_large_one_in_each_run(target, kept, monkeypatch, profile, sizes):
     """Each is under half a unit in the last place of the sum that it joins."""
     monkeypatch.setattr(_weight_products, "_SHARES", {"float64": 0})
-    problem = drawn("moment of W", profile, (1, 2, 4096, 256, 1))
+    problem = drawn("moment of W", profile, (1, 2, *sizes, 1))
     x, y, *_, w = problem.operands
     x[:], y[:], w[:] = 0, 0, 2.0**-54
     y[0, 1::2, 0], w[..., ::2] = 1, 0

@@ -8,7 +8,8 @@
 struct Factors {
   Strides weights, vectors;  // Their rows are those of the result, and its columns.
   i64 rows, columns, depth;
-  i64 run;  // A power of two, and at least a chunk.
+  i64 run;      // A power of two, and at least a chunk.
+  i64 resumes;  // Whether it adds to the result. That needs Runs.
 };
 
 template <class Tile>
@@ -49,6 +50,13 @@ __global__ void __launch_bounds__(Tile::kThreads, Blocks)
 
   const int rows = f.rows - row - Tile::row(0), columns = f.columns - column - Tile::column(0);
   result += (batch * f.rows + row + Tile::row(0)) * f.columns + column + Tile::column(0);
+  if (Runs && f.resumes) {
+    tile.each_pair([&](int r, int n, double* pair) {
+      const double* const from = result + 8 * r * f.columns + 8 * n;
+      if (8 * r < rows && 8 * n < columns) pair[0] += from[0];
+      if (8 * r < rows && 8 * n + 1 < columns) pair[1] += from[1];
+    });
+  }
   tile.each_pair([&](int r, int n, const double* pair) {
     if (8 * r >= rows || 8 * n >= columns) return;
     double* const to = result + 8 * r * f.columns + 8 * n;

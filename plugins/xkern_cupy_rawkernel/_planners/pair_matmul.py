@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xkern.plugin import Decline, Plan, Spec
-from xkern_cupy_rawkernel import _pair_panels, _pair_plan, _panel_methods
+from xkern_cupy_rawkernel import _pair_panels, _pair_plan, _panel_methods, _weight_products
 from xkern_cupy_rawkernel._pair_methods import Method, double_passes
 from xkern_cupy_rawkernel._pair_problem import Window
 from xkern_cupy_rawkernel._pair_specs import V, type_of
@@ -61,6 +61,8 @@ def _by_panels(spec: Spec) -> Plan | Decline:
         return Decline("one evaluation serves all the vectors")
     if isinstance(found := _pair_panels.cut(spec, gpu, passes - 1), Decline):
         return found
+    if in_place := _weight_products.bind_panels(spec, gpu, found):
+        return _pair_panels.plan(spec, found, in_place)
     return _multiplying(spec, gpu, found, _panel_methods.on_double_cores(spec, type_of(spec, V)))
 
 
