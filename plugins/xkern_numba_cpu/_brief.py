@@ -34,15 +34,15 @@ class SharedBrief:
     """A `Brief` for the calling thread's workers. It is compiled at need, and not for `explain`."""
 
     def __init__(self, jobs: Sequence[Job], first: int, keeps_gil: bool, threads: int) -> None:
-        self._threads = threads
+        self.threads = threads
         self._brief = functools.cache(functools.partial(Brief.of, jobs, first, keeps_gil))
 
     def __call__(self, addresses: Sequence[int], scratch: int, stream: int) -> None:
-        self._brief(recruit(self._threads))(addresses, scratch, stream)
+        self._brief(recruit(self.threads))(addresses, scratch, stream)
 
     def for_arrays(self, *arguments: Any) -> Callable[[Any], Any]:
-        brief = self._brief(recruit(self._threads))
-        return brief.for_arrays(*arguments, probes=crew_probes(self._threads))
+        brief = self._brief(recruit(self.threads))
+        return brief.for_arrays(*arguments, probes=crew_probes(self.threads))
 
 
 @traced

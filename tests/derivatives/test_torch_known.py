@@ -129,3 +129,19 @@ def test_a_checkpoint_during_which_the_call_becomes_known(name, device, monkeypa
     for _ in range(3):
         found = step.pull(checkpoint(step.ours, *step.leaves, use_reentrant=False))
         torch.testing.assert_close(found, step.pull(step.plain(*step.leaves)))
+
+
+@pytest.mark.gpu
+def test_each_stream_has_its_own_numbers(monkeypatch):
+    monkeypatch.setattr(_dispatch, "_runners", {})
+    step = Step("linear", "cuda")
+
+    def addresses():
+        step.check()
+        _, numbers = step.ours(*step.leaves).grad_fn.known
+        return {x.data_ptr() for x in numbers if x is not None}
+
+    first = addresses()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert first and first.isdisjoint(addresses())

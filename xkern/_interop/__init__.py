@@ -23,8 +23,9 @@ _ADAPTERS = {
 
 BY_TYPE: dict[type, Library] = {np.ndarray: numpy_arrays.LIBRARY}
 """The types of array seen so far that need no conversion."""
-PLAIN_TENSORS: dict[type, Callable[[], bool]] = {}
-"""torch's own classes of tensor, once its adapter is loaded, and whether a transform is active."""
+PLAIN_TENSORS: dict[type, tuple[Callable[[], bool], Callable[[], bool]]] = {}
+"""torch's own classes of tensor, once its adapter is loaded. With each: whether a transform is
+active, and whether gradients are enabled."""
 
 
 def find_library(x: object) -> Library | None:

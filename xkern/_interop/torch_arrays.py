@@ -33,7 +33,7 @@ _NO_MEMORY = (
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _READER = dlpack.reader_of(torch.Tensor)
 _transforms_active = torch._C._are_functorch_transforms_active
-PLAIN_TENSORS.update(dict.fromkeys(_PLAIN, _transforms_active))
+PLAIN_TENSORS.update(dict.fromkeys(_PLAIN, (_transforms_active, torch.is_grad_enabled)))
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage

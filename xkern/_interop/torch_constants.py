@@ -15,19 +15,24 @@ _MOST = 64
 _made: dict[Hashable, Array] = {}
 
 
+def sharing_stream(like: Array) -> int | None:
+    """The current stream of an ordinary tensor's device, or None if nothing may be shared now."""
+    # Hooks may free what is saved, and a graph fills its tensors only when it is replayed.
+    if _autograd._top_saved_tensors_default_hooks(True) or torch.is_inference_mode_enabled():
+        return None
+    if not like.is_cuda:
+        return 0 if like.is_cpu else None
+    ordinal = like.get_device()
+    if ordinal != torch._C._cuda_getDevice() or torch._C._cuda_isCurrentStreamCapturing():
+        return None
+    return torch._C._cuda_getCurrentRawStream(ordinal)
+
+
 def shared(value: float, dtype: torch.dtype, like: Array) -> Array:
     """`like` is an ordinary tensor. Each stream has its own, so that none waits for another."""
-    # Hooks may free what is saved, and a graph fills its tensors only when it is replayed.
-    private = _autograd._top_saved_tensors_default_hooks(True) or torch.is_inference_mode_enabled()
-    device, stream = like.device, 0
-    if like.is_cuda and device.index == torch._C._cuda_getDevice():
-        private = private or torch._C._cuda_isCurrentStreamCapturing()
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-    elif not like.is_cpu:
-        private = True
-    if private:
+    if (stream := sharing_stream(like)) is None:
         return like.new_full((), value, dtype=dtype)
-    key = value, math.copysign(1, value), dtype, device, stream
+    key = value, math.copysign(1, value), dtype, like.get_device(), stream
     if (found := _made.get(key)) is None:
         if len(_made) >= _MOST:
             _made.clear()

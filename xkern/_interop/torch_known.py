@@ -6,18 +6,18 @@ replay that it has used for others like them.
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C import _autograd
 
 from xkern._call import Call
 from xkern._contract import Array
 from xkern._dispatch import NEWEST
-from xkern._interop import torch_constants
 from xkern._interop.torch_arrays import LIBRARY
 from xkern._interop.torch_autograd import pull
+from xkern._interop.torch_constants import shared, sharing_stream
 from xkern._interop.torch_keeping import keeper_for
 from xkern._interop.torch_replay import Diverged, Replay
 from xkern._options import Options
@@ -42,6 +42,9 @@ class KnownCall:
         self._dtype = getattr(torch, call.working)
         self._end = len(operands) - count + 2
         self._places = [at for at in range(2, self._end) if operands[at] is not None]
+        # Their bytes tell 0.0 from −0.0.
+        self._pack = struct.Struct(f"{self._end - 2}d").pack
+        self._last: tuple[object, Operands] = None, ()
         self._replays: tuple[tuple[Sequence[bool], Callable[..., Any], Replay], ...] = ()
 
     def run(self, arrays: Operands, given: list[Any], like: Array, out: None) -> Sequence[Array]:
@@ -51,11 +54,15 @@ class KnownCall:
         # The kernel starts first, so that a GPU is busy while the host records the call.
         made = self._runner(arrays, given, like, None)
         # A checkpoint's hooks must see the same tensors whether or not the call is known yet.
-        if _autograd._top_saved_tensors_default_hooks(True) or _has_torch_function(like):
+        if _has_torch_function(like) or (stream := sharing_stream(like)) is None:
             return LIBRARY.record(self._call, self._operands(arrays, given), made, self._options)
-        constants: list[Array | None] = [None] * (self._end - 2)
-        for at in self._places:
-            constants[at - 2] = torch_constants.shared(given[at], self._dtype, like)
+        key, (last, constants) = (stream, self._pack(*given[2 : self._end])), self._last
+        if key != last:
+            constants = [
+                shared(given[at], self._dtype, like) if at in self._places else None
+                for at in range(2, self._end)
+            ]
+            self._last = key, constants
         return _record((self, constants), made, *arrays)
 
     def _operands(self, arrays: Operands, given: Sequence[Any]) -> Operands:
@@ -106,3 +113,5 @@ class _Known(torch.autograd.Function):
 
 # As `torch_autograd.record`.
 _record = super(torch.autograd.Function, _Known).apply
+# What autograd calls would otherwise only look up this function.
+_Known._backward_cls.apply = _Known.backward
