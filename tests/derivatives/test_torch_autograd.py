@@ -236,6 +236,17 @@ def test_nothing_is_recorded_where_gradients_are_off(name, mode):
     assert_close(result, plain(name)(*tensors))
 
 
+@every_operation
+def test_enabling_gradients_does_not_undo_inference_mode(name):
+    tensors = leaves(inputs(name))
+    for _ in range(3):
+        assert getattr(xkern, name)(*tensors).requires_grad
+    with torch.inference_mode(), torch.enable_grad():
+        result = getattr(xkern, name)(*tensors)
+    assert not result.requires_grad
+    assert_close(result, plain(name)(*tensors))
+
+
 def test_out_is_refused_while_recording():
     with pytest.raises(ValueError, match="gradients are recorded"):
         xkern.exp_matmul(*leaves(inputs()), out=torch.empty(2, 3, dtype=torch.float64))

@@ -54,6 +54,17 @@ def step(request, device, monkeypatch):
     return found
 
 
+def test_inference_mode_records_nothing_even_with_gradients_enabled(step, monkeypatch):
+    expected = step.plain(*step.leaves)
+    for _ in "known", "unknown":
+        with torch.inference_mode(), torch.enable_grad():
+            results = [step.ours(*step.leaves) for _ in range(4)]
+        assert not any(z.requires_grad for z in results)
+        torch.testing.assert_close(results, [expected] * 4)
+        step.check()
+        monkeypatch.setattr(_dispatch, "_runners", {})
+
+
 def test_it_goes_straight_to_the_replay_with_new_numbers(step, monkeypatch):
     monkeypatch.setattr("xkern._interop.torch_known.pull", None)
     step.check(-3.0)

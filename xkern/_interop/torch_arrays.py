@@ -38,6 +38,8 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
 _is_grad_enabled = torch.is_grad_enabled
+# Nothing is recorded there, even where gradients are enabled again.
+_in_inference = torch.is_inference_mode_enabled
 # Looking a method up on a tensor adds half to the time of calling it.
 _address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
 _is_zero, _is_neg, _is_conj = torch.Tensor._is_zerotensor, torch.Tensor.is_neg, torch.Tensor.is_conj
@@ -216,7 +218,8 @@ class Torch(Library):
     def records(self, arrays: Sequence[Array | None]) -> bool:
         if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
             return True
-        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arrays)
+        recording = torch.is_grad_enabled() and not _in_inference()
+        return recording and any(x is not None and x.requires_grad for x in arrays)
 
     def intercepts(self, arrays: Sequence[Array | None]) -> bool:
         if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
@@ -253,7 +256,7 @@ class Torch(Library):
                 key += x.shape, _strides(x), x.dtype, x.device, address & 15, lazy
                 addresses.append(address)
                 if recording and x.requires_grad:
-                    recording, recorded = False, True
+                    recording, recorded = False, not _in_inference()
         except RuntimeError:
             # It is sparse or nested, or a wrapper without storage.
             return None
