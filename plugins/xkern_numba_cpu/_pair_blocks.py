@@ -34,6 +34,8 @@ VECTORS = 2 if REGISTERS == 16 else 3
 """The vectors across a panel, unless X has so few points that one holds them."""
 RUN = 64
 """The most terms of a sum that a register takes in a row, unless a caller sets its own."""
+PLAIN_SUM = 16 * RUN
+"""The most terms of `G·V` whose runs are added without compensation."""
 SHORT_RUN = 16
 """Equal small terms after a large one all round the same way: by up to 8ε·s in this many."""
 
@@ -167,6 +169,14 @@ def add_exactly(total: Any, error: Any, part: Any) -> None:
     after, lost = _sum_and_error(load(total), part)
     store(error, 0, load(error) + lost)
     store(total, 0, after)
+
+
+def move_exactly(total: Any, part: Any, count: Any) -> None:
+    """Add `count` elements of `part`, in whole vectors, and leave the rounding errors there."""
+    for at in span(0, count, lanes(total)):
+        after, lost = _sum_and_error(load(total, at), load(part, at))
+        store(total, at, after)
+        store(part, at, select(abs(after) < math.inf, lost, 0))
 
 
 def _sum_and_error(before: Any, part: Any) -> tuple[Any, Any]:

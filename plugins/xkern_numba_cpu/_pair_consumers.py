@@ -13,7 +13,15 @@ import operator
 from typing import Any
 
 from xkern_numba_cpu._math import format_of
-from xkern_numba_cpu._pair_blocks import accumulate, fill, panel_lanes, product, set_bits
+from xkern_numba_cpu._pair_blocks import (
+    PLAIN_SUM,
+    accumulate,
+    fill,
+    move_exactly,
+    panel_lanes,
+    product,
+    set_bits,
+)
 from xkern_numba_cpu._pair_call import DENSE, MATMUL, RESULT, Area, stage
 from xkern_numba_cpu._pair_profiles import evaluate, largest_s
 from xkern_numba_cpu._panels import matrix_of
@@ -91,8 +99,11 @@ def _moment(a: Area, first: Any, dot: bool, power: int) -> None:
 def weigh(a: Area, first: Any, r_sums: Any, dot: bool) -> None:
     """Turn φ′ into w, and add to R unless `r_sums` is None."""
     count, given, g = a.count, a.t == 0, a.g_panels + first * a.t
-    with when(a.t > 1):
-        product(a.v_rows, (a.t_pitch, 1), count, a.t, g, a.pitch, a.weights, False)
+    for t in span(0, select(a.t > 1, a.t, 0), PLAIN_SUM):
+        length, sums = minimum(a.t - t, PLAIN_SUM), select(t > 0, a.staging, a.weights)
+        v, adding = a.v_rows + t, t > PLAIN_SUM
+        product(v, (a.t_pitch, 1), count, length, g + t * a.pitch, a.pitch, sums, adding)
+        move_exactly(a.weights, a.staging, select(t > 0, count * a.pitch, 0))
     weights = select(given, a.w_panels + first * count, a.weights)
     tiny, largest = format_of(a.dtype).tiny, largest_s(a.dtype)
 

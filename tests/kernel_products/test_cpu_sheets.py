@@ -9,6 +9,7 @@ import pytest
 pytest.importorskip("hypothesis")
 
 import xkern
+from support.lopsided import lopsided_vectors
 from xkern._primitives.pairs import Profile
 from xkern.testing import Target
 from xkern.testing._drawing import laid_out
@@ -102,7 +103,7 @@ def test_layouts(small, name, dtype):
         problem.with_hints((), same_points="W" in form).verify(TARGET)
 
 
-@pytest.mark.parametrize("vectors", [256, 301])
+@pytest.mark.parametrize("vectors", [256, 301, 2200])
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_many_vectors(forced, vectors, dtype):
     """Some pairs are near, and the last sheet on each side is ragged."""
@@ -112,6 +113,11 @@ def test_many_vectors(forced, vectors, dtype):
     for name in "transposed", "reversed":
         problem.operands[7:9] = (laid_out(z, name) for z in problem.operands[7:9])
         problem.verify(TARGET)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_small_vectors_after_a_large_one_are_kept(forced, dtype):
+    lopsided_vectors(40_000, dtype).verify(TARGET)
 
 
 def test_offsets(small):

@@ -128,6 +128,14 @@ def test_a_normal_product_with_many_vectors_is_composed():
     make_problem(np.random.default_rng(0), "normal", GAUSSIAN, (2, 30, 50, 2, 40)).verify(TARGET)
 
 
+@pytest.mark.parametrize("form", ["gradient", "moment"])
+@pytest.mark.parametrize("vectors", [1025, 3100])
+def test_a_gradient_with_very_many_vectors(form, vectors):
+    rng = np.random.default_rng(0)
+    for n, cloud in (3, "normal"), (70, "duplicates"):
+        make_problem(rng, form, GAUSSIAN, (2, n, 75, 20, vectors), cloud).verify(TARGET)
+
+
 def test_threads_change_no_bit_of_a_gradient():
     torch = pytest.importorskip("torch")
     generator = torch.Generator().manual_seed(0)

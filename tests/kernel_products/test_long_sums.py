@@ -1,10 +1,10 @@
-"""Every backend keeps the bound where all the roundings of a distance go one way."""
+"""Every backend keeps the bound where all the roundings of a sum go one way."""
 
 import pytest
 
 pytest.importorskip("hypothesis")
 
-from support.lopsided import lopsided
+from support.lopsided import lopsided, lopsided_vectors
 from support.targets import MAIN, params, require
 
 
@@ -14,3 +14,10 @@ def test_small_terms_after_large_ones_are_kept(target, dtype):
     require(target)
     for d in (64, 2048, 40_000):
         lopsided(d, dtype, 16).verify(target)
+
+
+@pytest.mark.parametrize("target", params(MAIN))
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_gradient_keeps_small_vectors_after_a_large_one(target, dtype):
+    require(target)
+    lopsided_vectors(40_000, dtype).verify(target)

@@ -1,4 +1,4 @@
-"""Points whose squared distances lose the most that a long sum can."""
+"""Problems that lose the most that a long sum can."""
 
 import itertools
 
@@ -22,3 +22,15 @@ def lopsided(d, dtype, count=40):
         y[0, row, :5:4] = x[0, row, :5:4] * [1, -1]
     operands = [x, y, np.ones((1, 1), dtype), *[None] * 7]
     return Problem("matrix", Profile("gaussian"), operands, dtype, dtype)
+
+
+def lopsided_vectors(t, dtype, d=3, count=20):
+    """A gradient in which each pair's `G·V` is 1 and then terms that are tiny and equal.
+
+    For some point of Y, a run of 64, or of 1,024, is just under half a unit in the last place.
+    """
+    x, y, one = np.zeros((1, count, d), dtype), np.ones((1, count, d), dtype), np.ones(1, dtype)
+    g, v = np.ones((2, 1, count, t), dtype)
+    v[0, :, 1:] = 0.49 * np.finfo(dtype).eps / np.resize([64, 1024], (count, 1))
+    operands = [x, y, None, one, one, None, None, v, g, None]
+    return Problem("gradient", Profile("polynomial", 1), operands, dtype, dtype)

@@ -10,7 +10,7 @@ from numba.core import types
 
 from xkern_numba_cpu._access import CODES, read, read_row
 from xkern_numba_cpu._math import format_of
-from xkern_numba_cpu._pair_blocks import VECTORS, fill
+from xkern_numba_cpu._pair_blocks import PLAIN_SUM, VECTORS, fill, move_exactly
 from xkern_numba_cpu._pair_call import C, D, G, V, W
 from xkern_numba_cpu._pair_parts import Points
 from xkern_numba_cpu._pair_profiles import evaluate, largest_s
@@ -77,7 +77,12 @@ def pair_vectors(a: Item) -> None:
         g = a.packed + length * a.range_pitch
         read_rows(a.matrix(G, row, t), 0, a.count, length, g, length)
         v = Points(a.packed, length * width, width, a.width, 8 * width)
-        add_product(Points(g, length, 1, a.count), v, length, w, a.pitch, t > 0)
+        later, end = t >= PLAIN_SUM, t + length
+        sums, pitch = select(later, a.sums, w), select(later, a.range_pitch, a.pitch)
+        adding = (t > 0) & (t != PLAIN_SUM)
+        add_product(Points(g, length, 1, a.count), v, length, sums, pitch, adding)
+        for n in span(0, select(later & ((end % PLAIN_SUM == 0) | (end == a.t)), a.count, 0)):
+            move_exactly(w + n * a.pitch, sums + n * pitch, a.width)
 
 
 def weigh(a: Item) -> None:
