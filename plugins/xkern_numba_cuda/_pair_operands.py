@@ -46,6 +46,8 @@ class Variant(NamedTuple):
     """The most sums that a thread keeps in one pass, R aside."""
     compensated: bool = False
     """Whether what each chunk of the features loses to rounding is carried on to the next."""
+    many_vectors: bool = False
+    """The same for the vectors of a moment."""
 
     @property
     def span(self) -> int:

@@ -23,6 +23,8 @@ _MAX_SEGMENTS = 1024
 _LEAST_SEGMENT = 128
 # Beyond so many features, a plain sum of a distance's chunks could miss the bound.
 _LONG = 2048
+# And beyond so many vectors, a plain sum of `G·V`.
+_MANY_VECTORS = 64
 
 
 @functools.lru_cache(maxsize=256)
@@ -43,6 +45,7 @@ def _variant(spec: Spec, form: str, vectors: int, width: int) -> Variant:
         dense=form == "moment" and spec.operands[_W] is not None,
         outputs=_MOST_OUTPUTS if form in ("sum", "moment") else 1,
         compensated=params["form"] != "dot" and d > _LONG,
+        many_vectors=form == "moment" and vectors > _MANY_VECTORS,
     )
     if g * n * m * (d + vectors) < _SMALL * multiprocessors(spec.device):
         return general

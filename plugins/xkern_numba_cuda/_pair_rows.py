@@ -62,7 +62,7 @@ def _consumer(variant: Variant, group: SimpleNamespace) -> Any:
     dot, offsets, dense, vectors = variant.dot, variant.offsets, variant.dense, variant.vectors
     by_user, fixed = isinstance(variant.profile, UserFunction), variant.profile is not None
     formula = formula_of(variant.profile, variant.degree, variant.working, variant.form)
-    unit = real(1 if variant.form == "log" else LOG2E)
+    unit, many = real(1 if variant.form == "log" else LOG2E), variant.many_vectors
 
     @device
     def evaluate(values: Any, s: Any, p: Any, panels: Any, place: Any, row_offset: Any) -> None:
@@ -131,13 +131,21 @@ def _consumer(variant: Variant, group: SimpleNamespace) -> Any:
     @device
     def gather_weights(w: Any, p: Any, panels: Any, place: Any) -> None:
         i = min(place.first_row + cuda.threadIdx.x, p.rows - 1)
+        part = cuda.local.array(GROUP, real)
         for n in range(GROUP):
             w[n] = read(p.w, place.g, i, place.column + n) if dense and n < place.count else zero
+            if many:
+                part[n] = zero
         for first in range(0, 0 if dense else vectors if whole else p.vectors, CHUNK):
             count = bring_vectors(p, panels, place, first, p.vectors)
             for t in range(count if whole or place.active else 0):
                 cotangent = panels.g[t * ROW_PITCH + cuda.threadIdx.x]
-                add_multiple(w, cotangent, panels.v, t * pitch + place.at)
+                add_multiple(part if many else w, cotangent, panels.v, t * pitch + place.at)
+            if many:
+                for n in range(GROUP):
+                    total = w[n] + part[n]
+                    part[n] = (w[n] - total) + part[n] if abs(total) <= largest else zero
+                    w[n] = total
 
     def moment(s: Any, p: Any, panels: Any, place: Any, d: Any, outputs: Any, sums: Any) -> None:
         w = cuda.local.array(GROUP, real)

@@ -1,5 +1,7 @@
 """Each branch of the pair kernel under the simulator. On a GPU the conformance suite covers it."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,19 @@ def simulate(cases):
 def test_simulated_kernels_meet_the_bound(cases):
     pytest.importorskip("hypothesis")
     run_simulated(simulate, cases)
+
+
+def simulate_many_vectors():
+    from support.lopsided import lopsided_vectors
+    from xkern.testing import Target
+
+    problem = dataclasses.replace(lopsided_vectors(203, "float32", count=4), form="moment")
+    problem.verify(Target("numba-cuda", "numpy", "cpu"))
+
+
+def test_a_moment_keeps_small_vectors_after_a_large_one():
+    pytest.importorskip("hypothesis")
+    run_simulated(simulate_many_vectors)
 
 
 def test_a_user_function_compiles_into_the_kernel():

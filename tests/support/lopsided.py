@@ -24,13 +24,14 @@ def lopsided(d, dtype, count=40):
     return Problem("matrix", Profile("gaussian"), operands, dtype, dtype)
 
 
-def lopsided_vectors(t, dtype, d=3, count=20):
+def lopsided_vectors(t, dtype, d=4, count=20):
     """A gradient in which each pair's `G·V` is 1 and then terms that are tiny and equal.
 
-    For some point of Y, a run of 64, or of 1,024, is just under half a unit in the last place.
+    In each feature of Y, a run of 1, 16, 64 or 1,024 is just under half a unit in the last place.
     """
-    x, y, one = np.zeros((1, count, d), dtype), np.ones((1, count, d), dtype), np.ones(1, dtype)
+    x, one = np.ones((1, count, d), dtype), np.ones(1, dtype)
+    y = np.resize(np.eye(d, dtype=dtype), x.shape)
     g, v = np.ones((2, 1, count, t), dtype)
-    v[0, :, 1:] = 0.49 * np.finfo(dtype).eps / np.resize([64, 1024], (count, 1))
+    v[0, :, 1:] = 0.49 * np.finfo(dtype).eps / np.resize([1, 16, 64, 1024], (count, 1))
     operands = [x, y, None, one, one, None, None, v, g, None]
     return Problem("gradient", Profile("polynomial", 1), operands, dtype, dtype)
