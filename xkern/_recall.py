@@ -35,9 +35,9 @@ def is_plain_tensor(x: Any) -> bool:
     """Whether `x` is a tensor that `enter_host` may take, if it is on the host."""
     if _dynamo.is_loaded() and (_dynamo.is_reading() or _dynamo.is_watching()):
         return False
-    if type(x) not in PLAIN_TENSORS:
+    if (probes := PLAIN_TENSORS.get(type(x))) is None:
         return False
-    transforms, records = PLAIN_TENSORS[type(x)]
+    transforms, records = probes
     # A transform's wrapper has no memory, and DLPack takes a millisecond to refuse it.
     return not transforms() and not (x.requires_grad and records())
 

@@ -151,6 +151,7 @@ def _in_place(spec: Spec, gpu: Gpu, weights: Layout, vectors: Layout, sums: _Sum
     tile, shared = _TILING.tile(Reading.of(weights), Reading.of(vectors))
     strides = strides_of(weights, _AXES), strides_of(vectors, _AXES)
     entry = f"pair_product<{tile}, {_TILING.blocks}, {str(spec.working == 'float64').lower()}>"
+    assert spec.working == "float64" or depth <= sums.segment, "only a kernel with runs resumes"
     steps = [z.strides[2] * ITEMSIZE[z.dtype] for z in (weights, vectors)]
 
     def launch_from(start: int) -> Launch:

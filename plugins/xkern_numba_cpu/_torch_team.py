@@ -115,7 +115,7 @@ def probes(cores: int) -> tuple[tuple[Callable[[], object], object], ...]:
 def borrowing(plan: Plan, threads: int) -> Plan:
     """The same plan, within whose functions `lent` may give a team."""
     # A `SharedBrief` says how many it takes, and is too brief for a needless step.
-    if getattr(plan.run, "threads", threads) == 1:
+    if getattr(plan.run, "threads", None) == 1:
         return plan
 
     def within(function: Callable[..., Any]) -> Callable[..., Any]:
