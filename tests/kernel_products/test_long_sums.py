@@ -1,5 +1,7 @@
 """Every backend keeps the bound where all the roundings of a sum go one way."""
 
+import dataclasses
+
 import pytest
 
 pytest.importorskip("hypothesis")
@@ -20,4 +22,7 @@ def test_small_terms_after_large_ones_are_kept(target, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_gradient_keeps_small_vectors_after_a_large_one(target, dtype):
     require(target)
-    lopsided_vectors(40_000, dtype).verify(target)
+    problem = lopsided_vectors(40_000, dtype)
+    dataclasses.replace(problem, form="moment").verify(target)
+    if target.backend != "numba-cuda":  # It has moments only.
+        problem.verify(target)
