@@ -36,7 +36,7 @@ class Partials(NamedTuple):
     parts: int = -1
     """Sums in the working type, by part, batch, row and then `pitch` values."""
     carry: int = -1
-    """Float64 sums over the earlier windows of the same rows."""
+    """Float64 sums over the earlier windows of the same rows; in float64, each with its rest."""
     pitch: int = 0
     blocked: int = 0
 
@@ -172,9 +172,8 @@ def lay_out(spec: Spec, method: Method, window: Window, slots: int | None) -> Ar
             blocked = bool(moment and expansion and n == 0)
             pitch = padded if blocked else width
             start = take(parts * lines * pitch * ITEMSIZE[spec.working])
-            partials[n] = Partials(
-                start, take(8 * lines * width) if continued else 0, pitch, blocked
-            )
+            carry = take(2 * ITEMSIZE[spec.working] * lines * width) if continued else 0
+            partials[n] = Partials(start, carry, pitch, blocked)
 
     packed = [Packed(), Packed()]
     verdicts, centres, weights, survey = -1, 0, 0, Survey()

@@ -1,7 +1,8 @@
 // Joins the parts that the blocks of a window left, in float64 and in a fixed order.
 //
 // Lanes threads share an output. Windows that follow each other along the columns hand their sums
-// on through `carry`, and the last one rounds to the result. Memory bounds it.
+// on through `carry`, and the last one rounds to the result. Float64 parts leave no digits to
+// spare, so their sums are compensated. Memory bounds it.
 #include "pair_problem.cuh"
 
 constexpr int kMergeThreads = 256;
@@ -26,17 +27,31 @@ __global__ void __launch_bounds__(kMergeThreads)
   const i64 place = blocked ? (line & ~7) * partials.pitch + k / 16 * 128 + line % 8 * 16 + k % 16
                             : line * partials.pitch + k;
   const T* parts = in_scratch<T>(w, partials.parts) + place;
-  double* carry = in_scratch<double>(w, partials.carry) + output;
+  constexpr bool kCompensated = kSame<T, double>;
+  double* carried = in_scratch<double>(w, partials.carry) + u64(output) * (1 + kCompensated);
   const bool resumes = exists && w.column > 0 && lane == 0;
 
-  double sum = resumes ? *carry : Log ? -infinity<double>() : 0;
+  double sum = resumes ? *carried : Log ? -infinity<double>() : 0, rest = 0;
+  auto add = [&](double& total, double term) {
+    if constexpr (kCompensated) {
+      rest += term, carry(total, rest);
+    } else {
+      total += term;
+    }
+  };
   if constexpr (Log) {
     double top = max(sum, -largest<double>());
     for (int n = lane; n < count; n += Lanes) top = max(top, double(parts[n * step]));
     top = min(warp_max<Lanes>(top), largest<double>());
     sum = resumes ? exp(sum - top) : 0;
-    for (int n = lane; n < count; n += Lanes) sum += fast_exp(T(parts[n * step] - top));
+    for (int n = lane; n < count; n += Lanes) add(sum, fast_exp(T(parts[n * step] - top)));
     sum = top + log(warp_sum<Lanes>(sum));
+  } else if constexpr (kCompensated) {
+    double own = 0;
+#pragma unroll 4
+    for (int n = lane; n < count; n += Lanes) add(own, parts[n * step]);
+    rest = resumes ? carried[1] : 0;
+    add(sum, warp_sum<Lanes>(own));
   } else {
 #pragma unroll 4
     for (int n = lane; n < count; n += Lanes) sum += parts[n * step];
@@ -44,7 +59,8 @@ __global__ void __launch_bounds__(kMergeThreads)
   }
   if (!exists || lane) return;
   if (w.column + columns < p.columns) {
-    *carry = sum;
+    *carried = sum;
+    if (kCompensated) carried[1] = rest;
   } else {
     array_of(w, p, Slot(kResult + result), batch).set(row, k, sum);
   }
