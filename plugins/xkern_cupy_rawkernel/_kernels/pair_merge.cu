@@ -7,6 +7,13 @@
 
 constexpr int kMergeThreads = 256;
 
+// Makes `total + rest` the logarithm of the sum of its exponential and that of `other`.
+DEVICE void add_logarithm(double& total, double& rest, double other) {
+  const double low = other > total ? total : other;
+  if (other > total) total = other, rest = 0;
+  rest += log1p(low == total ? 1.0 : exp(low - total)), carry(total, rest);
+}
+
 template <class T, bool Log, int Lanes>
 __global__ void __launch_bounds__(kMergeThreads)
     pair_merge(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 result,
@@ -31,33 +38,35 @@ __global__ void __launch_bounds__(kMergeThreads)
   double* carried = in_scratch<double>(w, partials.carry) + u64(output) * (1 + kCompensated);
   const bool resumes = exists && w.column > 0 && lane == 0;
 
-  double sum = resumes ? *carried : Log ? -infinity<double>() : 0, rest = 0;
-  auto add = [&](double& total, double term) {
+  // A compensated sum takes the earlier windows last, so that lanes do not round them.
+  const bool continues = resumes && !kCompensated;
+  double sum = continues ? *carried : Log ? -infinity<double>() : 0, rest = 0;
+  auto add = [&](double term) {
     if constexpr (kCompensated) {
-      rest += term, carry(total, rest);
+      rest += term, carry(sum, rest);
     } else {
-      total += term;
+      sum += term;
     }
   };
   if constexpr (Log) {
     double top = max(sum, -largest<double>());
     for (int n = lane; n < count; n += Lanes) top = max(top, double(parts[n * step]));
     top = min(warp_max<Lanes>(top), largest<double>());
-    sum = resumes ? exp(sum - top) : 0;
-    for (int n = lane; n < count; n += Lanes) add(sum, fast_exp(T(parts[n * step] - top)));
+    sum = continues ? exp(sum - top) : 0;
+    for (int n = lane; n < count; n += Lanes) add(fast_exp(T(parts[n * step] - top)));
     sum = top + log(warp_sum<Lanes>(sum));
-  } else if constexpr (kCompensated) {
-    double own = 0;
-#pragma unroll 4
-    for (int n = lane; n < count; n += Lanes) add(own, parts[n * step]);
-    rest = resumes ? carried[1] : 0;
-    add(sum, warp_sum<Lanes>(own));
   } else {
 #pragma unroll 4
-    for (int n = lane; n < count; n += Lanes) sum += parts[n * step];
+    for (int n = lane; n < count; n += Lanes) add(parts[n * step]);
     sum = warp_sum<Lanes>(sum);
   }
   if (!exists || lane) return;
+  rest = 0;
+  if (kCompensated && resumes) {
+    const double own = sum;
+    sum = carried[0], rest = carried[1];
+    Log ? add_logarithm(sum, rest, own) : add(own);
+  }
   if (w.column + columns < p.columns) {
     *carried = sum;
     if (kCompensated) carried[1] = rest;
