@@ -47,12 +47,14 @@ _SPINS = 5000 if X86 else 100_000
 _FOR_EVER = 2**62
 _NAP_MICROSECONDS, _NAPS_BETWEEN_SIGNALS = 30, 300
 
-# A job and a mailbox are arrays of int64. The counter has a cache line to itself.
+# A job and a mailbox are arrays of int64. The counters have a cache line to themselves.
 _FUNCTION, _PARAMETERS, _TASKS, RESUME, _JOINED, _OUTCOME, _REACH, _HELD = range(8)
 # The caller's floating-point mode and seat, and how many seats have a word after the job for a
 # paused task. How many more of a team may join, how many helpers are in, and whether they must go.
 _MODE, _SEAT, PARKING, _WANTED, _INSIDE, _STOP = range(8, 14)
-_NEXT, JOB_SIZE = 16, 24
+# How many tasks are claimed, whether they go in order, and otherwise how many from each end.
+_NEXT, IN_ORDER, _FRONT, _BACK = range(16, 20)
+JOB_SIZE = 24
 # `MAIL` is 0, or a job's address, to which the worker adds 1 once it has joined.
 # Mailbox 0 has no worker: its `MAIL` counts the others, and its lock is never released.
 MAIL, _ASLEEP, LOCK, MAILBOX_SIZE = 0, 1, 2, 16
@@ -97,6 +99,16 @@ def _wake(mailbox: Any) -> None:
 @traced
 def _report(job: Any, outcome: Any) -> None:
     builder().atomic_rmw("or", (job + _OUTCOME).ir, cast(outcome, types.int64).ir, "seq_cst")
+
+
+@traced
+def _claim(job: Any, end: Any) -> Any:
+    """A task's index, or one beyond them all."""
+    index = Variable(atomic_add(job, _NEXT, 1))
+    with when((job[IN_ORDER] == 0) & (index.value < job[_TASKS])):
+        earlier = atomic_add(job, end, 1)
+        index.value = select(cast(end, types.int64) == _FRONT, earlier, job[_TASKS] - 1 - earlier)
+    return index.value
 
 
 @traced
@@ -148,7 +160,7 @@ def _help(job: Any) -> None:
     index, rounds = Variable(_parked(job, seat)), Variable(cast(_FOR_EVER, types.int64))
     for _ in span(0, rounds):
         with when(index.value == 0):
-            index.value = atomic_add(job, _NEXT, 1)
+            index.value = _claim(job, _BACK)
         found = index.value < job[_TASKS]
         with when(found):
             index.value = _run_task(job, index.value, seat)
@@ -196,8 +208,9 @@ def _account(team: Any, waited: Any) -> None:
 
 
 @traced
-def _describe(job: Any, function: Any, record: Any, tasks: Any) -> None:
+def _describe(job: Any, function: Any, record: Any, tasks: Any, helpers: Any) -> None:
     job[_FUNCTION], job[_PARAMETERS], job[_TASKS], job[_MODE] = function, record, tasks, _mode()
+    job[IN_ORDER] |= select(helpers == 1, 0, 1)
 
 
 @traced
@@ -277,14 +290,14 @@ def lead(
     asked = _seconds(team)
     if asked < pointer(members, np.float64)[_RESTS_UNTIL]:
         return UNFINISHED
-    _describe(job, function, data_address(record), tasks)
+    _describe(job, function, data_address(record), tasks, helpers)
     job[_WANTED] = helpers if helpers < team[_TEAM_SIZE] else team[_TEAM_SIZE] - 1
     _post(board, address_of(job), helpers - job[_WANTED])
     _open_region(team, job)
     opened = _seconds(team)
     deadline, held = opened + seconds, 0
     while True:
-        index = held if held != 0 else atomic_add(job, _NEXT, 1)
+        index = held if held != 0 else _claim(job, _FRONT)
         held = _run_task(job, index, 0) if index < tasks else 0
         if index >= tasks or _seconds(team) > deadline:
             break
@@ -308,10 +321,10 @@ def drive(
     """Post the job if `function` is given, and run `quota` tasks. A quota of -1 cancels the job."""
     job = pointer(data_address(state), np.int64)
     if function != 0:
-        _describe(job, function, data_address(record), tasks)
+        _describe(job, function, data_address(record), tasks, helpers)
         _post(board, address_of(job), helpers)
     while quota > 0:
-        index = job[_HELD] if job[_HELD] != 0 else atomic_add(job, _NEXT, 1)
+        index = job[_HELD] if job[_HELD] != 0 else _claim(job, _FRONT)
         if index >= job[_TASKS]:
             # The seats that no worker has taken are the caller's to clear.
             seat = atomic_add(job, _JOINED, 1) + 1

@@ -225,6 +225,7 @@ class Launcher:
     def bind(self, items_per_task: int, **sizes: int) -> Callable[..., None]:
         """A function of the addresses, the scratch, the number of items and the step."""
         spec, task, threads = self.spec, self.task, self.threads
+        triangle = spec.params.get("symmetric", False)
         zeros = (0,) * (pair.ARRAYS + 1 - len(spec.operands) - len(spec.results))
         sizes = {"items": 0, "bands": 0, "carried_at": 0, "items_per_task": items_per_task, **sizes}
         # Compiling waits for the first run, so that `explain` compiles nothing.
@@ -232,7 +233,7 @@ class Launcher:
 
         def launch(addresses: Sequence[int], scratch: int, items: int, step: Sequence[int]) -> None:
             record = packer()(*addresses, *zeros, scratch, *step)
-            if run(task, record, ceil_div(items, items_per_task), threads):
+            if run(task, record, ceil_div(items, items_per_task), threads, in_order=triangle):
                 raise RuntimeError(
                     "the kernel's function raised an exception; it must return a number"
                 )

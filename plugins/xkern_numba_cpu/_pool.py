@@ -9,9 +9,12 @@
     pack = Scale.bind(n=n, factor=2.0)                  # when planning
     run(scale, pack(x, out), tasks, spec.threads)       # when running
 
-Tasks are claimed in order from a counter, by the caller and by whichever workers are free, so a
-result must not depend on which thread runs which, and no task may wait for a later one. Keep each
+Tasks are claimed one at a time, by the caller and by whichever workers are free, so a result must
+not depend on which thread runs which, and no task may wait for one that has not begun. Keep each
 under about 10 ms: the caller looks for Ctrl-C only between its own. Longer work can `resume`.
+
+Two threads start from opposite ends, so that each meets the same data in job after job, and they
+seldom write to the same page. More threads take the tasks in order.
 
 Numba's `parallel=True` is not used: its pools abort under threads or fork, and reset torch's thread
 count. `_torch_team` says when torch's threads stand in for the workers.
@@ -33,6 +36,7 @@ from numba.core import types
 
 from xkern_numba_cpu import _mailboxes, _torch_team
 from xkern_numba_cpu._mailboxes import (
+    IN_ORDER,
     JOB_SIZE,
     LOCK,
     MAIL,
@@ -153,7 +157,14 @@ def crew_probes(threads: int) -> tuple[tuple[Callable[[], object], object], ...]
     return (functools.partial(os.sched_getaffinity, 0), cores), *_torch_team.probes(len(cores))
 
 
-def run(work: Task, record: bytes, tasks: int, threads: int, resume: bool = False) -> bool:
+def run(
+    work: Task,
+    record: bytes,
+    tasks: int,
+    threads: int,
+    resume: bool = False,
+    in_order: bool = False,
+) -> bool:
     """Run tasks 0 to `tasks - 1` on at most `threads` threads, of which the caller is one.
 
     No more run than the caller's CPU affinity has cores, and all workers on those cores.
@@ -161,13 +172,14 @@ def run(work: Task, record: bytes, tasks: int, threads: int, resume: bool = Fals
 
     With `resume`, a task that returns true has only paused. Its thread calls it again, with
     `~index`, and so keeps its memory in that core's caches and waits for no other thread.
+    Tasks that go from long to short need `in_order` for two threads to finish together.
     """
     board, helpers, team = recruit(min(threads, tasks))
     parking = helpers if team and resume else 0
     drive, state = _driver(), bytearray(8 * (JOB_SIZE + parking))
-    if resume:
+    if resume or in_order:
         words = memoryview(state).cast("q")
-        words[RESUME], words[PARKING] = 1, parking
+        words[RESUME], words[PARKING], words[IN_ORDER] = resume, parking, in_order
     job = state, work.address, record, tasks
     status, quota = UNFINISHED, _FIRST_QUOTA
     try:

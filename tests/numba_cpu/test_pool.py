@@ -51,6 +51,16 @@ def _linger(p, index, worker):
     return atomic_add(state, 0, 1) + 1 < p.wanted
 
 
+@task(Meet)
+def _in_step(p, index, worker):
+    """Each waits for one of the other thread's, and notes its index in the round's place."""
+    state = pointer(p.state, np.int64)
+    turn = atomic_add(state, 0, 1) // 2
+    state[1 + 2 * turn + worker] = index
+    while atomic_load(state, 0) < 2 * turn + 2:
+        pass
+
+
 def _check_counts(tasks, threads, fail_at=-1):
     counts, workers = np.zeros(tasks + 1), np.zeros(tasks + 1, np.int64)
     pack = Count.bind(fail_at=fail_at, steps=(0, 0.5))
@@ -71,9 +81,21 @@ def test_workers_really_take_part():
     assert state[1] == 3
 
 
-def test_eight_callers_at_once():
+@pytest.mark.parametrize("in_order", [False, True])
+def test_two_threads_start_from_opposite_ends_unless_order_matters(in_order):
+    state = np.zeros(7, np.int64)
+    run(_in_step, Meet.bind(wanted=0)(state.ctypes.data), 6, 2, in_order=in_order)
+    rounds = state[1:].reshape(3, 2)
+    if in_order:
+        assert np.sort(rounds).tolist() == [[0, 1], [2, 3], [4, 5]]
+    else:
+        assert rounds.tolist() == [[0, 5], [1, 4], [2, 3]]
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_eight_callers_at_once(threads):
     with ThreadPoolExecutor(8) as callers:
-        list(callers.map(lambda n: _check_counts(n, 3), range(400)))
+        list(callers.map(lambda n: _check_counts(n, threads), range(400)))
 
 
 def test_a_failing_task_is_reported():
