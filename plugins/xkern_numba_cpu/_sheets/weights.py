@@ -67,22 +67,25 @@ def slopes_of_row(name: str, offsets: bool, values: bool, dtype: Any) -> Task:
 
 def pair_vectors(a: Item) -> None:
     """As in `weigh`, the item's points are rows of the sheet, and its range is of columns."""
-    row, column = a.p.first[0] + a.point, a.p.first[1] + a.start
-    w, width = _line(a, "near_weights", a.point), VECTORS * lanes(a.dtype)
-    for t in span(0, a.t, TERMS):
-        length = minimum(a.t - t, TERMS)
-        for at in span(0, a.width, width):
-            source, count = _transposed(a.matrix(V, column + at, t)), minimum(a.width - at, width)
-            read_rows(source, 0, length, count, a.packed + at * length, width)
-        g = a.packed + length * a.range_pitch
-        read_rows(a.matrix(G, row, t), 0, a.count, length, g, length)
-        v = Points(a.packed, length * width, width, a.width, 8 * width)
-        later, end = t >= PLAIN_SUM, t + length
-        sums, pitch = select(later, a.sums, w), select(later, a.range_pitch, a.pitch)
-        adding = (t > 0) & (t != PLAIN_SUM)
-        add_product(Points(g, length, 1, a.count), v, length, sums, pitch, adding)
-        for n in span(0, select(later & ((end % PLAIN_SUM == 0) | (end == a.t)), a.count, 0)):
+    w = _line(a, "near_weights", a.point)
+    for start in span(0, a.t, PLAIN_SUM):
+        sums, pitch = select(start > 0, a.sums, w), select(start > 0, a.range_pitch, a.pitch)
+        for t in span(start, minimum(start + PLAIN_SUM, a.t), TERMS):
+            _add_run_of_vectors(a, t, sums, pitch, (t > start) | (start > PLAIN_SUM))
+        for n in span(0, select(start > 0, a.count, 0)):
             move_exactly(w + n * a.pitch, sums + n * pitch, a.width)
+
+
+def _add_run_of_vectors(a: Item, t: Any, sums: Any, pitch: Any, adding: Any) -> None:
+    row, column = a.p.first[0] + a.point, a.p.first[1] + a.start
+    length, width = minimum(a.t - t, TERMS), VECTORS * lanes(a.dtype)
+    for at in span(0, a.width, width):
+        source, count = _transposed(a.matrix(V, column + at, t)), minimum(a.width - at, width)
+        read_rows(source, 0, length, count, a.packed + at * length, width)
+    g = a.packed + length * a.range_pitch
+    read_rows(a.matrix(G, row, t), 0, a.count, length, g, length)
+    v = Points(a.packed, length * width, width, a.width, 8 * width)
+    add_product(Points(g, length, 1, a.count), v, length, sums, pitch, adding)
 
 
 def weigh(a: Item) -> None:
