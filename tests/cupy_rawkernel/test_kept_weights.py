@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("hypothesis")
 
 from support import cupy_pairs
-from support.cupy_pairs import GAUSSIAN, LAPLACIAN
+from support.cupy_pairs import GAUSSIAN, LAPLACIAN, on_a_gpu
 from xkern._primitives.pairs import Profile
 from xkern.testing._drawing import LAYOUTS, laid_out
 from xkern.testing._pair_problems import CLOUDS, DISTANCES, DOTS, WITH_OFFSETS, make_problem
@@ -24,9 +24,6 @@ from xkern_cupy_rawkernel._pair_specs import vector_count
 target = cupy_pairs.target
 
 CUBIC = Profile("polynomial", 3)
-on_a_gpu = pytest.mark.parametrize(
-    "target", [pytest.param("real", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("hypothesis")
 
 from support import cupy_pairs
-from support.cupy_pairs import GAUSSIAN, LAPLACIAN
+from support.cupy_pairs import GAUSSIAN, LAPLACIAN, on_a_gpu
 from xkern.testing._drawing import LAYOUTS, laid_out
 from xkern.testing._pair_problems import make_problem
 from xkern_cupy_rawkernel import _pair_methods, _pair_panels, _weight_products
@@ -16,9 +16,6 @@ from xkern_cupy_rawkernel import _pair_methods, _pair_panels, _weight_products
 target, prepared = cupy_pairs.target, cupy_pairs.prepared
 
 V = 7
-on_a_gpu = pytest.mark.parametrize(
-    "target", [pytest.param("real", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 @pytest.fixture

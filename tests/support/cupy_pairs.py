@@ -15,6 +15,9 @@ from xkern_cupy_rawkernel._pair_times import Way
 GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
 LINEAR = Profile("polynomial", 1)
 EMULATED = [pytest.mark.cuda_toolchain, needs_emulator]
+on_a_gpu = pytest.mark.parametrize(
+    "target", [pytest.param("real", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 @pytest.fixture(
