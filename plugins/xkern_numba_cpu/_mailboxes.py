@@ -5,7 +5,7 @@ sleeping on a lock, so consecutive jobs are handed over in about a microsecond.
 
 An OpenMP team may take their place at the start of a job, in a parallel region. Python must never
 run inside one, as torch then gives wrong results. So the region ends before `lead` returns, and
-`drive` does what is left. Each helper takes a numbered seat, with any paused task that was left
+`drive` does what is left. Each helper takes one of the `_seats`, with any paused task that was left
 there.
 """
 
@@ -19,18 +19,44 @@ from llvmlite import ir
 from numba.core import types
 
 from xkern_numba_cpu._jit import helper, kernel
+from xkern_numba_cpu._seats import (
+    FUNCTION,
+    HELD,
+    INSIDE,
+    MEMBER_NUMBER,
+    MEMBERS,
+    MODE,
+    NEXT,
+    OUTCOME,
+    PARAMETERS,
+    PARKED,
+    REACH,
+    RESUME,
+    SEAT,
+    SEATS,
+    STOP,
+    TASKS,
+    claim,
+    free_seats,
+    job_words,
+    park,
+    take_seat,
+    unpark,
+)
 from xkern_numba_cpu._simd import X86, address_of, maximum, minimum, pointer, select, stack
 from xkern_numba_cpu._tasks import (
     FLAGGED,
     RAISED,
     Parameters,
     atomic_add,
+    atomic_exchange,
     atomic_load,
     data_address,
     invoke,
     task,
 )
 from xkern_numba_cpu._trace import (
+    Pointer,
     Value,
     Variable,
     builder,
@@ -47,28 +73,15 @@ _SPINS = 5000 if X86 else 100_000
 _FOR_EVER = 2**62
 _NAP_MICROSECONDS, _NAPS_BETWEEN_SIGNALS = 30, 300
 
-# A job and a mailbox are arrays of int64. The counters have a cache line to themselves.
-_FUNCTION, _PARAMETERS, _TASKS, RESUME, _JOINED, _OUTCOME, _REACH, _HELD = range(8)
-# The caller's floating-point mode and seat, and how many seats have a word after the job for a
-# paused task. How many more of a team may join, how many helpers are in, and whether they must go.
-_MODE, _SEAT, PARKING, _WANTED, _INSIDE, _STOP = range(8, 14)
-# How many tasks are claimed, whether they go in order, and otherwise how many from each end.
-_NEXT, IN_ORDER, _FRONT, _BACK = range(16, 20)
-JOB_SIZE = 24
+# A mailbox is an array of int64.
 # `MAIL` is 0, or a job's address, to which the worker adds 1 once it has joined.
 # Mailbox 0 has no worker: its `MAIL` counts the others, and its lock is never released.
-MAIL, _ASLEEP, LOCK, MAILBOX_SIZE = 0, 1, 2, 16
+MAIL, _ASLEEP, LOCK, NUMBER, MAILBOX_SIZE = 0, 1, 2, 3, 16
 # The fields of a `_torch_team.Team`.
-_TEAM_SIZE, _OPEN_REGION, _CLOSE_REGION, _CLOCK, _ENDED, _DEBT, _RESTS_UNTIL = range(7)
+_TEAM_SIZE, _OPEN_REGION, _CLOSE_REGION, _CLOCK, _WHO, _ENDED, _DEBT, _RESTS_UNTIL = range(8)
 # In seconds: the most that one job adds to the debt, the most debt, and the rest that clears it.
 _LONGEST_WAIT, _MOST_DEBT, _REST = 0.008, 0.02, 2.0
 UNFINISHED, _CANCELLED = 4, 8
-
-
-@traced
-def _exchange(p: Any, index: Any, x: Any) -> Any:
-    x = cast(x, types.int64)
-    return Value(types.int64, builder().atomic_rmw("xchg", (p + index).ir, x.ir, "seq_cst"))
 
 
 @traced
@@ -92,35 +105,25 @@ def _acquire(lock: Any, microseconds: Any) -> None:
 
 @traced
 def _wake(mailbox: Any) -> None:
-    with when(_exchange(mailbox, _ASLEEP, 0) == 1):
+    with when(atomic_exchange(mailbox, _ASLEEP, 0) == 1):
         call("PyThread_release_lock", None, mailbox[LOCK])
 
 
 @traced
 def _report(job: Any, outcome: Any) -> None:
-    builder().atomic_rmw("or", (job + _OUTCOME).ir, cast(outcome, types.int64).ir, "seq_cst")
-
-
-@traced
-def _claim(job: Any, end: Any) -> Any:
-    """A task's index, or one beyond them all."""
-    index = Variable(atomic_add(job, _NEXT, 1))
-    with when((job[IN_ORDER] == 0) & (index.value < job[_TASKS])):
-        earlier = atomic_add(job, end, 1)
-        index.value = select(cast(end, types.int64) == _FRONT, earlier, job[_TASKS] - 1 - earlier)
-    return index.value
+    builder().atomic_rmw("or", (job + OUTCOME).ir, cast(outcome, types.int64).ir, "seq_cst")
 
 
 @traced
 def _run_task(job: Any, index: Any, worker: Any) -> Any:
     """Returns the negative index with which to resume it, or 0."""
-    outcome = invoke(job[_FUNCTION], job[_PARAMETERS], index, worker)
+    outcome = invoke(job[FUNCTION], job[PARAMETERS], index, worker)
     paused = (outcome == FLAGGED) & (job[RESUME] != 0)
     with when((outcome != 0) & ~paused):
         _report(job, outcome)
     with when(outcome == RAISED):
-        _exchange(job, _NEXT, job[_TASKS])
-    wanted = paused & ((atomic_load(job, _OUTCOME) & (RAISED | _CANCELLED)) == 0)
+        atomic_exchange(job, NEXT, job[TASKS])
+    wanted = paused & ((atomic_load(job, OUTCOME) & (RAISED | _CANCELLED)) == 0)
     return select(wanted, minimum(index, -1 - index), 0)
 
 
@@ -143,37 +146,30 @@ def _set_mode(mode: Any) -> None:
 
 
 @traced
-def _parked(job: Any, seat: Any) -> Any:
-    """Takes the paused task of a seat, or 0."""
-    index = Variable(cast(0, types.int64))
-    with when(seat <= job[PARKING]):
-        index.value = _exchange(job, JOB_SIZE - 1 + seat, 0)
-    return index.value
-
-
-@traced
-def _help(job: Any) -> None:
+def _help(job: Any, wish: Any) -> None:
     """Run tasks, in the caller's mode, until none is left or the helpers must go."""
-    own, seat = _mode(), atomic_add(job, _JOINED, 1) + 1
-    atomic_add(job, _INSIDE, 1)
-    _set_mode(job[_MODE])
-    index, rounds = Variable(_parked(job, seat)), Variable(cast(_FOR_EVER, types.int64))
-    for _ in span(0, rounds):
-        with when(index.value == 0):
-            index.value = _claim(job, _BACK)
-        found = index.value < job[_TASKS]
-        with when(found):
-            index.value = _run_task(job, index.value, seat)
-        rounds.value = select(found & (atomic_load(job, _STOP) == 0), _FOR_EVER, 0)
-    with when(index.value < 0):
-        job[JOB_SIZE - 1 + seat] = index.value
-    _set_mode(own)
-    atomic_add(job, _INSIDE, -1)
+    own, seat = _mode(), take_seat(job, wish)
+    with when(seat != 0):
+        atomic_add(job, INSIDE, 1)
+        _set_mode(job[MODE])
+        index, rounds = Variable(unpark(job, seat)), Variable(cast(_FOR_EVER, types.int64))
+        for _ in span(0, rounds):
+            with when(index.value == 0):
+                index.value = claim(job, seat)
+            found = index.value < job[TASKS]
+            with when(found):
+                index.value = _run_task(job, index.value, seat)
+            rounds.value = select(found & (atomic_load(job, STOP) == 0), _FOR_EVER, 0)
+        with when(index.value < 0):
+            park(job, seat, index.value)
+        _set_mode(own)
+        atomic_add(job, INSIDE, -1)
 
 
 def _as_member(job: Any) -> None:
-    with when(atomic_add(job, _WANTED, -1) > 0):
-        _help(job)
+    number = cast(call_at(job[MEMBER_NUMBER], types.int32), types.int64)
+    with when(number <= job[MEMBERS]):
+        _help(job, number)
 
 
 @traced
@@ -209,8 +205,8 @@ def _account(team: Any, waited: Any) -> None:
 
 @traced
 def _describe(job: Any, function: Any, record: Any, tasks: Any, helpers: Any) -> None:
-    job[_FUNCTION], job[_PARAMETERS], job[_TASKS], job[_MODE] = function, record, tasks, _mode()
-    job[IN_ORDER] |= select(helpers == 1, 0, 1)
+    job[FUNCTION], job[PARAMETERS], job[TASKS], job[MODE] = function, record, tasks, _mode()
+    job[SEATS] = helpers + 1
 
 
 @traced
@@ -228,15 +224,16 @@ def serve(address: int) -> None:
     while True:
         mail = atomic_load(mailbox, MAIL)
         if mail != 0 and _replace(mailbox, MAIL, mail, mail + 1):
-            _help(pointer(mail, np.int64))
-            _exchange(mailbox, MAIL, 0)
+            job = pointer(mail, np.int64)
+            _help(job, job[MEMBERS] + mailbox[NUMBER])
+            atomic_exchange(mailbox, MAIL, 0)
             spins = 0
         elif spins < _SPINS:
             _pause()
             spins += 1
         else:
             # Whoever clears the flag owes the lock a release, so mail is never slept through.
-            _exchange(mailbox, _ASLEEP, 1)
+            atomic_exchange(mailbox, _ASLEEP, 1)
             if atomic_load(mailbox, MAIL) != 0:
                 _wake(mailbox)
             _acquire(mailbox[LOCK], -1)
@@ -246,9 +243,9 @@ def serve(address: int) -> None:
 @helper
 def _post(board: int, mail: int, helpers: int) -> None:
     mailboxes, job = pointer(board, np.int64), pointer(mail, np.int64)
-    while helpers > 0 and job[_REACH] < atomic_load(mailboxes, MAIL):
-        job[_REACH] += 1
-        mailbox = mailboxes + job[_REACH] * MAILBOX_SIZE
+    while helpers > 0 and job[REACH] < atomic_load(mailboxes, MAIL):
+        job[REACH] += 1
+        mailbox = mailboxes + job[REACH] * MAILBOX_SIZE
         if _replace(mailbox, MAIL, 0, mail):
             _wake(mailbox)
             helpers -= 1
@@ -259,9 +256,9 @@ def _await_workers(board: int, mail: int, most_naps: int) -> bool:
     """Whether they are all out of the job."""
     mailboxes, job = pointer(board, np.int64), pointer(mail, np.int64)
     naps = spins = 0
-    while job[_REACH] > 0:
-        if _is_done(mailboxes + job[_REACH] * MAILBOX_SIZE, mail):
-            job[_REACH] -= 1
+    while job[REACH] > 0:
+        if _is_done(mailboxes + job[REACH] * MAILBOX_SIZE, mail):
+            job[REACH] -= 1
             spins = 0
         elif spins < _SPINS:
             _pause()
@@ -291,27 +288,28 @@ def lead(
     if asked < pointer(members, np.float64)[_RESTS_UNTIL]:
         return UNFINISHED
     _describe(job, function, data_address(record), tasks, helpers)
-    job[_WANTED] = helpers if helpers < team[_TEAM_SIZE] else team[_TEAM_SIZE] - 1
-    _post(board, address_of(job), helpers - job[_WANTED])
+    job[MEMBERS], job[MEMBER_NUMBER] = minimum(helpers, team[_TEAM_SIZE] - 1), team[_WHO]
+    _post(board, address_of(job), helpers - job[MEMBERS])
     _open_region(team, job)
     opened = _seconds(team)
     deadline, held = opened + seconds, 0
     while True:
-        index = held if held != 0 else _claim(job, _FRONT)
+        index = held if held != 0 else claim(job, 0)
         held = _run_task(job, index, 0) if index < tasks else 0
         if index >= tasks or _seconds(team) > deadline:
             break
-    while job[RESUME] != 0 and atomic_load(job, _INSIDE) > 0 and _seconds(team) <= deadline:
+    while job[RESUME] != 0 and atomic_load(job, INSIDE) > 0 and _seconds(team) <= deadline:
         _pause()
-    _exchange(job, _STOP, 1)
+    atomic_exchange(job, STOP, 1)
     _await_workers(board, address_of(job), -1)
     done = _seconds(team)
     _close_region(team)
     _account(team, opened - asked + _seconds(team) - done)
-    job[_HELD], job[_JOINED], job[_STOP] = held, 0, 0
-    for seat in range(job[PARKING]):
-        held |= job[JOB_SIZE + seat]
-    return UNFINISHED if held != 0 or job[_NEXT] < tasks else job[_OUTCOME]
+    if held == 0 and job[PARKED] == 0 and job[NEXT] >= tasks:
+        return job[OUTCOME]
+    job[HELD], job[MEMBERS], job[STOP] = held, 0, 0
+    free_seats(job)
+    return UNFINISHED
 
 
 @kernel
@@ -324,31 +322,35 @@ def drive(
         _describe(job, function, data_address(record), tasks, helpers)
         _post(board, address_of(job), helpers)
     while quota > 0:
-        index = job[_HELD] if job[_HELD] != 0 else _claim(job, _FRONT)
-        if index >= job[_TASKS]:
+        index = job[HELD] if job[HELD] != 0 else claim(job, 0)
+        if index >= job[TASKS]:
             # The seats that no worker has taken are the caller's to clear.
-            seat = atomic_add(job, _JOINED, 1) + 1
-            if seat > job[PARKING]:
+            seat = take_seat(job, 1) if job[PARKED] != 0 else 0
+            if seat == 0:
                 break
-            job[_SEAT], job[_HELD] = seat, _parked(job, seat)
+            job[SEAT], job[HELD] = seat, unpark(job, seat)
             continue
-        held = _run_task(job, index, job[_SEAT])
-        if held != job[_HELD]:
-            job[_HELD] = held
+        held = _run_task(job, index, job[SEAT])
+        if held != job[HELD]:
+            job[HELD] = held
         quota -= 1
-        if held != 0 or (quota == 0 and (index + 1 < job[_TASKS] or job[PARKING] != 0)):
+        if held != 0 or (quota == 0 and (atomic_load(job, NEXT) < job[TASKS] or job[PARKED] != 0)):
             return UNFINISHED
     if quota < 0:
         _report(job, _CANCELLED)
-    _exchange(job, _NEXT, job[_TASKS])
+    atomic_exchange(job, NEXT, job[TASKS])
     most_naps = _NAPS_BETWEEN_SIGNALS if quota >= 0 and job[RESUME] != 0 else -1
-    return job[_OUTCOME] if _await_workers(board, address_of(job), most_naps) else UNFINISHED
+    return job[OUTCOME] if _await_workers(board, address_of(job), most_naps) else UNFINISHED
 
 
 @traced
-def _new_job() -> Any:
-    job = stack(JOB_SIZE, types.int64)
-    for index in range(JOB_SIZE):
+def _new_job(helpers: Any) -> Any:
+    """On the stack, until the function that asks for it returns."""
+    count = job_words(helpers)
+    room = builder().alloca(ir.IntType(64), count.ir)
+    room.align = 64
+    job = Value(Pointer(types.int64), room)
+    for index in span(0, count):
         job[index] = 0
     return address_of(job)
 
@@ -356,7 +358,7 @@ def _new_job() -> Any:
 @task(Parameters(function=int, tasks=int, board=int, helpers=int, team=int))
 def share(p: Any, record: int, worker: int) -> None:
     """Lets native code `run` a task with a `Crew`. It does not look for Ctrl-C."""
-    job, status = _new_job(), UNFINISHED
+    job, status = _new_job(p.helpers), UNFINISHED
     if p.team != 0:
         status = lead(p.board, job, p.function, record, p.tasks, p.helpers, p.team, math.inf)
     if status == UNFINISHED:

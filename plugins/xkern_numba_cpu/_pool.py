@@ -13,8 +13,7 @@ Tasks are claimed one at a time, by the caller and by whichever workers are free
 not depend on which thread runs which, and no task may wait for one that has not begun. Keep each
 under about 10 ms: the caller looks for Ctrl-C only between its own. Longer work can `resume`.
 
-Two threads start from opposite ends, so that each meets the same data in job after job, and they
-seldom write to the same page. More threads take the tasks in order.
+Each thread starts with its own range of the tasks, so neighbouring tasks should share their data.
 
 Numba's `parallel=True` is not used: its pools abort under threads or fork, and reset torch's thread
 count. `_torch_team` says when torch's threads stand in for the workers.
@@ -35,17 +34,8 @@ import numpy as np
 from numba.core import types
 
 from xkern_numba_cpu import _mailboxes, _torch_team
-from xkern_numba_cpu._mailboxes import (
-    IN_ORDER,
-    JOB_SIZE,
-    LOCK,
-    MAIL,
-    MAILBOX_SIZE,
-    PARKING,
-    RESUME,
-    UNFINISHED,
-    serve,
-)
+from xkern_numba_cpu._mailboxes import LOCK, MAIL, MAILBOX_SIZE, NUMBER, UNFINISHED, serve
+from xkern_numba_cpu._seats import IN_ORDER, RESUME, job_words
 from xkern_numba_cpu._tasks import FLAGGED, RAISED, Task
 
 MAX_THREADS = 1024
@@ -91,7 +81,7 @@ class _Pool:
                 # Counting a worker first is harmless if it never starts: its mail is taken back.
                 self.size += 1
                 mailbox = self.mailboxes[self.size]
-                mailbox[LOCK] = _held_lock()
+                mailbox[LOCK], mailbox[NUMBER] = _held_lock(), self.size
                 self.mailboxes[0, MAIL] = self.size
                 name, arguments = f"xkern-{self.size}", (mailbox.ctypes.data,)
                 try:
@@ -172,14 +162,13 @@ def run(
 
     With `resume`, a task that returns true has only paused. Its thread calls it again, with
     `~index`, and so keeps its memory in that core's caches and waits for no other thread.
-    Tasks that go from long to short need `in_order` for two threads to finish together.
+    Tasks that go from long to short need `in_order` for the threads to finish together.
     """
     board, helpers, team = recruit(min(threads, tasks))
-    parking = helpers if team and resume else 0
-    drive, state = _driver(), bytearray(8 * (JOB_SIZE + parking))
+    drive, state = _driver(), bytearray(8 * job_words(helpers))
     if resume or in_order:
         words = memoryview(state).cast("q")
-        words[RESUME], words[PARKING], words[IN_ORDER] = resume, parking, in_order
+        words[RESUME], words[IN_ORDER] = resume, in_order
     job = state, work.address, record, tasks
     status, quota = UNFINISHED, _FIRST_QUOTA
     try:

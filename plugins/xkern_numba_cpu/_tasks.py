@@ -113,3 +113,10 @@ def atomic_add(p: Any, index: Any, x: Any) -> Any:
     """Add to an int64, and return what it was."""
     x = cast(x, types.int64)
     return Value(types.int64, builder().atomic_rmw("add", (p + index).ir, x.ir, "seq_cst"))
+
+
+@traced
+def atomic_exchange(p: Any, index: Any, x: Any) -> Any:
+    """Write an int64, and return what it was."""
+    x = cast(x, types.int64)
+    return Value(types.int64, builder().atomic_rmw("xchg", (p + index).ir, x.ir, "seq_cst"))

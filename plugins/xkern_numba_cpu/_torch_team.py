@@ -21,6 +21,7 @@ from xkern_numba_cpu._simd import X86
 
 _FORKED_WITHOUT_EXEC = 0x40
 _SOFT_PAUSE = 1
+_FUNCTIONS = "GOMP_parallel_start", "GOMP_parallel_end", "omp_get_wtime", "omp_get_thread_num"
 # With these, a team may have fewer threads than torch reports, or stacks too small for a kernel.
 _RESTRICTIONS = (
     "OMP_DYNAMIC",
@@ -35,7 +36,8 @@ class Team(ctypes.Structure):
     """For `_mailboxes`: a size that counts the caller, addresses of functions, and seconds."""
 
     _fields_ = [
-        *((name, ctypes.c_int64) for name in ("size", "open_region", "close_region", "clock")),
+        ("size", ctypes.c_int64),
+        *((name, ctypes.c_int64) for name in ("open_region", "close_region", "clock", "who")),
         *((name, ctypes.c_double) for name in ("ended", "debt", "rests_until")),
     ]
 
@@ -74,7 +76,7 @@ def _runtime() -> _Runtime | None:
     linked = ctypes.CDLL(None)
     try:
         flags, pause = _flags(), linked.omp_pause_resource_all
-        functions = linked.GOMP_parallel_start, linked.GOMP_parallel_end, linked.omp_get_wtime
+        functions = [getattr(linked, name) for name in _FUNCTIONS]
     except (OSError, AttributeError):
         return None
     # A sandbox's kernel may report no flags at all. Other runtimes imitate GNU's functions.

@@ -82,14 +82,14 @@ def test_workers_really_take_part():
 
 
 @pytest.mark.parametrize("in_order", [False, True])
-def test_two_threads_start_from_opposite_ends_unless_order_matters(in_order):
+def test_each_thread_starts_with_its_own_range_unless_order_matters(in_order):
     state = np.zeros(7, np.int64)
     run(_in_step, Meet.bind(wanted=0)(state.ctypes.data), 6, 2, in_order=in_order)
     rounds = state[1:].reshape(3, 2)
     if in_order:
         assert np.sort(rounds).tolist() == [[0, 1], [2, 3], [4, 5]]
     else:
-        assert rounds.tolist() == [[0, 5], [1, 4], [2, 3]]
+        assert rounds.tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
 @pytest.mark.parametrize("threads", [2, 3])

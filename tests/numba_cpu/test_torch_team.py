@@ -157,8 +157,9 @@ def test_a_team_that_keeps_the_caller_waiting_gets_a_rest():
             now[0] += 0.004
 
         mocks = ctypes.CFUNCTYPE(None)(close), ctypes.CFUNCTYPE(ctypes.c_double)(lambda: now[0])
-        addresses = real.functions[0], *(ctypes.cast(f, ctypes.c_void_p).value for f in mocks)
-        _torch_team._runtime = lambda: real._replace(functions=addresses)
+        addresses = list(real.functions)
+        addresses[1:3] = (ctypes.cast(f, ctypes.c_void_p).value for f in mocks)
+        _torch_team._runtime = lambda: real._replace(functions=tuple(addresses))
         for _ in range(4):
             check()
         before = len(closed)
