@@ -78,9 +78,9 @@ _NAP_MICROSECONDS, _NAPS_BETWEEN_SIGNALS = 30, 300
 # Mailbox 0 has no worker: its `MAIL` counts the others, and its lock is never released.
 MAIL, _ASLEEP, LOCK, NUMBER, MAILBOX_SIZE = 0, 1, 2, 3, 16
 # The fields of a `_torch_team.Team`.
-_TEAM_SIZE, _OPEN_REGION, _CLOSE_REGION, _CLOCK, _WHO, _ENDED, _DEBT, _RESTS_UNTIL = range(8)
-# In seconds: the most that one job adds to the debt, the most debt, and the rest that clears it.
-_LONGEST_WAIT, _MOST_DEBT, _REST = 0.008, 0.02, 2.0
+_TEAM_SIZE, _OPEN_REGION, _CLOSE_REGION, _CLOCK, _WHO, _ENDED, _DEBT, _REST, _RESTS_UNTIL = range(9)
+# In seconds: the most that one job adds to the debt, the most debt, and the rests that clear it.
+_LONGEST_WAIT, _MOST_DEBT, _FIRST_REST, _LONGEST_REST = 0.008, 0.02, 0.1, 2.0
 UNFINISHED, _CANCELLED = 4, 8
 
 
@@ -193,14 +193,17 @@ def _seconds(team: Any) -> Any:
 def _account(team: Any, waited: Any) -> None:
     """A region waits for every member: for milliseconds, if other processes have the cores.
 
-    The team gets a rest if that keeps taking more than half of the caller's time.
+    The team gets a rest if that keeps taking more than half of the caller's time. That is twice
+    as long as the last, unless the team has worked well for as long as the longest.
     """
     times, now = pointer(team, types.float64), _seconds(team)
     others = now - times[_ENDED] - waited
     debt = maximum(times[_DEBT] + minimum(waited - others, _LONGEST_WAIT), 0)
     times[_ENDED], times[_DEBT] = now, debt
     with when(debt > _MOST_DEBT):
-        times[_RESTS_UNTIL] = now + _REST
+        again = now - times[_RESTS_UNTIL] < _LONGEST_REST
+        rest = minimum(maximum(select(again, 2 * times[_REST], 0.0), _FIRST_REST), _LONGEST_REST)
+        times[_REST], times[_RESTS_UNTIL] = rest, now + rest
 
 
 @traced

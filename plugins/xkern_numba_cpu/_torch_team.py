@@ -38,7 +38,7 @@ class Team(ctypes.Structure):
     _fields_ = [
         ("size", ctypes.c_int64),
         *((name, ctypes.c_int64) for name in ("open_region", "close_region", "clock", "who")),
-        *((name, ctypes.c_double) for name in ("ended", "debt", "rests_until")),
+        *((name, ctypes.c_double) for name in ("ended", "debt", "rest", "rests_until")),
     ]
 
 

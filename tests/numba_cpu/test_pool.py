@@ -1,16 +1,19 @@
 """The thread pool: every task once, under threads, errors and interruption."""
 
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from numba.core import types
 
 from xkern_numba_cpu import _pool
 from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._simd import pointer
 from xkern_numba_cpu._tasks import Parameters, atomic_add, atomic_load, task
+from xkern_numba_cpu._trace import call, traced
 
 Count = Parameters(counts=int, workers=int, fail_at=int, steps=(float, 2))
 Meet = Parameters(state=int, wanted=int)
@@ -61,6 +64,26 @@ def _in_step(p, index, worker):
         pass
 
 
+@task(Meet)
+def _in_turn(p, index, worker):
+    state = pointer(p.state, np.int64)
+    state[1 + atomic_add(state, 0, 1)] = index
+
+
+@traced
+def _thread():
+    return call("pthread_self", types.int64)
+
+
+@task(Meet)
+def _seated(p, index, worker):
+    state = pointer(p.state, np.int64)
+    state[1 + worker] = _thread()
+    atomic_add(state, 0, 1)
+    while atomic_load(state, 0) < p.wanted:
+        pass
+
+
 def _check_counts(tasks, threads, fail_at=-1):
     counts, workers = np.zeros(tasks + 1), np.zeros(tasks + 1, np.int64)
     pack = Count.bind(fail_at=fail_at, steps=(0, 0.5))
@@ -90,6 +113,32 @@ def test_each_thread_starts_with_its_own_range_unless_order_matters(in_order):
         assert np.sort(rounds).tolist() == [[0, 1], [2, 3], [4, 5]]
     else:
         assert rounds.tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+@pytest.mark.parametrize(
+    ("tasks", "threads", "order"),
+    [(2, 2, [0, 1]), (3, 2, [0, 2, 1]), (4, 2, [0, 1, 3, 2]), (8, 3, [0, 1, 4, 3, 2, 7, 6, 5])],
+)
+def test_a_caller_without_helpers_takes_their_ranges_from_the_back(
+    monkeypatch, tasks, threads, order
+):
+    """It returns to Python after its second task, which may be the last in order."""
+    no_workers = _pool._Pool()
+    monkeypatch.setattr(_pool, "recruit", lambda n: _pool.Crew(no_workers.address, n - 1))
+    state = np.zeros(1 + tasks, np.int64)
+    run(_in_turn, Meet.bind(wanted=0)(state.ctypes.data), tasks, threads)
+    assert state.tolist() == [tasks, *order]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it asks the C library for the thread")
+def test_a_thread_has_the_same_seat_in_every_job():
+    seen = set()
+    for _ in range(30):
+        state = np.zeros(5, np.int64)
+        run(_seated, Meet.bind(wanted=4)(state.ctypes.data), 4, 4)
+        seen.add(tuple(state[1:]))
+    (threads,) = seen
+    assert len(set(threads)) == 4
 
 
 @pytest.mark.parametrize("threads", [2, 3])

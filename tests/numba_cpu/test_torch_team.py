@@ -164,9 +164,22 @@ def test_a_team_that_keeps_the_caller_waiting_gets_a_rest():
             check()
         before = len(closed)
         assert 5 <= before <= 6
-        now[0] += 3
-        check()
-        assert len(closed) > before
+
+        def rest():
+            # The seconds until it is borrowed again. It then keeps the caller waiting anew.
+            start, count = now[0], len(closed)
+            while len(closed) == count:
+                now[0] += 0.03
+                check()
+            for _ in range(4):
+                check()
+            return closed[count] - start
+
+        rests = [rest() for _ in range(6)]
+        np.testing.assert_allclose(rests, [0.1, 0.2, 0.4, 0.8, 1.6, 2], 0, 0.04)
+        now[0] += 5
+        rest()
+        assert 0.1 <= rest() <= 0.14
     """)
 
 
