@@ -69,13 +69,20 @@ _PANEL_AHEAD = 8
 _SHARED_ROWS, _SHARED_COLUMNS, _ITEMS_WANTED = 96, 64, 32
 # The fewest features that repay storing a segment's sums, for each row up to `_SEGMENT_ROWS`.
 _SEGMENT, _SEGMENT_ROWS = 128, 4
-_STORED_BYTES = 2 << 20
+# Beside so many that costs next to nothing, while tiles and ranges would read points again.
+_LONG_SEGMENT = 2048
+_STORED_BYTES = 4 << 20
 
 
 class Across(Sides):
     @property
     def width(self) -> int:
         return VECTORS * self.lanes
+
+    @property
+    def units(self) -> tuple[int, int]:
+        """The rows and the columns of items are multiples of these."""
+        return HEIGHT, self.width
 
     def near_features(self, which: int) -> int:
         """How many features of transposed points lie within the first-level cache."""
@@ -223,8 +230,9 @@ class Tiling:
         return [0, *itertools.accumulate(round_up(size, _LINE) for size in sizes)]
 
     def cut(self, tiles: int, ranges: int) -> Self:
-        rows = min(equal_part(self.sides.i, tiles, HEIGHT), self.rows)
-        columns = min(equal_part(self.sides.j, ranges, self.sides.width), self.columns)
+        down, across = self.sides.units
+        rows = min(equal_part(self.sides.i, tiles, down), self.rows)
+        columns = min(equal_part(self.sides.j, ranges, across), self.columns)
         return dataclasses.replace(self, rows=rows, columns=columns)
 
     def work(
@@ -243,7 +251,10 @@ class Tiling:
             **more,
         }
         jobs = [job(task, call, fields, self.items, per_task(self.item_cost), False)]
-        jobs += merging_jobs(task, call, fields, self.items, self.rows * columns)
+        # Joining segments reads no points, so it may have as many tiles as the threads need.
+        fine = self.cut(ceil_div(threads, sides.g * self.ranges), self.ranges)
+        fields |= {"rows": fine.rows, "tiles": fine.tiles}
+        jobs += merging_jobs(task, call, fields, fine.items, fine.rows * columns)
         description = (
             f"{name}, {self.items} tiles of up to {self.rows} × {columns} × {self.segment} "
             f"on {threads} thread{'s' * (threads > 1)}"
@@ -259,7 +270,7 @@ def count_segments(sides: Across, budget: float) -> int:
     columns = _SHARED_COLUMNS if sides.packed else _SHORT_BYTES // sides.itemsize
     shares = sides.g * ceil_div(sides.i, _SHARED_ROWS) * ceil_div(sides.j, columns)
     most = min(
-        _ITEMS_WANTED // shares,
+        max(_ITEMS_WANTED // shares, min(sides.k // _LONG_SEGMENT, _ITEMS_WANTED)),
         sides.whole_cost // SHARE_COST,
         sides.k // (_SEGMENT * min(sides.i, _SEGMENT_ROWS)),
         int(min(_STORED_BYTES, budget / 4)) // sides.segment_bytes,
@@ -298,13 +309,13 @@ def _largest(sides: Across, budget: float) -> Tiling:
     return tiling.cut(tiling.tiles, tiling.ranges * ceil_div(tiling.item_cost, STEP_COST))
 
 
-def shared(tiling: _T, threads: int) -> _T:
+def shared(tiling: _T, threads: int, slack: float = _SLACK) -> _T:
     """Cut further where that shortens the longest thread's work."""
     if threads == 1 or tiling.items >= 16 * threads:
         return tiling
     factors = [1 << n for n in range(threads.bit_length() + 3)]
     finer = (tiling.cut(tiling.tiles * a, tiling.ranges * b) for a in factors for b in factors)
-    return min(finer, key=lambda z: duration(z.items, z.item_cost, threads, _SLACK))
+    return min(finer, key=lambda z: duration(z.items, z.item_cost, threads, slack))
 
 
 def plan(spec: Spec) -> Plan | None:

@@ -5,8 +5,9 @@ a time. Each strip's sums are rounded into the result after their last run, whil
 
 The register tiles are those of `_pair_across`, on panels of words, or those of `_pair_thin`, which
 go *along* the features of Y where it lies. Pairs of bfloat16 are multiplied at twice the rate of
-float32. Those that may meet a subnormal number take slower tiles, which give all others the same
-bits. So threads change no bit, and the matrix of a set with itself is exactly symmetric.
+float32, or in the blocks of `_amx`. Those that may meet a subnormal number take slower tiles, which
+give all others the same bits. So threads change no bit, and the matrix of a set with itself is
+exactly symmetric.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 from numba.core import types
 
-from xkern_numba_cpu import _pair_thin
+from xkern_numba_cpu import _pair_half_blocks, _pair_thin
 from xkern_numba_cpu._access import read
 from xkern_numba_cpu._halves import may_flush, narrowed
 from xkern_numba_cpu._pair_across_tiles import add_run, add_run_slowly
@@ -36,6 +37,7 @@ from xkern_numba_cpu._pair_parts import Points, Sums
 from xkern_numba_cpu._pair_profiles import whole_power
 from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._simd import (
+    AMX,
     BFLOAT16_PAIRS,
     fma,
     lanes,
@@ -57,6 +59,7 @@ from xkern_numba_cpu._transposes import copy_transposed
 
 STACK_BYTES = 32 << 10
 _PANEL_AHEAD = 8
+ACROSS, ALONG, BLOCKS = "across packed points", "along the features", "in blocks of AMX"
 
 Call = item_call(
     **dict.fromkeys(("degree", "strip", "pitch"), int),  # the last is that of a worker's sums
@@ -70,21 +73,21 @@ def goes_in_pairs(name: str) -> bool:
 
 
 @functools.cache
-def worker(name: str, along: bool) -> Task:
+def worker(name: str, way: str) -> Task:
     """The task that runs items of the type `name`."""
-    return item_task(Call, STACK_BYTES, _run_item, np.float32, name, along)
+    return item_task(Call, STACK_BYTES, _run_item, np.float32, name, way)
 
 
-def _run_item(p: Any, index: Any, memory: Any, like: Any, name: str, along: bool) -> None:
-    _Item(p, index, memory, name, along).trace()
+def _run_item(p: Any, index: Any, memory: Any, like: Any, name: str, way: str) -> None:
+    _Item(p, index, memory, name, way).trace()
 
 
 class _Item:
     """Traces one item."""
 
-    def __init__(self, p: Any, index: Any, memory: Any, name: str, along: bool) -> None:
-        self.p, self.name, self.along, self.merging = p, name, along, p.merging != 0
-        self.paired = goes_in_pairs(name)
+    def __init__(self, p: Any, index: Any, memory: Any, name: str, way: str) -> None:
+        self.p, self.name, self.way, self.merging = p, name, way, p.merging != 0
+        self.paired = goes_in_pairs(name) or way == BLOCKS
         word = types.uint32 if self.paired else types.float32
         self.panels, self.stage = (pointer(memory + p.buffers[n], word) for n in (0, 1))
         own, self.turned = (pointer(memory + p.buffers[n], types.float32) for n in (2, 3))
@@ -100,7 +103,9 @@ class _Item:
         self.least = [stack(lanes(types.uint16), types.uint16) for _ in (X, Y)]
         self.gamma, self.beta = (read(*matrix_of(p, n, self.g)[:2], 0, own) for n in (GAMMA, BETA))
         # Whether tiles of pairs write the result themselves. No sum may be subnormal then.
-        plain = (self.gamma == 1) & (self.beta == 0) & (p.degree == 1) & (self.paired and not along)
+        plain = (
+            (self.gamma == 1) & (self.beta == 0) & (p.degree == 1) & (self.paired and way != ALONG)
+        )
         self.direct = Variable(plain & (matrix_of(p, RESULT, self.g).stride == 1) & ~self.merging)
 
     def trace(self) -> None:
@@ -109,9 +114,8 @@ class _Item:
         for k in span(start, stop, p.run):
             length, y = minimum(stop - k, p.run), self._points(Y, self.point, self.count, k)
             last = self.merging | (p.segments == 1) & (k + length == stop)
-            if not self.along:
-                with when(~self.merging):
-                    pack(y, length, self.panels, self.stage, self._fresh(Y), self.name)
+            with when(~self.merging):
+                self._pack(y, length)
             for first in span(0, self.rows, p.strip):
                 rows = minimum(self.rows - first, p.strip)
                 x = self._points(X, self.row + first, rows, k)
@@ -123,8 +127,10 @@ class _Item:
                     with merge:
                         self._merge(own, rows)
                     with compute:
-                        if self.along:
+                        if self.way == ALONG:
                             self._along(x, y, length, sums)
+                        elif self.way == BLOCKS:
+                            self._in_blocks(x, length, sums, last, result)
                         else:
                             self._across(x, length, sums, last, result)
                 with when(last & ~self.direct.value):
@@ -140,12 +146,20 @@ class _Item:
         store(self.least[which], 0, splat(0xFFFF, types.uint16))
         return self.least[which]
 
+    def _pack(self, y: Points, length: Any) -> None:
+        if self.way == BLOCKS:
+            _pair_half_blocks.pack_padded(y, length, self.panels, self.stage, self._fresh(Y))
+        elif self.way == ACROSS:
+            words = words_of(length, self.panels)
+            pack(y, length, self.panels, self.stage, self._fresh(Y), self.name, words)
+
     def _copy(self, x: Points, length: Any, columns: Any) -> Points:
         """A strip in words: as rows in the stage, or if transposed as a panel at `columns`."""
-        pitch, least = row_pitch(words_of(length, columns), columns), self._fresh(X)
+        words, least = words_of(length, columns), self._fresh(X)
+        pitch = row_pitch(words, columns)
         with either(x.step == 1) as (transposed, rows):
             with transposed:
-                copy_columns(x, length, columns, least, name=self.name)
+                copy_columns(x, length, columns, words, least, name=self.name)
             with rows:
                 copy_rows(x, length, self.stage, pitch, least, name=self.name)
         stride = select(x.step == 1, VECTORS * lanes(columns), 1)
@@ -165,6 +179,19 @@ class _Item:
             with quickly:
                 rounded = last & self.direct.value, result.start, result.step
                 add_run(x, y, words, sums._replace(rounded=rounded), False, self.stage)
+
+    def _in_blocks(self, x: Points, length: Any, sums: Sums, last: Any, result: Points) -> None:
+        x = _pair_half_blocks.copy_padded(x, length, self.stage, self._fresh(X))
+        depth = _pair_half_blocks.depth_of(length)
+        add = functools.partial(_pair_half_blocks.add_run, x, self.panels, self.count, depth)
+        with either(self._may_flush() | (not AMX)) as (slowly, quickly):
+            with slowly:
+                add(sums, slowly=True)
+                self.direct.value = False
+            with quickly:
+                if AMX:
+                    rounded = last & self.direct.value, result.start, result.step
+                    add(sums._replace(rounded=rounded), slowly=False)
 
     def _along(self, x: Points, y: Points, length: Any, sums: Sums) -> None:
         stride, words = self._copy(x, length, self.panels).stride, words_of(length, self.stage)

@@ -5,27 +5,46 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from xkern.plugin import Plan, Spec
-from xkern_numba_cpu import _pair_thin
+from xkern_numba_cpu import _amx, _pair_thin
 from xkern_numba_cpu._halves import HALVES
 from xkern_numba_cpu._pair_across_plan import Across, Tiling, count_segments, shared
 from xkern_numba_cpu._pair_across_tiles import HEIGHT
 from xkern_numba_cpu._pair_call import RESULT, X, Y
-from xkern_numba_cpu._pair_half import STACK_BYTES, Call, goes_in_pairs, worker
+from xkern_numba_cpu._pair_half import (
+    ACROSS,
+    ALONG,
+    BLOCKS,
+    STACK_BYTES,
+    Call,
+    goes_in_pairs,
+    worker,
+)
+from xkern_numba_cpu._pair_half_blocks import depth_of, pitch_of
 from xkern_numba_cpu._pair_half_words import SHORT
 from xkern_numba_cpu._pair_items import even, threads_for, workers
 from xkern_numba_cpu._pair_plan import STEP_COST
 from xkern_numba_cpu._pair_sides import DISTANT_BYTES, is_polynomial, repays_one_triangle
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
-from xkern_numba_cpu._simd import AVX512
+from xkern_numba_cpu._simd import AMX, AVX512
 from xkern_numba_cpu._transposes import MOST_ZIPPED
 
 _LINE, _HALF_BYTES = 64, 2
 # Of a vector that comes from beyond the second-level cache, and of starting a piece of a row there.
 _READING_COST, _PIECE_COST = 10, 60
+# With AMX: of starting the unit, a strip and a tile of sums, of a step of that tile, and of turning
+# a vector of X.
+_UNIT_COST, _STRIP_COST, _TILE_COST, _STEP_COST, _TURNING_COST = 3000, 500, 100, 60, 8
+# Of a row's ends, beside which other threads write.
+_EDGE_COST = 100
+# Processors with AMX are so much slower at pairs without it.
+_PAIRS_SLOWDOWN = 3 if AMX else 1
+# Two threads of a core share its unit, so some take much longer than others.
+_UNIT_SLACK = 0.5
 # The most words of a run, across the points and along the features.
 _RUN, _LONG_RUN = 256, 2048
 # What stays in the first-level cache, and in the second.
@@ -42,9 +61,17 @@ _DOTS_POINTS, _DOTS_FEATURES, _DOTS_PRODUCTS = 12, 2048 if AVX512 else 512, 1 <<
 
 @dataclass(frozen=True)
 class Half(Across):
-    along: bool = False
+    way: str = ACROSS
     each: int = 1
     """The features in a word."""
+
+    @property
+    def along(self) -> bool:
+        return self.way == ALONG
+
+    @property
+    def units(self) -> tuple[int, int]:
+        return (_amx.BLOCK, _amx.BLOCK) if self.way == BLOCKS else (HEIGHT, self.width)
 
     def tidied(self) -> Self:
         """With strides that tell the order of each array, even where an axis has one element."""
@@ -86,6 +113,19 @@ class Half(Across):
             return per_vector * points * words / self.lanes
         return points * (per_vector * ceil_div(words, self.lanes) + 5)
 
+    def _multiplying(self, rows: int, columns: int, words: int) -> float:
+        """With packed points."""
+        if self.way == BLOCKS:
+            down, across, deep = (ceil_div(n, _amx.TILE) for n in (rows, columns, words))
+            turning = _TURNING_COST * self.is_transposed(X) * down * words
+            tiles = down * across * (_STEP_COST * deep + _TILE_COST)
+            edges = _EDGE_COST * rows * (columns < self.j)
+            return _UNIT_COST + _STRIP_COST * ceil_div(down, 2) + turning + tiles + edges
+        vectors = ceil_div(columns, self.lanes)
+        # Few sums wait for each other.
+        waiting = (8 + 4 * (self.each - 1)) * ceil_div(rows, HEIGHT) * (vectors / 6 + 0.8)
+        return max((rows + 1) * vectors, waiting) * (words + 4) * _PAIRS_SLOWDOWN ** (self.each - 1)
+
     def cost(self, rows: int, columns: int, k: int) -> int:
         words, vectors = ceil_div(k, self.each), ceil_div(columns, self.lanes)
         total = 300 + self._copying(X, rows, words) + 5 * rows * columns / self.lanes
@@ -95,9 +135,7 @@ class Half(Across):
             total += self._copying(Y, columns, ceil_div(k, 2)) / 2
             total += points * (3 * rows + 4 * tiles) + 2 * rows * words * self.is_transposed(X)
         else:
-            # Few sums wait for each other.
-            waiting = (8 + 4 * (self.each - 1)) * ceil_div(rows, HEIGHT) * (vectors / 6 + 0.8)
-            total += max((rows + 1) * vectors, waiting) * (words + 4)
+            total += self._multiplying(rows, columns, words)
             total += self._copying(Y, columns, words) + 4 * rows
             total += (8 * words + 20) * vectors * (not self.is_transposed(Y))
         if not self.direct:
@@ -119,13 +157,17 @@ class _Tiling(Tiling):
     def pitch(self) -> int:
         """Of a worker's sums. Short rows adjoin, so that they may be rounded as one."""
         sides = self.sides
-        return sides.j if sides.j <= min(self.columns, 2 * sides.width) else self.columns
+        if sides.j <= min(self.columns, 2 * sides.width):
+            return sides.j
+        return pitch_of(self.columns) if sides.way == BLOCKS else self.columns
 
     @property
     def strip(self) -> int:
         sides = self.sides
         if sides.along:
             return self.rows
+        if sides.way == BLOCKS:
+            return min(_amx.BLOCK, sides.width if sides.is_transposed(X) else self.rows, self.rows)
         if not sides.direct or (sides.is_transposed(X) and self.words > sides.lanes):
             return min(sides.width, self.rows)
         most = _NEAR_BYTES // sides.itemsize // max(self.words, self.pitch)
@@ -147,11 +189,15 @@ class _Tiling(Tiling):
         if sides.along:
             panels = sides.width * line * sides.is_transposed(X)
             stage = max(strip, 4) * line
+        elif sides.way == BLOCKS:
+            panels = round_up(self.columns, sides.width) * depth_of(self.run)
+            stage = _amx.BLOCK * pitch_of(depth_of(self.run))
+            stage += sides.width * self.words * sides.is_transposed(X)
         else:
             panels = self.columns * self.words
             stage = (sides.width if sides.is_transposed(X) else strip) * line
-            if not sides.is_transposed(Y):
-                stage = max(stage, sides.lanes * line, sides.width * min(line, SHORT))
+        if not sides.along and not sides.is_transposed(Y):
+            stage = max(stage, sides.lanes * line, sides.width * min(line, SHORT))
         rows = 0 if self.segments > 1 else self.rows if sides.k > self.run else strip
         sizes = panels, stage, rows * self.pitch, strip * self.pitch * (not sides.direct)
         rounded = (round_up((n + sides.lanes) * sides.itemsize, _LINE) for n in sizes)
@@ -167,6 +213,8 @@ def _run(sides: Half, length: int, budget: float) -> int:
         most = min(words * sides.each, 8 * root * lanes)
         return min(even(length, most, sides.each * lanes), length)
     words = min(_RUN, room / sides.width)
+    if sides.way == BLOCKS:
+        return min(even(length, words * sides.each, sides.each * _amx.TILE), length)
     if sides.i <= _THIN and sides.is_transposed(Y):
         # Long pieces of a few features are read fastest.
         near = _NEAR_BYTES / sides.itemsize / min(sides.j, _COLUMNS)
@@ -187,7 +235,7 @@ def _columns(sides: Half, run: int, budget: float) -> int:
         # Over a long run, it matters little where the sums are.
         near = _NEAR_BYTES / sides.itemsize / min(sides.i, sides.width)
         most = min(most, max(near, min(run, budget / 32 / sides.width)))
-    return even(sides.j, most, sides.width)
+    return even(sides.j, most, sides.units[1])
 
 
 def _largest(sides: Half, budget: float) -> _Tiling:
@@ -196,7 +244,7 @@ def _largest(sides: Half, budget: float) -> _Tiling:
     segment = min(equal_part(k, count_segments(sides, budget), 2 * sides.lanes), k)
     run = _run(sides, segment, budget)
     columns = _columns(sides, run, budget)
-    rows = min(even(i, min(_ROWS, budget / 16 / columns), HEIGHT), i) if run < k else i
+    rows = min(even(i, min(_ROWS, budget / 16 / columns), sides.units[0]), i) if run < k else i
     tiling = _Tiling(sides, rows, columns, run, segment)
     # Ctrl-C is heard between items.
     tiling = tiling.cut(tiling.tiles * ceil_div(tiling.item_cost, STEP_COST), tiling.ranges)
@@ -211,14 +259,14 @@ def yields_to_dots(spec: Spec) -> bool:
     return min(n, m) >= _DOTS_POINTS and k >= _DOTS_FEATURES and g * n * m * k >= _DOTS_PRODUCTS
 
 
-def _cheapest(spec: Spec) -> Half | None:
+def _cheapest(spec: Spec, ways: Sequence[str]) -> Half | None:
     each = 1 + goes_in_pairs(spec.results[0].dtype)
     both = [sides.tidied() for sides in Half.both(spec)]
     # Both triangles in pairs take as long as one in float32.
     if each == 1 and repays_one_triangle(spec):
         return None
-    ways = (dataclasses.replace(z, along=along, each=each) for z in both for along in (False, True))
-    return min((z for z in ways if z.possible), key=lambda z: z.whole_cost, default=None)
+    choices = (dataclasses.replace(z, way=way, each=each) for z in both for way in ways)
+    return min((z for z in choices if z.possible), key=lambda z: z.whole_cost, default=None)
 
 
 def plan(spec: Spec) -> Plan | None:
@@ -226,21 +274,33 @@ def plan(spec: Spec) -> Plan | None:
     name = spec.results[0].dtype
     if not (name in HALVES and spec.working == "float32" and is_polynomial(spec, name)):
         return None
-    if (sides := _cheapest(spec)) is None:
-        return None
+    sides = _cheapest(spec, (ACROSS, ALONG, BLOCKS)[: 2 + (name == "bfloat16" and AMX)])
+    if sides and sides.way == BLOCKS:
+        if _amx.is_granted() and (found := _planned(spec, sides)):
+            return found
+        sides = _cheapest(spec, (ACROSS, ALONG))
+    return _planned(spec, sides) if sides else None
+
+
+def _planned(spec: Spec, sides: Half) -> Plan | None:
+    name = spec.results[0].dtype
     budget = math.inf if spec.max_memory is None else spec.max_memory
     tiling = _largest(sides, budget)
-    in_a_run = ceil_div(tiling.run, sides.lanes) + 4 if sides.along else tiling.run
+    in_a_run = {
+        ACROSS: tiling.run,
+        ALONG: ceil_div(tiling.run, sides.lanes) + 4,
+        BLOCKS: min(tiling.words, _amx.TILE) + 1 + depth_of(tiling.run) // _amx.TILE,
+    }[sides.way]
     roundings = in_a_run + ceil_div(tiling.segment, tiling.run) + tiling.segments - 2
     room = budget - tiling.stored_bytes
     if tiling.buffers[-1] > room or roundings > 16 * math.sqrt(sides.k):
         return None
     threads = threads_for(spec, sides.whole_cost)
-    if (finer := shared(tiling, threads)).buffers[-1] <= room:
+    finer = shared(tiling, threads, _UNIT_SLACK) if sides.way == BLOCKS else shared(tiling, threads)
+    if finer.buffers[-1] <= room:
         tiling = finer
     threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, STACK_BYTES)
     fields = {x: getattr(tiling, x) for x in ("strip", "pitch", "block", "height")}
     fields["degree"] = spec.params["degree"]
-    way = "along the features" if sides.along else "across packed points"
-    title = f"products of {name}{' pairs' * (sides.each > 1)} {way} in float32"
-    return tiling.work(title, worker(name, sides.along), Call, fields, threads, own).plan()
+    title = f"products of {name}{' pairs' * (sides.each > 1)} {sides.way} in float32"
+    return tiling.work(title, worker(name, sides.way), Call, fields, threads, own).plan()

@@ -95,8 +95,8 @@ def row_pitch(words: Any, target: Any) -> Any:
 
 
 @outlined
-def copy_columns(x: Points, length: Any, panels: Any, least: Any, *, name: str) -> None:
-    """Panels, from transposed points."""
+def copy_columns(x: Points, length: Any, panels: Any, depth: Any, least: Any, *, name: str) -> None:
+    """Panels with room for `depth` words, from transposed points."""
     each, n, lowest = 1 + is_paired(panels), lanes(panels), Variable(load(least))
     width, words, like = VECTORS * n, words_of(length, panels), _zeros(n)
     whole = x.count - x.count % width
@@ -116,27 +116,29 @@ def copy_columns(x: Points, length: Any, panels: Any, least: Any, *, name: str) 
         done = select(each * (word + 1) <= length, whole, 0)
         for j in span(0, done, width):
             for at in range(0, width, n):
-                move(word, j + at, panels + (j * words + at))
+                move(word, j + at, panels + (j * depth + at))
         for j in span(done, x.count, width):
             for at in range(0, width, n):
                 with when(j + at < x.count):
-                    move(word, j + at, panels + (j * words + at), x.count - j - at)
+                    move(word, j + at, panels + (j * depth + at), x.count - j - at)
     store(least, 0, lowest.value)
 
 
-def pack(y: Points, length: Any, panels: Any, stage: Any, least: Any, name: str) -> None:
-    """Panels, from points in either order. The lanes beyond the last point hold anything."""
+def pack(
+    y: Points, length: Any, panels: Any, stage: Any, least: Any, name: str, depth: Any
+) -> None:
+    """As `copy_columns`, from points in either order. Lanes beyond the last point hold anything."""
     n, words = lanes(panels), words_of(length, panels)
     width, pitch = VECTORS * n, row_pitch(words, panels)
     with either(y.step == 1) as (transposed, rows):
         with transposed:
-            copy_columns(y, length, panels, least, name=name)
+            copy_columns(y, length, panels, depth, least, name=name)
         with rows:
             # Panels of one word are one long row.
-            piece = select(words == 1, y.count, select(words <= SHORT, width, n))
+            piece = select(depth == 1, y.count, select(words <= SHORT, width, n))
             for j in span(0, y.count, piece):
                 some = y._replace(start=y.start + j * y.step, count=minimum(y.count - j, piece))
-                copy_rows(some, length, select(words == 1, panels, stage), pitch, least, name=name)
-                target = panels + ((j - j % width) * words + j % width)
-                with when(words > 1):
+                copy_rows(some, length, select(depth == 1, panels, stage), pitch, least, name=name)
+                target = panels + ((j - j % width) * depth + j % width)
+                with when(depth > 1):
                     copy_transposed(stage, pitch, padded(some.count, panels), words, target, width)

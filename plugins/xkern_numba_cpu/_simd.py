@@ -47,6 +47,8 @@ F16C = "+f16c" in _FEATURES
 """Whether one instruction converts between float16 and float32."""
 BFLOAT16_PAIRS = AVX512 and "+avx512bf16" in _FEATURES
 """Whether one instruction multiplies and adds two bfloat16 numbers in each lane of float32."""
+AMX = BFLOAT16_PAIRS and {"+amx-tile", "+amx-bf16"} <= _FEATURES
+"""Whether it has a matrix unit for bfloat16."""
 VECTOR_BYTES = 64 if AVX512 else 32 if "+avx" in _FEATURES else 16
 """The width of a vector register."""
 REGISTERS = 16 if X86 and not AVX512 else 32

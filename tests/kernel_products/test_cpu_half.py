@@ -11,25 +11,37 @@ pytest.importorskip("ml_dtypes")
 
 import xkern
 from support.linear import LAYOUTS, LINEAR, way, whole_numbers
+from support.processes import run_code
 from xkern.kernels import Linear, Polynomial
 from xkern.testing._pair_oracle import Pairs
-from xkern_numba_cpu import _pair_across_plan, _pair_choice, _pair_half_plan, _pair_items
+from xkern_numba_cpu import _amx, _pair_across_plan, _pair_choice, _pair_half_plan, _pair_items
+from xkern_numba_cpu._pair_half import ACROSS, ALONG, BLOCKS
+from xkern_numba_cpu._simd import AMX, X86
 
 HALVES = ["float16", "bfloat16"]
+WAYS = {"across": ACROSS, "along": ALONG, "blocks": BLOCKS}
 
 
-@pytest.fixture(params=itertools.product(["across", "along"], ["whole", "cut"]), ids="-".join)
+@pytest.fixture(params=itertools.product(WAYS, ["whole", "cut"]), ids="-".join)
 def half(request, monkeypatch):
-    """Calls go this way if they can. Cut, they change sides, and have many runs and segments."""
+    """Calls go this way if they can. Cut, they change sides, and have many runs and segments.
+
+    Without AMX, its blocks are always multiplied slowly.
+    """
     direction, size = request.param
     cheapest = _pair_half_plan._cheapest
 
-    def sides(spec):
-        given = cheapest(spec)
+    def sides(spec, ways):
+        given = cheapest(spec, (ACROSS, ALONG))
         both = given.both(spec)[:: 1 if size == "whole" else -1]
-        along = direction == "along"
-        wanted = (dataclasses.replace(z.tidied(), along=along, each=given.each) for z in both)
+        if direction == "blocks" and spec.results[0].dtype != "bfloat16":
+            return given
+        fields = {"way": WAYS[direction], "each": 2 if direction == "blocks" else given.each}
+        wanted = (dataclasses.replace(z.tidied(), **fields) for z in both)
         return next((z for z in wanted if z.possible), given)
+
+    if not AMX:
+        monkeypatch.setattr(_amx, "is_granted", lambda: True)
 
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_half_plan, "_cheapest", sides)
@@ -139,6 +151,41 @@ def test_terms_that_round_one_way(half, run, d):
     x[:, 0], x[:, -1] = 1, -1
     expected = Pairs(LINEAR, (x, y, None, 1, 0, None, None), "float32").matrix()
     expected.verify(xkern.kernel_matrix(Linear(), x, y), "bfloat16")
+
+
+@pytest.mark.parametrize("half", [("blocks", "whole")], indirect=True)
+def test_blocks_sum_even_and_odd_features_apart(half):
+    """In any other order, 2^24 would swallow the ones before it cancels."""
+    x, y = np.zeros((20, 40), "bfloat16"), np.ones((40, 40), "bfloat16")
+    x[:, 1:32:2], x[:, 0], x[:, 30] = 1, 2.0**24, -(2.0**24)
+    assert "AMX" in way(Linear(), x, y)
+    assert_equal(xkern.kernel_matrix(Linear(), x, y), np.full((20, 40), 16))
+
+
+@pytest.mark.parametrize("granted", [False, True])
+def test_the_matrix_unit_is_planned_only_if_it_is_granted(monkeypatch, granted):
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_half_plan, "AMX", True)
+    monkeypatch.setattr(_pair_half_plan, "goes_in_pairs", lambda name: name == "bfloat16")
+    monkeypatch.setattr(_amx, "is_granted", lambda: granted)
+    x = np.ones((300, 300), "bfloat16")
+    assert ("AMX" in way(Linear(), x, x.copy())) == granted
+    assert "AMX" not in way(Linear(), x.astype("float16"), x.astype("float16"))
+
+
+@pytest.mark.skipif(not X86, reason="it compiles for x86-64")
+def test_the_matrix_units_code_compiles_on_a_processor_without_it(tmp_path):
+    features = "avx avx2 fma f16c avx512f avx512dq avx512bw avx512vl avx512bf16 amx-tile amx-bf16"
+    code = """
+        from xkern_numba_cpu import _pair_half
+
+        task = _pair_half.worker("bfloat16", _pair_half.BLOCKS)
+        assert task.address
+        (text,) = task.dispatcher.inspect_asm().values()
+        assert text.count("tdpbf16ps") == 1 + 2 + 2 + 4 and "tilerelease" in text
+    """
+    target = {"NUMBA_CPU_FEATURES": ",".join(f"+{x}" for x in features.split())}
+    run_code(code, env={**target, "NUMBA_CPU_NAME": "generic", "XKERN_CACHE_DIR": tmp_path})
 
 
 @pytest.mark.parametrize("dtype", HALVES)
