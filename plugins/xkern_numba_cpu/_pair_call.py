@@ -107,6 +107,7 @@ _SIZES = (
     "rows",  # the most in a tile, a multiple of `pitch`
     "pitch",
     "block",  # the most points in one
+    "group",  # the points from one flush to the next
     "segments",
     "segment",  # its length
     "k_pitch",

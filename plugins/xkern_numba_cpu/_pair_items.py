@@ -18,7 +18,7 @@ from xkern_numba_cpu._tasks import Parameters, Task, task
 from xkern_numba_cpu._trace import span, traced
 
 SHARE_COST = 60_000
-"""The least work for which a thread is woken."""
+"""The least work of each of the first two threads."""
 PAIRED_COST = 2 * SHARE_COST if AVX512 else 72_000
 """The least that two threads share: with AVX2, about 12 µs. Calls that follow each other gain
 from there on, and the others lose a few microseconds to waking a thread."""
@@ -82,7 +82,8 @@ def duration(items: int, item_cost: int, threads: int, slack: float = 0.3) -> fl
 
 
 def threads_for(spec: Spec, cost: int) -> int:
-    return max(min(spec.threads, max(cost // SHARE_COST, 1 + (cost >= PAIRED_COST))), 1)
+    """Once two threads share the work, half as much repays each further one."""
+    return min(spec.threads, max(2 * cost // SHARE_COST - 2, 1 + (cost >= PAIRED_COST)))
 
 
 def workers(spec: Spec, wanted: int, own: int, room: float, stack_bytes: int) -> tuple[int, int]:
@@ -123,6 +124,14 @@ class Work(NamedTuple):
 
 def per_task(item_cost: int) -> int:
     return ceil_div(SHARE_COST // 2, item_cost)
+
+
+def per_shared_task(item_cost: int, items: int, threads: int) -> int:
+    """As `per_task`. A job that calls for helpers at all has smaller tasks, if some would idle."""
+    each = per_task(item_cost)
+    return (
+        each if items <= each else min(each, max(ceil_div(items, threads), per_task(4 * item_cost)))
+    )
 
 
 def job(

@@ -1,7 +1,7 @@
 """Plans the pair primitives: stages, and tiles that fit the threads and the budget.
 
-The method and the segments decide the order of the arithmetic. They depend on the layouts and the
-budget, never on the number of threads.
+The method, the groups and the segments of a sum decide the order of the arithmetic. They depend on
+the layouts and the budget, never on the number of threads.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,7 +104,7 @@ def _segment(problem: Problem, budget: float) -> int:
     rows = round_up(problem.i, problem.pitch)
     shortest = _POINTS_PER_ROW * (rows + _CENTRE_ROWS)
     if problem.kind == pair.MATRIX:
-        return min(round_up(shortest, _GROUP), 4 * _GROUP)
+        return round_up(min(round_up(shortest, _GROUP), 4 * _GROUP), problem.group)
     tiles = problem.g * _fewest_tiles(problem)
     each = 2 * problem.g * rows * (problem.outputs + 1) * problem.itemsize
     most = min(ceil_div(_ITEMS_WANTED, tiles), int(min(_STORED_BYTES, budget / 4)) // each)
@@ -130,7 +130,6 @@ def _tiling(problem: Problem, threads: int, budget: float, symmetric: bool) -> T
     if threads == 1 or small or tiling.items >= 16 * threads:
         return tiling
 
-    centring = problem.centring_cost(min(tiling.segment, problem.j) + _CENTRE_ROWS)
     # Of a triangle's tiles, a long and a short one make a whole, if each is a task of its own.
     long = tiling.items * tiling.item_cost >= 2 * threads * TASK_COST
     paired = symmetric and problem.g == 1 and long
@@ -138,12 +137,24 @@ def _tiling(problem: Problem, threads: int, budget: float, symmetric: bool) -> T
     def duration(candidate: Tiling) -> float:
         # The fraction of an item stands for threads that start late or run slowly.
         turns = ceil_div(candidate.items, threads * (1 + paired))
+        centring = problem.centring_cost(min(candidate.segment, problem.j) + _CENTRE_ROWS)
         return (turns + 0.15) * (candidate.item_cost + centring)
 
     even = round_up(tiling.tiles, threads)
-    finer = (tiling.with_tiles(even * factor) for factor in (1, 2, 4, 8))
+    finer = [tiling.with_tiles(even * factor) for factor in (1, 2, 4, 8)]
+    if problem.kind == pair.MATRIX:
+        finer += _with_more_segments(tiling, threads)
     fitting = (x for x in finer if x.worker_bytes + x.stored_bytes <= budget)
     return min([tiling, *fitting], key=duration)
+
+
+def _with_more_segments(tiling: Tiling, threads: int) -> Iterator[Tiling]:
+    """Of a matrix. Each has as many tiles as give every thread one item, or two."""
+    problem = tiling.problem
+    for count in range(tiling.segments + 1, min(ceil_div(problem.j, problem.group), threads) + 1):
+        cut = dataclasses.replace(tiling, segment=equal_part(problem.j, count, problem.group))
+        for items in threads, 2 * threads:
+            yield cut.with_tiles(max(items // (problem.g * cut.segments), tiling.tiles))
 
 
 def _stages(spec: Spec, problem: Problem, dtype: Any) -> list[Task]:
@@ -247,7 +258,7 @@ class Launcher:
         return {
             **{
                 field: getattr(problem, field)
-                for field in (*own, "block", "y_in_place", "outputs", "column_outputs")
+                for field in (*own, "block", "group", "y_in_place", "outputs", "column_outputs")
             },
             **{field: getattr(tiling, field) for field in shared},
             "stages": [*(stage.address for stage in self.stages), 0, 0, 0][: pair.STAGES],
@@ -279,7 +290,7 @@ def plan(spec: Spec) -> Plan | Decline:
     scratch_bytes, segment = threads * tiling.worker_bytes + tiling.stored_bytes, tiling.segment
     compute = launcher.bind(per_task, merging=False, items=items, carried_at=scratch_bytes)
     merge = launcher.bind(1, merging=True, items=merges)
-    length = equal_part(segment, ceil_div(tiling.item_cost, STEP_COST), _GROUP)
+    length = equal_part(segment, ceil_div(tiling.item_cost, STEP_COST), problem.group)
     together = min(2 * threads, items)
     if length < segment and scratch_bytes + together * tiling.carried_bytes <= budget:
         scratch_bytes += together * tiling.carried_bytes

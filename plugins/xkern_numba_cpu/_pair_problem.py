@@ -9,7 +9,7 @@ from xkern.plugin import ITEMSIZE, Layout, Spec
 from xkern_numba_cpu import _pair_call as pair
 from xkern_numba_cpu._access import CODES
 from xkern_numba_cpu._pair_blocks import VECTORS
-from xkern_numba_cpu._pair_call import BLOCK
+from xkern_numba_cpu._pair_call import BLOCK, BLOCKS_PER_FLUSH
 from xkern_numba_cpu._rounding import ceil_div, round_up
 from xkern_numba_cpu._simd import AVX512, SEPARATE_ADDERS, VECTOR_BYTES
 
@@ -20,6 +20,9 @@ _ABSENT = pair.ARRAYS
 _LINE = 64
 # The ratio of lanes computed that repays transposing a matrix as it is written.
 _WASTE = 1.25
+# Of bringing a vector of scores into a panel.
+_GIVEN_COST = 40
+_FEW_PANELS, _MANY_PANELS = 8, 64
 _BLOCK_BYTES = 128 << 10
 # Processors with AVX-512 have a larger second-level cache. Blocks fill it within a large budget.
 _LARGE_BLOCK_BYTES, _LARGE_BUDGET = 400 << 10, 64 << 20
@@ -65,6 +68,14 @@ class Problem:
         return min(max(self.block_bytes // (unit * self.k * self.itemsize), 1) * unit, BLOCK)
 
     @property
+    def group(self) -> int:
+        """A matrix may be cut between any two. With few panels, threads need more such places."""
+        panels = self.g * ceil_div(self.i, self.pitch)
+        if self.kind != pair.MATRIX or panels >= _MANY_PANELS:
+            return BLOCK * BLOCKS_PER_FLUSH
+        return (4 if panels < _FEW_PANELS else 8) * BLOCK // self.block * self.block
+
+    @property
     def y_in_place(self) -> bool:
         _, code, *_, stride = self.matrices[pair.Y]
         native = code == CODES[f"float{8 * self.itemsize}"] and stride == 1
@@ -99,6 +110,7 @@ class Problem:
         per_pair = (
             14 + self.k + self.t + self.k * {pair.MOMENT: 1, pair.GRADIENT: 3}.get(self.kind, 0)
         )
+        per_pair += _GIVEN_COST * self.given
         return per_pair * points // self.lanes + 8 * (self.k + self.outputs)
 
     def centring_cost(self, points: int) -> int:

@@ -13,7 +13,6 @@ from xkern_numba_cpu._math import LN2, exp2_factors, format_of, log
 from xkern_numba_cpu._pair_blocks import add_exactly, fill, settled
 from xkern_numba_cpu._pair_call import (
     BLOCK,
-    BLOCKS_PER_FLUSH,
     EXPANSION,
     LOG,
     MATRIX,
@@ -150,19 +149,18 @@ def _run_segment(a: Area, record: Any, g: Any, start: Any, stop: Any, padded: An
 
 
 def _end_of_block(a: Area, point: Any) -> Any:
-    group = BLOCK * BLOCKS_PER_FLUSH
-    within = point % group
-    return point - within + minimum((within // a.block + 1) * a.block, group)
+    within = point % a.group
+    return point - within + minimum((within // a.block + 1) * a.block, a.group)
 
 
 def blocks(a: Area, g: Any, start: Any, stop: Any, padded: Any) -> Iterator[Any]:
     """A run-time loop over the blocks of a segment, by first point, which packs and flushes."""
     with when(start < stop):
         pack_tile(a, g)
-    for group in span(start, stop, BLOCK * BLOCKS_PER_FLUSH):
+    for group in span(start, stop, a.group):
         for panel in span(0, padded // a.pitch):
             a.skipping[panel] = 0
-        end = minimum(group + BLOCK * BLOCKS_PER_FLUSH, stop)
+        end = minimum(group + a.group, stop)
         for point in span(group, end, a.block):
             a.set(first_point=point, count=minimum(end - point, a.block))
             pack_block(a, g)

@@ -44,6 +44,36 @@ def test_the_longest_runs_of_the_expansion_keep_the_bound(size, d, dtype):
     Problem("matrix", GAUSSIAN, operands, dtype, dtype).verify(TARGET, list(range(6)))
 
 
+@pytest.mark.parametrize("form", ["matrix", "symmetric"])
+@pytest.mark.parametrize(("n", "m", "d"), [(1300, 90, 40), (700, 700, 300), (1100, 600, 24)])
+def test_a_matrix_may_be_cut_between_any_two_groups(replanned, form, n, m, d):
+    """The first points are a tight cluster, in whose group the expansion is given up."""
+    replanned.setattr(_pair_choice, "_dots_pay", lambda _: False)
+    rng = np.random.default_rng(0)
+    x, y = (rng.standard_normal((count, d), np.float32) / d**0.5 for count in (n, m))
+    x[:50] += 9
+    y[:50] += 9
+    points = x, y if form == "matrix" else x
+    one, tiling = xkern.kernel_matrix(Gaussian(1), *points, threads=1), _pair_plan._tiling
+
+    def finest(problem, *rest):
+        assert problem.group < problem.j
+        return dataclasses.replace(tiling(problem, *rest), segment=problem.group)
+
+    np.testing.assert_array_equal(xkern.kernel_matrix(Gaussian(1), *points, threads=16), one)
+    replanned.setattr(_pair_plan, "_tiling", finest)
+    np.testing.assert_array_equal(xkern.kernel_matrix(Gaussian(1), *points, threads=2), one)
+    operands = *points, 1, None, None, None, None
+    Pairs(GAUSSIAN, operands, "float32").matrix().verify(one, "float32")
+
+
+def test_a_matrix_with_few_panels_has_work_for_most_threads(replanned):
+    replanned.setattr(_pair_choice, "_dots_pay", lambda _: False)
+    x, y = np.zeros((4000, 256), np.float32), np.zeros((48, 256), np.float32)
+    way = xkern.explain(xkern.kernel_matrix, Gaussian(1), x, y, threads=32).description
+    assert int(way.split()[-2]) >= 16
+
+
 def test_a_small_budget_keeps_the_expansion_of_many_features():
     x = np.zeros((2000, 1000), np.float32)
     found = xkern.explain(xkern.kernel_matmul, Gaussian(1), x, x, x[:, 0], max_memory=10**6)

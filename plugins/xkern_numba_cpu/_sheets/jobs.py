@@ -19,7 +19,7 @@ from xkern_numba_cpu._pair_call import (
     X,
     Y,
 )
-from xkern_numba_cpu._pair_items import Work, duration, per_task
+from xkern_numba_cpu._pair_items import Work, duration, per_shared_task
 from xkern_numba_cpu._pair_plan import has_offsets, slack
 from xkern_numba_cpu._pair_problem import matrices_of
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
@@ -130,7 +130,8 @@ def _product(sheets: Sheets, shape: Shape, phase: int, terms: int, **fields: Any
 
     threads = sheets.spec.threads
     factors = [1 << n for n in range(threads.bit_length() + 1 if threads > 1 else 1)]
-    cuts = (cut(tiles * a, ranges * b) for a in factors for b in factors)
+    cuts = [cut(tiles * a, ranges * b) for a in factors for b in factors]
+    cuts += (cut(max(threads // (ranges * b * shape.problems), tiles), ranges * b) for b in factors)
     return min(cuts, key=lambda z: duration(z.items(shape.problems), z.cost, threads, 0.1))
 
 
@@ -174,7 +175,8 @@ def launcher(sheets: Sheets, shape: Shape, workers_at: int, threads: int) -> Cal
     """The `Plan.run` of a sheet whose s is known. `first` and `scores` follow the addresses."""
     common, jobs = _common_fields(sheets, workers_at), []
     for step in _steps(sheets, shape):
-        items, each, own = step.items(shape.problems), per_task(step.cost), step.fields
+        items, own = step.items(shape.problems), step.fields
+        each = per_shared_task(step.cost, items, threads)
         fields = {**common, **own, "counts": shape.counts, "items": items, "items_per_task": each}
         fields["range_pitch"] = sheets.range_pitch(min(own["range"], own["length"]))
         fields["kept_pitch"] = round_up(own["length"], sheets.lanes)

@@ -72,11 +72,11 @@ class Sheets:
     given: Layout | None = None
     """That of s, if the call has it as an operand. It is not among the spec's."""
 
-    @property
+    @functools.cached_property
     def wholes(self) -> tuple[int, int]:
         return self.spec.sizes["i"], self.spec.sizes["j"]
 
-    @property
+    @functools.cached_property
     def counts(self) -> tuple[int, ...]:
         longest = min(self.most**2 // min(*self.wholes, self.most), _LONGEST)
         return tuple(min(even(n, longest, 16), n) for n in self.wholes)

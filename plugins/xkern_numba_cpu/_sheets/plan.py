@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -24,6 +25,8 @@ _LEAST_WORK, _PAIRS_PER_POINT = 1 << 19, 16
 # Small sheets repay their jobs only with many features.
 _LEAST_EDGE_FEATURES = 512 * 32
 _ALIGNMENT = 256
+# Up to so many sheets are listed once, since finding the first takes longer than a small one.
+_LISTED = 64
 
 
 def plan(spec: Spec) -> Plan | None:
@@ -88,6 +91,9 @@ def _plan(sheets: Sheets) -> Plan | None:
         for axis, count in ((0, C), (1, 2))
     )
 
+    listed = list(itertools.islice(sheets.walk(together), _LISTED + 1))
+    listed *= len(listed) <= _LISTED
+
     def score(addresses: Sequence[int], shape: Shape, first: Sequence[int], scratch: int) -> None:
         moved = [at + first[2] * step for at, step in zip(addresses, per_problem, strict=False)]
         for side, step in enumerate(per_point):
@@ -97,7 +103,7 @@ def _plan(sheets: Sheets) -> Plan | None:
     def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
         addresses = [*addresses]
         given = addresses.pop(len(spec.operands)) if sheets.given else 0
-        for shape, first in sheets.walk(together):
+        for shape, first in listed or sheets.walk(together):
             if not given:
                 score(addresses, shape, first, scratch)
             jobs(shape)((*addresses, *zeros, *first, given), scratch, stream)
