@@ -111,12 +111,19 @@ def _transposed_product(
     return Labelled(backward.run(call, [*_mirrored(operands)[:_G], *kept])[0].array, labels)
 
 
-def _times(backward: Backward, x: Labelled, factor: Labelled) -> Labelled:
-    """The product, where `factor` varies along no label that `x` lacks."""
-    working = backward.call.working
+def _times(backward: Backward, x: Labelled, factor: Labelled, spare: bool = False) -> Labelled:
+    """The product, where `factor` varies along no label that `x` lacks.
+
+    A `spare` x is a primitive's result that nothing else reads, and may be overwritten.
+    """
+    working, library = backward.call.working, backward.library
     trailing = factor.labels == x.labels[len(x.labels) - len(factor.labels) :]
     aligned = backward.cast(factor.array if trailing else backward.align(factor, x.labels), working)
-    return Labelled(backward.cast(x.array, working) * aligned, x.labels)
+    array = backward.cast(x.array, working)
+    if spare and library.mutable and not library.intercepts([array, aligned]):
+        array *= aligned
+        return Labelled(array, x.labels)
+    return Labelled(array * aligned, x.labels)
 
 
 def _with_columns_joined(
@@ -188,7 +195,8 @@ def _of_geometry(
         totals = moment(side, 2)[0] if per_feature else moment(side)[1]
     for at in (_X, _Y):
         if needed[at]:
-            gradients[at] = _times(backward, moments.get(at) or moment(at)[0], scale)
+            own = moments.get(at) or moment(at)[0]
+            gradients[at] = _times(backward, own, scale, spare=not needed[_GAMMA])
     if needed[_SIGMA] and totals:
         gradients[_SIGMA] = _times(backward, totals, Labelled(-scale.array, scale.labels))
     if needed[_GAMMA] and (points := operands[side]):
