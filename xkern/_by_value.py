@@ -25,10 +25,10 @@ def remember(
     library = library_of(arrays[0])
     runner = _dispatch._runners.get((call, options, library, library.scan(operands)[0], None))
     seen = library.glance(arrays)
-    if seen and isinstance(runner, PointerRunner) and (found := runner.on_numbers()):
+    if seen and isinstance(runner, PointerRunner) and (run := runner.on_numbers()):
         has_native = library.dtype(arrays[0]) == call.working and runner.native_maker() is not None
-        recording = library.recording_numbers(call, operands, len(arrays), options, found.__call__)
-        _dispatch.keep((name, options, library, seen[0]), (found.__call__, recording, has_native))
+        recording = library.recording_numbers(call, operands, len(arrays), options, run)
+        _dispatch.keep((name, options, library, seen[0]), (run, recording, has_native))
 
 
 def repeat(

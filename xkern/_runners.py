@@ -113,13 +113,19 @@ class PointerRunner(Runner):
 
         return make_native
 
-    def on_numbers(self) -> PointerRunner | None:
-        """The same with `run.on_numbers`, if there is one. It needs only the first operand."""
+    def on_numbers(self) -> Callable[..., Sequence[Array]] | None:
+        """Its call with `run.on_numbers`, if there is one, for the first operand and no `out`."""
         run = getattr(self.launch, "on_numbers", None)
         if run is None or any(at for _, at in self._allocators):
             return None
         plan = dataclasses.replace(self._plan, run=run)
-        return PointerRunner(plan, self._spec, self._wiring, self._library, self._stream)
+        runner = PointerRunner(plan, self._spec, self._wiring, self._library, self._stream)
+        (result, *others), device = self._wiring.results, self._spec.device
+        if others or self._stream:
+            return runner.__call__
+        return self._library.direct_run(
+            result.view, device, self.scratch_bytes, run, runner.__call__
+        )
 
     def _allocator(self, result: View) -> tuple[Callable[[Array], Array], int | None]:
         """What makes `result`, and the operand to give it, where `like` will not do."""

@@ -121,6 +121,32 @@ def test_a_sigma_too_small_for_the_points_serves_in_a_wider_type():
         np.testing.assert_array_equal(got, x)
 
 
+@pytest.mark.gpu
+def test_a_repeated_call_has_its_scratch_on_its_stream_and_in_a_graph():
+    """Other work takes whatever memory is free, and overwrites it."""
+    torch = pytest.importorskip("torch")
+    x, y, v = (
+        torch.randint(-3, 4, z, device="cuda").float() for z in [(9, 40), (9000, 40), (9000, 2)]
+    )
+    assert xkern.explain(xkern.kernel_matmul, Linear(), x, y, v).scratch_bytes
+    wanted = (x.double() @ y.double().T @ v.double()).float()
+    for _ in range(3):
+        xkern.kernel_matmul(Linear(), x, y, v)
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    before = torch.cuda.memory_allocated()
+    with torch.cuda.stream(side):
+        assert torch.equal(xkern.kernel_matmul(Linear(), x, y, v), wanted)
+    assert torch.cuda.memory_allocated() == before
+    with torch.cuda.graph(graph):
+        found = xkern.kernel_matmul(Linear(), x, y, v)
+    others = [torch.full((2**n,), 7.0, device="cuda") for n in range(8, 22)]
+    v *= 2
+    graph.replay()
+    assert torch.equal(found, 2 * wanted)
+    assert all((z == 7).all() for z in others)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("at", range(3))
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -117,6 +117,12 @@ class Library:
         """A faster `empty` for a contiguous `view`, if any. Its `like` must have that type too."""
         return None
 
+    def direct_run(
+        self, result: View, device: Device, scratch_bytes: int, launch: Any, otherwise: Any
+    ) -> Callable[..., Sequence[Array]]:
+        """A faster `otherwise`: a runner of `launch` on the current stream, without `out`."""
+        return otherwise
+
     def accessor(
         self, results: Sequence[View]
     ) -> Callable[[Sequence[Array | None]], Access] | None:

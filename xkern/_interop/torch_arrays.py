@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 
 from xkern._contract import Array, Device
 from xkern._dtypes import ITEMSIZE
-from xkern._interop import PLAIN_TENSORS, dlpack, torch_constants
+from xkern._interop import PLAIN_TENSORS, dlpack, torch_constants, torch_launch
 from xkern._interop.library import Access, Library, alignment_of
 from xkern._wiring import View
 
@@ -145,6 +145,13 @@ class Torch(Library):
             return anywhere(like)
 
         return on_gpu
+
+    def direct_run(
+        self, result: View, device: Device, scratch_bytes: int, launch: Any, otherwise: Any
+    ) -> Callable[..., Sequence[Array]]:
+        if device.kind != "cuda":
+            return otherwise
+        return torch_launch.direct_run(result, device.ordinal, scratch_bytes, launch, otherwise)
 
     def accessor(
         self, results: Sequence[View]

@@ -1,0 +1,44 @@
+"""Runs a known call on CUDA tensors in the fewest steps, as each of them delays the kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from xkern._contract import Array
+from xkern._wiring import View
+
+
+def direct_run(
+    result: View,
+    ordinal: int,
+    scratch_bytes: int,
+    launch: Callable[[Sequence[Any], int, int], object],
+    otherwise: Callable[..., Sequence[Array]],
+) -> Callable[..., Sequence[Array]]:
+    """As `Library.direct_run`. Scratch comes from torch's allocator too, but is no tensor."""
+    native: Any = torch._C
+    current_device, current_stream = native._cuda_getDevice, native._cuda_getCurrentRawStream
+    allocate = native._cuda_cudaCachingAllocator_raw_alloc
+    free = native._cuda_cudaCachingAllocator_raw_delete
+    empty, address = native._dynamo.guards._empty_strided_cuda, torch.Tensor.data_ptr
+    shape, strides, dtype = tuple(result.shape), tuple(result.strides), getattr(torch, result.dtype)
+
+    def run(operands: Any, addresses: list[Any], like: Array, out: None) -> Sequence[Array]:
+        if current_device() != ordinal:
+            return otherwise(operands, addresses, like, out)
+        made, stream = empty(shape, strides, dtype), current_stream(ordinal)
+        addresses.append(address(made))
+        if not scratch_bytes:
+            launch(addresses, 0, stream)
+            return (made,)
+        scratch = allocate(scratch_bytes, stream)
+        try:
+            launch(addresses, scratch, stream)
+        finally:
+            free(scratch)
+        return (made,)
+
+    return run
