@@ -39,8 +39,10 @@ class Product(NamedTuple):
     """The offset at which its scratch ends."""
 
 
-def cut(spec: Spec, gpu: Gpu, spared: int) -> Window | Decline:
-    """The size of a panel, if sparing so many evaluations of each pair repays it."""
+def cut(
+    spec: Spec, gpu: Gpu, spared: int, is_faster: Callable[[Window], bool] = lambda _: False
+) -> Window | Decline:
+    """The size of a panel, if sparing so many evaluations repays it, or a product `is_faster`."""
     if refused := _pair_plan.refusal(spec):
         return refused
     g, n, m = (spec.sizes[axis] for axis in "gij")
@@ -52,12 +54,12 @@ def cut(spec: Spec, gpu: Gpu, spared: int) -> Window | Decline:
         panel = Window(1, even_share(ceil_div(n, TILE_ROWS), lines // TILE_ROWS) * TILE_ROWS, m)
     else:
         return Decline(f"{min(n, TILE_ROWS)} rows of the kernel matrix exceed {room} bytes")
-    if not _pays(spec, gpu, panel, spared):
+    if not _pays(spec, gpu, panel, math.inf if is_faster(panel) else spared):
         return Decline("evaluating the kernel again is faster than keeping it")
     return panel
 
 
-def _pays(spec: Spec, gpu: Gpu, panel: Window, spared: int) -> bool:
+def _pays(spec: Spec, gpu: Gpu, panel: Window, spared: float) -> bool:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     tiles = panel.batches * ceil_div(panel.rows, TILE_ROWS) * ceil_div(m, TILE_ROWS)
     if panel != (g, n, m) and tiles < 4 * gpu.multiprocessors:

@@ -107,14 +107,19 @@ def bind(spec: Spec, gpu: Gpu, side: int, vectors: Layout, start: int) -> Produc
     return Product(run, found.end)
 
 
-def bind_panels(spec: Spec, gpu: Gpu, panel: Window) -> _pair_panels.Product | None:
-    """A float64 `pair_matmul`'s product with each of its panels, if that is faster in place."""
+def suits_panels(spec: Spec, gpu: Gpu, panel: Window) -> bool:
+    """Whether a float64 `pair_matmul`'s products with such panels are faster in place."""
+    g, n, t = (spec.sizes[axis] for axis in "git")
+    if spec.results[0] != dense(spec, g, n, t) or panel.batches > MOST_ALONG_Y:
+        return False
+    return time_share(spec, gpu, dict(zip("gij", panel, strict=True)), X, t) < 1
+
+
+def bind_panels(spec: Spec, gpu: Gpu, panel: Window) -> _pair_panels.Product:
+    """Those products, for a call that `suits_panels`."""
     (g, n, m, t), vectors = (spec.sizes[axis] for axis in "gijt"), spec.operands[V]
     sums = _sums(spec, m)
-    if not sums or spec.results[0] != dense(spec, g, n, t) or panel.batches > MOST_ALONG_Y:
-        return None
-    if time_share(spec, gpu, dict(zip("gij", panel, strict=True)), X, t) == 1:
-        return None
+    assert sums
     runs = {}
     for size in _pair_panels.sizes_of_panels(spec, panel):
         part = _pair_panels.part_of(spec, dict(zip("gij", size, strict=True)))

@@ -7,11 +7,15 @@ import pytest
 
 pytest.importorskip("hypothesis")
 
+import xkern
 from support import cupy_pairs
 from support.cupy_pairs import GAUSSIAN, LAPLACIAN, on_a_gpu
+from xkern.kernels import Gaussian
+from xkern.plugin import Device
 from xkern.testing._drawing import LAYOUTS, laid_out
 from xkern.testing._pair_problems import make_problem
 from xkern_cupy_rawkernel import _pair_methods, _pair_panels, _weight_products
+from xkern_cupy_rawkernel._runtime import gpu_for
 
 target, prepared = cupy_pairs.target, cupy_pairs.prepared
 
@@ -24,9 +28,8 @@ def panels(prepared, monkeypatch):
     found, bind = [], _weight_products.bind_panels
 
     def recording(spec, gpu, panel):
-        product = bind(spec, gpu, panel)
-        found.extend([panel] if product else [])
-        return product
+        found.append(panel)
+        return bind(spec, gpu, panel)
 
     monkeypatch.setattr(_weight_products, "bind_panels", recording)
     monkeypatch.setattr(_weight_products, "_SHARES", {"float64": 0})
@@ -46,6 +49,14 @@ def test_a_smaller_last_panel(target, panels, monkeypatch, sizes, panel):
     monkeypatch.setattr(_pair_panels, "_PANEL_BYTES", 170_000)
     drawn(sizes).verify(target)
     assert panels == [panel]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("t", "kept"), [(128, False), (1024, True)])
+def test_few_features_keep_k_for_a_product_in_place(t, kept):
+    x, v = (pytest.importorskip("cupy").empty((4096, width)) for width in (3, t))
+    way = xkern.explain(xkern.kernel_matmul, Gaussian(1), x, x, v).description
+    assert ("kept" in way) == (kept and gpu_for(Device("cuda", 0)).fast_float64)
 
 
 def test_an_infinity_passes_through_later_segments(target, panels):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from xkern.plugin import Decline, Plan, Spec
@@ -59,10 +60,11 @@ def _by_panels(spec: Spec) -> Plan | Decline:
             return short
     if (passes := double_passes(spec, gpu)) < 2:
         return Decline("one evaluation serves all the vectors")
-    if isinstance(found := _pair_panels.cut(spec, gpu, passes - 1), Decline):
+    in_place = functools.partial(_weight_products.suits_panels, spec, gpu)
+    if isinstance(found := _pair_panels.cut(spec, gpu, passes - 1, in_place), Decline):
         return found
-    if in_place := _weight_products.bind_panels(spec, gpu, found):
-        return _pair_panels.plan(spec, found, in_place)
+    if in_place(found):
+        return _pair_panels.plan(spec, found, _weight_products.bind_panels(spec, gpu, found))
     return _multiplying(spec, gpu, found, _panel_methods.on_double_cores(spec, type_of(spec, V)))
 
 
