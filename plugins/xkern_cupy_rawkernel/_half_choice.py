@@ -22,7 +22,7 @@ from xkern_cupy_rawkernel._runtime import Gpu
 _TIMED, _SPARED = 10, 0.7
 # The nanoseconds that a second launch adds if the census is sound, and the least that the host
 # needs for both.
-_CHECKING, _TWO_LAUNCHES = 3700, 13_500
+_CHECKING, _TWO_LAUNCHES = 2800, 13_500
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:

@@ -9,7 +9,7 @@ from xkern.plugin import Plan, Spec
 from xkern_cupy_rawkernel import _half_tiles, _pair_plan
 from xkern_cupy_rawkernel._boxes import LINE
 from xkern_cupy_rawkernel._half_points import Clouds
-from xkern_cupy_rawkernel._half_tiles import LONGEST, Tiling, guard_of, run_of
+from xkern_cupy_rawkernel._half_tiles import LONGEST, Result, Tiling, guard_of, run_of
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_methods import Method, Sweep
 from xkern_cupy_rawkernel._pair_problem import Window, lay_out
@@ -54,6 +54,13 @@ def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
                 yield Way(time, functools.partial(plan, spec, gpu, tiling, cut))
 
 
+def _direct(spec: Spec, cut: Cut) -> Result | None:
+    """How the copy engine writes the result, if it does."""
+    result = Result.of(spec)
+    plain = cut.slices == 1 and not spec.params["symmetric"]
+    return result if plain and result and not result.turned else None
+
+
 def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> float:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     tiles, points = tiling.count(spec), tiling.rows + tiling.columns
@@ -80,7 +87,8 @@ def _kernel(spec: Spec, tiling: Tiling, cut: Cut, clouds: Clouds) -> Kernel:
     tile = tiling.tile(spec, guard_of(spec, tiling), clouds)
     tile = tile if clouds.are_boxed else f"Unboxed<{tile}>"
     out, long = CTYPE[spec.results[0].dtype], str(cut.length > run_of(spec) * LINE).lower()
-    entry = f"pair_half_cluster<{profile_of(spec)}, {tile}, {out}, {long}, {cut.slices}>"
+    direct = str(_direct(spec, cut) is not None).lower()
+    entry = f"pair_half_cluster<{profile_of(spec)}, {tile}, {out}, {long}, {cut.slices}, {direct}>"
     return Kernel("pair_half_cluster.cu", entry, since=90, until=90)
 
 
@@ -94,7 +102,8 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
 
     (rows, columns), down = tiling.copied(clouds), ceil_div(window.rows, tiling.rows)
     maps = (clouds.x.in_tiles(rows, 1), clouds.y.in_tiles(columns, 1)) if boxed else [_NO_MAP] * 2
-    constants = *maps, 2 * LINE * rows, 2 * LINE * columns, run_of(spec), divisor(down)
+    result = direct.boxes if (direct := _direct(spec, cut)) else _NO_MAP
+    constants = *maps, result, 2 * LINE * rows, 2 * LINE * columns, run_of(spec), divisor(down)
     grid = cut.slices, problem.segments, window.batches * down
     launch = _pair_plan.bind_to(
         gpu, problem, kernel, grid, threads, *constants, shared=shared, cluster=cut.slices

@@ -46,7 +46,7 @@ _ASKEW, _HEARD = 1.45, 0.2
 # Writing takes so much longer without the copy engine, and into a transpose.
 _UNBOXED, _TURNED = 3, 1.8
 # A census takes so many nanoseconds for a chunk, and one more for a feature of so many points.
-_HEARING, _COUNTED = 160, 30
+_HEARING, _COUNTED = 160, 38
 # The nanoseconds from freeing a stage until it is full again, and those of starting clusters.
 _REFILLING, _CLUSTERING = 1300, 1400
 

@@ -53,7 +53,6 @@ DEVICE bool are_scalable() {
 
 template <int Bytes>
 DEVICE void scale_side(u8 (&side)[Bytes], int watcher, const Census::Cloud& cloud) {
-  using Piece = Vector<u32, 4>;
   constexpr int kAtOnce = 4, kRound = kAtOnce * kWarp;
   static_assert(Bytes % (kRound * sizeof(Piece)) == 0);
   if (!cloud.subnormal) return;

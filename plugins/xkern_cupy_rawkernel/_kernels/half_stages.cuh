@@ -193,15 +193,21 @@ DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y, int st
   }
 }
 
-// Calls f with so many words from each of `place(0)` to `place(Count - 1)`. Going backwards keeps
-// the compiler from waiting between the loads.
-template <int Count, int Words, class Place, class F>
-DEVICE void read_together(Place place, F f) {
-  Vector<u32, Words> found[Count];
+using Piece = Vector<u32, 4>;
+
+// Calls fetch(n, piece) and use(n, piece) for each n below Count, with a few fetched ahead. If
+// registers are Scarce, the compiler must be kept from waiting for each load in turn: while tensor
+// cores work, one takes about 80 cycles.
+template <int Count, bool Scarce, class Fetch, class Use>
+DEVICE void read_ahead(const void* stage, Fetch fetch, Use use) {
+  constexpr int kAhead = Scarce ? 3 : 4;
+  Piece pieces[kAhead];
 #pragma unroll
-  for (int n = 0; n < Count; ++n) found[n] = *reinterpret_cast<const Vector<u32, Words>*>(place(n));
-#pragma unroll
-  for (int n = Count - 1; n >= 0; --n) f(found[n]);
+  for (int n = 0; n < Count + kAhead; ++n) {
+    if (n >= kAhead) use(n - kAhead, pieces[n % kAhead]);
+    if (n < Count) fetch(n, pieces[n % kAhead]);
+    if (Scarce && n + 1 >= kAhead && n < Count) keep_order(stage, n);
+  }
 }
 
 // Calls look(stage) for each of a tile's chunks. A watcher skips those that are not its turn.

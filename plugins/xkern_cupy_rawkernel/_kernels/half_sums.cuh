@@ -64,20 +64,25 @@ struct Sums {
 
   template <class F>
   DEVICE void add(int chunks, Turn<Tile::kStages>& turn, F look) {
-    auto& shared = Tile::shared();
-    Turn<Tile::kStages> last;
+    constexpr int kStageBytes = sizeof(typename Tile::Shared::Stage);
+    const int own_rows = Tile::kGroups > 1 ? warp / 4 * kBands * kSquareBytes : 0;
+    // Working it out from the stage would take a long chain of steps between two chunks.
+    BoxPlace place(Tile::shared().stages[turn.stage].x);
+    int last = 0;
     // A path without any product would make the compiler wait for each of them.
 #pragma unroll 1
-    for (int chunk = 0; chunk == 0 || chunk < chunks; ++chunk, last = turn, turn.advance()) {
-      const auto& stage = shared.stages[turn.stage];
-      Tile::ready(turn.stage).await(turn.parity);
+    for (int chunk = 0; chunk == 0 || chunk < chunks; ++chunk) {
+      const int stage = turn.stage;
+      Tile::ready(stage).await(turn.parity);
       multiply_boxes<Tile::kIsFloat16, Tile::kXAcross, Tile::kYAcross>(
-          at, stage.x + warp / 4 * kBands * kSquareBytes, stage.y);
+          at, place + own_rows, place + Tile::kRows * kLineBytes);
+      turn.advance();
+      place = place + (turn.stage ? 1 : 1 - Tile::kStages) * kStageBytes;
       await_boxes<1>(at);
-      if (chunk) Tile::release(last.stage);
-      look(stage);
+      if (chunk) Tile::release(last);
+      look(Tile::shared().stages[last = stage]);
     }
     await_boxes<0>(at);
-    Tile::release(last.stage);
+    Tile::release(last);
   }
 };

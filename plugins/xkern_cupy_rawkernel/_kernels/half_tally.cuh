@@ -1,7 +1,7 @@
 // How warps take the census of `half_census.cuh` from a tile's stages.
 //
-// While tensor cores work, a warp gets only about one register from shared memory in 25 cycles,
-// however few of its lanes ask. So all lanes of all the warps have equal parts.
+// While tensor cores work, a warp reads and counts about one register in 15 cycles, however few of
+// its lanes ask. So all lanes of all the warps have equal parts.
 #pragma once
 
 #include "half_stages.cuh"
@@ -29,29 +29,29 @@ class Unit {
   }
 
  public:
+  static constexpr int kPieces = Points / 4;
+
   // Its points are those from `first` on. The last of the stage's `count` stands in for any beyond.
-  DEVICE void read(const u8* points, int first, int count) {
-    constexpr int kWords = Across ? 1 : 4, kLoads = Points / kWords, kRun = Points / 8;
-    constexpr int kAtOnce = Points > 16 ? kLoads / 2 : kLoads;
+  static DEVICE void fetch(Piece& found, const u8* points, int first, int count, int piece) {
     const u32 lane = threadIdx.x % kWarp, part = lane / kApart;
     const u32 point = min(first + lane % kApart * (1 + Across), count - 1u);
     // With the stage's place in them, the compiler does not keep all the addresses in registers.
     const u8* const all = dynamic_shared<u8>();
-    const u32 own = u32(points - all) +
-                    (Across ? point / 64 * kSquareBytes + swizzled(part * kRun, point % 64 / 2 * 4)
-                            : swizzled(point, 16 * kLoads * part));
-    auto place = [&](int n) {
-      if constexpr (Across) return all + (own ^ swizzled(n / 8, 0)) + n % 8 * 8 * kLineBytes;
-      return all + (own ^ 16 * n);
-    };
-    auto add_piece = [&](const auto& piece) {
+    const u32 own =
+        u32(points - all) +
+        (Across ? point / 64 * kSquareBytes + swizzled(part * (Points / 8), point % 64 / 2 * 4)
+                : swizzled(point, 16 * kPieces * part));
+    if constexpr (!Across) return load_in_order(found.at, all + (own ^ 16 * piece));
 #pragma unroll
-      for (const u32 pair : piece.at) add(pair);
-    };
-#pragma unroll
-    for (int done = 0; done < kLoads; done += kAtOnce) {
-      read_together<kAtOnce, kWords>([&](int n) { return place(done + n); }, add_piece);
+    for (int n = 4 * piece; n < 4 * piece + 4; ++n) {
+      found.at[n % 4] = *reinterpret_cast<const volatile u32*>(all + (own ^ swizzled(n / 8, 0)) +
+                                                               n % 8 * 8 * kLineBytes);
     }
+  }
+
+  DEVICE void add(const Piece& piece) {
+#pragma unroll
+    for (const u32 pair : piece.at) add(pair);
   }
 
   // Adds to a lane's own census, after all of a task's features. The whole warp calls it.
@@ -109,7 +109,7 @@ struct Tally<Tile, Side, 0> {
 // The part of a warp that has the nth Rows rows and the mth Columns columns. `visit(look)` must
 // call look(stage) for each chunk. It reads even if it has no points, as loads behind a branch
 // would wait for those before it.
-template <class Tile, int Rows, int Columns, class F>
+template <class Tile, bool Scarce, int Rows, int Columns, class F>
 DEVICE void take_census(const Task& task, int n, int m, F visit) {
   Tally<Tile, kX, Rows> x;
   Tally<Tile, kY, Columns> y;
@@ -117,9 +117,21 @@ DEVICE void take_census(const Task& task, int n, int m, F visit) {
     x.each_unit(n * Rows, [&](auto& unit, int first) { f(unit, kX, first, task.rows); });
     y.each_unit(m * Columns, [&](auto& unit, int first) { f(unit, kY, first, task.columns); });
   };
-  visit([&](const auto& stage) {
+  // Calls f as `each_unit` does, for the unit with that piece, and with its number there.
+  auto with_piece = [&](int piece, auto f) {
     each_unit([&](auto& unit, Slot side, int first, int count) {
-      unit.read(side == kX ? stage.x : stage.y, first, max(count, 1));
+      if (piece >= 0 && piece < unit.kPieces) f(unit, side, first, count, piece);
+      piece -= unit.kPieces;
+    });
+  };
+  visit([&](const auto& stage) {
+    auto fetch = [&](int piece, Piece& found) {
+      with_piece(piece, [&](auto& unit, Slot side, int first, int count, int own) {
+        unit.fetch(found, side == kX ? stage.x : stage.y, first, max(count, 1), own);
+      });
+    };
+    read_ahead<(Rows + Columns) / 4, Scarce>(&stage, fetch, [&](int piece, const Piece& found) {
+      with_piece(piece, [&](auto& unit, Slot, int, int, int) { unit.add(found); });
     });
   });
   if (task.rows <= 0 || task.columns <= 0) return;
@@ -129,10 +141,10 @@ DEVICE void take_census(const Task& task, int n, int m, F visit) {
 }
 
 // A watcher's part, where the watchers of all tiles with the same points share them out.
-template <class Tile>
+template <class Tile, bool Scarce>
 DEVICE void count_share(const Task& task, int watcher, Turn<Tile::kStages>& turn) {
   auto share = [&](u32 tile) { return min(tile, 256u) * kWatchers + watcher; };
-  take_census<Tile, Tile::kXShare, Tile::kYShare>(
+  take_census<Tile, Scarce, Tile::kXShare, Tile::kYShare>(
       task, share(u32(task.column) / Tile::kColumns), share(u32(task.row) / Tile::kRows),
       [&](auto look) { visit_stages<Tile>(task, turn, look); });
 }

@@ -5,6 +5,7 @@
 // bfloat16, or take a census of float16. If that leaves a sum in doubt, the block takes its slice
 // again, widened.
 #include "half_doubts.cuh"
+#include "half_results.cuh"
 #include "half_sums.cuh"
 #include "half_tally.cuh"
 #include "half_unboxed.cuh"
@@ -36,8 +37,8 @@ struct Cluster {
       });
     };
     if constexpr (Tile::kIsFloat16) {
-      take_census<Tile, Tile::kRows / kWarps, Tile::kColumns / kWarps>(task, sums.warp, sums.warp,
-                                                                       visit);
+      take_census<Tile, false, Tile::kRows / kWarps, Tile::kColumns / kWarps>(task, sums.warp,
+                                                                              sums.warp, visit);
     } else {
       float partner = 0;
       visit([&](const auto& stage) {
@@ -121,17 +122,19 @@ DEVICE void write_totals(const Task& task, const P& profile) {
   }
 }
 
-// The grid has slices along x, a row of tiles along y, and those of all problems along z.
-template <class P, class Tile, class Out, bool Long, int Slices>
+// The grid has slices along x, a row of tiles along y, and those of all problems along z. If
+// Direct, there is one slice, and the copy engine writes the result.
+template <class P, class Tile, class Out, bool Long, int Slices, bool Direct>
 __global__ void __launch_bounds__(Cluster<Tile, Slices>::kThreads, Tile::kGroups > 1 ? 1 : 2)
     pair_half_cluster(const __grid_constant__ Window window,
                       const __grid_constant__ Problem problem, const __grid_constant__ BoxMap x,
-                      const __grid_constant__ BoxMap y, i64 x_bytes, i64 y_bytes, i64 run,
-                      Divisor down) {
+                      const __grid_constant__ BoxMap y, const __grid_constant__ BoxMap result,
+                      i64 x_bytes, i64 y_bytes, i64 run, Divisor down) {
   await_earlier();
   using C = Cluster<Tile, Slices>;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   if (Tile::kBoxed && warp == 0 && is_elected()) prefetch_map(x), prefetch_map(y);
+  if (Direct && warp == 2 && is_elected()) prefetch_map(result);
   if (warp == 1 && is_elected()) Tile::prepare_gates(C::kWarps), publish_to_warpgroups();
   Census& census = Tile::shared().census;
   if (threadIdx.x < Census::kWords) census[threadIdx.x] = 0;
@@ -165,9 +168,17 @@ __global__ void __launch_bounds__(Cluster<Tile, Slices>::kThreads, Tile::kGroups
     fills ? fill(turn) : sums.multiply_widened(task, turn);
     __syncthreads();  // The stages are read again.
   }
-  if (!fills) C::leave(own, row);
-  Slices > 1 ? cluster_sync() : __syncthreads();
-  write_totals<C, Out>(task, profile);
+  if constexpr (Direct) {
+    if (fills) return;
+    u32 strips = 0;
+    auto value = [&](float sum) { return profile.value(sum, 0); };
+    write_narrow<Tile, false>(own, row, task, &result, value, warp, strips);
+    if (threadIdx.x % kWarp == 0) await_stores<0>();
+  } else {
+    if (!fills) C::leave(own, row);
+    Slices > 1 ? cluster_sync() : __syncthreads();
+    write_totals<C, Out>(task, profile);
+  }
   // A block stays until the others have read its sums, which they have when they have used them.
   if constexpr (Slices > 1) cluster_barrier();
 }

@@ -61,7 +61,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       if constexpr (Tile::kWatches) {
         each_task([&](const Task& task) { watch_tile<Tile>(task, course, watcher, turn, report); });
       } else if constexpr (kGuard == kCounted) {
-        each_task([&](const Task& task) { count_share<Tile>(task, watcher, turn); });
+        constexpr bool kScarce = kNeedsRegisters && kCrowded;
+        each_task([&](const Task& task) { count_share<Tile, kScarce>(task, watcher, turn); });
       } else if (Tile::kScales && are_scalable<Tile>()) {
         each_task([&](const Task& task) { scale_tile<Tile>(task, watcher, turn); });
       }

@@ -15,15 +15,16 @@ class Sizes {
   u32 flushed_ = 0, greatest_ = 0;
 
  public:
-  // Reads 16 bytes from each of `place(0)` to `place(Count - 1)`.
+  // Reads a piece from each of `place(0)` to `place(Count - 1)`.
   template <int Count, class F>
   DEVICE void read(F place) {
-    read_together<Count, 4>(place, [&](const auto& piece) {
-      const auto& [a, b, c, d] = piece.at;
-      auto lost = [](u32 word) { return word ^ normal_sizes(word); };
-      flushed_ |= lost(a) | lost(b) | lost(c) | lost(d);
-      greatest_ =
-          greater_bfloats(greatest_, greater_bfloats(greater_bfloats(a, b), greater_bfloats(c, d)));
+    auto fetch = [&](int n, Piece& piece) { load_in_order(piece.at, place(n)); };
+    read_ahead<Count, false>(nullptr, fetch, [&](int, const Piece& piece) {
+#pragma unroll
+      for (const u32 pair : piece.at) {
+        flushed_ |= pair ^ normal_sizes(pair);
+        greatest_ = greater_bfloats(greatest_, pair);
+      }
     });
   }
 
@@ -48,10 +49,7 @@ DEVICE float partner_in(const Stage& stage, int x_bytes, int y_bytes, int warp, 
   const int own = 16 * (threadIdx.x % kWarp), first = min(warp * kShare, kBytes - kShare);
   const u8* const side = kRows ? stage.x : stage.y;
   Sizes near, far;
-#pragma unroll
-  for (int done = 0; done < kShare; done += 4 * kStep) {
-    near.read<4>([&](int n) { return side + first + own + min(done + n * kStep, kShare - kStep); });
-  }
+  near.read<kShare / kStep>([&](int n) { return side + first + own + n * kStep; });
   const bool subnormal = near.has_subnormal(), large = near.greatest() * features > kHarmless;
   if (!__any_sync(kAllLanes, subnormal | large)) return near.greatest();
 #pragma unroll 1

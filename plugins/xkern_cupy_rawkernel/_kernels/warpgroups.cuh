@@ -113,21 +113,38 @@ XKERN_STEPS(240, 120, "%120,%121,1,1,1,%122,%123")
 XKERN_STEPS(256, 128, "%128,%129,1,1,1,%130,%131")
 // clang-format on
 
+// Where boxes lie in shared memory, as the tensor cores are told.
+class BoxPlace {
+  u32 low_;
+
+ public:
+  // With the bytes of a box of 64 lines.
+  DEVICE explicit BoxPlace(const void* p)
+      : low_(8192 / 16 << 16 | (shared_address(p) & 0x3ffff) >> 4) {}
+
+  // So many bytes further on, which are a multiple of 16.
+  DEVICE BoxPlace operator+(int bytes) const {
+    BoxPlace moved = *this;
+    moved.low_ += bytes >> 4;
+    return moved;
+  }
+
+  // With the swizzle of 128 bytes, and the bytes of eight lines.
+  DEVICE u64 descriptor() const { return u64(1) << 62 | u64(1024 / 16) << 32 | low_; }
+};
+
 // Starts a group of products d (64 Bands x 2N) += a (64 Bands x 64) b^T (64 x 2N), from boxes as in
 // `boxes.cuh`. A line has a point's features. If Across, it has a feature of 64 points instead, and
 // the next 64 points have the next box.
 template <bool IsHalf, bool AAcross, bool BAcross, int Bands, int N>
-DEVICE void multiply_boxes(float (&d)[Bands][N], const void* a, const void* b) {
-  // The swizzle of 128 bytes, the bytes of eight lines, and those of a box of 64.
-  constexpr u64 form = u64(1) << 62 | u64(1024 / 16) << 32 | u64(8192 / 16) << 16;
-  const u32 left = (shared_address(a) & 0x3ffff) >> 4, right = (shared_address(b) & 0x3ffff) >> 4;
+DEVICE void multiply_boxes(float (&d)[Bands][N], BoxPlace a, BoxPlace b) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int n = 0; n < 4 * Bands; ++n) {
     const int k = n / Bands, band = n % Bands;
-    multiply_step<IsHalf, AAcross, BAcross>(d[band],
-                                            form | (left + 512 * band + k * (AAcross ? 128 : 2)),
-                                            form | (right + k * (BAcross ? 128 : 2)));
+    multiply_step<IsHalf, AAcross, BAcross>(
+        d[band], (a + (8192 * band + k * (AAcross ? 2048 : 32))).descriptor(),
+        (b + k * (BAcross ? 2048 : 32)).descriptor());
   }
   warpgroup_commit();
 }

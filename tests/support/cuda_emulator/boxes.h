@@ -104,11 +104,18 @@ void await_stores() {
   });
 }
 
+struct BoxPlace {
+  const void* start;
+
+  explicit BoxPlace(const void* p) : start(p) {}
+  BoxPlace operator+(int bytes) const { return BoxPlace(static_cast<const char*>(start) + bytes); }
+};
+
 template <bool IsHalf, bool AAcross, bool BAcross, int Bands, int N>
-void multiply_boxes(float (&)[Bands][N], const void* a, const void* b) {
+void multiply_boxes(float (&)[Bands][N], BoxPlace a, BoxPlace b) {
   const auto factor = IsHalf ? emulator::kFloat16 : emulator::kBFloat16;
   Backlog<emulator::GroupProduct>::own().push(
-      {nullptr, {a, 128, AAcross}, {b, 128, BAcross}, factor, 0, 2 * N, 64});
+      {nullptr, {a.start, 128, AAcross}, {b.start, 128, BAcross}, factor, 0, 2 * N, 64});
 }
 
 template <int Pending, int Bands, int N>
