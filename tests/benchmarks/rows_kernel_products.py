@@ -387,6 +387,7 @@ def BESIDE(device):
                 423, 98, 7, dtype="float64", transposed=True, numpy=True
             ),
             "tiny-linear": linear(6, 4, 9),
+            "tiny-linear-numpy": linear(6, 4, 9, numpy=True),
             "half-linear": half(2048, 2048, 256),
             "half-linear-shallow": half(1000, 1000, 64),
             "half-linear-few-points": half(200, 200, 5000),
