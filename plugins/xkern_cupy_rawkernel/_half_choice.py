@@ -19,10 +19,10 @@ from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import Gpu
 
 # So many tilings are timed in full: those that would be best if clusters left this share to copy.
-_TIMED, _SPARED = 10, 0.7
+_TIMED, _SPARED = 10, 0.5
 # The nanoseconds that a second launch adds if the census is sound, and the least that the host
 # needs for both.
-_CHECKING, _TWO_LAUNCHES = 2800, 13_500
+_CHECKING, _TWO_LAUNCHES = 3400, 14_000
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:

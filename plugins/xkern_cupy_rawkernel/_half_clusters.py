@@ -31,14 +31,14 @@ _MOST_WAVES, _MOST_BLOCKS = 4, 8
 
 # In a nanosecond, a block multiplies a feature of so many pairs, or looks at one of so many points.
 # It leaves so many sums, and a warpgroup writes so many values.
-_MULTIPLIED, _COUNTED, _LEFT, _WRITTEN = 4400, 30, 12, 5.5
+_MULTIPLIED, _COUNTED, _LEFT, _WRITTEN = 6300, 42, 8.5, 11
 # With the copy engine and without: a block reads a feature of so many points in a nanosecond, and
 # L2 gives so many for each multiprocessor.
-_COPIED, _READ = (44, 30), (10, 11)
+_COPIED, _READ = (45, 25), (10, 11)
 # Two blocks on one multiprocessor take so much longer than one, and so does writing value by value.
-_SHARING, _UNPACKED = 1.5, 2
+_SHARING, _UNPACKED = 1.6, 2
 # The nanoseconds of starting a block, and of meeting in a cluster.
-_STARTING, _MEETING = 750, 1050
+_STARTING, _MEETING = 1200, 1100
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
@@ -72,7 +72,7 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> flo
         _STARTING
         + cut.length
         * overlapping(tiling.rows * tiling.columns / _MULTIPLIED + read / _COUNTED, copied / alone)
-        + tiling.rows * tiling.columns / _LEFT
+        + (0 if _direct(spec, cut) else tiling.rows * tiling.columns / _LEFT)
         + _MEETING * (cut.slices > 1)
         + values / _WRITTEN * (_UNPACKED if m % 4 else 1)
     )

@@ -34,21 +34,25 @@ _FEW_STAGES, _MOST_STAGES = 4, 8
 # more multiplies its error, and not all of the bound.
 _RUN, _STEEP_RUN = 24, 11
 
-# In a nanosecond, a multiprocessor with these rows multiplies a feature of so many pairs.
-_MULTIPLIED = {64: 4000, 128: 4000, 192: 3700, 256: 3700}
+# In a nanosecond, a multiprocessor multiplies a feature of so many pairs. Fewer columns take as long
+# as so many, since reading the rows then bounds it.
+_MULTIPLIED, _NARROWEST = 3500, 100
+# The same pairs in TF32, for each count of rows.
 _WIDENED = {64: 380, 128: 530, 192: 570, 256: 600}
 # It copies a feature of so many points, watches one of so many, writes so many values, or ends the
 # runs of so many sums.
-_COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 38, 18, 16, 60
+_COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 38, 21, 17, 56
+# Watchers that keep up still delay the product, by a nanosecond for a feature of so many points.
+_HINDERING = 260
 # Copying takes so much longer if lines start in the middle of sectors, and so much of the time for
 # points that another block copies.
-_ASKEW, _HEARD = 1.45, 0.2
+_ASKEW, _HEARD = 1.35, 0.12
 # Writing takes so much longer without the copy engine, and into a transpose.
-_UNBOXED, _TURNED = 3, 1.8
+_UNBOXED, _TURNED = 3, 1.5
 # A census takes so many nanoseconds for a chunk, and one more for a feature of so many points.
-_HEARING, _COUNTED = 160, 38
+_HEARING, _COUNTED = 100, 67
 # The nanoseconds from freeing a stage until it is full again, and those of starting clusters.
-_REFILLING, _CLUSTERING = 1300, 1400
+_REFILLING, _CLUSTERING = 750, 1500
 
 
 class Tiling(NamedTuple):
@@ -206,13 +210,15 @@ def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds, share: float) -> f
         rows = min(tiling.rows, round_up(spec.sizes["i"], LINE))
         pairs = rows * min(tiling.columns, round_up(spec.sizes["j"], 32))
         return overlapping(pairs / _WIDENED[rows], copying)
-    multiplying = tiling.rows * tiling.columns / _MULTIPLIED[tiling.rows]
+    multiplying = tiling.rows * max(tiling.columns, _NARROWEST) / _MULTIPLIED
     if guard_of(spec, tiling) == "kCounted":
-        watching = _HEARING / LINE + _WATCHERS * sum(tiling.shares(spec, clouds)) / _COUNTED
+        read = _WATCHERS * sum(tiling.shares(spec, clouds))
+        watching = _HEARING / LINE + read / _COUNTED
     else:
-        watching = min(tiling[:2]) / _WATCHED
+        read = min(tiling[:2])
+        watching = read / _WATCHED
     waiting = _REFILLING / LINE / (tiling.stages - 1)
-    return overlapping(multiplying, copying, watching, waiting)
+    return overlapping(multiplying, copying, watching, waiting) + read / _HINDERING
 
 
 def time(
