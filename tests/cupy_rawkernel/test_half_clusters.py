@@ -25,6 +25,7 @@ from support.cupy_halves import (
 from xkern._primitives.pairs import Profile
 from xkern.kernels import Linear
 from xkern.testing._drawing import laid_out
+from xkern_cupy_rawkernel import _half_clusters
 from xkern_cupy_rawkernel._half_clusters import TILINGS
 
 target = cupy_pairs.target
@@ -84,6 +85,58 @@ def test_only_the_result_is_written(target, monkeypatch, view):
     xkern.kernel_matrix(Linear(), *points, out=view(whole), backend=target.backend)
     view(wanted)[...] = x @ y.T
     np.testing.assert_array_equal(target.numpy(whole), wanted)
+
+
+@pytest.fixture
+def directly(monkeypatch):
+    """For each kernel that is planned, whether the copy engine writes its result."""
+    found, kernel = [], _half_clusters._kernel
+
+    def recording(*arguments):
+        made = kernel(*arguments)
+        found.append(made.entry.endswith("true>"))
+        return made
+
+    monkeypatch.setattr(_half_clusters, "_kernel", recording)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("tiling", "dtype", "arrange"),
+    [
+        (TILINGS[0], "float16", np.asarray),
+        (TILINGS[1], "bfloat16", padded),
+        (TILINGS[2], "bfloat16", turned),
+        (TILINGS[3], "float16", turned),
+    ],
+)
+def test_the_copy_engine_writes_one_slice(target, monkeypatch, directly, tiling, dtype, arrange):
+    """The result is a batch of ragged tiles within a larger array."""
+    force_clusters(monkeypatch, tiling)
+    for n, m in (tiling.rows + 21, tiling.columns + 72), (17, 8):
+        x, y = (np.random.default_rng(count).integers(-1, 2, (2, count, 75)) for count in (n, m))
+        wanted = np.full((4, 2 * n + 1, m + 16), 7, dtype)
+        inside = slice(1, 3), slice(1, None, 2), slice(8, -8)
+        whole = target.array(wanted.copy())
+        points = (target.array(arrange(z.astype(dtype))) for z in (x, y))
+        xkern.kernel_matrix(Linear(), *points, out=whole[inside], backend=target.backend)
+        wanted[inside] = x @ y.mT
+        np.testing.assert_array_equal(target.numpy(whole).astype("f4"), wanted.astype("f4"))
+    assert directly == [True, True]
+
+
+@pytest.mark.parametrize(("tiling", "arrange"), [(TILINGS[0], np.asarray), (TILINGS[3], turned)])
+def test_the_copy_engine_writes_a_slice_that_was_taken_again(
+    target, monkeypatch, directly, tiling, arrange
+):
+    force_clusters(monkeypatch, tiling)
+    x, y = peaks(70, 503), peaks(104, 503)
+    x[69], y[27] = 0, 0
+    spoil(x[69], y[27], steps=30)
+    problem = of_points(x, y, gamma=2.0**-3, result="float16", dtype="float16")
+    problem.operands[:2] = map(arrange, problem.operands[:2])
+    problem.verify(target)
+    assert directly == [True]
 
 
 @pytest.mark.parametrize("tiling", TILINGS[:3])

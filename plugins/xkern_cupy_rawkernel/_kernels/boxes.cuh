@@ -1,5 +1,5 @@
-// Hopper's copies of boxes of an array, and the barriers that they report to. The emulator has its
-// own stand-ins.
+// Hopper's copies of boxes of an array, the barriers that they report to, and reads of those boxes.
+// The emulator has its own stand-ins.
 //
 // A box has lines of 128 bytes in shared memory, which are swizzled by their addresses.
 #pragma once
@@ -98,6 +98,23 @@ DEVICE T* in_rank(int rank, T* own) {
   u64 far;
   asm volatile("mapa.u64 %0, %1, %2;" : "=l"(far) : "l"(own), "r"(rank));
   return reinterpret_cast<T*>(far);
+}
+
+// 16 bytes of shared memory, which are read in the order of the program.
+DEVICE void load_in_order(u32 (&words)[4], const void* p) {
+  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(p))
+               : "memory");
+}
+
+// The compiler moves no such load across this, nor its uses. It is a trap that never springs, which
+// the compiler cannot know if `shared` varies in a loop, and each of a row has its own `number`.
+DEVICE void keep_order(const void* shared, int number) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.eq.s32 p, %0, %1;\n@p trap;\n}" ::"r"(shared_address(shared)),
+      "r"(-1024 * (number + 1))
+      : "memory");
 }
 
 // Starts to write what of a box lies within the array.

@@ -121,23 +121,6 @@ DEVICE T* pinned_shared(T* p) {
   return static_cast<T*>(__cvta_shared_to_generic(u32(pinned(shared_address(p)))));
 }
 
-// 16 bytes of shared memory, which are read in the order of the program.
-DEVICE void load_in_order(u32 (&words)[4], const void* p) {
-  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(shared_address(p))
-               : "memory");
-}
-
-// The compiler moves no such load across this, nor its uses. It is a trap that never springs, which
-// the compiler cannot know if `shared` varies in a loop, and each of a row has its own `number`.
-DEVICE void keep_order(const void* shared, int number) {
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.eq.s32 p, %0, %1;\n@p trap;\n}" ::"r"(shared_address(shared)),
-      "r"(-1024 * (number + 1))
-      : "memory");
-}
-
 // Waits until the stream's earlier kernels have ended. A kernel that is bound as `early` may have
 // started before that, and must call this before it touches global memory.
 DEVICE void await_earlier() {

@@ -16,13 +16,14 @@ _UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32
 _HALVES = (
     "<BFloat16, kWatched, false, true, 128, 256, 4, 2, 4, 2>, BFloat16, true, false, false",
     "<Half, kCounted, true, false, 192, 192, 4, 1, 1, 1, 24, 4>, Half, true, false, false",
+    "<Half, kCounted, false, true, 256, 128, 4, 1, 1, 2, 48, 8>, Half, true, false, true",
     "<Half, kRetaken, true, false, 256, 80, 4, 2>, float, false, true, false",
     "<BFloat16, kCounted, false, false, 128, 80, 8, 1, 4, 2, 4, 8>, BFloat16, true, false, false",
     "<Half, kWidened, false, true, 64, 64, 8, 2>, Half, false, false, true",
 )
 _CLUSTERS = (
-    "HalfTile<BFloat16, kWatched, true, false, 128, 128, 6, 1>, BFloat16, true, 1",
-    "Unboxed<HalfTile<Half, kCounted, false, true, 64, 64, 6, 1>>, Half, false, 3",
+    "HalfTile<BFloat16, kWatched, true, false, 128, 128, 6, 1>, BFloat16, true, 1, true",
+    "Unboxed<HalfTile<Half, kCounted, false, true, 64, 64, 6, 1>>, Half, false, 3, false",
 )
 
 KERNELS = [

@@ -56,6 +56,10 @@ inline void load_box_for(int blocks, void* shared, const BoxMap& map, int inner,
   }
 }
 
+inline void load_in_order(unsigned (&words)[4], const void* p) { __builtin_memcpy(words, p, 16); }
+
+inline void keep_order(const void*, int) {}
+
 inline void prefetch_map(const BoxMap&) {}
 
 inline void cluster_barrier() {

@@ -54,10 +54,6 @@ inline unsigned leading_pair(float low, float high) {
 
 inline unsigned multiply_add(unsigned a, unsigned b, unsigned c) { return a * b + c; }
 
-inline void load_in_order(unsigned (&words)[4], const void* p) { __builtin_memcpy(words, p, 16); }
-
-inline void keep_order(const void*, int) {}
-
 inline int pinned(int x) { return x; }
 template <class T>
 T* pinned_shared(T* p) {
