@@ -14,8 +14,9 @@ get gradients of any order, forward mode, `vmap` and compilation, on every backe
 
 - A rule works with labels, never with positions of axes: `vmap` adds a label, anywhere, to some
   operands, and first to the results. `Backward.align` lines arrays up for element-wise code.
-- A rule is traced. It reads no values, writes no array in place and hashes no length, which may be
-  symbolic. A loop that looks at values belongs in a primitive of its own, which the rule runs.
+- A rule is traced. It reads no values and hashes no length, which may be symbolic. It overwrites
+  only a fresh result that nothing else reads, if its library is `mutable` and `intercepts` nothing.
+  A loop that looks at values belongs in a primitive of its own, which the rule runs.
 - In eager torch, a rule that `replays` runs twice for each set of layouts. Later passes repeat its
   steps, so it takes them only through `xp` and `Backward`, and reads no state that can change.
   A shortcut for concrete values must be chosen by `Library.decide`.

@@ -10,6 +10,9 @@ import torch
 from xkern._contract import Array
 from xkern._wiring import View
 
+_MOST_SCRATCH = 4 << 20
+"""Ctrl-C while scratch is allocated loses it, as nothing owns it yet. So it may only be small."""
+
 
 def direct_run(
     result: View,
@@ -19,6 +22,8 @@ def direct_run(
     otherwise: Callable[..., Sequence[Array]],
 ) -> Callable[..., Sequence[Array]]:
     """As `Library.direct_run`. Scratch comes from torch's allocator too, but is no tensor."""
+    if scratch_bytes > _MOST_SCRATCH:
+        return otherwise
     native: Any = torch._C
     current_device, current_stream = native._cuda_getDevice, native._cuda_getCurrentRawStream
     allocate = native._cuda_cudaCachingAllocator_raw_alloc
