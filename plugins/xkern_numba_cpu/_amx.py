@@ -87,7 +87,7 @@ def multiply(x: Points, columns: Sequence[Any], y: Points, words: Any, block: An
 
 
 def multiply_slowly(x: Points, columns: Sequence[Any], y: Points, words: Any, block: Any) -> None:
-    """As `multiply`, on any processor. Subnormal numbers count, and others give the same bits."""
+    """As `multiply`, without the unit. Subnormal numbers count, and others give the same bits."""
     places = [
         (start, TILE * j, at)
         for j, start in enumerate(columns)

@@ -23,7 +23,7 @@ from xkern_numba_cpu._pair_items import (
     even,
     job,
     merging_jobs,
-    per_task,
+    per_shared_task,
     threads_for,
     workers,
 )
@@ -250,7 +250,8 @@ class Tiling:
             "sums_pitch": sides.pitch,
             **more,
         }
-        jobs = [job(task, call, fields, self.items, per_task(self.item_cost), False)]
+        each = per_shared_task(self.item_cost, self.items, threads)
+        jobs = [job(task, call, fields, self.items, each, False)]
         # Joining segments reads no points, so it may have as many tiles as the threads need.
         fine = self.cut(ceil_div(threads, sides.g * self.ranges), self.ranges)
         fields |= {"rows": fine.rows, "tiles": fine.tiles}

@@ -20,7 +20,7 @@ from xkern_numba_cpu._pair_items import (
     even,
     job,
     merging_jobs,
-    per_task,
+    per_shared_task,
     threads_for,
     workers,
 )
@@ -207,7 +207,7 @@ def plan(spec: Spec) -> Plan | None:
     task = worker(getattr(np, spec.working), tiling.dot)
     # With one task each, threads mostly find their points where they left them in the last call.
     cached = tiling.i == 1 and tiling.g * tiling.j * tiling.k * tiling.itemsize <= threads * _CACHED
-    each = ceil_div(items, threads) if cached else per_task(tiling.item_cost)
+    each = ceil_div(items, threads) if cached else per_shared_task(tiling.item_cost, items, threads)
     jobs = [job(task, Call, fields, items, each, False)]
     jobs += merging_jobs(task, Call, fields, items, tiling.rows * tiling.columns)
     description = (

@@ -82,8 +82,11 @@ def duration(items: int, item_cost: int, threads: int, slack: float = 0.3) -> fl
 
 
 def threads_for(spec: Spec, cost: int) -> int:
-    """Once two threads share the work, half as much repays each further one."""
-    return min(spec.threads, max(2 * cost // SHARE_COST - 2, 1 + (cost >= PAIRED_COST)))
+    """Further threads cost less than the second, and least in torch's team, which all meets."""
+    if cost < min(PAIRED_COST, 2 * SHARE_COST):
+        return 1
+    wanted = 4 * cost // SHARE_COST if spec.namespace == "torch" else 2 * cost // SHARE_COST - 2
+    return min(spec.threads, max(wanted, 2))
 
 
 def workers(spec: Spec, wanted: int, own: int, room: float, stack_bytes: int) -> tuple[int, int]:
@@ -129,9 +132,9 @@ def per_task(item_cost: int) -> int:
 def per_shared_task(item_cost: int, items: int, threads: int) -> int:
     """As `per_task`. A job that calls for helpers at all has smaller tasks, if some would idle."""
     each = per_task(item_cost)
-    return (
-        each if items <= each else min(each, max(ceil_div(items, threads), per_task(4 * item_cost)))
-    )
+    if items <= each:
+        return each
+    return min(each, max(ceil_div(items, threads), per_task(4 * item_cost)))
 
 
 def job(

@@ -14,7 +14,7 @@ from xkern_numba_cpu._pair_items import (
     Work,
     even,
     job,
-    per_task,
+    per_shared_task,
     threads_for,
     workers,
 )
@@ -163,7 +163,8 @@ def work(sides: Thin, spec: Spec) -> Work:
         "degree": spec.params["degree"],
     }
     task = worker(getattr(np, spec.working))
-    jobs = [job(task, Call, fields, items, per_task(ceil_div(cost, items)), False)]
+    each = per_shared_task(ceil_div(cost, items), items, threads)
+    jobs = [job(task, Call, fields, items, each, False)]
     description = (
         f"thin products in {spec.working}{', with copied rows' * sides.copied}, "
         f"{items} tiles of up to {sides.i} × {min(columns, sides.j)} × {sides.k} "

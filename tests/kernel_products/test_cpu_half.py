@@ -16,7 +16,7 @@ from xkern.kernels import Linear, Polynomial
 from xkern.testing._pair_oracle import Pairs
 from xkern_numba_cpu import _amx, _pair_across_plan, _pair_choice, _pair_half_plan, _pair_items
 from xkern_numba_cpu._pair_half import ACROSS, ALONG, BLOCKS
-from xkern_numba_cpu._simd import AMX, X86
+from xkern_numba_cpu._simd import AMX, VECTOR_BYTES, X86
 
 HALVES = ["float16", "bfloat16"]
 WAYS = {"across": ACROSS, "along": ALONG, "blocks": BLOCKS}
@@ -29,6 +29,8 @@ def half(request, monkeypatch):
     Without AMX, its blocks are always multiplied slowly.
     """
     direction, size = request.param
+    if direction == "blocks" and VECTOR_BYTES < 32:
+        pytest.skip("a panel is not a whole number of tiles wide")
     cheapest = _pair_half_plan._cheapest
 
     def sides(spec, ways):
