@@ -448,6 +448,7 @@ def BESIDE(device):
             ),
             "matrix-linear-odd": Case(602, 928, 1230, operation="matrix", kernel="Linear"),
             "matrix-linear-shallow": Case(2312, 2408, 16, operation="matrix", kernel="Linear"),
+            "float64-many-vectors": Case(4096, 4096, 16, 1024, dtype="float64"),
             "half-linear": half(4096, 4096, 4096),
             "half-linear-shallow": half(8192, 8192, 256),
             "half-linear-float16": half(4096, 4096, 1024, dtype="float16"),

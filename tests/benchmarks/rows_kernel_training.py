@@ -165,6 +165,8 @@ def BESIDE(device):
         "small": (matrix(100, 100, 8), points),
         "small-linear": (matrix(100, 100, 8, kernel="Linear"), points),
     }
+    if on_gpu:
+        steps["float64-most-vectors"] = Case(n, n, 128, 2048, dtype="float64"), everything
     linear = functools.partial(
         matrix, *((n, n, deep) if on_gpu else (1024, 1024, 512)), kernel="Linear"
     )
