@@ -34,8 +34,8 @@ _FEW_STAGES, _MOST_STAGES = 4, 8
 # more multiplies its error, and not all of the bound.
 _RUN, _STEEP_RUN = 24, 11
 
-# In a nanosecond, a multiprocessor multiplies a feature of so many pairs. Fewer columns take as long
-# as so many, since reading the rows then bounds it.
+# In a nanosecond, a multiprocessor multiplies a feature of so many pairs. Fewer columns take as
+# long as so many, since reading the rows then bounds it.
 _MULTIPLIED, _NARROWEST = 3500, 100
 # The same pairs in TF32, for each count of rows.
 _WIDENED = {64: 380, 128: 530, 192: 570, 256: 600}
