@@ -41,6 +41,8 @@ _GROUP = BLOCK * BLOCKS_PER_FLUSH
 WORKER_BYTES = 16 << 20
 _STORED_BYTES = 4 << 20
 _ITEMS_WANTED, _FEW_ITEMS = 64, 8
+# With so many panels for each thread, tiles alone share out a matrix evenly enough.
+_PANELS_EACH = 4
 # Each segment packs its tile and samples a centre. So many points for each of those rows repay it.
 _POINTS_PER_ROW, _CENTRE_ROWS = 6, 32
 # Costs are in operations on one vector, about half a cycle each.
@@ -142,7 +144,7 @@ def _tiling(problem: Problem, threads: int, budget: float, symmetric: bool) -> T
 
     even = round_up(tiling.tiles, threads)
     finer = [tiling.with_tiles(even * factor) for factor in (1, 2, 4, 8)]
-    if problem.kind == pair.MATRIX:
+    if problem.kind == pair.MATRIX and problem.panels < _PANELS_EACH * threads:
         finer += _with_more_segments(tiling, threads)
     fitting = (x for x in finer if x.worker_bytes + x.stored_bytes <= budget)
     return min([tiling, *fitting], key=duration)

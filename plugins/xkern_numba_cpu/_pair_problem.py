@@ -60,6 +60,10 @@ class Problem:
         return _pitch(self.i, self.lanes)
 
     @property
+    def panels(self) -> int:
+        return self.g * ceil_div(self.i, self.pitch)
+
+    @property
     def block(self) -> int:
         """Fewer points, where many features would push them out of the second-level cache."""
         if self.kind >= pair.MOMENT:
@@ -70,10 +74,9 @@ class Problem:
     @property
     def group(self) -> int:
         """A matrix may be cut between any two. With few panels, threads need more such places."""
-        panels = self.g * ceil_div(self.i, self.pitch)
-        if self.kind != pair.MATRIX or panels >= _MANY_PANELS:
+        if self.kind != pair.MATRIX or self.panels >= _MANY_PANELS:
             return BLOCK * BLOCKS_PER_FLUSH
-        return (4 if panels < _FEW_PANELS else 8) * BLOCK // self.block * self.block
+        return (4 if self.panels < _FEW_PANELS else 8) * BLOCK // self.block * self.block
 
     @property
     def y_in_place(self) -> bool:
