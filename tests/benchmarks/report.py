@@ -38,9 +38,13 @@ CPU is a virtual Zen 5 with AVX-512, on which a ratio can halve or double betwee
 with `--seconds 0.5` and, but for the slowest rows, `--repeats 5`. C8 has 25 repeats, as the time
 that this machine takes to fault in its result swings fourfold. The small and the transposed
 `Linear` matrices have 15. The one with AVX2 is a virtual Zen 3, which has the `cpu-kernel-*` rows
-alone, timed likewise with 5 repeats. The H100 and its 16-core host were timed with 0.1 to 0.3
-seconds. Most of the H100's rows were compiled side by side, and then timed with the GPU to
-themselves.
+alone, timed likewise with 5 repeats. The H100 was timed with 0.1 to 0.3 seconds. Most of its rows
+were compiled side by side, and then timed with the GPU to themselves. Where a call takes under
+0.2 ms, its ratio can move by a tenth with the host's speed.
+
+The 16 cores are those of that host, a virtual Sapphire Rapids with AMX. It has the `cpu-kernel-*`
+rows, with 0.12 seconds, 3 repeats and `OPENBLAS_THREAD_TIMEOUT=20`, so that NumPy's threads do not
+spin while others are timed. While other machines load it, its ratios move by a third or more.
 
 The plot has the main rows, and of the other shapes, types and layouts those that are short.
 
