@@ -178,11 +178,12 @@ def plan(spec: Spec) -> Plan | None:
     name = spec.results[0].dtype
     if not (name in HALVES and spec.working == "float32" and is_polynomial(spec, name)):
         return None
-    sides = _cheapest(spec, (ACROSS, ALONG, BLOCKS)[: 2 + (name == "bfloat16" and AMX)])
+    plain = ACROSS, ALONG
+    sides = _cheapest(spec, (*plain, BLOCKS) if name == "bfloat16" and AMX else plain)
     if sides and sides.way == BLOCKS:
         if _amx.is_granted() and (found := _planned(spec, sides)):
             return found
-        sides = _cheapest(spec, (ACROSS, ALONG))
+        sides = _cheapest(spec, plain)
     return _planned(spec, sides) if sides else None
 
 

@@ -82,7 +82,7 @@ def duration(items: int, item_cost: int, threads: int, slack: float = 0.3) -> fl
 
 
 def threads_for(spec: Spec, cost: int) -> int:
-    """Further threads cost less than the second, and least in torch's team, which all meets."""
+    """Further threads cost less than the second, and least in torch's team: it meets whole."""
     if cost < min(PAIRED_COST, 2 * SHARE_COST):
         return 1
     wanted = 4 * cost // SHARE_COST if spec.namespace == "torch" else 2 * cost // SHARE_COST - 2

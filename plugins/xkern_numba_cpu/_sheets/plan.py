@@ -92,7 +92,8 @@ def _plan(sheets: Sheets) -> Plan | None:
     )
 
     listed = list(itertools.islice(sheets.walk(together), _LISTED + 1))
-    listed *= len(listed) <= _LISTED
+    if len(listed) > _LISTED:
+        listed.clear()
 
     def score(addresses: Sequence[int], shape: Shape, first: Sequence[int], scratch: int) -> None:
         moved = [at + first[2] * step for at, step in zip(addresses, per_problem, strict=False)]
