@@ -22,6 +22,8 @@ from xkern._progress import with_progress
 from xkern._wiring import View, Wired, Wiring
 
 SCRATCH_ALIGNMENT = 256
+PARAMETERS = slice(2, 5)
+"""The operands that `on_numbers` takes by value."""
 
 Operands = Sequence[Array | None]
 NativeCall = Callable[[Operands], Sequence[Array] | None]
@@ -130,6 +132,8 @@ class PointerRunner(Runner):
     def _allocator(self, result: View) -> tuple[Callable[[Array], Array], int | None]:
         """What makes `result`, and the operand to give it, where `like` will not do."""
         if make := self._library.allocator(result, self._spec.device):
+            if self._spec.device.kind == "cpu":
+                return make, None
             for at, array in enumerate(self._wiring.operands):
                 if array and array.view.dtype == result.dtype:
                     return make, at

@@ -12,7 +12,7 @@ def _plan(planner: str, spec: _plugin.Spec) -> _plugin.Plan | _plugin.Decline:
         return found
     from xkern_numba_cpu._torch_team import borrowing
 
-    return borrowing(found, spec.threads)
+    return borrowing(found, spec)
 
 
 backend = _plugin.Backend(

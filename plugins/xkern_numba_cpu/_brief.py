@@ -10,21 +10,46 @@ from numba.core import types
 
 from xkern_numba_cpu._jit import kernel
 from xkern_numba_cpu._jobs import MOST_WORDS, Job, opened, table_of, take_jobs
-from xkern_numba_cpu._objects import OBJECT, compiled, item, none, owned, python, release, size
+from xkern_numba_cpu._objects import (
+    OBJECT,
+    TYPE,
+    compiled,
+    item,
+    python,
+    release,
+    size,
+    static,
+    words,
+)
 from xkern_numba_cpu._pool import ALONE, Crew, crew_probes, recruit
-from xkern_numba_cpu._simd import minimum, stack
-from xkern_numba_cpu._trace import Value, Variable, cast, span, traced, when
-from xkern_numba_cpu._whole_call import whole_call
+from xkern_numba_cpu._simd import address_of, minimum, pointer, stack
+from xkern_numba_cpu._trace import Value, Variable, cast, either, span, traced, when
+from xkern_numba_cpu._whole_call import MOST_NUMBERS, check_probes, whole_call
 from xkern_numba_cpu._whole_find import findable
 
 
-class Brief(functools.partial[None]):
-    """A `Plan.run` that is one native function."""
+class Brief(functools.partial[bool]):
+    """A `Plan.run` that is one native function. It tells whether it has run.
+
+    A float among its addresses stands for that of such a number.
+    """
 
     @classmethod
-    def of(cls, jobs: Sequence[Job], first: int, keeps_gil: bool, crew: Crew = ALONE) -> Brief:
-        """The arguments are those of `table_of`."""
-        return cls(compiled(_run, 4), table_of(jobs, crew, first, keeps_gil))
+    def of(
+        cls,
+        jobs: Sequence[Job],
+        first: int | None,
+        keeps_gil: bool,
+        working: str = "float64",
+        crew: Crew = ALONE,
+    ) -> Brief:
+        """Numbers have the `working` type. The other arguments are those of `table_of`."""
+        table = table_of(jobs, crew, first, keeps_gil)
+        return cls(compiled(_run, 6), table, working == "float32", ())
+
+    def only_if(self, probes: Any) -> Brief:
+        """One that runs only if each function returns its value."""
+        return Brief(self.func, *self.args[:2], probes)
 
     def for_arrays(self, operands: Any, *rest: Any, probes: Any = ()) -> Callable[[Any], Any]:
         return findable(whole_call(self.args[0], probes, operands, *rest), operands)
@@ -33,34 +58,63 @@ class Brief(functools.partial[None]):
 class SharedBrief:
     """A `Brief` for the calling thread's workers. It is compiled at need, and not for `explain`."""
 
-    def __init__(self, jobs: Sequence[Job], first: int, keeps_gil: bool, threads: int) -> None:
-        self.threads = threads
-        self._brief = functools.cache(functools.partial(Brief.of, jobs, first, keeps_gil))
+    def __init__(
+        self, jobs: Sequence[Job], first: int | None, keeps_gil: bool, working: str = "float64"
+    ) -> None:
+        self._threads = max(job.threads for job in jobs)
+        self._brief = functools.cache(functools.partial(Brief.of, jobs, first, keeps_gil, working))
 
     def __call__(self, addresses: Sequence[int], scratch: int, stream: int) -> None:
-        self._brief(recruit(self.threads))(addresses, scratch, stream)
+        self._brief(recruit(self._threads))(addresses, scratch, stream)
+
+    def while_unchanged(self) -> Brief:
+        """One that runs as long as the caller would get the same workers as now."""
+        probes = crew_probes(self._threads)
+        return self._brief(recruit(self._threads)).only_if(probes)
 
     def for_arrays(self, *arguments: Any) -> Callable[[Any], Any]:
-        brief = self._brief(recruit(self.threads))
-        return brief.for_arrays(*arguments, probes=crew_probes(self.threads))
+        probes = crew_probes(self._threads)
+        return self._brief(recruit(self._threads)).for_arrays(*arguments, probes=probes)
+
+
+def _address(x: Any, index: Any, single: Any) -> Any:
+    """An integer's value, or the place of a float."""
+    address = Variable(cast(0, types.int64))
+    with either((words(x)[TYPE] == static("PyFloat_Type")) & (index < MOST_NUMBERS)) as (
+        number,
+        other,
+    ):
+        with number:
+            # Each is aligned as well as an array can be known to be.
+            place = stack(2 * MOST_NUMBERS, types.float64) + 2 * index
+            place[0] = value = python("PyFloat_AsDouble", x, result=types.float64)
+            with when(single == static("_Py_TrueStruct")):
+                pointer(place, types.float32)[0] = value
+            address.value = address_of(place)
+        with other:
+            address.value = python("PyLong_AsLongLong", x)
+    return address.value
 
 
 @traced
 def _trace_run(*arguments: Any) -> Any:
-    table, given, *numbers = (Value(types.int64, x.ir) for x in arguments)
+    table, single, probes, given, *numbers = (Value(types.int64, x.ir) for x in arguments)
     given, result = python("PySequence_Tuple", given), Variable(cast(0, types.int64))
     with when(given != 0):
+        fits = Variable(cast(True, types.boolean))
+        check_probes(probes, fits)
         scratch, stream = (python("PyLong_AsLongLong", number) for number in numbers)
         addresses, count = stack(MOST_WORDS, types.int64), minimum(size(given), MOST_WORDS)
         for index in span(0, count):
-            addresses[index] = python("PyLong_AsLongLong", item(given, index))
+            addresses[index] = _address(item(given, index), index, single)
         release(given)
         with when(python("PyErr_Occurred") == 0):
-            take_jobs(opened(table), addresses, count, scratch, stream)
-            result.value = owned(none())
+            with when(fits.value):
+                take_jobs(opened(table), addresses, count, scratch, stream)
+            result.value = python("PyBool_FromLong", fits.value)
     return Value(OBJECT, result.value.ir)
 
 
 @kernel(nogil=False)
-def _run(table: Any, addresses: Any, scratch: Any, stream: Any) -> Any:
-    return _trace_run(table, addresses, scratch, stream)
+def _run(table: Any, single: Any, probes: Any, addresses: Any, scratch: Any, stream: Any) -> Any:
+    return _trace_run(table, single, probes, addresses, scratch, stream)

@@ -11,38 +11,46 @@ from numba.core import cgutils, types
 from xkern_numba_cpu._mailboxes import share
 from xkern_numba_cpu._objects import WORD, python, words
 from xkern_numba_cpu._pool import Crew
-from xkern_numba_cpu._simd import address_of, minimum, stack
+from xkern_numba_cpu._simd import address_of, maximum, minimum, select, stack
 from xkern_numba_cpu._tasks import Task, invoke
 from xkern_numba_cpu._trace import Variable, builder, cast, either, span, when
 
 MOST_WORDS = 256
 """Of a record."""
 
-# A table has these words, and then each job: the fields that `share` takes, and a record.
-_JOBS, _WORDS, _FIRST_ADDRESS, _KEEPS_GIL, _SHARE, _HEAD = range(6)
-_FUNCTION, _TASKS, _, _HELPERS, _, _RECORD = range(6)
+# A table has these words, and then each job: the fields that `share` takes, the number of its
+# links, its record, and those links.
+_JOBS, _WORDS, _STEP, _FIRST_ADDRESS, _KEEPS_GIL, _SHARE, _HEAD = range(7)
+_FUNCTION, _TASKS, _, _HELPERS, _, _, _LINKS, _RECORD = range(8)
 
 
 class Job(NamedTuple):
-    """Each call fills in a copy of `record`, whose first two words get the scratch and stream."""
+    """As `_pool.run` takes it. In a table, each call fills in a copy of `record`."""
 
     work: Task
     tasks: int
     record: bytes
+    threads: int = 1
+    in_order: bool = False
+    links: tuple[tuple[int, int], ...] = ()
+    """Words of the record, each with the place of the address that is added: −1 for the scratch."""
 
 
 def packed(values: Sequence[int]) -> bytes:
     return struct.pack(f"{len(values)}q", *values)
 
 
-def table_of(jobs: Sequence[Job], crew: Crew, first: int, keeps_gil: bool) -> bytes:
-    """The records get the addresses from their word `first` on."""
+def table_of(jobs: Sequence[Job], crew: Crew, first: int | None, keeps_gil: bool) -> bytes:
+    """With `first`, records start with the scratch and stream, and have the addresses there."""
     count = max(len(job.record) for job in jobs) // WORD
     assert count <= MOST_WORDS
-    table = packed([len(jobs), count, first, keeps_gil, crew.helpers and share.address])
-    for work, tasks, record in jobs:
-        table += packed([work.address, tasks, crew.board, min(crew.helpers, tasks - 1), crew.team])
-        table += record.ljust(count * WORD, b"\0")
+    step = _RECORD + count + 2 * max(len(job.links) for job in jobs)
+    table = packed([len(jobs), count, step, first or 0, keeps_gil, crew.helpers and share.address])
+    for work, tasks, record, threads, in_order, links in jobs:
+        helpers = min(crew.helpers, tasks - 1, threads - 1)
+        head = packed([work.address, tasks, crew.board, helpers, crew.team, in_order, len(links)])
+        tail = packed([word for link in links for word in link])
+        table += (head + record.ljust(count * WORD, b"\0") + tail).ljust(step * WORD, b"\0")
     return table
 
 
@@ -52,7 +60,7 @@ def opened(table: Any) -> Any:
 
 
 def _job(table: Any, index: Any) -> Any:
-    return table + _HEAD + index * (_RECORD + table[_WORDS])
+    return table + _HEAD + index * table[_STEP]
 
 
 def beyond(table: Any) -> Any:
@@ -66,9 +74,14 @@ def take_jobs(table: Any, addresses: Any, count: Any, scratch: Any, stream: Any)
         thread.value = python("PyEval_SaveThread")
     for job in (_job(table, index) for index in span(0, table[_JOBS])):
         cgutils.raw_memcpy(builder(), record.ir, (job + _RECORD).ir, table[_WORDS].ir, WORD)
-        record[0], record[1], first = scratch, stream, table[_FIRST_ADDRESS]
-        for index in span(0, minimum(count, table[_WORDS] - first)):
-            record[first + index] = addresses[index]
+        first, links = table[_FIRST_ADDRESS], job + _RECORD + table[_WORDS]
+        with when(first != 0):
+            record[0], record[1] = scratch, stream
+            for index in span(0, minimum(count, table[_WORDS] - first)):
+                record[first + index] = addresses[index]
+        for index in span(0, 2 * job[_LINKS], 2):
+            place = links[index + 1]
+            record[links[index]] += select(place < 0, scratch, addresses[maximum(place, 0)])
         with either(job[_HELPERS] > 0) as (shared, alone):
             with shared:
                 invoke(table[_SHARE], address_of(job), address_of(record), 0)

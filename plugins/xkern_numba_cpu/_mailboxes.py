@@ -22,6 +22,7 @@ from xkern_numba_cpu._jit import helper, kernel
 from xkern_numba_cpu._seats import (
     FUNCTION,
     HELD,
+    IN_ORDER,
     INSIDE,
     MEMBER_NUMBER,
     MEMBERS,
@@ -358,10 +359,11 @@ def _new_job(helpers: Any) -> Any:
     return address_of(job)
 
 
-@task(Parameters(function=int, tasks=int, board=int, helpers=int, team=int))
+@task(Parameters(function=int, tasks=int, board=int, helpers=int, team=int, in_order=int))
 def share(p: Any, record: int, worker: int) -> None:
     """Lets native code `run` a task with a `Crew`. It does not look for Ctrl-C."""
     job, status = _new_job(p.helpers), UNFINISHED
+    pointer(job, np.int64)[IN_ORDER] = p.in_order
     if p.team != 0:
         status = lead(p.board, job, p.function, record, p.tasks, p.helpers, p.team, math.inf)
     if status == UNFINISHED:

@@ -17,7 +17,6 @@ from xkern_numba_cpu import (
 )
 from xkern_numba_cpu._pair_call import GAMMA, C
 from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
-from xkern_numba_cpu._pair_numbers import offer_numbers
 from xkern_numba_cpu._pair_sides import suits
 from xkern_numba_cpu._rounding import round_up
 from xkern_numba_cpu._simd import AVX512, SEPARATE_ADDERS, VECTOR_BYTES
@@ -27,13 +26,6 @@ _FEW = 24
 
 
 def plan(spec: Spec) -> Plan | Decline:
-    found = _choose(spec)
-    if isinstance(found, Plan):
-        offer_numbers(found, spec)
-    return found
-
-
-def _choose(spec: Spec) -> Plan | Decline:
     if light := _pair_thin_plan.plan(spec) or _pair_remainder.plan(spec):
         return light
     half = _pair_half_plan.plan(spec)

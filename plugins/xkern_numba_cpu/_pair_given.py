@@ -6,12 +6,22 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xkern.plugin import FrozenMap, Layout, Plan, Spec
 from xkern_numba_cpu._pair_call import W
 from xkern_numba_cpu._pair_plan import is_sharp, plan, slack
 
 MOST_BYTES = 256 << 20
 """Of scratch for the scores."""
+
+_PLAIN_DOTS = {dtype: np.array([1, 0], dtype) for dtype in ("float32", "float64")}
+
+
+def plain_dots(dtype: str) -> tuple[int, int]:
+    """The addresses of a gamma of 1 and a beta of 0."""
+    numbers = _PLAIN_DOTS[dtype]
+    return numbers.ctypes.data, numbers.ctypes.data + numbers.itemsize
 
 
 def matrices(count: int, spec: Spec, dtype: str) -> Layout:

@@ -11,7 +11,7 @@ from xkern.plugin import Plan, Spec
 from xkern_numba_cpu._brief import SharedBrief
 from xkern_numba_cpu._jobs import Job, packed
 from xkern_numba_cpu._pair_call import ARRAYS
-from xkern_numba_cpu._pool import run
+from xkern_numba_cpu._queue import is_queue, submit
 from xkern_numba_cpu._rounding import ceil_div, equal_part
 from xkern_numba_cpu._simd import AVX512, minimum, pointer, select, stack
 from xkern_numba_cpu._tasks import Parameters, Task, task
@@ -22,9 +22,9 @@ SHARE_COST = 60_000
 PAIRED_COST = 2 * SHARE_COST if AVX512 else 72_000
 """The least that two threads share: with AVX2, about 12 µs. Calls that follow each other gain
 from there on, and the others lose a few microseconds to waking a thread."""
-_NATIVE_COST = 10_000_000
+NATIVE_COST = 25_000_000
 """For each thread: a few milliseconds, which need no look for Ctrl-C."""
-_GIL_COST = 20_000
+GIL_COST = 20_000
 """A few microseconds, for which it is not worth handing the GIL over."""
 
 
@@ -100,14 +100,18 @@ def workers(spec: Spec, wanted: int, own: int, room: float, stack_bytes: int) ->
 
 def _launcher(jobs: Sequence[Job], cost: int, threads: int) -> Callable[..., None]:
     """The `Plan.run` of jobs on records of `item_call`, which take that `cost` between them."""
-    if cost <= _NATIVE_COST * threads:
-        return SharedBrief(jobs, 2, cost <= _GIL_COST, threads)
+    jobs = [job._replace(threads=threads) for job in jobs]
+    brief = SharedBrief(jobs, 2, cost <= GIL_COST) if cost <= NATIVE_COST * threads else None
 
     def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        if brief and not is_queue(stream):
+            return brief(addresses, scratch, stream)
         head = packed((scratch, stream, *addresses))
-        for work, tasks, record in jobs:
-            run(work, head + record[len(head) :], tasks, threads)
+        for job in jobs:
+            submit(stream, job._replace(record=head + job.record[len(head) :]))
 
+    if brief:
+        vars(launch)["for_arrays"] = brief.for_arrays
     return launch
 
 

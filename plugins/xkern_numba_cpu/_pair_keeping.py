@@ -12,11 +12,12 @@ import numpy as np
 from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
 from xkern_numba_cpu import _pair_choice
 from xkern_numba_cpu._access import CODES, write_row
-from xkern_numba_cpu._pair_call import BETA, GAMMA, C, V
-from xkern_numba_cpu._pair_given import given, raw_params
+from xkern_numba_cpu._jobs import Job
+from xkern_numba_cpu._pair_call import GAMMA, C, V
+from xkern_numba_cpu._pair_given import given, plain_dots, raw_params
 from xkern_numba_cpu._pair_items import threads_for
 from xkern_numba_cpu._pair_profiles import evaluate
-from xkern_numba_cpu._pool import run
+from xkern_numba_cpu._queue import submit
 from xkern_numba_cpu._rounding import ceil_div
 from xkern_numba_cpu._simd import (
     bundles,
@@ -92,10 +93,10 @@ def _pays(spec: Spec) -> bool:
 
 def product(spec: Spec) -> Plan | Decline:
     """Plan `pair_matmul_given`. Its s has had gamma and beta already."""
-    *operands, scores = spec.operands
-    dot, numbers = spec.params["form"] == "dot", np.array([1, 0], spec.working)
+    (*operands, scores), size = spec.operands, ITEMSIZE[spec.working]
+    dot, numbers = spec.params["form"] == "dot", plain_dots(spec.working)
     if dot:
-        operands[GAMMA:C] = [Layout((spec.sizes["g"],), (0,), spec.working, numbers.itemsize)] * 2
+        operands[GAMMA:C] = [Layout((spec.sizes["g"],), (0,), spec.working, size)] * 2
     plain = dataclasses.replace(spec, primitive="pair_matmul", operands=tuple(operands))
     found = scores and given(plain, scores, spec.max_memory)
     if not found:
@@ -104,7 +105,7 @@ def product(spec: Spec) -> Plan | Decline:
     def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
         *own, kept, result = addresses
         if dot:
-            own[GAMMA], own[BETA] = numbers.ctypes.data, numbers.ctypes.data + numbers.itemsize
+            own[GAMMA:C] = numbers
         found.run((*own, result), kept, scratch, stream)
 
     return Plan(launch, found.scratch_bytes, "a product from kept s")
@@ -126,7 +127,11 @@ def _matrix(spec: Spec) -> Plan | Decline:
         degree=spec.params["degree"],
     )
     work = _applying(spec.params["profile"], getattr(np, spec.working))
-    return Plan(lambda at, scratch, stream: run(work, pack(*at[-2:]), g * tasks, threads))
+
+    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        submit(stream, Job(work, g * tasks, pack(*addresses[-2:]), threads))
+
+    return Plan(launch)
 
 
 @functools.cache

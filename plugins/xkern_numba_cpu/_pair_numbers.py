@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from xkern.plugin import ITEMSIZE, Plan, Spec
-from xkern_numba_cpu._pair_call import BETA, GAMMA, SIGMA
+from xkern.plugin import ITEMSIZE, Spec
+from xkern_numba_cpu._pair_call import BETA, SIGMA
 
 _TYPECODES = {"float32": "f", "float64": "d"}
 
 
-def offer_numbers(plan: Plan, spec: Spec) -> None:
-    """Give the plan's `run` an `on_numbers`, if each of them is one number of the working type."""
-    layouts = [z for z in spec.operands[SIGMA : BETA + 1] if z]
-    if any(z.dtype != spec.working or any(z.strides) for z in layouts):
-        return
-    run, typecode, size = plan.run, _TYPECODES[spec.working], ITEMSIZE[spec.working]
-    distance = spec.operands[SIGMA] is not None
+def takes_numbers(spec: Spec) -> bool:
+    """Whether each of them is one number of the working type."""
+    layouts = filter(None, spec.operands[SIGMA : BETA + 1])
+    return all(z.dtype == spec.working and not any(z.strides) for z in layouts)
 
-    def on_numbers(given: Sequence[Any], scratch: int, stream: int) -> None:
+
+def on_numbers(run: Callable[..., object], spec: Spec) -> Callable[..., object]:
+    """`run`, for which each of their addresses may be a float instead."""
+    typecode, size = _TYPECODES[spec.working], ITEMSIZE[spec.working]
+
+    def launch(given: Sequence[Any], scratch: int, stream: int) -> None:
         addresses, numbers = [*given], array(typecode, given[SIGMA : BETA + 1])
-        start = numbers.buffer_info()[0]
-        if distance:
-            addresses[SIGMA] = start
-        else:
-            addresses[GAMMA], addresses[BETA] = start + size, start + 2 * size
+        start = numbers.buffer_info()[0] - SIGMA * size
+        for at in range(SIGMA, BETA + 1):
+            if type(given[at]) is float:
+                addresses[at] = start + at * size
         run(addresses, scratch, stream)
 
-    vars(run)["on_numbers"] = on_numbers
+    return launch

@@ -17,6 +17,7 @@ import numpy as np
 
 from xkern.plugin import Decline, Plan, Spec
 from xkern_numba_cpu import _pair_call as pair
+from xkern_numba_cpu._jobs import Job
 from xkern_numba_cpu._pair_call import BLOCK, BLOCKS_PER_FLUSH, Call
 from xkern_numba_cpu._pair_columns import both_moments, side_product
 from xkern_numba_cpu._pair_consumers import consumer, keeper
@@ -31,7 +32,7 @@ from xkern_numba_cpu._pair_profiles import (
 )
 from xkern_numba_cpu._pair_scores import given_scores, scores
 from xkern_numba_cpu._pair_tiles import worker
-from xkern_numba_cpu._pool import run
+from xkern_numba_cpu._queue import submit
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._tasks import Task
 
@@ -236,7 +237,7 @@ class Launcher:
         )
 
     def bind(self, items_per_task: int, **sizes: int) -> Callable[..., None]:
-        """A function of the addresses, the scratch, the number of items and the step."""
+        """A function of the arguments of `Plan.run`, the number of items and the step."""
         spec, task, threads = self.spec, self.task, self.threads
         triangle = spec.params.get("symmetric", False)
         zeros = (0,) * (pair.ARRAYS + 1 - len(spec.operands) - len(spec.results))
@@ -244,9 +245,13 @@ class Launcher:
         # Compiling waits for the first run, so that `explain` compiles nothing.
         packer = functools.cache(lambda: Call.bind(**self._fields(), **sizes))
 
-        def launch(addresses: Sequence[int], scratch: int, items: int, step: Sequence[int]) -> None:
+        def launch(
+            addresses: Sequence[int], scratch: int, stream: int, items: int, step: Sequence[int]
+        ) -> None:
             record = packer()(*addresses, *zeros, scratch, *step)
-            if run(task, record, ceil_div(items, items_per_task), threads, in_order=triangle):
+            if submit(
+                stream, Job(task, ceil_div(items, items_per_task), record, threads, triangle)
+            ):
                 raise RuntimeError(
                     "the kernel's function raised an exception; it must return a number"
                 )
@@ -303,8 +308,8 @@ def plan(spec: Spec) -> Plan | Decline:
         for first in range(0, items, together):
             for low in range(0, segment, length):
                 step = first, low, min(low + length, segment)
-                compute(addresses, scratch, min(items - first, together), step)
+                compute(addresses, scratch, stream, min(items - first, together), step)
         if merges:
-            merge(addresses, scratch, merges, (0, 0, segment))
+            merge(addresses, scratch, stream, merges, (0, 0, segment))
 
     return Plan(launch, scratch_bytes, str(launcher))

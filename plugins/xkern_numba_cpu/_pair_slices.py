@@ -7,7 +7,6 @@ sum keeps the bound. The slices do not depend on the threads.
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import functools
 import math
@@ -19,10 +18,11 @@ from numba.core import types
 
 from xkern.plugin import ITEMSIZE, FrozenMap, Layout, Plan, Spec
 from xkern_numba_cpu import _pair_across_plan, _pair_plan
+from xkern_numba_cpu._jobs import Job
 from xkern_numba_cpu._pair_call import GAMMA
-from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
+from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, plain_dots, raw_params
 from xkern_numba_cpu._pair_sides import suits
-from xkern_numba_cpu._pool import run
+from xkern_numba_cpu._queue import submit
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import (
     AVX512,
@@ -49,11 +49,10 @@ _SOME = 128
 _PARTS_BYTES = 4 << 20
 # A batch is launched once for each slice, which fewer pairs would not repay.
 _FEWEST_PAIRS = 2**14
-_ADDED = 2**13
-# The scratch starts with a gamma of 1 and a beta of 0.
-_SUMS_AT = 64
+_ADDED = 2**14
+"""The terms that a task adds."""
 
-_Adding = Parameters(sums=int, parts=int, slices=int, is_first=int, pairs=int)
+_Adding = Parameters(sums=int, parts=int, slices=int, is_first=int, pairs=int, added=int)
 
 
 def plan(spec: Spec) -> Plan | None:
@@ -98,9 +97,9 @@ def _takes_short_slices(spec: Spec) -> bool:
 def _adder(dtype: Any) -> Task:
     @traced
     def add(p: Any, index: Any, like: Any) -> None:
-        first = index * _ADDED
+        first = index * p.added
         sums, parts = pointer(p.sums, types.float64) + first, pointer(p.parts, like) + first
-        for at, rest in vectors(minimum(p.pairs - first, _ADDED), sums):
+        for at, rest in vectors(minimum(p.pairs - first, p.added), sums):
             total = Variable(select(p.is_first != 0, 0, load(sums, at, rest)))
             narrow = convert(total.value, parts)
             for n in span(0, p.slices):
@@ -152,7 +151,7 @@ def _in_slices(spec: Spec) -> Plan | None:
     # The first feature, the number of slices and their length.
     groups = [(x * length, min(together, whole - x), length) for x in range(0, whole, together)]
     groups += [(d - rest, 1, rest)] * bool(rest)
-    parts_at = _SUMS_AT + round_up(8 * pairs, 64)
+    parts_at = round_up(8 * pairs, 64)
     used, budget = round_up(parts_at + size * together * pairs, 256), spec.max_memory
     if budget is not None and 2 * used > budget:
         return None
@@ -164,18 +163,17 @@ def _in_slices(spec: Spec) -> Plan | None:
     if last is None or len(plans) < len(specs):
         return None
     steps = [z.strides[-1] * ITEMSIZE[z.dtype] if z else 0 for z in spec.operands[:GAMMA]]
-    adder, pack = _adder(getattr(np, spec.working)), _Adding.bind(pairs=pairs)
-    dot = spec.params["form"] == "dot"
+    added = round_up(_ADDED // (together + 1), 16)
+    adder, pack = _adder(getattr(np, spec.working)), _Adding.bind(pairs=pairs, added=added)
+    numbers = plain_dots("float64") if spec.params["form"] == "dot" else (0, 0)
 
     def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
-        (ctypes.c_double * 2).from_address(scratch)[:] = [1.0, 0.0]
-        numbers = (scratch, scratch + 8) if dot else (0, 0)
-        sums, parts = scratch + _SUMS_AT, scratch + parts_at
+        sums, parts = scratch, scratch + parts_at
         for first, slices, features in groups:
             moved = (at + first * step for at, step in zip(addresses, steps, strict=False))
             plans[slices, features].run((*moved, *numbers, parts), scratch + used, stream)
             record = pack(sums, parts, slices, first == 0)
-            run(adder, record, ceil_div(pairs, _ADDED), spec.threads)
+            submit(stream, Job(adder, ceil_div(pairs, added), record, spec.threads))
         last.run(addresses, sums, scratch + used, stream)
 
     description = f"{plans[groups[0][1:]].description}, in slices of {length} features"

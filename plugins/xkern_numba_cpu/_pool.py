@@ -143,8 +143,7 @@ def crew_probes(threads: int) -> tuple[tuple[Callable[[], object], object], ...]
     """Built-in functions, each with the value that it returns while `recruit` gives the same."""
     if threads <= 1 or not hasattr(os, "sched_getaffinity"):
         return ()
-    cores = _allowed_cores()
-    return (functools.partial(os.sched_getaffinity, 0), cores), *_torch_team.probes(len(cores))
+    return (functools.partial(os.sched_getaffinity, 0), _allowed_cores()), *_torch_team.probes()
 
 
 def run(

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from xkern.plugin import Plan
+from xkern.plugin import Plan, Spec
 from xkern_numba_cpu._simd import X86
 
 _FORKED_WITHOUT_EXEC = 0x40
@@ -102,36 +102,33 @@ def lent(cores: int) -> Team | None:
     return _team(size, *runtime.functions) if 1 < size <= min(_loan.threads, cores) else None
 
 
-def probes(cores: int) -> tuple[tuple[Callable[[], object], object], ...]:
-    """Built-in functions, each with the value that it returns while the team may be borrowed."""
-    team, runtime = lent(cores), _loan.threads and _runtime()
-    if not team or not runtime:
+def probes() -> tuple[tuple[Callable[[], object], object], ...]:
+    """Built-in functions, each with the value that it returns while `lent` gives the same."""
+    if not (runtime := _loan.threads and _runtime()):
         return ()
-    return (
-        (os.getpid, runtime.process),
-        (threading.get_ident, runtime.thread),
-        (runtime.team_size, team.size),
-    )
+    return tuple((f, f()) for f in (os.getpid, threading.get_ident, runtime.team_size))
 
 
-def borrowing(plan: Plan, threads: int) -> Plan:
-    """The same plan, within whose functions `lent` may give a team."""
-    # A `SharedBrief` says how many it takes, and is too brief for a needless step.
-    if getattr(plan.run, "threads", None) == 1:
+def lending(function: Callable[..., Any], spec: Spec) -> Callable[..., Any]:
+    """The same function, within which `lent` may give a team if the call is on tensors."""
+    if spec.namespace != "torch" or (threads := spec.threads) == 1:
+        return function
+
+    def call(*arguments: Any) -> Any:
+        before, _loan.threads = _loan.threads, threads
+        try:
+            return function(*arguments)
+        finally:
+            _loan.threads = before
+
+    return call
+
+
+def borrowing(plan: Plan, spec: Spec) -> Plan:
+    """The same plan with `lending` functions, unless its `run` says that it `lends` already."""
+    if hasattr(plan.run, "lends"):
         return plan
-
-    def within(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            before, _loan.threads = _loan.threads, threads
-            try:
-                return function(*arguments)
-            finally:
-                _loan.threads = before
-
-        return call
-
-    run = within(plan.run)
-    for name in ("on_numbers", "for_arrays"):
-        if function := getattr(plan.run, name, None):
-            setattr(run, name, within(function))
+    run = lending(plan.run, spec)
+    if for_arrays := getattr(plan.run, "for_arrays", None):
+        vars(run)["for_arrays"] = lending(for_arrays, spec)
     return dataclasses.replace(plan, run=run)

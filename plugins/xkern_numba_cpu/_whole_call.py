@@ -118,6 +118,13 @@ def _gives(value: Any, function: Any, *argument: Any) -> Any:
     return equal.value
 
 
+def check_probes(probes: Any, alike: Variable) -> None:
+    """Clear `alike` unless each function returns its value. An exception stays set."""
+    for probe in (item(probes, index) for index in span(0, size(probes))):
+        with when(alike.value):
+            alike.value = _gives(item(probe, 1), item(probe, 0))
+
+
 def _read_array(
     x: Any, tensor: Tensor, expected: Any, kind: Any, objects: Any, address: Any
 ) -> Any:
@@ -167,9 +174,7 @@ def _read_operands(
     """Fill in their addresses, and tell whether all are as `expected`, which moves past them."""
     kinds, probes = item(objects, _OPERANDS), item(objects, _PROBES)
     alike = Variable(size(operands) == size(kinds))
-    for probe in (item(probes, index) for index in span(0, size(probes))):
-        with when(alike.value):
-            alike.value = _gives(item(probe, 1), item(probe, 0))
+    check_probes(probes, alike)
     for index in span(0, size(kinds)):
         number = none() if numbers is None else item(numbers, index)
         with when(alike.value), either(number == none()) as (array, scalar):

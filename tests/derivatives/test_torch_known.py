@@ -9,6 +9,8 @@ from xkern.kernels import Linear, Polynomial
 torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
+from xkern._interop.torch_constants import shared  # noqa: E402
+
 CASES = {
     "linear": (
         lambda x, y, v, a=0.5: xkern.kernel_matrix(Linear(a), x, y),
@@ -145,12 +147,19 @@ def test_a_checkpoint_during_which_the_call_becomes_known(name, device, monkeypa
 @pytest.mark.gpu
 def test_each_stream_has_its_own_numbers(monkeypatch):
     monkeypatch.setattr(_dispatch, "_runners", {})
-    step = Step("linear", "cuda")
+    step, used = Step("product", "cuda"), []
+
+    def spy(*given):
+        used.append(shared(*given))
+        return used[-1]
+
+    monkeypatch.setattr("xkern._interop.torch_replay.shared", spy)
+    step.check()
 
     def addresses():
+        start = len(used)
         step.check()
-        _, numbers = step.ours(*step.leaves).grad_fn.known
-        return {x.data_ptr() for x in numbers if x is not None}
+        return {x.data_ptr() for x in used[start:]}
 
     first = addresses()
     torch.cuda.synchronize()

@@ -31,7 +31,7 @@ def across(request, monkeypatch):
         return found
 
     monkeypatch.setattr("xkern._dispatch._runners", {})
-    monkeypatch.setattr(_pair_choice, "_choose", plan)
+    monkeypatch.setattr(_pair_choice, "plan", plan)
     small = {"_RUN": 12, "_NEAR_BYTES": 1024, "_FAR_BYTES": 2048, "_ROWS": 20, "_THIN": 8}
     small |= {"_ROWS_IN_PLACE": 20, "SHARE_COST": 200, "PAIRED_COST": 400, "_CROWDING_BYTES": 10**9}
     small |= {"_STAGE_COST": 0, "_SEGMENT": 8, "DISTANT_BYTES": 4096}

@@ -48,7 +48,7 @@ def half(request, monkeypatch):
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_half_plan, "_cheapest", sides)
     monkeypatch.setattr(_pair_half_plan, "repays_one_triangle", lambda spec: False)
-    monkeypatch.setattr(_pair_choice, "_choose", _pair_half_plan.plan)
+    monkeypatch.setattr(_pair_choice, "plan", _pair_half_plan.plan)
     if size == "cut":
         for module in _pair_items, _pair_across_plan:
             monkeypatch.setattr(module, "SHARE_COST", 200)

@@ -31,7 +31,7 @@ def thin(request, monkeypatch):
 
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_thin_plan, "_cheaper_sides", sides)
-    monkeypatch.setattr(_pair_choice, "_choose", _pair_thin_plan.plan)
+    monkeypatch.setattr(_pair_choice, "plan", _pair_thin_plan.plan)
     if size == "cut":
         monkeypatch.setattr(_pair_items, "SHARE_COST", 200)
         for name, value in ("_TERMS", 3), ("_FAR_BYTES", 2048), ("_COLUMNS_FOR_A_COPY", 6):

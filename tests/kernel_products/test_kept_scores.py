@@ -67,7 +67,8 @@ def verify(machine, primitives, problem, needed=(X, Y), symmetric=False):
         (result,) = _dispatch.run(call, tensors[: len(call.operands)], options)
         found = torch.autograd.grad(result, leaves, tensors[9 if v is None else 8])
     forward = primitives[f"{call.primitive}_keeping"]
-    assert primitives["pair_matmul_given" if needed == (V,) else "pair_gradient_given"] == forward
+    gradient = "pair_scaled_gradient_given" if machine == "cpu" else "pair_gradient_given"
+    assert primitives["pair_matmul_given" if needed == (V,) else gradient] == forward
 
     form = "symmetric" if symmetric else "matrix" if v is None else "matmul"
     dataclasses.replace(problem, form=form).check([result.detach().cpu().numpy()])
@@ -277,7 +278,7 @@ def test_a_large_side_that_needs_no_gradient_gets_none(primitives, monkeypatch):
     x, y = points(*POINTS)
     found, wanted = (torch.autograd.grad(f(x, y.detach()).sum(), x) for f in CASES["numbers"])
     torch.testing.assert_close(found, wanted)
-    assert "pair_moment" in primitives and "pair_gradient_given" not in primitives
+    assert "pair_moment" in primitives and not any("gradient" in name for name in primitives)
 
 
 def test_a_call_counts_against_the_allowance_while_it_runs(monkeypatch):
@@ -292,13 +293,19 @@ def test_a_call_counts_against_the_allowance_while_it_runs(monkeypatch):
     assert seen == [7 * 5 * 8]
 
 
-def test_a_backend_may_decline_the_gradient_from_s(primitives, monkeypatch):
-    decline = xkern.plugin.Decline("no")
-    monkeypatch.setattr("xkern_numba_cpu._planners.pair_gradient_given.plan", lambda _: decline)
-    x, y = points(*POINTS)
-    found, wanted = (torch.autograd.grad(f(x, y).sum(), (x, y)) for f in CASES["numbers"])
-    torch.testing.assert_close(found, wanted)
-    assert primitives["pair_gradient_given"] == "reference"
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize(("name", "shapes"), SHAPES[:6], ids=str)
+def test_a_backend_may_decline_the_gradient_from_s(primitives, monkeypatch, name, shapes, fixed):
+    for planner in "pair_gradient_given", "pair_scaled_gradient_given":
+        path = f"xkern_numba_cpu._planners.{planner}.plan"
+        monkeypatch.setattr(path, lambda _: xkern.plugin.Decline("no"))
+    leaves = points(*shapes)
+    leaves[2:] = (z.requires_grad_(not fixed) for z in leaves[2:])
+    wanted = [z for z in leaves if z.requires_grad]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(*leaves).sum(), wanted) for f in CASES[name])
+    )
+    assert {by for used, by in primitives.items() if "gradient_given" in used} == {"reference"}
 
 
 def test_second_derivatives_do_not_take_s_for_a_constant():

@@ -114,7 +114,7 @@ class Library:
         return self.xp.empty(shape, dtype=self.native_dtype(dtype), device=like.device)
 
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array] | None:
-        """A faster `empty` for a contiguous `view`, if any. Its `like` must have that type too."""
+        """A faster `empty` for a contiguous `view`, if any. Off the host, `like` has that type."""
         return None
 
     def direct_run(

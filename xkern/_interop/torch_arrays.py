@@ -125,14 +125,15 @@ class Torch(Library):
         # Without the keyword, torch takes longer to parse the arguments.
         x = torch.empty(size=shape, dtype=getattr(torch, dtype), device=like.device)
         if type(x) is torch.Tensor and x.is_cpu and x.nbytes >= 2 * _HUGE_PAGE:
-            _ask_for_huge_pages(x)
+            return x if self.intercepts([x]) else _with_huge_pages(x)
         return x
 
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array] | None:
         shape, strides, dtype = tuple(view.shape), tuple(view.strides), getattr(torch, view.dtype)
         if device.kind == "cpu":
-            make = _host_maker(view)
-            return make and (lambda like: make())
+            if make := _host_maker(view):
+                return lambda like: make()
+            return lambda like: _with_huge_pages(_empty_on_host(shape, strides, dtype))
         # It takes no keywords, and parsing those is a third of the time of `torch.empty`.
         anywhere = operator.methodcaller("new_empty_strided", shape, strides)
         if device.kind != "cuda":
@@ -348,16 +349,17 @@ def _access(makers: tuple[Callable[[], Array], ...], operands: Sequence[Array | 
 
 
 @functools.cache
-def _libc() -> Any:
-    return ctypes.CDLL(None)
+def _madvise() -> Any:
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return prototype(("madvise", ctypes.CDLL(None)))
 
 
-def _ask_for_huge_pages(x: Array) -> None:
+def _with_huge_pages(x: Array) -> Array:
     """As NumPy does. Faulting in small pages can take longer than the kernel that fills them."""
-    if hasattr(mmap, "MADV_HUGEPAGE") and not LIBRARY.intercepts([x]):
-        skipped = -x.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped)
-        _libc().madvise(start, size, mmap.MADV_HUGEPAGE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -_address(x) % mmap.PAGESIZE
+        _madvise()(_address(x) + skipped, x.nbytes - skipped, mmap.MADV_HUGEPAGE)
+    return x
 
 
 def _are_ordinary(arrays: Sequence[Array | None]) -> bool:

@@ -15,7 +15,7 @@ _MOST = 64
 _made: dict[Hashable, Array] = {}
 
 
-def sharing_stream(like: Array) -> int | None:
+def _sharing_stream(like: Array) -> int | None:
     """The current stream of an ordinary tensor's device, or None if nothing may be shared now."""
     # Hooks may free what is saved, and a graph fills its tensors only when it is replayed.
     if _autograd._top_saved_tensors_default_hooks(True) or torch.is_inference_mode_enabled():
@@ -30,7 +30,7 @@ def sharing_stream(like: Array) -> int | None:
 
 def shared(value: float, dtype: torch.dtype, like: Array) -> Array:
     """`like` is an ordinary tensor. Each stream has its own, so that none waits for another."""
-    if (stream := sharing_stream(like)) is None:
+    if (stream := _sharing_stream(like)) is None:
         return like.new_full((), value, dtype=dtype)
     key = value, math.copysign(1, value), dtype, like.get_device(), stream
     if (found := _made.get(key)) is None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch._C import _autograd
@@ -50,26 +51,35 @@ class Keeper:
         self._runner: Runner | None = None
         self._nbytes = 0
         self.declined = False
+        self.on_numbers: Callable[..., Sequence[Array]] | None = None
 
     def __call__(self, operands: Operands) -> Sequence[Array] | None:
         """The results, or None if nothing is to be kept now. The operands are ordinary tensors."""
-        # Hooks on saved tensors are there to save memory, and keeping changes the rounding.
-        hooked = _autograd._top_saved_tensors_default_hooks(True)
-        if self.declined or hooked or torch.are_deterministic_algorithms_enabled():
-            return None
-        runner = self._runner or self._plan(operands)
-        # It counts from now on, since other threads run while the kernel does.
-        kept = Kept(self._nbytes)
-        if runner is None or sum(_alive.values()) > ALLOWANCE:
+        if self.declined or not _may_keep() or not (runner := self._runner or self._plan(operands)):
             return None
         addresses = [0 if x is None else x.data_ptr() for x in operands]
-        try:
-            *made, kept.array = runner(operands, addresses, operands[0], None)
-        except torch.OutOfMemoryError:
+        made, kept = self._run(runner, operands, addresses)
+        if made is None:
             return None
         results = LIBRARY.record(self._call, operands, made, self._options)
         results[0].grad_fn.kept = kept
         return results
+
+    def by_value(self, arrays: Operands, given: list[Any]) -> tuple[Any, Kept | None]:
+        """As `_run`, once there is an `on_numbers`. It records nothing."""
+        return self._run(self.on_numbers, arrays, given[:]) if _may_keep() else (None, None)
+
+    def _run(self, run: Any, operands: Operands, addresses: list[Any]) -> tuple[Any, Kept | None]:
+        """The results and what is kept, or None twice."""
+        # It counts from now on, since other threads run while the kernel does.
+        kept = Kept(self._nbytes)
+        if sum(_alive.values()) > ALLOWANCE:
+            return None, None
+        try:
+            *made, kept.array = run(operands, addresses, operands[0], None)
+        except torch.OutOfMemoryError:
+            return None, None
+        return made, kept
 
     def _plan(self, operands: Operands) -> Runner | None:
         keeping, shapes = self._keeping, (None if x is None else x.shape for x in operands)
@@ -90,9 +100,15 @@ class Keeper:
                 type(runner) is PointerRunner
                 and runner.backend == first == runner_for(self._call).backend
             ):
-                self._runner = runner
+                self._runner, self.on_numbers = runner, runner.on_numbers()
         self.declined = self._runner is None
         return self._runner
+
+
+def _may_keep() -> bool:
+    """Hooks on saved tensors are there to save memory, and keeping changes the rounding."""
+    hooked = _autograd._top_saved_tensors_default_hooks(True)
+    return not hooked and not torch._C._get_deterministic_algorithms()
 
 
 def keeper_for(call: Call, operands: Operands, options: Options) -> Keeper | None:

@@ -6,7 +6,6 @@ replay that it has used for others like them.
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,14 +16,14 @@ from xkern._contract import Array
 from xkern._dispatch import NEWEST
 from xkern._interop.torch_arrays import LIBRARY
 from xkern._interop.torch_autograd import pull
-from xkern._interop.torch_constants import shared, sharing_stream
-from xkern._interop.torch_keeping import keeper_for
+from xkern._interop.torch_keeping import Kept, keeper_for
 from xkern._interop.torch_replay import Diverged, Replay
 from xkern._options import Options
 from xkern._runners import Operands
 
-_has_torch_function = torch.overrides.has_torch_function_unary
 _autocasts = torch._C._is_any_autocast_enabled
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 class KnownCall:
@@ -39,65 +38,66 @@ class KnownCall:
         assert len(call.results) == 1 and not call.primitive.reads_results(call)
         self._call, self._options, self._runner = call, options, runner
         self._keeper = keeper_for(call, operands, options)
-        self._dtype = getattr(torch, call.working)
         self._end = len(operands) - count + 2
         self._places = [at for at in range(2, self._end) if operands[at] is not None]
-        # Their bytes tell 0.0 from −0.0.
-        self._pack = struct.Struct(f"{self._end - 2}d").pack
-        self._last: tuple[object, Operands] = None, ()
-        self._replays: tuple[tuple[Sequence[bool], Callable[..., Any], Replay], ...] = ()
+        self._replays: tuple[tuple[Sequence[bool], int, Callable[..., Any], Replay], ...] = ()
 
     def run(self, arrays: Operands, given: list[Any], like: Array, out: None) -> Sequence[Array]:
-        keeper = self._keeper
-        if keeper and not keeper.declined and (results := keeper(self._operands(arrays, given))):
-            return results
+        keeper, numbers = self._keeper, given[2 : self._end]
+        made = kept = None
+        if keeper and not keeper.declined:
+            if keeper.on_numbers:
+                made, kept = keeper.by_value(arrays, given)
+            elif results := keeper(self._operands(arrays, numbers)):
+                return results
         # The kernel starts first, so that a GPU is busy while the host records the call.
-        made = self._runner(arrays, given, like, None)
+        made = made or self._runner(arrays, given, like, None)
         # A checkpoint's hooks must see the same tensors whether or not the call is known yet.
-        if _has_torch_function(like) or (stream := sharing_stream(like)) is None:
-            return LIBRARY.record(self._call, self._operands(arrays, given), made, self._options)
-        key, (last, constants) = (stream, self._pack(*given[2 : self._end])), self._last
-        if key != last:
-            constants = [
-                shared(given[at], self._dtype, like) if at in self._places else None
-                for at in range(2, self._end)
-            ]
-            self._last = key, constants
-        return _record((self, constants), made, *arrays)
+        if _saving_hooks(True):
+            return LIBRARY.record(self._call, self._operands(arrays, numbers), made, self._options)
+        return _record((self, numbers), (made, kept), *arrays)
 
-    def _operands(self, arrays: Operands, given: Sequence[Any]) -> Operands:
+    def _operands(self, arrays: Operands, numbers: Sequence[float]) -> Operands:
         constants = (
-            LIBRARY.constant(given[at], arrays[0], self._call.working)
-            if at in self._places
-            else None
-            for at in range(2, self._end)
+            LIBRARY.constant(value, arrays[0], self._call.working) if at in self._places else None
+            for at, value in enumerate(numbers, 2)
         )
         return (*arrays[:2], *constants, *arrays[2:])
 
     def gradients(
-        self, arrays: Operands, constants: Operands, cotangent: Array | None, needed: Sequence[bool]
+        self,
+        arrays: Operands,
+        numbers: Sequence[float],
+        cotangent: Array | None,
+        kept: Array | None,
+        needed: Sequence[bool],
     ) -> Operands:
         """Those of all the operands. Only the `arrays` have an entry in `needed`."""
-        operands, tensors = (*arrays[:2], *constants, *arrays[2:]), (*arrays, cotangent)
-        for wanted, match, replay in () if _autocasts() else self._replays:
-            if wanted == needed and match(tensors):
+        tensors = (*arrays, cotangent) if kept is None else (*arrays, cotangent, kept)
+        for wanted, count, match, replay in () if _autocasts() else self._replays:
+            if wanted == needed and count == len(tensors) and match(tensors):
                 try:
-                    return replay((*operands, cotangent, None))
+                    return replay((*arrays[:2], *numbers, *arrays[2:], cotangent, kept))
                 except Diverged:
                     break
-        among_all = (*needed[:2], *[False] * len(constants), *needed[2:])
-        found, used = pull(self._call, operands, (cotangent,), None, among_all, self._options)
+        operands = self._operands(arrays, numbers)
+        among_all = (*needed[:2], *[False] * len(numbers), *needed[2:])
+        found, used = pull(self._call, operands, (cotangent,), kept, among_all, self._options)
         if used and cotangent is not None and len(self._replays) < NEWEST:
-            self._replays += ((needed, LIBRARY.matcher(tensors), used),)
+            replay = used.on_numbers(self._places, getattr(torch, self._call.working))
+            self._replays += ((needed, len(tensors), LIBRARY.matcher(tensors), replay),)
         return found
 
 
 class _Known(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, known: tuple[KnownCall, Operands], results: Sequence[Array], *arrays: Array
+        ctx: Any,
+        known: tuple[KnownCall, Sequence[float]],
+        made: tuple[Sequence[Array], Kept | None],
+        *arrays: Array,
     ) -> tuple[Array, ...]:
-        ctx.known = known
+        ctx.known, (results, ctx.kept) = known, made
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*arrays)
         return tuple(results)
@@ -106,9 +106,11 @@ class _Known(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Array | None) -> tuple[Array | None, ...]:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(_Known.backward)(ctx, cotangent)
-        (call, constants), needed = ctx.known, ctx.needs_input_grad[2:]
-        found = call.gradients(ctx.saved_tensors, constants, cotangent, needed)
-        return None, None, found[0], found[1], *found[2 + len(constants) :]
+        (call, numbers), arrays, kept = ctx.known, ctx.saved_tensors, ctx.kept and ctx.kept.array
+        if kept is not None and not _keeps_graph():
+            ctx.kept = None
+        found = call.gradients(arrays, numbers, cotangent, kept, ctx.needs_input_grad[2:])
+        return None, None, found[0], found[1], *found[2 + len(numbers) :]
 
 
 # As `torch_autograd.record`.

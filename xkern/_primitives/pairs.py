@@ -129,8 +129,11 @@ PAIR_GRADIENT_WITH_PRODUCT = dataclasses.replace(
 )
 
 
-def _given(plain: Primitive) -> Primitive:
-    """The same with s as one more operand, which its composition does without."""
+def _given(plain: Primitive, scaled: bool = False) -> Primitive:
+    """The same with s as one more operand, which its composition does without.
+
+    A `scaled` gradient's first two results are multiplied by 2 / sigma, or by gamma.
+    """
 
     def compose(inner: Composition, operands: Sequence[Array | None]) -> Sequence[Array]:
         spec, rest = inner.spec, operands[:-1]
@@ -140,12 +143,12 @@ def _given(plain: Primitive) -> Primitive:
             tuple(x.dtype for x in spec.results),
             FrozenMap(spec.params, hints=spec.hints),
         )
-        return run(
-            Call(plain, labels, plain.result_axes, types, spec.working, params), rest, inner.options
-        )
+        call = Call(plain, labels, plain.result_axes, types, spec.working, params)
+        found = run(call, rest, inner.options)
+        return pairs_derivative.with_scaled_moments(inner, rest, found) if scaled else found
 
     return Primitive(
-        name=f"{plain}_given",
+        name="pair_scaled_gradient_given" if scaled else f"{plain}_given",
         roles=plain.roles,
         operand_axes=(*plain.operand_axes, _W),
         result_axes=plain.result_axes,
@@ -153,8 +156,15 @@ def _given(plain: Primitive) -> Primitive:
     )
 
 
-_PARTS = pairs_derivative.Parts(PAIR_MOMENT, PAIR_MATMUL, PAIR_GRADIENT, PAIR_GRADIENT_WITH_PRODUCT)
-_PARTS_GIVEN = pairs_derivative.Parts(PAIR_MOMENT, *map(_given, _PARTS[1:]))
+_PARTS = pairs_derivative.Parts(
+    PAIR_MOMENT, PAIR_MATMUL, (PAIR_GRADIENT, PAIR_GRADIENT_WITH_PRODUCT)
+)
+_PARTS_GIVEN = pairs_derivative.Parts(
+    PAIR_MOMENT,
+    _given(PAIR_MATMUL),
+    gradients=(_given(PAIR_GRADIENT), _given(PAIR_GRADIENT_WITH_PRODUCT)),
+    scaled=(_given(PAIR_GRADIENT, True), _given(PAIR_GRADIENT_WITH_PRODUCT, True)),
+)
 
 
 def _by_products(inner: Composition, operands: Sequence[Array | None]) -> Sequence[Array]:

@@ -17,6 +17,7 @@ from xkern._contract import Array, FrozenMap
 from xkern._derivatives import Backward, Labelled
 from xkern._dispatch import run
 from xkern._primitives.array_math import pairwise_sum
+from xkern._routing import first_to_offer
 
 _X, _Y, _SIGMA, _GAMMA, _BETA, _C, _D, _V, _G, _W = range(10)
 _TOTALS = 2
@@ -32,8 +33,10 @@ class Parts(NamedTuple):
 
     moment: Primitive
     matmul: Primitive
-    gradient: Primitive
-    gradient_with_product: Primitive
+    gradients: tuple[Primitive, Primitive]
+    """Without KᵀG, and with it."""
+    scaled: tuple[Primitive, Primitive] | None = None
+    """The same, but that their moments are the points' gradients."""
 
 
 def derivative(backward: Backward, parts: Parts) -> list[Labelled | None]:
@@ -181,13 +184,14 @@ def _of_geometry(
     assert scale is not None
     side = _Y if needed[_Y] and not needed[_X] else _X
     moments: dict[int, Labelled] = {}
-    totals = transposed = None
+    totals = transposed = scaled = None
     if _fuses(backward, operands, batch, per_feature):
         hints, kept = _hints(backward), [backward.kept] if backward.kept else []
         results: list[Labels] = [("i", "k"), ("j", "k"), ("k",)]
         if multiplies := _may_multiply(backward, operands):
             results.append(("j", "t") if any(x and "t" in x.labels for x in operands) else ("j",))
-        fused = parts.gradient_with_product if multiplies else parts.gradient
+        scaled = _scaled(backward, parts)
+        fused = (scaled or parts.gradients)[multiplies]
         inner = call_of(fused, *results, per_feature=per_feature, hints=hints)
         moments[_X], moments[_Y], totals, *product = backward.run(inner, [*operands, *kept])
         transposed = _with_columns_split(backward, *product) if product else None
@@ -196,7 +200,7 @@ def _of_geometry(
     for at in (_X, _Y):
         if needed[at]:
             own = moments.get(at) or moment(at)[0]
-            gradients[at] = _times(backward, own, scale, spare=not needed[_GAMMA])
+            gradients[at] = own if scaled else _times(backward, own, scale, not needed[_GAMMA])
     if needed[_SIGMA] and totals:
         gradients[_SIGMA] = _times(backward, totals, Labelled(-scale.array, scale.labels))
     if needed[_GAMMA] and (points := operands[side]):
@@ -226,6 +230,30 @@ def _fuses(
     long = {label for x in operands if x for label in x.varying()} & {*batch}
     unread = (operands[at] for at in (_X, _Y) if not needed[at])
     return all(x and long <= {*x.varying()} for x in unread)
+
+
+def _scaled(backward: Backward, parts: Parts) -> tuple[Primitive, Primitive] | None:
+    """Those parts, if nothing reads a plain moment and the backend that has kept s offers them."""
+    if not parts.scaled or not backward.kept or backward.needed[_GAMMA]:
+        return None
+    library, options = backward.library, backward.options
+    plain, scaled = (
+        first_to_offer(
+            frozenset({part.name}), library, library.device(backward.kept.array), options
+        )
+        for part, _ in (parts.gradients, parts.scaled)
+    )
+    return parts.scaled if plain == scaled else None
+
+
+def with_scaled_moments(
+    inner: Composition, operands: Sequence[Array | None], results: Sequence[Array]
+) -> list[Array]:
+    """A scaled gradient's results, from those of `pair_gradient`."""
+    xp, sigma = inner.library.xp, operands[_SIGMA]
+    given = xp.astype(operands[_GAMMA] if sigma is None else sigma, results[_X].dtype)
+    scale = given[:, None, None] if sigma is None else 2 / given[:, None]
+    return [results[_X] * scale, results[_Y] * scale, *results[_TOTALS:]]
 
 
 def _hints(backward: Backward) -> FrozenMap[Any]:

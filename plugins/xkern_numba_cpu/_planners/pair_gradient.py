@@ -13,6 +13,7 @@ import numpy as np
 from xkern.plugin import Decline, Plan, Spec
 from xkern_numba_cpu._pair_bands import band_length, band_worker
 from xkern_numba_cpu._pair_call import BLOCK, BLOCKS_PER_FLUSH
+from xkern_numba_cpu._pair_native import shortened
 from xkern_numba_cpu._pair_plan import TASK_COST, WORKER_BYTES, Launcher, Tiling
 from xkern_numba_cpu._pair_problem import Problem, describe
 from xkern_numba_cpu._rounding import ceil_div, equal_part
@@ -43,6 +44,10 @@ def _tiling(problem: Problem, segment: int, most_bands: int) -> tuple[Tiling, in
 
 
 def plan(spec: Spec) -> Plan | Decline:
+    return shortened(_plan(spec), spec, products=3)
+
+
+def _plan(spec: Spec) -> Plan | Decline:
     if found := in_sheets(spec):
         return found
     problem = describe(spec)
@@ -75,7 +80,7 @@ def plan(spec: Spec) -> Plan | Decline:
             count = min(problem.g - first, together)
             for start in range(0, problem.j, segment):
                 blocks = ceil_div(min(problem.j - start, segment), BLOCK)
-                compute(addresses, scratch, count * bands, (first, count, start))
-                merge(addresses, scratch, count * blocks, (first, count, start))
+                compute(addresses, scratch, stream, count * bands, (first, count, start))
+                merge(addresses, scratch, stream, count * blocks, (first, count, start))
 
     return Plan(launch, stored_at + together * each, f"{launcher}, for both sides at once")

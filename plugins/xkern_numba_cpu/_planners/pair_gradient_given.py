@@ -1,5 +1,9 @@
 """Offers `pair_gradient_given`."""
 
-from xkern_numba_cpu._sheets.plan import plan_given as plan
+from xkern.plugin import Decline, Plan, Spec
+from xkern_numba_cpu._pair_native import shortened
+from xkern_numba_cpu._sheets.plan import plan_given
 
-__all__ = ["plan"]
+
+def plan(spec: Spec) -> Plan | Decline:
+    return shortened(plan_given(spec), spec, products=2)

@@ -1,5 +1,5 @@
 """Offers `pair_matmul`."""
 
-from xkern_numba_cpu._pair_choice import plan
+from xkern_numba_cpu._planners.pair_matrix import plan
 
 __all__ = ["plan"]

@@ -1,5 +1,9 @@
 """Offers `pair_matmul_given`."""
 
-from xkern_numba_cpu._pair_keeping import product as plan
+from xkern.plugin import Decline, Plan, Spec
+from xkern_numba_cpu import _pair_keeping
+from xkern_numba_cpu._pair_native import shortened
 
-__all__ = ["plan"]
+
+def plan(spec: Spec) -> Plan | Decline:
+    return shortened(_pair_keeping.product(spec), spec)

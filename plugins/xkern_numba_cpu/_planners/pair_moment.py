@@ -1,5 +1,9 @@
 """Offers `pair_moment`."""
 
-from xkern_numba_cpu._pair_plan import plan
+from xkern.plugin import Decline, Plan, Spec
+from xkern_numba_cpu import _pair_plan
+from xkern_numba_cpu._pair_native import shortened
 
-__all__ = ["plan"]
+
+def plan(spec: Spec) -> Plan | Decline:
+    return shortened(_pair_plan.plan(spec), spec, products=2)

@@ -11,6 +11,7 @@ import numpy as np
 
 from xkern.plugin import Decline, Plan, Spec
 from xkern_numba_cpu._pair_call import BLOCK
+from xkern_numba_cpu._pair_native import shortened
 from xkern_numba_cpu._pair_normal import JOINED, normal_worker
 from xkern_numba_cpu._pair_plan import STEP_COST, TASK_COST, WORKER_BYTES, Launcher, Tiling
 from xkern_numba_cpu._pair_problem import describe
@@ -31,6 +32,10 @@ def _pays(tiling: Tiling) -> bool:
 
 
 def plan(spec: Spec) -> Plan | Decline:
+    return shortened(_plan(spec), spec, products=2)
+
+
+def _plan(spec: Spec) -> Plan | Decline:
     problem = describe(spec)
     # No lane of a sum over the tile takes more than `BLOCK` terms.
     rows = max(
@@ -61,8 +66,10 @@ def plan(spec: Spec) -> Plan | Decline:
         for first in range(0, problem.g, together):
             count = min(problem.g - first, together)
             for tile in range(0, tiling.tiles, tiles_per_step):
-                compute(addresses, scratch, count * bands, (first, count, tile))
-            merge(addresses, scratch, count * ceil_div(problem.j, JOINED), (first, count, 0))
+                compute(addresses, scratch, stream, count * bands, (first, count, tile))
+            merge(
+                addresses, scratch, stream, count * ceil_div(problem.j, JOINED), (first, count, 0)
+            )
 
     scratch_bytes = threads * tiling.worker_bytes + together * bands * band_bytes
     return Plan(launch, scratch_bytes, f"{launcher}, for both products at once")

@@ -56,6 +56,7 @@ _SIZES = (
     "kept_pitch",
     "kept_whole",  # whether all points have a place there, and not only those of the sheet
     "centred",
+    "scaled",  # whether the result is multiplied by 2 / sigma, or by gamma
     "dot",
     "degree",
     "mirrored",  # whether a weight is that of a pair and its mirror image

@@ -89,6 +89,7 @@ def _moment_steps(sheets: Sheets, shape: Shape) -> Iterator[_Step]:
         if sheets.read[side]:
             result = RESULT if sheets.mirrored else RESULT + side
             fields = {**sheets.sums[result], **fields, "result": result, "summed": (side, 1 - side)}
+            fields["scaled"] = sheets.scaled
         if sheets.per_feature:
             skipped = side * ceil_div(shape.counts[0], GROUP) * sheets.pitch(sheets.k)
             fields["source_at"] = sheets.offsets["squares"] + skipped * sheets.itemsize

@@ -71,6 +71,8 @@ class Sheets:
     most: int
     given: Layout | None = None
     """That of s, if the call has it as an operand. It is not among the spec's."""
+    scaled: bool = False
+    """Whether the moments are multiplied by 2 / sigma, or by gamma."""
 
     @functools.cached_property
     def wholes(self) -> tuple[int, int]:

@@ -40,13 +40,14 @@ def plan(spec: Spec) -> Plan | None:
 
 
 def plan_given(spec: Spec) -> Plan | Decline:
-    """Plan `pair_gradient_given`."""
+    """Plan `pair_gradient_given` or `pair_scaled_gradient_given`."""
     *operands, scores = spec.operands
     assert scores
     if scores.strides[2] != int(spec.sizes["j"] > 1):
         return Decline("the rows of s are not contiguous")
     plain = dataclasses.replace(spec, primitive="pair_gradient", operands=tuple(operands))
-    return _plan(Sheets(plain, _EDGES[0], scores)) or Decline("no sheet fits the budget")
+    scaled = spec.primitive == "pair_scaled_gradient_given"
+    return _plan(Sheets(plain, _EDGES[0], scores, scaled)) or Decline("no sheet fits the budget")
 
 
 def _pays(spec: Spec) -> bool:
@@ -95,18 +96,20 @@ def _plan(sheets: Sheets) -> Plan | None:
     if len(listed) > _LISTED:
         listed.clear()
 
-    def score(addresses: Sequence[int], shape: Shape, first: Sequence[int], scratch: int) -> None:
+    def score(
+        addresses: Sequence[int], shape: Shape, first: Sequence[int], scratch: int, stream: int
+    ) -> None:
         moved = [at + first[2] * step for at, step in zip(addresses, per_problem, strict=False)]
         for side, step in enumerate(per_point):
             moved[side] += first[side] * step
-        scores[shape].run((*moved, 0, 0, scratch), scratch + used, 0)
+        scores[shape].run((*moved, 0, 0, scratch), scratch + used, stream)
 
     def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
         addresses = [*addresses]
         given = addresses.pop(len(spec.operands)) if sheets.given else 0
         for shape, first in listed or sheets.walk(together):
             if not given:
-                score(addresses, shape, first, scratch)
+                score(addresses, shape, first, scratch, stream)
             jobs(shape)((*addresses, *zeros, *first, given), scratch, stream)
 
     most = max([threads * own, *(found.scratch_bytes for found in scores.values())])

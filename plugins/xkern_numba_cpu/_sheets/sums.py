@@ -17,10 +17,10 @@ from typing import Any
 
 from numba.core import types
 
-from xkern_numba_cpu._access import write_row
+from xkern_numba_cpu._access import read, write_row
 from xkern_numba_cpu._pair_across_tiles import add_run
 from xkern_numba_cpu._pair_blocks import VECTORS, LongSum, add_exactly, fill, set_bits, settled
-from xkern_numba_cpu._pair_call import G
+from xkern_numba_cpu._pair_call import GAMMA, G
 from xkern_numba_cpu._pair_parts import Points, Sums
 from xkern_numba_cpu._sheets.call import GROUP, ROWS, VECTORS_ACROSS, WORD, Item
 from xkern_numba_cpu._simd import (
@@ -198,6 +198,16 @@ def fold(a: Item) -> None:
     _deliver(a)
 
 
+def _write_scales(a: Item) -> None:
+    """Those of the item's features, in its `line`."""
+    with either(a.dot != 0) as (dot, distance):
+        with dot:
+            fill(a.line, a.width, read(*a.matrix(GAMMA, 0, 0)[:2], 0, a.line))
+        with distance:
+            for k in span(0, a.width, lanes(a.line)):
+                store(a.line, k, 2 * load(a.buffer("inverse") + a.start, k))
+
+
 def _deliver(a: Item) -> None:
     """Add the item's sums to those of earlier sheets, and write them after the last."""
     p, opening, closing = a.p, cast(True, types.boolean), cast(True, types.boolean)
@@ -207,6 +217,8 @@ def _deliver(a: Item) -> None:
     first = select(p.summed[a.side] != 0, 0, p.first[a.side])
     result = a.matrix(a.result, first + a.point, a.start)
     kept = pointer(a.address + a.kept_at, a.dtype) + a.start
+    with when(a.scaled != 0):
+        _write_scales(a)
     for n in span(0, a.count):
         sums = a.sums + n * a.range_pitch
         total = kept + (first * a.kept_whole + a.point + n) * 2 * a.kept_pitch
@@ -220,4 +232,6 @@ def _deliver(a: Item) -> None:
                     add_exactly(total + k, error + k, load(sums, k))
                     store(sums, k, settled(load(total, k), load(error, k)))
         with when(closing):
+            for k in span(0, select(a.scaled != 0, a.width, 0), lanes(sums)):
+                store(sums, k, load(sums, k) * load(a.line, k))
             write_row(*result[:2], n * result.line_stride, result.stride, a.width, sums)
