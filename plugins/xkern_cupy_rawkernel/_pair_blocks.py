@@ -24,7 +24,7 @@ from xkern_cupy_rawkernel._pair_totals import MOST_ALONG_Y, Outlet
 from xkern_cupy_rawkernel._pair_weights import Block, Places
 from xkern_cupy_rawkernel._rounding import ceil_div, even_share, round_up
 from xkern_cupy_rawkernel._runtime import Gpu
-from xkern_cupy_rawkernel._weight_products import most_vectors
+from xkern_cupy_rawkernel._weight_products import most_vectors, time_share
 from xkern_cupy_rawkernel._weight_scratch import Work
 
 _CUT = "gijt"
@@ -50,13 +50,16 @@ def sizes_of(spec: Spec) -> Sizes:
     return {**spec.sizes, "t": vector_count(spec)}
 
 
-def _bytes(spec: Spec, work: Work, block: Sizes) -> int:
+def _bytes(spec: Spec, gpu: Gpu, work: Work, block: Sizes) -> int:
     """A little more than a block's scratch."""
     g, n, m, t = (block[axis] for axis in _CUT)
     n, m, d = round_up(n, 32), round_up(m, 32), spec.sizes["k"] * bool(work.multiplied)
     multiplies = len(spec.results) > PRODUCT
     pair = ITEMSIZE[spec.working] * (1 + (t > FEW_VECTORS)) + 8 * (bool(d) + multiplies) + 1
-    return g * (n * m * pair + 32 * (n + m) * max(d, t, spec.sizes["k"] // 2))
+    # A product in place packs nothing, and has only its result.
+    in_place = t > FEW_VECTORS and time_share(spec, gpu, block, Y, t) < 1
+    points = 32 * (n + m) * max(d, t * (not in_place), spec.sizes["k"] // 2)
+    return g * (n * m * pair + points + 8 * (n + m) * t * in_place)
 
 
 def cut(spec: Spec, gpu: Gpu) -> Sizes | None:
@@ -72,14 +75,14 @@ def cut(spec: Spec, gpu: Gpu) -> Sizes | None:
         return min(units * TILE_ROWS, sizes[axis])
 
     block = {axis: share(axis, _LONGEST) for axis in "ij"}
-    block |= {"g": 1, "t": share("t", most_vectors(spec))}
-    while block["i"] * block["j"] > _MOST_PAIRS or _bytes(spec, work, block) > room:
+    block |= {"g": 1, "t": share("t", most_vectors(spec, room))}
+    while block["i"] * block["j"] > _MOST_PAIRS or _bytes(spec, gpu, work, block) > room:
         longer = max("ij", key=block.__getitem__)
         if block[longer] <= TILE_ROWS:
             return None
         block |= dict.fromkeys("ij" if work.both_ways else longer, share(longer, block[longer] - 1))
     if all(block[axis] == sizes[axis] for axis in "ijt"):
-        most = min(_MOST_PAIRS // (block["i"] * block["j"]), room // _bytes(spec, work, block))
+        most = min(_MOST_PAIRS // (block["i"] * block["j"]), room // _bytes(spec, gpu, work, block))
         block["g"] = even_share(sizes["g"], min(most, MOST_ALONG_Y))
     return block
 

@@ -54,18 +54,20 @@ def cut(
         panel = Window(1, even_share(ceil_div(n, TILE_ROWS), lines // TILE_ROWS) * TILE_ROWS, m)
     else:
         return Decline(f"{min(n, TILE_ROWS)} rows of the kernel matrix exceed {room} bytes")
-    if not _pays(spec, gpu, panel, math.inf if is_faster(panel) else spared):
+    if not _pays(spec, gpu, panel, spared, is_faster):
         return Decline("evaluating the kernel again is faster than keeping it")
     return panel
 
 
-def _pays(spec: Spec, gpu: Gpu, panel: Window, spared: float) -> bool:
+def _pays(
+    spec: Spec, gpu: Gpu, panel: Window, spared: int, is_faster: Callable[[Window], bool]
+) -> bool:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     tiles = panel.batches * ceil_div(panel.rows, TILE_ROWS) * ceil_div(m, TILE_ROWS)
     if panel != (g, n, m) and tiles < 4 * gpu.multiprocessors:
         return False
     repacking = (ceil_div(n, panel.rows) - 1) * _PACKING_ROWS[spec.working] / n
-    return d * (spared - repacking) >= _KEEPING_FEATURES[spec.working]
+    return d * (spared - repacking) >= _KEEPING_FEATURES[spec.working] or is_faster(panel)
 
 
 def for_a_shortcut(spec: Spec, gpu: Gpu) -> Window | None:

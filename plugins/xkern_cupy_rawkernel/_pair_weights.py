@@ -81,8 +81,7 @@ class Block:
         for side in (X, Y)[: 1 if work.diagonal else 2]:
             self._sum_side(side)
         if len(spec.results) > PRODUCT:
-            self._multiply(area.values, Y, spec.operands[G], lambda at: at.operands[G])
-            self._deposit(PRODUCT, area.product)
+            self._multiply(area.values, Y, spec.operands[G], lambda at: at.operands[G], PRODUCT)
         if work.totals:
             self._sum_totals()
 
@@ -188,24 +187,48 @@ class Block:
         self.steps.append(step)
 
     def _multiply(
-        self, panel: int, side: int, vectors: Layout | None, address: Callable[[Places], int]
+        self,
+        panel: int,
+        side: int,
+        vectors: Layout | None,
+        address: Callable[[Places], int],
+        result: int | None = None,
     ) -> None:
-        """Leaves in `product` that side's sums over a panel times the other side's vectors."""
+        """That side's sums over a panel times the other's vectors: in a result, or in `product`."""
         assert vectors
         product = _weight_products.bind(self.spec, self.gpu, side, vectors, self._area.end - panel)
         self.scratch_bytes = max(self.scratch_bytes, panel + product.scratch_bytes)
         out = self._area.product
-        self.steps.append(
-            lambda at: product.run(at.scratch + panel, address(at), at.scratch + out, at.stream)
+
+        def to_scratch(at: Places) -> None:
+            product.run(at.scratch + panel, address(at), at.scratch + out, at.stream)
+
+        if result is None:
+            return self.steps.append(to_scratch)
+        deposit, layout = (
+            _pair_totals.deposit(self.spec, self.gpu, result),
+            self.spec.results[result],
         )
+        direct = product.adds and layout == dense(self.spec, *layout.shape)
+
+        def to_result(at: Places) -> None:
+            sums, rests, resumes = outlet = at.results[result]
+            if direct and not rests and sums % 16 == 0:
+                product.run(at.scratch + panel, address(at), sums, at.stream, resumes)
+            else:
+                to_scratch(at)
+                deposit(at.stream, at.scratch + out, *outlet)
+
+        self.steps.append(to_result)
 
     def _sum_side(self, side: int) -> None:
         area = self._area
         spec, work, other = self.spec, self.work, X + Y - side
         if not area.centres:
             if side in work.multiplied:
-                self._multiply(area.far, side, spec.operands[other], lambda at: at.operands[other])
-                self._deposit(side, area.product)
+                self._multiply(
+                    area.far, side, spec.operands[other], lambda at: at.operands[other], side
+                )
             return
         if side in work.multiplied:
             d, start = spec.sizes["k"], area.centred[other]

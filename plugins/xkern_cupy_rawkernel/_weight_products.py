@@ -23,56 +23,90 @@ from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 
-_TILING = Tiling(64, 64, 32, 32, 128, 4, 2)
+_SMALL = Tiling(64, 64, 32, 32, 128, 4, 2)
+_LARGE = {
+    "float32": Tiling(128, 128, 64, 32, 128, 3, 1),
+    "float64": Tiling(128, 128, 32, 64, 128, 3, 1),
+}
 _SHARES = {"float32": 0.66, "float64": 0.75}
-"""Its time for a pair and a vector, as a share of that by panels."""
+"""The time of small tiles for a pair and a vector, as a share of that by panels."""
 _ALONE = 1.5
-"""A multiprocessor takes as long over one tile as it would over so many."""
+"""A multiprocessor takes as long over one of them as it would over so many."""
+_LARGE_SHARES, _LARGE_START = {"float32": 0.93, "float64": 0.9}, 50
+"""The same for large tiles, as a share of that of small ones. Each takes as long as so many terms
+to start and end, since it has its multiprocessor to itself."""
+_LARGE_RUN, _LARGE_SHARED = 64, 227 << 10
 _AXES = "g", "i", "k"
 _ROUNDINGS = 96
 """Those that a term may pass through up to 64 features, as in the sums by panels. That is three
 quarters of the bound, which then grows as √d."""
-# Whatever d is, the bound has room for W to be one float64 sum of so many terms; or of so many
-# more in runs, or in float32.
-PLAIN_VECTORS, _MOST_VECTORS, _RUN_OF_VECTORS = 128, 1024, 64
+# Whatever d is, the bound has room for W to be one float64 sum of so many terms; of so many more in
+# float32; and of so many in runs.
+PLAIN_VECTORS, _MOST_VECTORS, _VECTORS_IN_RUNS = 128, 1024, 4096
+_VECTOR_BYTES = 256 << 10
+"""Of a block's room, for each vector beyond `_MOST_VECTORS`. Less would leave it few points."""
 
 
 class Product(NamedTuple):
-    run: Callable[[int, int, int, int], None]
+    run: Callable[..., None]
     """Takes the addresses of the weights, the vectors and the dense result, and the stream."""
     scratch_bytes: int
     """Those that it uses, from the weights on."""
+    adds: bool = False
+    """Whether `run` may also be told to add to the result, which rounds each value once."""
 
 
-class _Sums(NamedTuple):
-    """The terms of a run, and those of a segment of runs, which is one launch."""
-
+class _Way(NamedTuple):
+    tiling: Tiling
     run: int
     segment: int
+    """The terms of a run, and those of a segment of runs, which is one launch."""
+    area: float
+    """A multiprocessor's time for a term, in that for a pair by panels."""
 
 
-def _sums(spec: Spec, depth: int) -> _Sums | None:
-    """With the fewest segments that keep the bound. Float32 has digits to spare."""
-    if spec.working == "float32":
-        return _Sums(depth, depth)
-    roundings = int(_ROUNDINGS * max(math.sqrt(spec.sizes["k"]) / 8, 1))
-    run = 1 << (2 * roundings // 3).bit_length() - 1
+def _way(spec: Spec, gpu: Gpu, shape: Sequence[int], of_w: bool = False) -> _Way | None:
+    """The fastest that keeps the bound, for problems, rows, columns and terms of these numbers."""
+    (g, rows, columns, depth), working = shape, spec.working
+    roundings = PLAIN_VECTORS if of_w else int(_ROUNDINGS * max(math.sqrt(spec.sizes["k"]) / 8, 1))
+
+    def with_tiles(tiling: Tiling, length: int) -> _Way | None:
+        # Float32 has digits to spare.
+        segment = depth if working == "float32" else _segment(depth, length, roundings)
+        if not segment or rows > MOST_ALONG_Y * tiling.rows:
+            return None
+        tiles = g * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
+        waves: float = ceil_div(tiles, gpu.multiprocessors)
+        if tiling is _SMALL:
+            waves = max(waves, _ALONE)
+        else:
+            terms = round_up(depth, length) + _LARGE_START * ceil_div(depth, segment)
+            waves *= _LARGE_SHARES[working] * terms / depth
+        return _Way(
+            tiling, length, segment, _SHARES[working] * waves * tiling.rows * tiling.columns
+        )
+
+    ways = [with_tiles(_SMALL, 1 << (2 * roundings // 3).bit_length() - 1)]
+    if gpu.max_shared >= _LARGE_SHARED:
+        ways.append(with_tiles(_LARGE[working], _LARGE_RUN))
+    return min(filter(None, ways), key=lambda way: way.area, default=None)
+
+
+def _segment(depth: int, run: int, roundings: int) -> int | None:
+    """The longest with which a term is rounded so many times at most."""
     for segments in range(1, roundings - run):
         runs = ceil_div(depth, run * segments)
         if run + runs + segments - 1 <= roundings:
-            return _Sums(run, run * runs)
+            return run * runs
     return None
 
 
 def time_share(spec: Spec, gpu: Gpu, sizes: Mapping[str, int], side: int, width: int) -> float:
     """The time of one side's product in a block of these sizes, as a share of that by panels."""
     g, rows, depth = (sizes[axis] for axis in ("gij" if side == X else "gji"))
-    if not _sums(spec, depth) or rows > MOST_ALONG_Y * _TILING.rows:
-        return 1
-    tiles = g * ceil_div(rows, _TILING.rows) * ceil_div(width, _TILING.columns)
-    area = max(ceil_div(tiles, gpu.multiprocessors), _ALONE) * _TILING.rows * _TILING.columns
+    way = _way(spec, gpu, (g, rows, width, depth))
     by_panels = g * round_up(rows, TILE_ROWS) * width / gpu.multiprocessors
-    return min(_SHARES[spec.working] * area / by_panels, 1)
+    return min(way.area / by_panels, 1) if way else 1
 
 
 def bind(spec: Spec, gpu: Gpu, side: int, vectors: Layout, start: int) -> Product:
@@ -89,9 +123,7 @@ def bind(spec: Spec, gpu: Gpu, side: int, vectors: Layout, start: int) -> Produc
         weights = Operand(_pair_panels.layout_of(doubles, window))
         left, right = weights.transposed() if side == Y else weights, Operand(vectors).transposed()
         assert left.layout and right.layout
-        sums = _sums(spec, left.layout.shape[2])
-        assert sums
-        return _in_place(spec, gpu, left.layout, right.layout, sums)
+        return _in_place(spec, gpu, left.layout, right.layout)
 
     count, transposed = window[1 + side], side == Y
     method = _panel_methods.on_double_cores(doubles, CTYPE[vectors.dtype], transposed=transposed)
@@ -118,14 +150,12 @@ def suits_panels(spec: Spec, gpu: Gpu, panel: Window) -> bool:
 def bind_panels(spec: Spec, gpu: Gpu, panel: Window) -> _pair_panels.Product:
     """Those products, for a call that `suits_panels`."""
     (g, n, m, t), vectors = (spec.sizes[axis] for axis in "gijt"), spec.operands[V]
-    sums = _sums(spec, m)
-    assert sums
     runs = {}
     for size in _pair_panels.sizes_of_panels(spec, panel):
         part = _pair_panels.part_of(spec, dict(zip("gij", size, strict=True)))
         right = Operand(part.operands[V]).transposed().layout
         assert right
-        runs[size] = _in_place(spec, gpu, _pair_panels.layout_of(spec, size), right, sums).run
+        runs[size] = _in_place(spec, gpu, _pair_panels.layout_of(spec, size), right).run
     assert vectors
     step = vectors.strides[0] * ITEMSIZE[vectors.dtype]
 
@@ -137,43 +167,56 @@ def bind_panels(spec: Spec, gpu: Gpu, panel: Window) -> _pair_panels.Product:
     return _pair_panels.Product(run, _pair_panels.panel_bytes(spec, panel))
 
 
-def most_vectors(spec: Spec) -> int:
-    """Those that a block's W may sum."""
+def most_vectors(spec: Spec, room: int) -> int:
+    """Those that a block's W may sum, if the block may take so many bytes."""
     cotangent = spec.operands[G]
-    in_runs = cotangent and cotangent.dtype == "float64"
-    return _MOST_VECTORS if in_runs or spec.working == "float32" else PLAIN_VECTORS
+    if spec.working == "float32":
+        return _MOST_VECTORS
+    if cotangent and cotangent.dtype == "float64":
+        return min(max(room // _VECTOR_BYTES, _MOST_VECTORS), _VECTORS_IN_RUNS)
+    return PLAIN_VECTORS
 
 
 def bind_w(spec: Spec, gpu: Gpu) -> Product:
     """A float64 W in runs. G takes the place of the weights."""
     cotangent, vectors = spec.operands[G], spec.operands[V]
     assert cotangent and vectors
-    return _in_place(spec, gpu, cotangent, vectors, _Sums(_RUN_OF_VECTORS, _MOST_VECTORS))
+    return _in_place(spec, gpu, cotangent, vectors, of_w=True)
 
 
-def _in_place(spec: Spec, gpu: Gpu, weights: Layout, vectors: Layout, sums: _Sums) -> Product:
+def _in_place(
+    spec: Spec, gpu: Gpu, weights: Layout, vectors: Layout, of_w: bool = False
+) -> Product:
     (g, rows, depth), columns = weights.shape, vectors.shape[1]
-    tile, shared = _TILING.tile(Reading.of(weights), Reading.of(vectors))
+    way = _way(spec, gpu, (g, rows, columns, depth), of_w)
+    assert way
+    tiling, totals = way.tiling, "kNoRuns"
+    tile, shared = tiling.tile(Reading.of(weights), Reading.of(vectors))
+    if spec.working == "float64":
+        totals = "kInRegisters" if tiling is _SMALL else "kInShared"
+        shared += 8 * tiling.rows * tiling.columns * (tiling is not _SMALL)
     strides = strides_of(weights, _AXES), strides_of(vectors, _AXES)
-    entry = f"pair_product<{tile}, {_TILING.blocks}, {str(spec.working == 'float64').lower()}>"
-    assert spec.working == "float64" or depth <= sums.segment, "only a kernel with runs resumes"
+    entry = f"pair_product<{tile}, {tiling.blocks}, {totals}>"
     steps = [z.strides[2] * ITEMSIZE[z.dtype] for z in (weights, vectors)]
 
     def launch_from(start: int) -> Launch:
-        length = min(sums.segment, depth - start)
+        length = min(way.segment, depth - start)
         return gpu.bind(
             Kernel("pair_product.cu", entry, since=80),
-            grid=(ceil_div(columns, _TILING.columns), ceil_div(rows, _TILING.rows), g),
-            block=_TILING.threads,
-            pointers=3,
-            constants=((*strides, rows, columns, length, sums.run, int(start > 0)),),
+            grid=(ceil_div(columns, tiling.columns), ceil_div(rows, tiling.rows), g),
+            block=tiling.threads,
+            pointers=4,
+            constants=((*strides, rows, columns, length, way.run),),
             shared=shared,
         )
 
-    segments = [(start, launch_from(start)) for start in range(0, depth, sums.segment)]
+    segments = [(start, launch_from(start)) for start in range(0, depth, way.segment)]
 
-    def run(weights: int, vectors: int, result: int, stream: int) -> None:
+    def multiply(
+        weights: int, vectors: int, result: int, stream: int, adding: bool = False
+    ) -> None:
         for start, launch in segments:
-            launch(stream, weights + start * steps[0], vectors + start * steps[1], result)
+            factors = weights + start * steps[0], vectors + start * steps[1]
+            launch(stream, *factors, result, adding or start > 0)
 
-    return Product(run, 0)
+    return Product(multiply, 0, spec.working == "float64" and len(segments) == 1)

@@ -21,7 +21,7 @@ from xkern_cupy_rawkernel import (
 )
 from xkern_cupy_rawkernel._pair_specs import vector_count
 
-target = cupy_pairs.target
+target, in_place = cupy_pairs.target, cupy_pairs.in_place
 
 CUBIC = Profile("polynomial", 3)
 
@@ -71,7 +71,7 @@ def test_an_infinite_weight_gives_infinite_moments(target, kept):
 
 @pytest.mark.parametrize("form", ["gradient", "moment"])
 def test_blocks_add_up(target, kept, small_blocks, form, monkeypatch):
-    monkeypatch.setattr(_weight_products, "_MOST_VECTORS", 128)
+    monkeypatch.setattr(_weight_products, "_VECTORS_IN_RUNS", 128)
     problem = drawn(form, LAPLACIAN, (2, 135, 259, 67, 130), "duplicates")
     # The rounding of one vector's sums would show in another's.
     problem.operands[8][..., 128:] *= 1e9
@@ -95,33 +95,32 @@ def test_dot_products(target, kept, small_blocks):
     drawn("gradient of W", CUBIC, (1, 135, 37, 67, 1)).with_hints((), True).verify(target)
 
 
-def test_products_in_place(target, kept, monkeypatch):
+def test_products_in_place(target, kept, in_place):
     """Float64 takes several runs. Tiles are whole and ragged, and the features odd and even."""
-    monkeypatch.setattr(_weight_products, "_SHARES", {"float32": 0, "float64": 0})
     drawn("gradient of W", LAPLACIAN, (1, 135, 259, 67, 1), "duplicates").verify(target)
     drawn("gradient", CUBIC, (2, 37, 70, 68, 3), dtype="float32").verify(target)
 
 
-def test_products_in_segments(target, kept, monkeypatch):
-    monkeypatch.setattr(_weight_products, "_SHARES", {"float64": 0})
+def test_products_in_segments(target, kept, in_place):
     for sizes in (2, 9, 2101, 10, 1), (1, 2101, 9, 10, 1):
         drawn("gradient of W", LAPLACIAN, sizes).verify(target)
 
 
-@pytest.mark.parametrize("vectors", [130, 1301])
-def test_many_vectors(target, kept, vectors):
-    """The last block of 1301 is ragged."""
+@pytest.mark.parametrize("vectors", [130, 4301])
+def test_many_vectors(target, kept, in_place, vectors):
+    """The last block of 4301 is ragged."""
     problem = drawn("gradient", LAPLACIAN, (2, 37, 71, 9, vectors))
     if vectors == 130:
         problem.operands[7:9] = (np.asfortranarray(z) for z in problem.operands[7:9])
     problem.verify(target)
 
 
-def test_small_terms_of_w_after_a_large_one(target, kept):
-    """Each is just under half a unit in the last place of the first."""
-    problem = drawn("moment", GAUSSIAN, (1, 2, 3, 9, 1024))
+@pytest.mark.parametrize("parts", [1, 64])
+def test_small_terms_of_w_after_a_large_one(target, kept, in_place, parts):
+    """Each, or each run, is just under half a unit in the last place of the first."""
+    problem = drawn("moment", GAUSSIAN, (1, 2, 3, 9, 4096))
     x, y, sigma, *_, v, g, _ = problem.operands
-    x[:], y[:], sigma[:], v[:], g[:] = 0, 0, 1, 1, 0.99 * 2.0**-53
+    x[:], y[:], sigma[:], v[:], g[:] = 0, 0, 1, 1, 0.99 * 2.0**-53 / parts
     y[..., 0], g[..., 0] = 3, 1
     problem.verify(target)
 
@@ -194,9 +193,8 @@ def test_large_problems(target, kept, sizes, dtype):
 @on_a_gpu
 @pytest.mark.parametrize("profile", [LAPLACIAN, GAUSSIAN, CUBIC], ids=str)
 @pytest.mark.parametrize("sizes", [(4096, 256), (16_384, 256), (16_384, 9)], ids=str)
-def test_small_terms_after_a_large_one_in_each_run(target, kept, monkeypatch, profile, sizes):
+def test_small_terms_after_a_large_one_in_each_run(target, kept, in_place, profile, sizes):
     """Each is under half a unit in the last place of the sum that it joins."""
-    monkeypatch.setattr(_weight_products, "_SHARES", {"float64": 0})
     problem = drawn("moment of W", profile, (1, 2, *sizes, 1))
     x, y, *_, w = problem.operands
     x[:], y[:], w[:] = 0, 0, 2.0**-54

@@ -17,13 +17,13 @@ from xkern.testing._pair_problems import make_problem
 from xkern_cupy_rawkernel import _pair_methods, _pair_panels, _weight_products
 from xkern_cupy_rawkernel._runtime import gpu_for
 
-target, prepared = cupy_pairs.target, cupy_pairs.prepared
+target, prepared, in_place = cupy_pairs.target, cupy_pairs.prepared, cupy_pairs.in_place
 
 V = 7
 
 
 @pytest.fixture
-def panels(prepared, monkeypatch):
+def panels(prepared, in_place, monkeypatch):
     """Nine vectors are many. Gives the panels that are multiplied in place."""
     found, bind = [], _weight_products.bind_panels
 
@@ -32,7 +32,6 @@ def panels(prepared, monkeypatch):
         return bind(spec, gpu, panel)
 
     monkeypatch.setattr(_weight_products, "bind_panels", recording)
-    monkeypatch.setattr(_weight_products, "_SHARES", {"float64": 0})
     monkeypatch.setattr(_pair_panels, "_pays", lambda *_: True)
     monkeypatch.setattr(_pair_methods, "DOUBLE_VECTORS", 8)
     return found

@@ -9,7 +9,7 @@ from support.cuda_emulator import HOPPER, emulating, needs_emulator
 from xkern._primitives.pairs import Profile
 from xkern.testing import Target
 from xkern.testing._pair_problems import make_problem
-from xkern_cupy_rawkernel import _pair_matrix, _pair_methods, _pair_plan
+from xkern_cupy_rawkernel import _pair_matrix, _pair_methods, _pair_plan, _weight_products
 from xkern_cupy_rawkernel._pair_times import Way
 
 GAUSSIAN, LAPLACIAN = Profile("gaussian"), Profile("laplacian")
@@ -40,6 +40,13 @@ def prepared(monkeypatch):
         monkeypatch.setattr(module, "repays_preparing", lambda *_: True)
     monkeypatch.setattr(_pair_plan, "_repair_limit", lambda _: 256)
     monkeypatch.setattr(_pair_matrix, "shortcut", lambda *_: None)
+
+
+@pytest.fixture(params=["small", "large"])
+def in_place(request, monkeypatch):
+    """Products with a panel pack nothing if they can, and have tiles of this size."""
+    for name, share in ("_SHARES", 1e-20), ("_LARGE_SHARES", 1e9 * (request.param == "small")):
+        monkeypatch.setattr(_weight_products, name, dict.fromkeys(("float32", "float64"), share))
 
 
 def cases(table):

@@ -89,7 +89,7 @@ template <class A, class B, int Rows, int Columns, int WarpRows, int WarpColumns
 struct DoubleTile {
   using Left = typename A::T;
   using Right = typename B::T;
-  static constexpr int kRows = Rows, kColumns = Columns, kDepth = Depth;
+  static constexpr int kRows = Rows, kColumns = Columns, kDepth = Depth, kStages = Stages;
   static constexpr int kWarpsDown = Rows / WarpRows, kWarpsAcross = Columns / WarpColumns;
   static constexpr int kThreads = kWarpsDown * kWarpsAcross * kWarp;
   static constexpr int kDown = WarpRows / 16, kAcross = WarpColumns / 8;
@@ -136,7 +136,10 @@ struct DoubleTile {
 
   // Reads the factors for 16 rows while the products of the last 16 run, also across a barrier.
   // That takes more registers. The reader is also asked for the first factors beyond the depth.
-  template <class Reader>
+  //
+  // The depth is padded to so many chunks, which are unrolled. If they are several, the reader is
+  // told of each step of eight places among them, `before` it adds to 16 rows.
+  template <int Chunks = 1, class Reader>
   DEVICE void multiply_ahead(Reader&& reader) {
     constexpr int kSteps = Depth / 8 * kDown;
     fetch_first();
@@ -145,20 +148,24 @@ struct DoubleTile {
     Across right = reader.across(stage(0), 0, 0);
     Down left = reader.down(stage(0), 0, 0);
 #pragma unroll 1
-    for (i64 start = 0; start < depth; start += Depth) {
+    for (i64 start = 0; start < depth;) {
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const int next = (step + 1) % kSteps, m = next % kDown, k = next / kDown * 8;
-        if (next == 0) await(), slot = after(slot);
-        const i64 chunk = next ? start : start + Depth;
-        const Across next_right = m ? right : reader.across(stage(slot), k, chunk);
-        const Down next_left = reader.down(stage(slot), m, k);
-        if (step == 0) fetch(before(slot), start + (Stages - 1) * Depth);
-        add(step % kDown, left, right);
-        left = next_left, right = next_right;
+      for (int n = 0; n < Chunks; ++n, start += Depth) {
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          const int next = (step + 1) % kSteps, m = next % kDown, k = next / kDown * 8;
+          if (next == 0) await(), slot = after(slot);
+          const i64 chunk = next ? start : start + Depth;
+          const Across next_right = m ? right : reader.across(stage(slot), k, chunk);
+          const Down next_left = reader.down(stage(slot), m, k);
+          if (step == 0) fetch(before(slot), start + (Stages - 1) * Depth);
+          if constexpr (Chunks > 1) reader.before((n * kSteps + step) / kDown, step % kDown);
+          add(step % kDown, left, right);
+          left = next_left, right = next_right;
+        }
+        reader.end_chunk(start);
+        settle();
       }
-      reader.end_chunk(start);
-      settle();
     }
     copy_wait<0>();
   }

@@ -8,6 +8,7 @@ from xkern_cupy_rawkernel._planners import pair_matmul
 from xkern_cupy_rawkernel._runtime import Kernel, gpu_for
 
 _TILE = "Reading<double, false, true>, Reading<Half, true, false>, 64, 64, 32, 32, 16, 4"
+_LARGE_TILE = "Reading<double, false, true>, Reading<float, true, true>, 128, 128, 32, 64, 16, 3"
 
 KERNELS = [
     Kernel("pair_rows.cu", "pair_rows<Profile<float, kGaussian>, kWithProduct, 3, 1, 1, 1>"),
@@ -18,7 +19,8 @@ KERNELS = [
     Kernel("pair_weights.cu", "pair_weights<Profile<double, kLaplacian, true>, float>", since=80),
     Kernel("pair_weights.cu", "pair_weights<Profile<float, kTanh>, BFloat16>", since=80),
     Kernel("pair_moments.cu", "pair_moments<float, Half, float>", since=80),
-    Kernel("pair_product.cu", f"pair_product<DoubleTile<{_TILE}>, 2, true>", since=80),
+    Kernel("pair_product.cu", f"pair_product<DoubleTile<{_TILE}>, 2, kInRegisters>", since=80),
+    Kernel("pair_product.cu", f"pair_product<DoubleTile<{_LARGE_TILE}>, 1, kInShared>", since=90),
 ]
 
 
