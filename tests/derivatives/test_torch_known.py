@@ -153,7 +153,7 @@ def test_each_stream_has_its_own_numbers(monkeypatch):
         used.append(shared(*given))
         return used[-1]
 
-    monkeypatch.setattr("xkern._interop.torch_replay.shared", spy)
+    monkeypatch.setattr("xkern._interop.torch_program.shared", spy)
     step.check()
 
     def addresses():

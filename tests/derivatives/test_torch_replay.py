@@ -119,9 +119,9 @@ def test_a_replay_asks_its_questions_again():
         return [x + 1 if library.decide(lambda z: bool(z > 0), x) else x - 1]
 
     _, replay = recorded(rule, [torch.tensor(1.0)])
-    assert replay([torch.tensor(2.0)])[0] == 3
+    assert replay.run(torch.tensor(2.0))[0] == 3
     with pytest.raises(Diverged):
-        replay([torch.tensor(-2.0)])
+        replay.run(torch.tensor(-2.0))
 
 
 OUTSIDER = torch.ones(3)
@@ -170,7 +170,7 @@ def test_a_replay_keeps_writes_and_frees_what_is_read_no_more():
     made, x = [], torch.zeros(2)
     _, replay = recorded(rule, [torch.ones(2)])
     with Watched():
-        (result,) = replay([x])
+        (result,) = replay.run(x)
     assert result.tolist() == [0, 1]
     assert "cos" not in dict(alive)
     assert alive[-1] == ("sqrt", 1)

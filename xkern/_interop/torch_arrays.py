@@ -150,6 +150,8 @@ class Torch(Library):
     def direct_run(
         self, result: View, device: Device, scratch_bytes: int, launch: Any, otherwise: Any
     ) -> Callable[..., Sequence[Array]]:
+        if device.kind == "cpu" and not scratch_bytes and (make := _host_maker(result)):
+            return torch_launch.on_host(make, launch)
         if device.kind != "cuda":
             return otherwise
         return torch_launch.direct_run(result, device.ordinal, scratch_bytes, launch, otherwise)

@@ -17,7 +17,7 @@ from xkern._dispatch import NEWEST
 from xkern._interop.torch_arrays import LIBRARY
 from xkern._interop.torch_autograd import pull
 from xkern._interop.torch_keeping import Kept, keeper_for
-from xkern._interop.torch_replay import Diverged, Replay
+from xkern._interop.torch_replay import Diverged
 from xkern._options import Options
 from xkern._runners import Operands
 
@@ -40,7 +40,7 @@ class KnownCall:
         self._keeper = keeper_for(call, operands, options)
         self._end = len(operands) - count + 2
         self._places = [at for at in range(2, self._end) if operands[at] is not None]
-        self._replays: tuple[tuple[Sequence[bool], int, Callable[..., Any], Replay], ...] = ()
+        self._replays: tuple[tuple[Sequence[bool], int, Callable[..., Any], Any], ...] = ()
 
     def run(self, arrays: Operands, given: list[Any], like: Array, out: None) -> Sequence[Array]:
         keeper, numbers = self._keeper, given[2 : self._end]
@@ -77,14 +77,14 @@ class KnownCall:
         for wanted, count, match, replay in () if _autocasts() else self._replays:
             if wanted == needed and count == len(tensors) and match(tensors):
                 try:
-                    return replay((*arrays[:2], *numbers, *arrays[2:], cotangent, kept))
+                    return replay(*arrays[:2], *numbers, *arrays[2:], cotangent, kept)
                 except Diverged:
                     break
         operands = self._operands(arrays, numbers)
         among_all = (*needed[:2], *[False] * len(numbers), *needed[2:])
         found, used = pull(self._call, operands, (cotangent,), kept, among_all, self._options)
         if used and cotangent is not None and len(self._replays) < NEWEST:
-            replay = used.on_numbers(self._places, getattr(torch, self._call.working))
+            replay = used.on_numbers(self._places, getattr(torch, self._call.working)).run
             self._replays += ((needed, len(tensors), LIBRARY.matcher(tensors), replay),)
         return found
 

@@ -1,4 +1,4 @@
-"""Runs a known call on CUDA tensors in the fewest steps, as each of them delays the kernel."""
+"""Runs a known call on tensors in the fewest steps, as each of them delays the kernel."""
 
 from __future__ import annotations
 
@@ -12,6 +12,20 @@ from xkern._wiring import View
 
 _MOST_SCRATCH = 4 << 20
 """Ctrl-C while scratch is allocated loses it, as nothing owns it yet. So it may only be small."""
+
+
+def on_host(
+    make: Callable[[], Array], launch: Callable[[Sequence[Any], int, int], object]
+) -> Callable[..., Sequence[Array]]:
+    """As `Library.direct_run`, without scratch."""
+    address = torch.Tensor.data_ptr
+
+    def run(operands: Any, addresses: list[Any], like: Array, out: None) -> Sequence[Array]:
+        addresses.append(address(made := make()))
+        launch(addresses, 0, 0)
+        return (made,)
+
+    return run
 
 
 def direct_run(

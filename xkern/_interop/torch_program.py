@@ -1,0 +1,113 @@
+"""Makes one Python function of the steps that `torch_replay` has recorded.
+
+A loop over them would take longer than small kernels do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from xkern._interop.torch_constants import shared
+from xkern._runners import PARAMETERS, Operands, PointerRunner, Runner
+
+NOTHING = -1
+"""The place of None."""
+
+
+class Step(NamedTuple):
+    function: Callable[..., Any]
+    arguments: Sequence[int]
+    results: int | slice
+    """These two are places among the values."""
+    has_effect: bool = False
+    """Whether it may change an argument, or raise `Diverged`."""
+    runner: Runner | None = None
+    """That of a primitive on known layouts. The function then takes a runner's arguments."""
+
+    @property
+    def made(self) -> Sequence[int]:
+        results = self.results
+        return range(results.start, results.stop) if isinstance(results, slice) else [results]
+
+
+class Replay:
+    """A straight program over values: so many inputs, and then constants and results.
+
+    `run` takes the inputs. It leaves out the steps whose results nothing reads, and frees each
+    result after its last use. The values at the places of `floats` are no tensors.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        values: Sequence[Any],
+        steps: Sequence[Step],
+        outputs: Sequence[int],
+        floats: Collection[int] = (),
+    ) -> None:
+        self._program = inputs, values, steps, outputs
+        names = {_name(at): value for at, value in enumerate(values, inputs)}
+        lines, results = [f"return [{_names(outputs)}]"], {at for x in steps for at in x.made}
+        # Going backwards, a value that has not been seen yet is read for the last time.
+        alive = set(outputs)
+        for number, step in reversed(list(enumerate(steps))):
+            if not step.has_effect and alive.isdisjoint(step.made):
+                continue
+            if dead := sorted({*step.arguments, *step.made} & results - alive):
+                lines.append(f"del {_names(dead)}")
+            alive.update(dead)
+            names[f"f{number}"] = step.function
+            target = _names(step.made) if isinstance(step.results, slice) else _name(step.results)
+            lines.append(f"{target} = f{number}({_arguments(step, floats)})")
+        source = "\n    ".join([f"def replay({_names(range(inputs))}):", *reversed(lines)])
+        names["address"] = torch.Tensor.data_ptr
+        exec(compile(source, "<xkern replay>", "exec"), names)
+        self.run: Callable[..., Operands] = names.pop("replay")
+
+    def on_numbers(self, places: Sequence[int], dtype: torch.dtype) -> Replay:
+        """The same for floats at these places among the inputs, which had 0-d tensors of `dtype`.
+
+        It makes tensors of numbers only for the steps that cannot take them by value.
+        """
+        inputs, [*values], recorded, outputs = self._program
+
+        def new(value: object) -> int:
+            values.append(value)
+            return inputs + len(values) - 1
+
+        tensors = {at: new(None) for at in places}
+        steps = [Step(shared, (at, new(dtype), 0), tensors[at]) for at in places]
+        floats = {tensors[at]: at for at in places} | {NOTHING: NOTHING}
+        for step in recorded:
+            function, arguments = step.function, [tensors.get(at, at) for at in step.arguments]
+            if function is shared:
+                floats[step.made[0]] = new(float(values[arguments[0] - inputs]))
+            run = isinstance(step.runner, PointerRunner) and step.runner.on_numbers()
+            if run and floats.keys() >= {*arguments[PARAMETERS]}:
+                function = run
+                arguments[PARAMETERS] = [floats[at] for at in arguments[PARAMETERS]]
+            steps.append(step._replace(function=function, arguments=arguments))
+        outputs = [tensors.get(at, at) for at in outputs]
+        return Replay(inputs, values, steps, outputs, floats.values())
+
+
+def _name(at: int) -> str:
+    return "None" if at == NOTHING else f"v{at}"
+
+
+def _names(places: Sequence[int]) -> str:
+    return "".join(f"{_name(at)}, " for at in places)
+
+
+def _arguments(step: Step, floats: Collection[int]) -> str:
+    if step.runner is None:
+        return _names(step.arguments)
+    addresses = (
+        "0" if at == NOTHING else _name(at) if at in floats else f"address({_name(at)})"
+        for at in step.arguments
+    )
+    like = next(at for at in step.arguments if at != NOTHING)
+    return f"({_names(step.arguments)}), [{', '.join(addresses)}], {_name(like)}, None"
