@@ -30,7 +30,7 @@ from xkern_numba_cpu._pair_items import (
 from xkern_numba_cpu._pair_plan import STEP_COST
 from xkern_numba_cpu._pair_sides import DISTANT_BYTES, READING_COST, Sides, suits
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
-from xkern_numba_cpu._simd import AVX512
+from xkern_numba_cpu._simd import AMX, AVX512, INTEL_AVX512
 from xkern_numba_cpu._tasks import Parameters, Task
 from xkern_numba_cpu._transposes import MOST_ZIPPED
 
@@ -43,6 +43,8 @@ _LIGHT_RUN = 64
 _ROWS_IN_PLACE, _ROWS_IF_SHORT = 96 if AVX512 else 64, {4: 48, 8: 32}
 # What stays in the first-level cache, and in the second.
 _NEAR_BYTES, _FAR_BYTES = 16 << 10, (512 if AVX512 else 192) << 10
+# Processors with AMX have 2 MiB of it, and so room for more panels.
+_PANELS_BYTES = 768 << 10 if AMX else _FAR_BYTES
 # So few rows would not repay panels that have left the first-level cache.
 _THIN = 32
 # The rows of a tile whose sums are read again by each run.
@@ -51,13 +53,16 @@ _ROWS = 768
 # of so many lines.
 _CROWDING_BYTES, _WAYS = 1024, 8
 # The multiply-adds for each feature of a register tile that repay staging it, and if so crowded.
-_STAGE_COST, _CROWDED_STAGE_COST = (48, 24) if AVX512 else (120, 96)
+_STAGE_COST, _CROWDED_STAGE_COST = (192, 192) if INTEL_AVX512 else (48, 24) if AVX512 else (120, 96)
 # Of jumping to the next feature in a range of a transposed Y. It keeps the threads' ranges long.
 _STREAM_COST = 200
 # Of starting a row of the result afresh in each range.
 _ROW_COST = 200
 # Of packing a vector that need not be transposed.
 _PACKING_COST = 5
+# Many threads wait for the cache that they share: for a vector of Y and of X, and for a row of the
+# result in each run.
+_FETCHING_COSTS = 40, 20, 100
 # It is small because each further tile packs Y again.
 _SLACK = 0.1
 # The elements that are prefetched ahead. A range of Y in place that is shorter than so many bytes
@@ -282,7 +287,7 @@ def count_segments(sides: Across, budget: float) -> int:
 def _largest(sides: Across, budget: float) -> Tiling:
     """The largest items that suit the caches and the budget."""
     i, j, k, width = sides.i, sides.j, sides.k, sides.width
-    cache = _NEAR_BYTES if sides.whole_cost < PAIRED_COST or i <= _THIN else _FAR_BYTES
+    cache = _NEAR_BYTES if sides.whole_cost < PAIRED_COST or i <= _THIN else _PANELS_BYTES
     room = min(cache, budget / 4) / sides.itemsize
     if sides.packed:
         length = min(even(k, min(_RUN, room / width), 4), k)
@@ -319,6 +324,27 @@ def shared(tiling: _T, threads: int, slack: float = _SLACK) -> _T:
     return min(finer, key=lambda z: duration(z.items, z.item_cost, threads, slack))
 
 
+def _shared_by_many(tiling: Tiling, threads: int) -> Tiling:
+    """As `shared`. Few large tiles are best, even if that leaves a thread or two idle."""
+    if tiling.items >= 16 * threads:
+        return tiling
+    sides, runs = tiling.sides, ceil_div(tiling.segment, tiling.run)
+    (of_y, of_x, of_row), problems = _FETCHING_COSTS, sides.g * tiling.segments
+
+    def time(z: Tiling) -> float:
+        points = of_y * min(z.columns, sides.j) + of_x * z.rows
+        fetching = points * z.segment // sides.lanes + of_row * z.rows * runs
+        return duration(z.items, z.item_cost + fetching, threads, _SLACK)
+
+    most = min(ceil_div(sides.j, sides.width), tiling.ranges + 2 * threads)
+    finer = (
+        tiling.cut(max(waves * threads // (problems * ranges), tiling.tiles), ranges)
+        for ranges in range(tiling.ranges, most + 1)
+        for waves in (1, 2, 3, 4, 6, 8)
+    )
+    return min([shared(tiling, threads), *finer], key=time)
+
+
 def plan(spec: Spec) -> Plan | None:
     """None unless the call `suits`, fits the budget and keeps the error bound."""
     found = work(cheaper_sides(spec), spec) if suits(spec) else None
@@ -335,7 +361,7 @@ def work(sides: Across, spec: Spec) -> Work | None:
     if tiling.buffers[-1] > room or roundings > 16 * math.sqrt(sides.k):
         return None
     threads = threads_for(spec, sides.whole_cost)
-    tiling = shared(tiling, threads)
+    tiling = (_shared_by_many if threads > 2 else shared)(tiling, threads)
     threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, STACK_BYTES)
     layout = "offsets", "packed", "direct", "interleaved"
     fields = {x: getattr(sides, x) for x in layout}

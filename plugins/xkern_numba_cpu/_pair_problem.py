@@ -22,7 +22,7 @@ _LINE = 64
 _WASTE = 1.25
 # Of bringing a vector of scores into a panel.
 _GIVEN_COST = 40
-_FEW_PANELS, _MANY_PANELS = 8, 64
+_LONE_PANELS, _FEW_PANELS, _MANY_PANELS = 2, 8, 64
 _BLOCK_BYTES = 128 << 10
 # Processors with AVX-512 have a larger second-level cache. Blocks fill it within a large budget.
 _LARGE_BLOCK_BYTES, _LARGE_BUDGET = 400 << 10, 64 << 20
@@ -76,7 +76,8 @@ class Problem:
         """A matrix may be cut between any two. With few panels, threads need more such places."""
         if self.kind != pair.MATRIX or self.panels >= _MANY_PANELS:
             return BLOCK * BLOCKS_PER_FLUSH
-        return (4 if self.panels < _FEW_PANELS else 8) * BLOCK // self.block * self.block
+        blocks = 2 if self.panels <= _LONE_PANELS else 4 if self.panels < _FEW_PANELS else 8
+        return blocks * BLOCK // self.block * self.block
 
     @property
     def y_in_place(self) -> bool:

@@ -87,7 +87,7 @@ def _takes_short_slices(spec: Spec) -> bool:
     That costs most if Y is transposed. With AVX-512, few rows also make unequal tiles.
     """
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    if g > 1 or spec.params["form"] == "dot" or d * ITEMSIZE[spec.working] >= LEAST_BYTES:
+    if g > 1 or spec.params["form"] == "dot":
         return False
     transposed = all(z and abs(z.strides[1]) < abs(z.strides[2]) for z in spec.operands[:2])
     return (transposed or AVX512) and min(n, m) > _THIN and max(n, m) <= _FEW and d >= 2 * _SHORT
@@ -141,11 +141,12 @@ def _in_slices(spec: Spec) -> Plan | None:
     pairs, size = g * n * m, ITEMSIZE[spec.working]
     most = _SLICE_BYTES if min(n, m) > _THIN or _suit_across(spec) else _THIN_SLICE_BYTES
     # The bound has room for the rounding of 2√d additions in float64.
-    most = max(most, size * math.isqrt(d) // 2)
+    shortest = math.isqrt(d)
+    most = max(most, size * shortest // 2)
     length = min(equal_part(d, ceil_div(d * size, most), 16), d)
     if _takes_short_slices(spec):
         # An even number of whole slices, which leave next to nothing for a launch of its own.
-        length = d // (2 * round(d / (2 * _SHORT)))
+        length = d // (2 * round(d / (2 * max(_SHORT, shortest))))
     whole, rest = divmod(d, length)
     together = min(max(_PARTS_BYTES // (pairs * size), 1), whole) if g == 1 else 1
     # The first feature, the number of slices and their length.

@@ -43,6 +43,8 @@ _TARGET = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else co
 _FEATURES = frozenset(_TARGET.split(","))
 X86 = binding.get_process_triple().startswith("x86_64")
 AVX512 = {"+avx512f", "+avx512dq", "+avx512bw", "+avx512vl"} <= _FEATURES
+INTEL_AVX512 = AVX512 and "+sse4a" not in _FEATURES
+"""Only AMD's processors have that extension."""
 F16C = "+f16c" in _FEATURES
 """Whether one instruction converts between float16 and float32."""
 BFLOAT16_PAIRS = AVX512 and "+avx512bf16" in _FEATURES

@@ -9,6 +9,7 @@ import numpy as np
 
 from xkern.plugin import ITEMSIZE
 from xkern_numba_cpu._jobs import Job
+from xkern_numba_cpu._pair_across_tiles import HEIGHT
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import (
     ARRAYS,
@@ -32,7 +33,7 @@ from xkern_numba_cpu._sheets.weights import slopes_of_row
 # In operations on a vector: of weighing it, of packing or completing it, and of starting a point.
 _WEIGHING_COST, _MOVING_COST, _POINT_COST = 30, 8, 60
 _MEASURED = 16
-"""The points of an item of `MEASURE`."""
+"""The most points of an item of `MEASURE`."""
 
 
 class _Step(NamedTuple):
@@ -62,7 +63,8 @@ def _steps(sheets: Sheets, shape: Shape) -> Iterator[_Step]:
     for which, (side, length) in (measured | sheets.copied).items():
         fields = {"side": side, "operand": which, "centred": which in measured, "length": length}
         points = shape.counts[side]
-        yield _step(call.MEASURE, points, _MEASURED, length, _MOVING_COST / lanes, **fields)
+        tile = min(ceil_div(points * shape.problems, sheets.spec.threads), _MEASURED)
+        yield _step(call.MEASURE, points, tile, length, _MOVING_COST / lanes, **fields)
     in_one = THIRD_RESULT in sums and not sheets.per_feature
     fields = {"length": columns, "centred": sheets.centred, "share": shape.share * in_one}
     if sheets.t > 1:
@@ -121,8 +123,10 @@ def _product(sheets: Sheets, shape: Shape, phase: int, terms: int, **fields: Any
     points, length = shape.counts[fields["side"]], fields["length"]
     tiles, ranges = ceil_div(points, TILE), ceil_div(length, sheets.widest)
 
+    unit = 2 * GROUP if phase == call.PRODUCT else GROUP if "source_at" in fields else HEIGHT
+
     def cut(tiles: int, ranges: int) -> _Step:
-        tile = equal_part(points, tiles, 2 * GROUP if phase == call.PRODUCT else GROUP)
+        tile = equal_part(points, tiles, unit)
         span = min(equal_part(length, ranges, VECTORS * sheets.lanes), sheets.widest)
         step = _step(phase, points, tile, span, 0, terms=terms, **fields)
         rows, vectors = min(tile, points), ceil_div(min(span, length), sheets.lanes)
