@@ -26,9 +26,9 @@ def remember(
     runner = _dispatch._runners.get((call, options, library, library.scan(operands)[0], None))
     seen = library.glance(arrays)
     if seen and isinstance(runner, PointerRunner) and (run := runner.on_numbers()):
-        has_native = library.dtype(arrays[0]) == call.working and runner.native_maker() is not None
+        make_native = runner.native_maker() if library.dtype(arrays[0]) == call.working else None
         recording = library.recording_numbers(call, operands, len(arrays), options, run)
-        _dispatch.keep((name, options, library, seen[0]), (run, recording, has_native))
+        _dispatch.keep((name, options, library, seen[0]), (run, recording, make_native))
 
 
 def repeat(
@@ -57,13 +57,15 @@ def repeat(
     entry = seen and _dispatch._runners.get((name, options, library, seen[0]))
     if not seen or not entry:
         return None
-    (runner, recording, has_native), (_, addresses, recorded) = entry, seen
+    (runner, recording, make_native), (_, addresses, recorded) = entry, seen
     if recorded:
-        runner, has_native = recording, False
-    if learn and has_native:
+        runner, native = recording.run, learn and recording.native(make_native, arrays, numbers)
+        if learn and native:
+            learn(native, options)
+    elif (native := make_native) and learn:
         return None
     results = runner(arrays, [*addresses[:2], *numbers, *addresses[2:]], x, None)
     # Making a matcher takes as long as a call, so none displaces another.
-    if outline and not has_native and len(matchers) < _dispatch.NEWEST:
+    if outline and not native and len(matchers) < _dispatch.NEWEST:
         _dispatch.keep_newest(outline, (library.matcher(arrays), runner))
     return results

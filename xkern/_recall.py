@@ -31,7 +31,7 @@ _find: Callable[..., Any] = _find_nothing
 """Becomes the `find` of the first native call that has one. A miss gives an integer."""
 
 
-def is_plain_tensor(x: Any) -> bool:
+def is_plain_tensor(x: Any, may_record: bool) -> bool:
     """Whether `x` is a tensor that `enter_host` may take, if it is on the host."""
     if _dynamo.is_loaded() and (_dynamo.is_reading() or _dynamo.is_watching()):
         return False
@@ -39,7 +39,7 @@ def is_plain_tensor(x: Any) -> bool:
         return False
     transforms, records = probes
     # A transform's wrapper has no memory, and DLPack takes a millisecond to refuse it.
-    return not transforms() and not (x.requires_grad and records())
+    return not transforms() and (may_record or not (x.requires_grad and records()))
 
 
 def enter_host(

@@ -42,8 +42,11 @@ class Runner(abc.ABC):
     ) -> Sequence[Array]:
         """The results, in `out` if given. `like` is an operand, and tells the device."""
 
-    def native_maker(self) -> Callable[[Operands], NativeCall] | None:
-        """What makes the whole call one function for some host operands, if its backend can."""
+    def native_maker(self) -> Callable[..., NativeCall] | None:
+        """What makes the whole call one function for some host operands, if its backend can.
+
+        It may also be given the `finish` of an `Access`.
+        """
         return None
 
 
@@ -99,7 +102,7 @@ class PointerRunner(Runner):
             streams.wait(self._spec.device, current, self._stream.handle)
         return out
 
-    def native_maker(self) -> Callable[[Operands], NativeCall] | None:
+    def native_maker(self) -> Callable[..., NativeCall] | None:
         make = getattr(self.launch, "for_arrays", None)
         if make is None:
             return None
@@ -108,10 +111,11 @@ class PointerRunner(Runner):
         if accessor is None and self._library is not NUMPY:
             return None
 
-        def make_native(operands: Operands) -> NativeCall:
+        def make_native(operands: Operands, finish: Any = None) -> NativeCall:
             # Another library makes its own results, perhaps of a type that NumPy lacks.
             results = tuple((z.shape, None if accessor else numpy_dtype(z.dtype)) for z in views)
-            return make(operands, results, self.scratch_bytes, accessor and accessor(operands))
+            access = accessor and accessor(operands, finish)
+            return make(operands, results, self.scratch_bytes, access)
 
         return make_native
 

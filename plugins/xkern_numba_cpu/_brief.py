@@ -61,7 +61,7 @@ class SharedBrief:
     def __init__(
         self, jobs: Sequence[Job], first: int | None, keeps_gil: bool, working: str = "float64"
     ) -> None:
-        self._threads = max(job.threads for job in jobs)
+        self._threads = max(min(job.threads, job.tasks) for job in jobs)
         self._brief = functools.cache(functools.partial(Brief.of, jobs, first, keeps_gil, working))
 
     def __call__(self, addresses: Sequence[int], scratch: int, stream: int) -> None:

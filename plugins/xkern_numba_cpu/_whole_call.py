@@ -54,9 +54,9 @@ _SCRATCH_ALIGNMENT = 256
 # After the jobs, a table has these words, the `_expected` words of each operand, and the rank and
 # shape of each result.
 _EMPTY, _SCRATCH_BYTES, _LAYOUTS = range(3)
-# These objects come in a tuple. For NumPy, `_ADDRESS` is None and the last two hold types. For
-# another library they hold the checks and the makers of its `Access`.
-_TUPLE, _NDARRAY, _READERS, _PROBES, _ADDRESS, _OPERANDS, _RESULTS = range(7)
+# These objects come in a tuple. For NumPy, `_ADDRESS` and `_FINISH` are None and the last two hold
+# types. For another library they hold the checks and the makers of its `Access`.
+_TUPLE, _NDARRAY, _READERS, _PROBES, _ADDRESS, _FINISH, _OPERANDS, _RESULTS = range(8)
 
 
 def whole_call(
@@ -78,10 +78,16 @@ def whole_call(
     objects: tuple[Any, ...]
     if access is None:
         dtypes = tuple(getattr(x, "dtype", None) for x in operands)
-        objects = probes, None, dtypes, tuple(dtype for _, dtype in results)
+        objects = probes, None, None, dtypes, tuple(dtype for _, dtype in results)
     else:
         READERS.update({type(x): access.reader for x in operands if x is not None})
-        objects = (*probes, *access.probes), access.address, access.checks, access.makers
+        objects = (
+            (*probes, *access.probes),
+            access.address,
+            access.finish,
+            access.checks,
+            access.makers,
+        )
     objects = tuple, np.ndarray, READERS, *objects
     return functools.partial(compiled(_run, 3), jobs + packed(rest), objects)
 
@@ -235,6 +241,15 @@ def _take_with_scratch(table: Any, addresses: Any, count: Any, scratch_bytes: An
     return enough
 
 
+def _finish(function: Any, results: Variable, operands: Any) -> None:
+    """Replace the results with `function(results, operands)`, unless either is missing."""
+    with when((function != none()) & (results.value != 0)):
+        arguments = stack(2, types.int64)
+        arguments[0], arguments[1] = results.value, operands
+        results.value = python("PyObject_Vectorcall", function, address_of(arguments), 2, 0)
+        release(arguments[0])
+
+
 def call(table: Any, objects: Any, operands: Any, tensors: Any, numbers: Any = None) -> Any:
     """A tuple of new results; None for another tuple of operands; or 0, with an exception set.
 
@@ -252,6 +267,7 @@ def call(table: Any, objects: Any, operands: Any, tensors: Any, numbers: Any = N
                 with when(~_take_with_scratch(table, addresses, count, rest[_SCRATCH_BYTES])):
                     release(results.value)
                     results.value = python("PyErr_NoMemory")
+            _finish(item(objects, _FINISH), results, operands)
         with different:
             results.value = owned(select(python("PyErr_Occurred") == 0, none(), 0))
     return results.value

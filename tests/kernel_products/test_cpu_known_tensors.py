@@ -222,3 +222,29 @@ def test_no_tensor_is_kept_or_lost(know):
     results.append(weakref.ref(x))
     del x
     assert all(result() is None for result in results)
+
+
+def recorded(x, y):
+    found = [(z, torch.autograd.grad(z, (x, y), z.detach())) for z in (matrix(x, y), wanted(x, y))]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_a_recorded_call_is_recognised_and_sees_hooks_that_begin_later(know, long_ways):
+    x, y = know(points(5).requires_grad_(), points(7).requires_grad_())
+    recorded(x, y)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda z: saved.append(z) or z, lambda z: z):
+        matrix(x, y)
+    assert [z.ndim for z in saved] == [2, 2, 0, 0]
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_is_right(x, y)
+    recorded(x, y)
+
+
+def test_a_recorded_call_keeps_no_tensor_beyond_its_graph(know):
+    x, y = know(points(5).requires_grad_(), points(7))
+    results = [weakref.ref(matrix(x, y)) for _ in range(10)]
+    results += map(weakref.ref, (x, y))
+    del x, y
+    assert all(result() is None for result in results)

@@ -31,7 +31,9 @@ class Access(NamedTuple):
     makers: tuple[Callable[[], Array], ...]
     """Of the results."""
     probes: tuple[tuple[Callable[[], object], object], ...]
-    """Each returns its value while nothing would record, trace or transform the call."""
+    """Each returns its value while the call is plain, and recorded only if it has a `finish`."""
+    finish: Callable[[Any, Any], tuple[Array, ...]] | None
+    """It records the new results, given them and the operands."""
 
 
 class Library:
@@ -123,10 +125,8 @@ class Library:
         """A faster `otherwise`: a runner of `launch` on the current stream, without `out`."""
         return otherwise
 
-    def accessor(
-        self, results: Sequence[View]
-    ) -> Callable[[Sequence[Array | None]], Access] | None:
-        """What makes the `Access` for host operands that `glance` takes and nothing records."""
+    def accessor(self, results: Sequence[View]) -> Callable[..., Access] | None:
+        """What makes the `Access`, from host operands that `glance` takes and its `finish`."""
         return None
 
     def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
@@ -241,7 +241,7 @@ class Library:
     def recording_numbers(
         self, call: Call, operands: Sequence[Array | None], count: int, options: Options, run: Any
     ) -> Any:
-        """What stands in for `run`, a runner of `_by_value` for `count` arrays, to record it."""
+        """A `torch_known.KnownCall` for `run`, a runner of `_by_value` for `count` arrays."""
         return None
 
     def run_intercepted(

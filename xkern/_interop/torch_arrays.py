@@ -156,9 +156,7 @@ class Torch(Library):
             return otherwise
         return torch_launch.direct_run(result, device.ordinal, scratch_bytes, launch, otherwise)
 
-    def accessor(
-        self, results: Sequence[View]
-    ) -> Callable[[Sequence[Array | None]], Access] | None:
+    def accessor(self, results: Sequence[View]) -> Callable[..., Access] | None:
         makers: Any = tuple(map(_host_maker, results))
         return functools.partial(_access, makers) if _READER and all(makers) else None
 
@@ -308,7 +306,7 @@ class Torch(Library):
     ) -> Any:
         from xkern._interop.torch_known import KnownCall
 
-        return KnownCall(call, operands, count, options, run).run
+        return KnownCall(call, operands, count, options, run)
 
     def run_intercepted(
         self, call: Call, operands: Sequence[Array | None], options: Options
@@ -337,17 +335,22 @@ def _host_maker(view: View) -> Callable[[], Array] | None:
     return functools.partial(_empty_on_host, *layout)
 
 
-def _access(makers: tuple[Callable[[], Array], ...], operands: Sequence[Array | None]) -> Access:
+def _access(
+    makers: tuple[Callable[[], Array], ...], operands: Sequence[Array | None], finish: Any
+) -> Access:
     probes: list[tuple[Callable[[], object], object]] = [
         (_transforms_active, False),
         (_dispatch_modes, 0),
         (_jit_tracing, False),
         (functools.partial(vars(forward_ad).get, "_current_level"), -1),
     ]
-    if any(x is not None and x.requires_grad for x in operands):
+    if finish:
+        hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+        probes += (_is_grad_enabled, True), (_in_inference, False), (hooks, None)
+    elif any(x is not None and x.requires_grad for x in operands):
         probes.append((_is_grad_enabled, False))
     checks = tuple(None if x is None else _guards(x).check for x in operands)
-    return Access(checks, _address, _READER, makers, tuple(probes))
+    return Access(checks, _address, _READER, makers, tuple(probes), finish)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from xkern._interop.torch_autograd import pull
 from xkern._interop.torch_keeping import Kept, keeper_for
 from xkern._interop.torch_replay import Diverged
 from xkern._options import Options
-from xkern._runners import Operands
+from xkern._runners import NativeCall, Operands
 
 _autocasts = torch._C._is_any_autocast_enabled
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -56,6 +56,16 @@ class KnownCall:
         if _saving_hooks(True):
             return LIBRARY.record(self._call, self._operands(arrays, numbers), made, self._options)
         return _record((self, numbers), (made, kept), *arrays)
+
+    def native(self, make: Any, arrays: Operands, numbers: Sequence[float]) -> NativeCall | None:
+        """`run` as one native function, given the `native_maker` of a matrix of dot products."""
+        if make is None or self._keeper or _saving_hooks(True):
+            return None
+        return make(self._operands(arrays, numbers), self._finish)
+
+    def _finish(self, made: Sequence[Array], operands: Sequence[Any]) -> Sequence[Array]:
+        x, y, _, gamma, beta, _, _ = operands
+        return _record((self, (0, float(gamma), float(beta), 0, 0)), (made, None), x, y)
 
     def _operands(self, arrays: Operands, numbers: Sequence[float]) -> Operands:
         constants = (

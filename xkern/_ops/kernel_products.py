@@ -44,7 +44,10 @@ def kernel_matrix(
     if (
         (type(k) is Linear or type(k) is Polynomial)
         and out is None
-        and (type(x) is ndarray or (getattr(x, "is_cpu", None) is True and is_plain_tensor(x)))
+        and (
+            type(x) is ndarray
+            or (getattr(x, "is_cpu", None) is True and is_plain_tensor(x, type(k) is Linear))
+        )
     ):
         other = x if y is None else y
         operands = x, other, None, k.gamma, k.beta, None, None
