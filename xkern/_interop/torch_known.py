@@ -17,10 +17,12 @@ from xkern._dispatch import NEWEST
 from xkern._interop.torch_arrays import LIBRARY
 from xkern._interop.torch_autograd import pull
 from xkern._interop.torch_keeping import Kept, keeper_for
+from xkern._interop.torch_program import NOTHING
 from xkern._interop.torch_replay import Diverged
 from xkern._options import Options
 from xkern._runners import NativeCall, Operands
 
+_is_compiling = torch.compiler.is_dynamo_compiling
 _autocasts = torch._C._is_any_autocast_enabled
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -40,7 +42,7 @@ class KnownCall:
         self._keeper = keeper_for(call, operands, options)
         self._end = len(operands) - count + 2
         self._places = [at for at in range(2, self._end) if operands[at] is not None]
-        self._replays: tuple[tuple[Sequence[bool], int, Callable[..., Any], Any], ...] = ()
+        self.replays: tuple[tuple[Sequence[bool], int, Callable[..., Any], Any], ...] = ()
 
     def run(self, arrays: Operands, given: list[Any], like: Array, out: None) -> Sequence[Array]:
         keeper, numbers = self._keeper, given[2 : self._end]
@@ -55,7 +57,7 @@ class KnownCall:
         # A checkpoint's hooks must see the same tensors whether or not the call is known yet.
         if _saving_hooks(True):
             return LIBRARY.record(self._call, self._operands(arrays, numbers), made, self._options)
-        return _record((self, numbers), (made, kept), *arrays)
+        return _record((self, numbers, kept), made, *arrays)
 
     def native(self, make: Any, arrays: Operands, numbers: Sequence[float]) -> NativeCall | None:
         """`run` as one native function, given the `native_maker` of a matrix of dot products."""
@@ -65,7 +67,7 @@ class KnownCall:
 
     def _finish(self, made: Sequence[Array], operands: Sequence[Any]) -> Sequence[Array]:
         x, y, _, gamma, beta, _, _ = operands
-        return _record((self, (0, float(gamma), float(beta), 0, 0)), (made, None), x, y)
+        return _record((self, (0, float(gamma), float(beta), 0, 0), None), made, x, y)
 
     def _operands(self, arrays: Operands, numbers: Sequence[float]) -> Operands:
         constants = (
@@ -75,52 +77,54 @@ class KnownCall:
         return (*arrays[:2], *constants, *arrays[2:])
 
     def gradients(
-        self,
-        arrays: Operands,
-        numbers: Sequence[float],
-        cotangent: Array | None,
-        kept: Array | None,
-        needed: Sequence[bool],
+        self, tensors: Operands, numbers: Sequence[float], needed: Sequence[bool]
     ) -> Operands:
-        """Those of all the operands. Only the `arrays` have an entry in `needed`."""
-        tensors = (*arrays, cotangent) if kept is None else (*arrays, cotangent, kept)
-        for wanted, count, match, replay in () if _autocasts() else self._replays:
-            if wanted == needed and count == len(tensors) and match(tensors):
-                try:
-                    return replay(*arrays[:2], *numbers, *arrays[2:], cotangent, kept)
-                except Diverged:
-                    break
-        operands = self._operands(arrays, numbers)
-        among_all = (*needed[:2], *[False] * len(numbers), *needed[2:])
+        """As `_Known.backward`. The `tensors` are the arrays, the cotangent and any kept one."""
+        count, end = len(needed) - 2, self._end
+        operands, (cotangent, kept) = (
+            self._operands(tensors[:count], numbers),
+            (*tensors, None)[count : count + 2],
+        )
+        among_all = (*needed[2:4], *[False] * len(numbers), *needed[4:])
         found, used = pull(self._call, operands, (cotangent,), kept, among_all, self._options)
-        if used and cotangent is not None and len(self._replays) < NEWEST:
-            replay = used.on_numbers(self._places, getattr(torch, self._call.working)).run
-            self._replays += ((needed, len(tensors), LIBRARY.matcher(tensors), replay),)
-        return found
+        if used and cotangent is not None and len(self.replays) < NEWEST:
+            replay = used.on_numbers(self._places, getattr(torch, self._call.working))
+            inputs = *range(2, end), 0, 1, *range(end, end + len(tensors) - 2)
+            run = replay.arranged(inputs, (NOTHING, NOTHING, 0, 1, *range(end, len(operands))))
+            self.replays += ((needed, len(tensors), LIBRARY.matcher(tensors), run),)
+        return None, None, *found[:2], *found[end:]
 
 
 class _Known(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        known: tuple[KnownCall, Sequence[float]],
-        made: tuple[Sequence[Array], Kept | None],
+        known: tuple[KnownCall, Sequence[float], Kept | None],
+        results: Sequence[Array],
         *arrays: Array,
     ) -> tuple[Array, ...]:
-        ctx.known, (results, ctx.kept) = known, made
+        ctx.known = known
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*arrays)
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Array | None) -> tuple[Array | None, ...]:
-        if torch.compiler.is_dynamo_compiling():
+    def backward(ctx: Any, cotangent: Array | None) -> Operands:
+        if _is_compiling():
             return torch.compiler.disable(_Known.backward)(ctx, cotangent)
-        (call, numbers), arrays, kept = ctx.known, ctx.saved_tensors, ctx.kept and ctx.kept.array
-        if kept is not None and not _keeps_graph():
-            ctx.kept = None
-        found = call.gradients(arrays, numbers, cotangent, kept, ctx.needs_input_grad[2:])
-        return None, None, found[0], found[1], *found[2 + len(numbers) :]
+        call, numbers, kept = ctx.known
+        tensors, needed = (*ctx.saved_tensors, cotangent), ctx.needs_input_grad
+        if kept is not None:
+            tensors += (kept.array,)
+            if not _keeps_graph():
+                ctx.known = call, numbers, None
+        for wanted, count, match, replay in () if _autocasts() else call.replays:
+            if wanted == needed and count == len(tensors) and match(tensors):
+                try:
+                    return replay(*numbers, *tensors)
+                except Diverged:
+                    break
+        return call.gradients(tensors, numbers, needed)
 
 
 # As `torch_autograd.record`.

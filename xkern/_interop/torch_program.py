@@ -48,9 +48,15 @@ class Replay:
         outputs: Sequence[int],
         floats: Collection[int] = (),
     ) -> None:
-        self._program = inputs, values, steps, outputs
+        self._program, self._floats = (inputs, values, steps, outputs), floats
+        self.run = self.arranged(range(inputs), range(len(outputs)))
+
+    def arranged(self, given: Sequence[int], returned: Sequence[int]) -> Callable[..., Operands]:
+        """`run` with these of its inputs and outputs, in this order. An output may be `NOTHING`."""
+        inputs, values, steps, outputs = self._program
+        outputs = [at if at == NOTHING else outputs[at] for at in returned]
         names = {_name(at): value for at, value in enumerate(values, inputs)}
-        lines, results = [f"return [{_names(outputs)}]"], {at for x in steps for at in x.made}
+        lines, results = [f"return ({_names(outputs)})"], {at for x in steps for at in x.made}
         # Going backwards, a value that has not been seen yet is read for the last time.
         alive = set(outputs)
         for number, step in reversed(list(enumerate(steps))):
@@ -61,11 +67,11 @@ class Replay:
             alive.update(dead)
             names[f"f{number}"] = step.function
             target = _names(step.made) if isinstance(step.results, slice) else _name(step.results)
-            lines.append(f"{target} = f{number}({_arguments(step, floats)})")
-        source = "\n    ".join([f"def replay({_names(range(inputs))}):", *reversed(lines)])
+            lines.append(f"{target} = f{number}({_arguments(step, self._floats)})")
+        source = "\n    ".join([f"def replay({_names(given)}):", *reversed(lines)])
         names["address"] = torch.Tensor.data_ptr
         exec(compile(source, "<xkern replay>", "exec"), names)
-        self.run: Callable[..., Operands] = names.pop("replay")
+        return names.pop("replay")
 
     def on_numbers(self, places: Sequence[int], dtype: torch.dtype) -> Replay:
         """The same for floats at these places among the inputs, which had 0-d tensors of `dtype`.
