@@ -46,7 +46,7 @@ _FLAT = 12
 """The most features for which points that adjoin are transposed as a whole, and not in panels."""
 
 Call = item_call(
-    **dict.fromkeys(("packed", "staged", "direct", "degree", "interleaved"), int),
+    **dict.fromkeys(("packed", "staged", "direct", "private", "degree", "interleaved"), int),
     offsets=(int, 3),  # as in `Sides`
     ahead=int,  # the elements from a vector of Y to the one that is prefetched
     buffers=(int, 3),  # a worker's panels, staged rows and sums, as offsets in bytes
@@ -70,8 +70,10 @@ def _run_item(p: Any, index: Any, memory: Any, like: Any) -> None:
     direct, packed, partial = p.direct != 0, p.packed != 0, (p.segments > 1) & ~merging
     stored = pointer(p.scratch + p.stored_at, panels) + point
     stored += ((g * p.segments + segment) * p.i + row) * p.sums_pitch
-    target = select(partial, stored, select(direct, corner, own_sums))
-    pitch = select(partial, p.sums_pitch, select(direct, result.line_stride, p.columns))
+    goal = select(partial, stored, select(direct, corner, own_sums))
+    goal_pitch = select(partial, p.sums_pitch, select(direct, result.line_stride, p.columns))
+    private = (p.private != 0) & (partial | direct) & ~merging
+    target, pitch = select(private, own_sums, goal), select(private, p.columns, goal_pitch)
     gamma, beta = (read(*matrix_of(p, which, g)[:2], 0, panels) for which in (GAMMA, BETA))
     scaled = ~partial & ((gamma != 1) | (beta != 0))
     start = segment * p.segment
@@ -106,6 +108,10 @@ def _run_item(p: Any, index: Any, memory: Any, like: Any) -> None:
             store(target + line * pitch, j, total.value, some)
     with when(~partial & (p.degree > 1)):
         raise_in_place(target, pitch, rows, count, p.degree)
+    for line in span(0, select(private, rows, 0)):
+        for j, some in vectors(count, panels):
+            prefetch(goal + (line + 2) * goal_pitch, j)
+            store(goal + line * goal_pitch, j, load(target + line * pitch, j), some)
     with when(~direct & ~partial):
         _write(own_sums, p.columns, rows, count, corner, result)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from xkern.plugin import Plan, Spec
 from xkern_numba_cpu._pair_across import STACK_BYTES, Call, worker
+from xkern_numba_cpu._pair_across_sharing import for_many
 from xkern_numba_cpu._pair_across_tiles import FEW_SUMS, HEIGHT
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import RESULT, X, Y
@@ -37,7 +38,7 @@ from xkern_numba_cpu._transposes import MOST_ZIPPED
 _LINE = 64
 _RUN = 256
 # The features of light points in place that are read side by side.
-_LIGHT_RUN = 64
+_LIGHT_RUN = 128 if INTEL_AVX512 else 64
 # The most rows that meet a transposed Y where it lies. Unless the features are enough for
 # segments, it is these in float32 and in float64.
 _ROWS_IN_PLACE, _ROWS_IF_SHORT = 96 if AVX512 else 64, {4: 48, 8: 32}
@@ -60,9 +61,6 @@ _STREAM_COST = 200
 _ROW_COST = 200
 # Of packing a vector that need not be transposed.
 _PACKING_COST = 5
-# Many threads wait for the cache that they share: for a vector of Y and of X, and for a row of the
-# result in each run.
-_FETCHING_COSTS = 40, 20, 100
 # It is small because each further tile packs Y again.
 _SLACK = 0.1
 # The elements that are prefetched ahead. A range of Y in place that is shorter than so many bytes
@@ -72,6 +70,8 @@ _AHEAD, _SHORT_BYTES = 64, 8 << 10
 _PANEL_AHEAD = 8
 # Points are shared out at little cost in tiles and in ranges this large, or in long ranges.
 _SHARED_ROWS, _SHARED_COLUMNS, _ITEMS_WANTED = 96, 64, 32
+# On Intel's processors, so many tiles of so many rows and one panel are faster than segments.
+_SMALL_ITEMS, _SMALL_ROWS = 16, 32
 # The fewest features that repay storing a segment's sums, for each row up to `_SEGMENT_ROWS`.
 _SEGMENT, _SEGMENT_ROWS = 128, 4
 # Beside so many that costs next to nothing, while tiles and ranges would read points again.
@@ -180,6 +180,8 @@ class Tiling:
     columns: int
     run: int
     segment: int
+    private: bool = False
+    """Whether an item's sums lie in its worker's buffer until their last run."""
 
     @property
     def segments(self) -> int:
@@ -230,7 +232,7 @@ class Tiling:
         sizes = (
             self.run * line * sides.packed,
             (self.run * HEIGHT + sides.lanes) * sides.itemsize * self.staged,
-            self.rows * line * (not sides.direct),
+            self.rows * line * (self.private or not sides.direct),
         )
         return [0, *itertools.accumulate(round_up(size, _LINE) for size in sizes)]
 
@@ -275,8 +277,13 @@ def count_segments(sides: Across, budget: float) -> int:
     """Threads share the features of few points, and each then reads only its own part of them."""
     columns = _SHARED_COLUMNS if sides.packed else _SHORT_BYTES // sides.itemsize
     shares = sides.g * ceil_div(sides.i, _SHARED_ROWS) * ceil_div(sides.j, columns)
+    wanted = _ITEMS_WANTED // shares
+    if INTEL_AVX512 and sides.packed:
+        wanted = _SMALL_ITEMS // (
+            sides.g * ceil_div(sides.i, _SMALL_ROWS) * ceil_div(sides.j, sides.width)
+        )
     most = min(
-        max(_ITEMS_WANTED // shares, min(sides.k // _LONG_SEGMENT, _ITEMS_WANTED)),
+        max(wanted, min(sides.k // _LONG_SEGMENT, _ITEMS_WANTED)),
         sides.whole_cost // SHARE_COST,
         sides.k // (_SEGMENT * min(sides.i, _SEGMENT_ROWS)),
         int(min(_STORED_BYTES, budget / 4)) // sides.segment_bytes,
@@ -324,27 +331,6 @@ def shared(tiling: _T, threads: int, slack: float = _SLACK) -> _T:
     return min(finer, key=lambda z: duration(z.items, z.item_cost, threads, slack))
 
 
-def _shared_by_many(tiling: Tiling, threads: int) -> Tiling:
-    """As `shared`. Few large tiles are best, even if that leaves a thread or two idle."""
-    if tiling.items >= 16 * threads:
-        return tiling
-    sides, runs = tiling.sides, ceil_div(tiling.segment, tiling.run)
-    (of_y, of_x, of_row), problems = _FETCHING_COSTS, sides.g * tiling.segments
-
-    def time(z: Tiling) -> float:
-        points = of_y * min(z.columns, sides.j) + of_x * z.rows
-        fetching = points * z.segment // sides.lanes + of_row * z.rows * runs
-        return duration(z.items, z.item_cost + fetching, threads, _SLACK)
-
-    most = min(ceil_div(sides.j, sides.width), tiling.ranges + 2 * threads)
-    finer = (
-        tiling.cut(max(waves * threads // (problems * ranges), tiling.tiles), ranges)
-        for ranges in range(tiling.ranges, most + 1)
-        for waves in (1, 2, 3, 4, 6, 8)
-    )
-    return min([shared(tiling, threads), *finer], key=time)
-
-
 def plan(spec: Spec) -> Plan | None:
     """None unless the call `suits`, fits the budget and keeps the error bound."""
     found = work(cheaper_sides(spec), spec) if suits(spec) else None
@@ -353,7 +339,7 @@ def plan(spec: Spec) -> Plan | None:
 
 def work(sides: Across, spec: Spec) -> Work | None:
     budget = math.inf if spec.max_memory is None else spec.max_memory
-    tiling = _largest(sides, budget)
+    tiling = largest = _largest(sides, budget)
     # A term is rounded within its run, with each later run of its segment, and with each later
     # segment. The bound allows 16√k times.
     roundings = tiling.run + ceil_div(tiling.segment, tiling.run) + tiling.segments - 2
@@ -361,11 +347,14 @@ def work(sides: Across, spec: Spec) -> Work | None:
     if tiling.buffers[-1] > room or roundings > 16 * math.sqrt(sides.k):
         return None
     threads = threads_for(spec, sides.whole_cost)
-    tiling = (_shared_by_many if threads > 2 else shared)(tiling, threads)
+    tiling = shared(tiling, threads)
+    if threads > 2:
+        tiling = for_many(largest, tiling, threads, room)
     threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, STACK_BYTES)
     layout = "offsets", "packed", "direct", "interleaved"
     fields = {x: getattr(sides, x) for x in layout}
-    fields |= {"staged": tiling.staged, "ahead": tiling.ahead, "degree": spec.params["degree"]}
+    fields |= {x: getattr(tiling, x) for x in ("staged", "private", "ahead")}
+    fields["degree"] = spec.params["degree"]
     name = (
         f"products across {'packed points' if sides.packed else 'points in place'} in "
         f"{spec.working}{', with staged rows' * tiling.staged}"

@@ -35,7 +35,7 @@ def across(request, monkeypatch):
     small = {"_RUN": 12, "_NEAR_BYTES": 1024, "_FAR_BYTES": 2048, "_ROWS": 20, "_THIN": 8}
     small |= {"_ROWS_IN_PLACE": 20, "SHARE_COST": 200, "PAIRED_COST": 400, "_CROWDING_BYTES": 10**9}
     small |= {"_STAGE_COST": 0, "_SEGMENT": 8, "DISTANT_BYTES": 4096}
-    small |= {"_ROWS_IF_SHORT": {4: 20, 8: 20}}
+    small |= {"_ROWS_IF_SHORT": {4: 20, 8: 20}, "_PANELS_BYTES": 2048}
     if request.param == "cut":
         monkeypatch.setattr(_pair_items, "SHARE_COST", 200)
         for name, value in small.items():
@@ -188,7 +188,7 @@ def test_a_set_with_itself_is_exactly_symmetric(across, order):
 def test_the_ways_of_some_shapes(n, m, d, order, expected, dtype):
     """Each is exact within any budget, and has the same bits on any threads."""
     x, y = (whole_numbers(z, d, dtype).copy(order) for z in (n, m))
-    assert expected in way(Linear(), x, y)
+    assert expected in way(Linear(), x, y, threads=1)
     for budget in (None, 1 << 20, 1 << 17):
         found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, max_memory=budget)
         assert found.scratch_bytes <= (budget or np.inf)
@@ -272,6 +272,27 @@ def test_more_runs_than_the_bound_allows_go_another_way(monkeypatch):
     x, y = (np.asfortranarray(whole_numbers(n, 5000)) for n in (9, 10))
     assert "across" in way(Linear(), x[:, :4000], y[:, :4000])
     assert "across" not in way(Linear(), x, y)
+
+
+@pytest.mark.parametrize("budget", [None, 1 << 20])
+@pytest.mark.parametrize(("n", "m", "d"), [(21, 1285, 476), (13, 1501, 5003), (37, 401, 700)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_many_threads_keep_sums_to_themselves(monkeypatch, n, m, d, dtype, budget):
+    """That changes no bit, in a result or in segments, with a power and in ragged tiles."""
+    cuts, cut = [], _pair_across_plan.for_many
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_choice, "plan", _pair_across_plan.plan)
+    monkeypatch.setattr(_pair_across_plan, "for_many", lambda *z: cuts.append(cut(*z)) or cuts[-1])
+    monkeypatch.setattr("xkern_numba_cpu._pair_across_sharing._COPYING_COST", 0)
+    x, y = (whole_numbers(z, d, dtype).copy("F") / 7 for z in (n, m))
+    one, many = (
+        xkern.kernel_matrix(Polynomial(2, 0.3, 1), x, y, threads=count, max_memory=budget)
+        for count in (1, 16)
+    )
+    assert cuts[0].private
+    np.testing.assert_array_equal(one, many)
+    found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, threads=16, max_memory=budget)
+    assert found.scratch_bytes <= (budget or np.inf)
 
 
 def test_threads_keep_long_ranges_of_points_in_place():
