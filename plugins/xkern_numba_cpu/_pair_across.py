@@ -21,7 +21,7 @@ from xkern_numba_cpu._pair_across_tiles import add_interleaved, add_run
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import BETA, GAMMA
 from xkern_numba_cpu._pair_items import item_call, item_task
-from xkern_numba_cpu._pair_parts import Points, Sums, parts_of, raise_in_place
+from xkern_numba_cpu._pair_parts import Coming, Points, Sums, parts_of, raise_in_place
 from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._simd import (
     fma,
@@ -46,7 +46,9 @@ _FLAT = 12
 """The most features for which points that adjoin are transposed as a whole, and not in panels."""
 
 Call = item_call(
-    **dict.fromkeys(("packed", "staged", "direct", "private", "degree", "interleaved"), int),
+    **dict.fromkeys(
+        ("packed", "staged", "direct", "private", "fetching", "degree", "interleaved"), int
+    ),
     offsets=(int, 3),  # as in `Sides`
     ahead=int,  # the elements from a vector of Y to the one that is prefetched
     buffers=(int, 3),  # a worker's panels, staged rows and sums, as offsets in bytes
@@ -93,9 +95,13 @@ def _run_item(p: Any, index: Any, memory: Any, like: Any) -> None:
         others = Points(select(packed, panels, right), *steps, count, p.ahead)
         sums = Sums(target, pitch, k > start, scaled & (k + length == stop), gamma, beta)
         own = Points(left, x.line_stride, x.stride, rows)
+        later = select(p.fetching != 0, minimum(stop - k - length, p.run), 0)
+        coming = _coming(
+            Points(right + length * y.stride, y.line_stride, y.stride, count), later, p
+        )
         whole = select(p.interleaved != 0, count - count % width, count)
         with when(whole > 0):
-            add_run(own, others._replace(count=whole), length, sums, p.staged != 0, stage)
+            add_run(own, others._replace(count=whole), length, sums, p.staged != 0, stage, coming)
         with when(whole < count):
             add_interleaved(own, others, length, sums)
     for line in span(0, select(merging, rows, 0)):
@@ -114,6 +120,20 @@ def _run_item(p: Any, index: Any, memory: Any, like: Any) -> None:
             store(goal + line * goal_pitch, j, load(target + line * pitch, j), some)
     with when(~direct & ~partial):
         _write(own_sums, p.columns, rows, count, corner, result)
+
+
+def _coming(points: Points, length: Any, p: Any) -> Coming:
+    """The next run's points, which would otherwise come from a farther cache as they are packed."""
+    start, step, stride, count, _ = points
+    transposed = step == 1
+    lines = select(transposed, length, select(length > 0, count, 0))
+    return Coming(
+        start,
+        select(transposed, stride, step),
+        select(transposed, count, length),
+        lines,
+        p.fetching,
+    )
 
 
 def _write(sums: Any, pitch: Any, rows: Any, count: Any, corner: Any, result: Any) -> None:

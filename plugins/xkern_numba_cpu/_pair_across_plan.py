@@ -68,6 +68,8 @@ _SLACK = 0.1
 _AHEAD, _SHORT_BYTES = 64, 8 << 10
 # With AVX-512 that is slower, but panels repay being prefetched so many features ahead.
 _PANEL_AHEAD = 8
+# Whether the points of the next run are prefetched for packing. Zen 3 gains nothing by it.
+_FETCHES = INTEL_AVX512
 # Points are shared out at little cost in tiles and in ranges this large, or in long ranges.
 _SHARED_ROWS, _SHARED_COLUMNS, _ITEMS_WANTED = 96, 64, 32
 # On Intel's processors, so many tiles of so many rows and one panel are faster than segments.
@@ -200,6 +202,15 @@ class Tiling:
             return _PANEL_AHEAD * sides.width if sides.packed else _AHEAD
         short = min(self.columns, sides.j) * sides.itemsize <= _SHORT_BYTES
         return self.run * sides.strides(Y)[1] if sides.distant and short else _AHEAD
+
+    @property
+    def fetching(self) -> int:
+        """How many lines of the next run's points each register tile prefetches."""
+        sides, columns = self.sides, min(self.columns, self.sides.j)
+        tiles = self.rows // HEIGHT * (columns // sides.width)
+        if not (_FETCHES and sides.packed and tiles and 1 in sides.strides(Y)) or sides.i <= _THIN:
+            return 0
+        return ceil_div(self.run if sides.strides(Y)[0] == 1 else columns, tiles)
 
     @property
     def tiles(self) -> int:
@@ -353,7 +364,7 @@ def work(sides: Across, spec: Spec) -> Work | None:
     threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, STACK_BYTES)
     layout = "offsets", "packed", "direct", "interleaved"
     fields = {x: getattr(sides, x) for x in layout}
-    fields |= {x: getattr(tiling, x) for x in ("staged", "private", "ahead")}
+    fields |= {x: getattr(tiling, x) for x in ("staged", "private", "fetching", "ahead")}
     fields["degree"] = spec.params["degree"]
     name = (
         f"products across {'packed points' if sides.packed else 'points in place'} in "

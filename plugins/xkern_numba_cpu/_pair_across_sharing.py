@@ -16,17 +16,19 @@ if TYPE_CHECKING:
     from xkern_numba_cpu._pair_across_plan import Tiling
 
 # Of fetching a vector of Y and of X from the shared cache, and of copying one of private sums.
-_Y_COST, _X_COST, _COPYING_COST = 30, 5, 125
+_Y_COST, _X_COST, _COPYING_COST = 40, 4, 235
 # Of a row of the result that other threads have parts of: once, and for each later run.
-_ROW_COST, _REWRITING_COST = 100, 1350
-_SLACK = 0.36
+_ROW_COST, _REWRITING_COST = 1300, 1500
+_SLACK = 0.25
+_FEW_ROWS = 16
 _PRIVATE_BYTES = 256 << 10
 _WAVES = 1, 2, 3, 4, 6, 8, 12
 
 
 def for_many(largest: Tiling, usual: Tiling, threads: int, room: float) -> Tiling:
     """The `usual` cut of the `largest` items or a better one. Workers have that `room` in all."""
-    if largest.items >= 16 * threads:
+    # Memory bounds a few rows against distant points, and serves long ranges best.
+    if largest.items >= 16 * threads or (largest.sides.distant and largest.sides.i <= _FEW_ROWS):
         return usual
     cuts = list(dict.fromkeys([usual, *_cuts(largest, threads)]))
     private = (dataclasses.replace(z, private=True) for z in cuts if _is_rewritten(z))

@@ -47,10 +47,18 @@ _MOST_PANELS = 2 if AVX512 else 4
 
 @outlined
 def add_run(
-    x: Points, y: Points, length: Any, sums: Sums, staged: Any, stage: Any, *, masks: bool = True
+    x: Points,
+    y: Points,
+    length: Any,
+    sums: Sums,
+    staged: Any,
+    stage: Any,
+    coming: Any = (),
+    *,
+    masks: bool = True,
 ) -> None:
-    """Without `masks`, Y and the sums must be padded to whole vectors."""
-    width = VECTORS * lanes(y.start)
+    """Without `masks`, Y and the sums must be padded to whole vectors. `coming` is a `Coming`."""
+    width, fetched = VECTORS * lanes(y.start), Variable(cast(0, types.int64))
     whole, rest = y.count // width, y.count % width
     # With less than a panel, a tile has so little to do that its preparation counts.
     done = select((whole == 0) & ~staged, maximum(x.count // HEIGHT - 1, 0) * HEIGHT, 0)
@@ -70,6 +78,8 @@ def add_run(
         together = min(max((HEIGHT if AVX512 else 4) // height, 1), _MOST_PANELS)
         wide = whole - whole % together
         for panel in span(0, wide, together):
+            if coming and height == HEIGHT:
+                coming.prefetch(fetched)
             tile(panel, [None] * (together * VECTORS))
         for panel in span(wide, whole) if together > 1 else ():
             tile(panel, [None] * VECTORS)

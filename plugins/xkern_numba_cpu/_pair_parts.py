@@ -16,12 +16,14 @@ from xkern_numba_cpu._simd import (
     lanes,
     load,
     load_like,
+    minimum,
     pinned,
+    prefetch_to,
     select,
     store,
     vectors,
 )
-from xkern_numba_cpu._trace import cast, span
+from xkern_numba_cpu._trace import Variable, cast, element, span
 
 
 class Points(NamedTuple):
@@ -32,6 +34,24 @@ class Points(NamedTuple):
     stride: Any
     count: Any
     ahead: Any = 0
+
+
+class Coming(NamedTuple):
+    """Lines of memory that are soon to be read. Each register tile prefetches `each` of them."""
+
+    start: Any
+    step: Any
+    length: Any
+    count: Any
+    each: Any
+
+    def prefetch(self, done: Variable) -> None:
+        """Those after the first `done`, which moves on."""
+        stop = minimum(done.value + self.each, self.count)
+        for line in span(done.value, stop):
+            for at in span(0, self.length, 512 // element(self.start).bitwidth):
+                prefetch_to(2, self.start + line * self.step + at)
+        done.value = stop
 
 
 class Sums(NamedTuple):

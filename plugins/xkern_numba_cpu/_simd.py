@@ -207,8 +207,13 @@ def bundles(count: Any, like: Any) -> Iterator[tuple[Any, Any]]:
 @traced
 def prefetch(p: Any, index: Any = 0) -> None:
     """Start loading the cache line of `p + index`, which need not be a valid address."""
-    hints = (cast(hint, types.int32) for hint in (0, 3, 1))
-    call("llvm.prefetch.p0", None, pointer(p + index, types.uint8), *hints)
+    prefetch_to(1, p + index)
+
+
+def prefetch_to(level: int, p: Any) -> None:
+    """For traced code: `prefetch`, as far as the cache of that level."""
+    hints = (cast(hint, types.int32) for hint in (0, 4 - level, 1))
+    call("llvm.prefetch.p0", None, pointer(p, types.uint8), *hints)
 
 
 def prefetch_bundle(p: Any, index: Any, like: Any) -> None:

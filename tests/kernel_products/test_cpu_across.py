@@ -35,7 +35,7 @@ def across(request, monkeypatch):
     small = {"_RUN": 12, "_NEAR_BYTES": 1024, "_FAR_BYTES": 2048, "_ROWS": 20, "_THIN": 8}
     small |= {"_ROWS_IN_PLACE": 20, "SHARE_COST": 200, "PAIRED_COST": 400, "_CROWDING_BYTES": 10**9}
     small |= {"_STAGE_COST": 0, "_SEGMENT": 8, "DISTANT_BYTES": 4096}
-    small |= {"_ROWS_IF_SHORT": {4: 20, 8: 20}, "_PANELS_BYTES": 2048}
+    small |= {"_ROWS_IF_SHORT": {4: 20, 8: 20}, "_PANELS_BYTES": 2048, "_FETCHES": True}
     if request.param == "cut":
         monkeypatch.setattr(_pair_items, "SHARE_COST", 200)
         for name, value in small.items():
@@ -275,7 +275,7 @@ def test_more_runs_than_the_bound_allows_go_another_way(monkeypatch):
 
 
 @pytest.mark.parametrize("budget", [None, 1 << 20])
-@pytest.mark.parametrize(("n", "m", "d"), [(21, 1285, 476), (13, 1501, 5003), (37, 401, 700)])
+@pytest.mark.parametrize(("n", "m", "d"), [(21, 1285, 476), (19, 1501, 5003), (37, 401, 700)])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_many_threads_keep_sums_to_themselves(monkeypatch, n, m, d, dtype, budget):
     """That changes no bit, in a result or in segments, with a power and in ragged tiles."""
