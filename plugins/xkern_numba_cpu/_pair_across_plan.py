@@ -302,13 +302,13 @@ def count_segments(sides: Across, budget: float) -> int:
     return 1 << max(most.bit_length() - 1, 0)
 
 
-def _largest(sides: Across, budget: float) -> Tiling:
-    """The largest items that suit the caches and the budget."""
+def _largest(sides: Across, budget: float, longest: int) -> Tiling:
+    """The largest items that suit the caches and the budget, with runs up to the `longest`."""
     i, j, k, width = sides.i, sides.j, sides.k, sides.width
     cache = _NEAR_BYTES if sides.whole_cost < PAIRED_COST or i <= _THIN else _PANELS_BYTES
     room = min(cache, budget / 4) / sides.itemsize
     if sides.packed:
-        length = min(even(k, min(_RUN, room / width), 4), k)
+        length = min(even(k, min(longest, room / width), 4), k)
         columns = even(j, room / length, width)
     else:
         # Memory serves few streams best, but arithmetic needs longer runs.
@@ -317,7 +317,7 @@ def _largest(sides: Across, budget: float) -> Tiling:
             streams = _LIGHT_RUN
         elif AVX512 and not sides.is_crowded(Y):
             streams = 32
-        length = even(k, min(max(sides.near_features(Y), streams, math.isqrt(k) // 8), _RUN), 1)
+        length = even(k, min(max(sides.near_features(Y), streams, math.isqrt(k) // 8), longest), 1)
         # The first-level cache holds the sums between runs, or else all of a short Y.
         columns = even(j, _NEAR_BYTES / sides.itemsize / min(i, k, 4), width)
         if length == k and sides.is_light(Y):
@@ -348,14 +348,16 @@ def plan(spec: Spec) -> Plan | None:
     return found.plan() if found else None
 
 
-def work(sides: Across, spec: Spec) -> Work | None:
+def work(sides: Across, spec: Spec, most_roundings: int = 0) -> Work | None:
+    """A term is rounded at most so often, or else as often as a matrix's bound allows."""
+    longest = min(2 * most_roundings // 3 or _RUN, _RUN)
     budget = math.inf if spec.max_memory is None else spec.max_memory
-    tiling = largest = _largest(sides, budget)
+    tiling = largest = _largest(sides, budget, longest)
     # A term is rounded within its run, with each later run of its segment, and with each later
-    # segment. The bound allows 16√k times.
+    # segment.
     roundings = tiling.run + ceil_div(tiling.segment, tiling.run) + tiling.segments - 2
     room = budget - tiling.stored_bytes
-    if tiling.buffers[-1] > room or roundings > 16 * math.sqrt(sides.k):
+    if tiling.buffers[-1] > room or roundings > (most_roundings or 16 * math.sqrt(sides.k)):
         return None
     threads = threads_for(spec, sides.whole_cost)
     tiling = shared(tiling, threads)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from xkern.plugin import ITEMSIZE, Decline, FrozenMap, Layout, Plan, Spec
-from xkern_numba_cpu import _pair_choice
+from xkern_numba_cpu import _pair_choice, _pair_wide
 from xkern_numba_cpu._access import CODES, write_row
 from xkern_numba_cpu._jobs import Job
 from xkern_numba_cpu._pair_call import GAMMA, C, V
@@ -18,7 +18,7 @@ from xkern_numba_cpu._pair_given import given, plain_dots, raw_params
 from xkern_numba_cpu._pair_items import threads_for
 from xkern_numba_cpu._pair_profiles import evaluate
 from xkern_numba_cpu._queue import submit
-from xkern_numba_cpu._rounding import ceil_div
+from xkern_numba_cpu._rounding import ceil_div, round_up
 from xkern_numba_cpu._simd import (
     bundles,
     load,
@@ -93,6 +93,8 @@ def _pays(spec: Spec) -> bool:
 
 def product(spec: Spec) -> Plan | Decline:
     """Plan `pair_matmul_given`. Its s has had gamma and beta already."""
+    if wide := _by_values(spec):
+        return wide
     (*operands, scores), size = spec.operands, ITEMSIZE[spec.working]
     dot, numbers = spec.params["form"] == "dot", plain_dots(spec.working)
     if dot:
@@ -109,6 +111,36 @@ def product(spec: Spec) -> Plan | Decline:
         found.run((*own, result), kept, scratch, stream)
 
     return Plan(launch, found.scratch_bytes, "a product from kept s")
+
+
+def _by_values(spec: Spec) -> Plan | None:
+    """A product with very many vectors, which first writes K to scratch."""
+    scores = spec.operands[-1]
+    assert scores
+    (g, n, m), size = scores.shape, ITEMSIZE[spec.working]
+    used = round_up(g * n * m * size, 256)
+    if used >= _FRESH_BYTES or min(n, m) < _FEW_POINTS or any(spec.operands[C:V]):
+        return None
+    values = scores._replace(strides=(n * m, *scores.strides[1:]), alignment=16)
+    # The profile takes the pairs in the order in which they lie.
+    lying = [
+        z._replace(shape=(g, m, n), strides=(z.strides[0], z.strides[2], 1))
+        if z.strides[1] == 1
+        else z
+        for z in (scores, values)
+    ]
+    first = _matrix(dataclasses.replace(spec, operands=(lying[0],), results=(lying[1],)))
+    if isinstance(first, Decline) or not (second := _pair_wide.plan(spec, values)):
+        return None
+
+    def launch(addresses: Sequence[int], scratch: int, stream: int) -> None:
+        *_, v, kept, result = addresses
+        first.run((kept, scratch), 0, stream)
+        second.run((scratch, v, result), scratch + used, stream)
+
+    return Plan(
+        launch, used + second.scratch_bytes, f"K from kept s, and then {second.description}"
+    )
 
 
 def _matrix(spec: Spec) -> Plan | Decline:

@@ -23,7 +23,7 @@ from xkern.kernels import Gaussian, Linear, Polynomial
 from xkern.testing._pair_oracle import Expected
 from xkern.testing._pair_problems import _AXES, CLOUDS, DISTANCES, DOTS, make_problem
 from xkern_cupy_rawkernel import _gradient_choice
-from xkern_numba_cpu import _pair_keeping
+from xkern_numba_cpu import _pair_keeping, _pair_wide
 
 GPUS = [pytest.param("emulated", marks=EMULATED), pytest.param("cuda", marks=pytest.mark.gpu)]
 DEVICES = ["cpu", GPUS[1]]
@@ -134,6 +134,37 @@ def test_each_block_finds_its_part_of_s(machine, primitives, monkeypatch):
 @pytest.mark.parametrize("machine", DEVICES)
 def test_products(machine, primitives, profile, needed, vectors):
     verify(machine, primitives, drawn("gradient", profile, (2, 37, 70, 67, vectors)), needed)
+
+
+@pytest.fixture
+def wide(monkeypatch):
+    """Gets whether each product from s has gone across its vectors."""
+    taken, plan = [], _pair_wide.plan
+
+    def spy(*given):
+        taken.append(bool(found := plan(*given)))
+        return found
+
+    monkeypatch.setattr(_pair_wide, "plan", spy)
+    return taken
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("profile", [LAPLACIAN, CUBIC], ids=lambda profile: profile.name)
+def test_very_many_vectors(primitives, wide, profile, dtype):
+    verify("cpu", primitives, drawn("gradient", profile, (2, 37, 201, 9, 259), dtype=dtype), (V,))
+    assert wide == [True, True]
+
+
+@pytest.mark.parametrize(("points", "across"), [(2000, True), (9000, False)])
+def test_very_many_vectors_of_small_terms_after_a_large_one(primitives, wide, points, across):
+    """Each term, or the sum of each run, is just under half a unit in the last place."""
+    problem = drawn("gradient", LAPLACIAN, (1, 200, points, 3, 256), dtype="float32")
+    x, y, *_, v, _, _ = problem.operands
+    x[:], y[:], v[:] = 0, 0, 0.99 * 2.0**-24 / (1 + np.arange(256) % 70)
+    v[:, 0] = 1
+    verify("cpu", primitives, problem, (V,))
+    assert wide[0] == across
 
 
 @pytest.mark.parametrize("machine", GPUS)
