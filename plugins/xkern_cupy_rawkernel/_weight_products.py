@@ -36,12 +36,13 @@ _LARGE_SHARES, _LARGE_START = {"float32": 0.93, "float64": 0.9}, 50
 """The same for large tiles, as a share of that of small ones. Each takes as long as so many terms
 to start and end, since it has its multiprocessor to itself."""
 _LARGE_RUN, _LARGE_SHARED = 64, 227 << 10
+"""`SharedTotals::kRun`, and the most shared memory that such a tile takes."""
 _AXES = "g", "i", "k"
 _ROUNDINGS = 96
 """Those that a term may pass through up to 64 features, as in the sums by panels. That is three
 quarters of the bound, which then grows as √d."""
 # Whatever d is, the bound has room for W to be one float64 sum of so many terms; of so many more in
-# float32; and of so many in runs.
+# float32; and of so many in runs of 64, which round a term as often as that one sum does.
 PLAIN_VECTORS, _MOST_VECTORS, _VECTORS_IN_RUNS = 128, 1024, 4096
 _VECTOR_BYTES = 256 << 10
 """Of a block's room, for each vector beyond `_MOST_VECTORS`. Less would leave it few points."""

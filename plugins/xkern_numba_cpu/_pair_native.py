@@ -25,7 +25,10 @@ _MOST_THREADS = 16
 
 
 def shortened(found: Plan | Decline, spec: Spec, products: int = 1) -> Plan | Decline:
-    """With these shortcuts, for a primitive that takes as long as so many matrix products."""
+    """With these shortcuts, for a primitive that takes as long as so many matrix products.
+
+    The result must not be part of another plan, as its jobs cannot be listed again.
+    """
     if isinstance(found, Decline):
         return found
     cost, plain = products * _cost(spec), lending(found.run, spec)

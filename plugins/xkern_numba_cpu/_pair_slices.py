@@ -148,12 +148,13 @@ def _in_slices(spec: Spec) -> Plan | None:
         # An even number of whole slices, which leave next to nothing for a launch of its own.
         length = d // (2 * round(d / (2 * max(_SHORT, shortest))))
     whole, rest = divmod(d, length)
-    together = min(max(_PARTS_BYTES // (pairs * size), 1), whole) if g == 1 else 1
+    parts_at, budget = round_up(8 * pairs, 64), spec.max_memory
+    room = _PARTS_BYTES if budget is None else min(_PARTS_BYTES, budget // 2 - parts_at - 256)
+    together = min(max(room // (pairs * size), 1), whole) if g == 1 else 1
     # The first feature, the number of slices and their length.
     groups = [(x * length, min(together, whole - x), length) for x in range(0, whole, together)]
     groups += [(d - rest, 1, rest)] * bool(rest)
-    parts_at = round_up(8 * pairs, 64)
-    used, budget = round_up(parts_at + size * together * pairs, 256), spec.max_memory
+    used = round_up(parts_at + size * together * pairs, 256)
     if budget is not None and 2 * used > budget:
         return None
     budget = budget and budget - used

@@ -62,6 +62,19 @@ def test_slices_of_whole_numbers_are_exact(points):
     assert tight.scratch_bytes <= 1 << 20
 
 
+@pytest.mark.parametrize("budget", [1 << 20, 4 << 20])
+def test_a_budget_takes_fewer_slices_at_a_time(budget):
+    x, y = (
+        np.random.default_rng(n).normal(size=(70_000, n)).astype(np.float32).T for n in (100, 64)
+    )
+    found = xkern.explain(xkern.kernel_matrix, Gaussian(265), x, y, max_memory=budget)
+    assert "in slices" in found.description and found.scratch_bytes <= budget
+    x64, y64 = x.astype(float), y.astype(float)
+    squares = (x64**2).sum(1)[:, None] + (y64**2).sum(1) - 2 * x64 @ y64.T
+    matrix = xkern.kernel_matrix(Gaussian(265), x, y, max_memory=budget)
+    np.testing.assert_allclose(matrix, np.exp(squares / -2 / 265**2), rtol=2e-6)
+
+
 def test_threads_change_no_bit_of_a_sliced_product():
     x, y = np.random.default_rng(0).normal(size=(2, 120, 9000)).astype(np.float32)
     arguments = Gaussian(90), x, y, y[:, 0]

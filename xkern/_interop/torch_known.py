@@ -23,6 +23,8 @@ from xkern._options import Options
 from xkern._runners import NativeCall, Operands
 
 _is_compiling = torch.compiler.is_dynamo_compiling
+_LARGEST = 2**53
+"""A native function takes only smaller numbers."""
 _autocasts = torch._C._is_any_autocast_enabled
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -61,7 +63,12 @@ class KnownCall:
 
     def native(self, make: Any, arrays: Operands, numbers: Sequence[float]) -> NativeCall | None:
         """`run` as one native function, given the `native_maker` of a matrix of dot products."""
-        if make is None or self._keeper or _saving_hooks(True):
+        if (
+            make is None
+            or self._keeper
+            or _saving_hooks(True)
+            or max(map(abs, numbers)) >= _LARGEST
+        ):
             return None
         return make(self._operands(arrays, numbers), self._finish)
 
