@@ -284,12 +284,12 @@ class Tiling:
 _T = TypeVar("_T", bound=Tiling)
 
 
-def count_segments(sides: Across, budget: float) -> int:
+def count_segments(sides: Across, budget: float, small_tiles: bool = False) -> int:
     """Threads share the features of few points, and each then reads only its own part of them."""
     columns = _SHARED_COLUMNS if sides.packed else _SHORT_BYTES // sides.itemsize
     shares = sides.g * ceil_div(sides.i, _SHARED_ROWS) * ceil_div(sides.j, columns)
     wanted = _ITEMS_WANTED // shares
-    if INTEL_AVX512 and sides.packed:
+    if small_tiles:
         wanted = _SMALL_ITEMS // (
             sides.g * ceil_div(sides.i, _SMALL_ROWS) * ceil_div(sides.j, sides.width)
         )
@@ -326,7 +326,8 @@ def _largest(sides: Across, budget: float, longest: int) -> Tiling:
     if not sides.direct:
         columns = min(even(j, max(room / i, 2 * width), width), columns)
         rows = min(even(i, room / columns, 2 * HEIGHT), rows)
-    segment = min(equal_part(k, count_segments(sides, budget), length), k)
+    segments = count_segments(sides, budget, small_tiles=INTEL_AVX512 and sides.packed)
+    segment = min(equal_part(k, segments, length), k)
     tiling = Tiling(sides, rows, columns, length, segment)
     # Ctrl-C is heard between items.
     tiling = tiling.cut(tiling.tiles * ceil_div(tiling.item_cost, STEP_COST), tiling.ranges)

@@ -39,6 +39,8 @@ _UNIT_SLACK = 0.5
 _RUN, _LONG_RUN = 256, 2048
 # What stays in the first-level cache, and in the second.
 _NEAR_BYTES, _FAR_BYTES = 16 << 10, (528 if AVX512 else 160) << 10
+# Up to so much, whole rows are faster all the same, as no two threads then write to one.
+_WHOLE_BYTES = 320 << 10
 # So few rows would not repay panels that have left the first-level cache.
 _THIN, _FEW_COLUMNS = 32, 192
 # The rows of a tile whose sums are read again by each run, and the most columns of any.
@@ -132,7 +134,9 @@ def _run(sides: Half, length: int, budget: float) -> int:
 def _columns(sides: Half, run: int, budget: float) -> int:
     """Of a range whose points stay in the second-level cache, or whose sums stay in the first."""
     line = ceil_div(run, sides.each) * sides.itemsize
-    most = min(min(_FAR_BYTES, budget / 4) / line, _COLUMNS, budget / 16 / HEIGHT)
+    whole = round_up(sides.j, sides.width) * line
+    far = max(_FAR_BYTES, whole * (whole <= _WHOLE_BYTES))
+    most = min(min(far, budget / 4) / line, _COLUMNS, budget / 16 / HEIGHT)
     if sides.i <= _THIN and not sides.is_transposed(Y):
         most = min(most, max(_NEAR_BYTES / line, _FEW_COLUMNS))
     if sides.along or not sides.direct:
