@@ -72,7 +72,7 @@ _PANEL_AHEAD = 8
 _FETCHES = INTEL_AVX512
 # Points are shared out at little cost in tiles and in ranges this large, or in long ranges.
 _SHARED_ROWS, _SHARED_COLUMNS, _ITEMS_WANTED = 96, 64, 32
-# On Intel's processors, so many tiles of so many rows and one panel are faster than segments.
+# With Intel's AVX-512, so many tiles of so many rows and one panel are faster than short segments.
 _SMALL_ITEMS, _SMALL_ROWS = 16, 32
 # The fewest features that repay storing a segment's sums, for each row up to `_SEGMENT_ROWS`.
 _SEGMENT, _SEGMENT_ROWS = 128, 4
@@ -289,7 +289,7 @@ def count_segments(sides: Across, budget: float, small_tiles: bool = False) -> i
     columns = _SHARED_COLUMNS if sides.packed else _SHORT_BYTES // sides.itemsize
     shares = sides.g * ceil_div(sides.i, _SHARED_ROWS) * ceil_div(sides.j, columns)
     wanted = _ITEMS_WANTED // shares
-    if small_tiles:
+    if small_tiles and sides.k < 2 * _LONG_SEGMENT:
         wanted = _SMALL_ITEMS // (
             sides.g * ceil_div(sides.i, _SMALL_ROWS) * ceil_div(sides.j, sides.width)
         )
