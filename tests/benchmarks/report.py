@@ -42,9 +42,10 @@ alone, timed likewise with 5 repeats. The H100 was timed with 0.1 to 0.3 seconds
 were compiled side by side, and then timed with the GPU to themselves. Where a call takes under
 0.2 ms, its ratio can move by a tenth with the host's speed.
 
-The 16 cores are those of that host, a virtual Sapphire Rapids with AMX. It has the `cpu-kernel-*`
+The 16 cores are those of that host, a virtual Xeon with AMX. It has the `cpu-kernel-*`
 rows, with 0.12 seconds, 3 repeats and `OPENBLAS_THREAD_TIMEOUT=20`, so that NumPy's threads do not
-spin while others are timed. While other machines load it, its ratios move by a third or more.
+spin while others are timed. Other machines load it, so its ratios move by a third or more, and rows
+near their target are short in some runs only.
 
 The plot has the main rows, and of the other shapes, types and layouts those that are short.
 
