@@ -22,9 +22,9 @@ from xkern_numba_cpu._objects import (
     words,
 )
 from xkern_numba_cpu._pool import ALONE, Crew, crew_probes, recruit
-from xkern_numba_cpu._simd import address_of, minimum, pointer, stack
+from xkern_numba_cpu._simd import minimum, stack
 from xkern_numba_cpu._trace import Value, Variable, cast, either, span, traced, when
-from xkern_numba_cpu._whole_call import MOST_NUMBERS, check_probes, whole_call
+from xkern_numba_cpu._whole_call import MOST_NUMBERS, check_probes, place_number, whole_call
 from xkern_numba_cpu._whole_find import findable
 
 
@@ -80,17 +80,11 @@ class SharedBrief:
 def _address(x: Any, index: Any, single: Any) -> Any:
     """An integer's value, or the place of a float."""
     address = Variable(cast(0, types.int64))
-    with either((words(x)[TYPE] == static("PyFloat_Type")) & (index < MOST_NUMBERS)) as (
-        number,
-        other,
-    ):
+    is_number = (words(x)[TYPE] == static("PyFloat_Type")) & (index < MOST_NUMBERS)
+    with either(is_number) as (number, other):
         with number:
-            # Each is aligned as well as an array can be known to be.
-            place = stack(2 * MOST_NUMBERS, types.float64) + 2 * index
-            place[0] = value = python("PyFloat_AsDouble", x, result=types.float64)
-            with when(single == static("_Py_TrueStruct")):
-                pointer(place, types.float32)[0] = value
-            address.value = address_of(place)
+            value = python("PyFloat_AsDouble", x, result=types.float64)
+            address.value = place_number(value, index, single)
         with other:
             address.value = python("PyLong_AsLongLong", x)
     return address.value

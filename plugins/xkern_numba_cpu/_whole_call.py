@@ -157,8 +157,18 @@ def _read_address(function: Any, x: Any, address: Any) -> Any:
     return python("PyErr_Occurred") == 0
 
 
-def _read_number(x: Any, expected: Any, place: Any) -> Any:
-    """Write `x` as a float, and tell whether it is a number that float64 is sure to hold.
+def place_number(value: Any, index: Any, single: Any) -> Any:
+    """The address of an operand that is a number: a float32 if the object `single` is True."""
+    # Each is aligned as well as an array can be known to be.
+    place = stack(2 * MOST_NUMBERS, types.float64) + 2 * index
+    place[0] = value
+    with when(single == static("_Py_TrueStruct")):
+        pointer(place, types.float32)[0] = value
+    return address_of(place)
+
+
+def _read_number(x: Any, expected: Any, addresses: Any, index: Any) -> Any:
+    """Give `x` its address as a float, and tell whether it is a number that float64 surely holds.
 
     `expected` has its type, and whether the float is a float32.
     """
@@ -168,9 +178,7 @@ def _read_number(x: Any, expected: Any, place: Any) -> Any:
         with when(value.value == -1), when(python("PyErr_Occurred") != 0):
             python("PyErr_Clear", result=None)
             value.value = math.nan
-    pointer(place, types.float64)[0] = value.value
-    with when(item(expected, 1) == static("_Py_TrueStruct")):
-        pointer(place, types.float32)[0] = value.value
+    addresses[index] = place_number(value.value, index, item(expected, 1))
     return abs(value.value) < 2**53
 
 
@@ -189,10 +197,7 @@ def _read_operands(
                 kind, address = item(kinds, index), addresses + index
                 alike.value = _read_array(*x, expected.value, kind, objects, address)
             with scalar:
-                # Each is aligned as well as an array can be known to be.
-                place = stack(2 * MOST_NUMBERS, types.int64) + 2 * index
-                alike.value = _read_number(item(operands, index), number, place)
-                addresses[index] = address_of(place)
+                alike.value = _read_number(item(operands, index), number, addresses, index)
         expected.value += 2 + 2 * maximum(expected.value[0], 0)
     return alike.value
 
