@@ -88,16 +88,14 @@ class KnownCall:
     ) -> Operands:
         """As `_Known.backward`. The `tensors` are the arrays, the cotangent and any kept one."""
         count, end = len(needed) - 2, self._end
-        operands, (cotangent, kept) = (
-            self._operands(tensors[:count], numbers),
-            (*tensors, None)[count : count + 2],
-        )
+        operands = self._operands(tensors[:count], numbers)
+        cotangent, kept = (*tensors, None)[count : count + 2]
         among_all = (*needed[2:4], *[False] * len(numbers), *needed[4:])
         found, used = pull(self._call, operands, (cotangent,), kept, among_all, self._options)
         if used and cotangent is not None and len(self.replays) < NEWEST:
-            replay = used.on_numbers(self._places, getattr(torch, self._call.working))
+            program = used.program.on_numbers(self._places, getattr(torch, self._call.working))
             inputs = *range(2, end), 0, 1, *range(end, end + len(tensors) - 2)
-            run = replay.arranged(inputs, (NOTHING, NOTHING, 0, 1, *range(end, len(operands))))
+            run = program.function(inputs, (NOTHING, NOTHING, 0, 1, *range(end, len(operands))))
             self.replays += ((needed, len(tensors), LIBRARY.matcher(tensors), run),)
         return None, None, *found[:2], *found[end:]
 

@@ -33,33 +33,27 @@ class Step(NamedTuple):
         return range(results.start, results.stop) if isinstance(results, slice) else [results]
 
 
-class Replay:
-    """A straight program over values: so many inputs, and then constants and results.
+class Program(NamedTuple):
+    """Straight steps over values: so many inputs, and then constants and results."""
 
-    `run` takes the inputs. It leaves out the steps whose results nothing reads, and frees each
-    result after its last use. The values at the places of `floats` are no tensors.
-    """
+    inputs: int
+    values: Sequence[Any]
+    steps: Sequence[Step]
+    outputs: Sequence[int]
+    floats: Collection[int] = ()
+    """The places of the values that are numbers in place of tensors."""
 
-    def __init__(
-        self,
-        inputs: int,
-        values: Sequence[Any],
-        steps: Sequence[Step],
-        outputs: Sequence[int],
-        floats: Collection[int] = (),
-    ) -> None:
-        self._program, self._floats = (inputs, values, steps, outputs), floats
-        self.run = self.arranged(range(inputs), range(len(outputs)))
+    def function(self, given: Sequence[int], returned: Sequence[int]) -> Callable[..., Operands]:
+        """With these of its inputs and outputs, in this order. An output may be `NOTHING`.
 
-    def arranged(self, given: Sequence[int], returned: Sequence[int]) -> Callable[..., Operands]:
-        """`run` with these of its inputs and outputs, in this order. An output may be `NOTHING`."""
-        inputs, values, steps, outputs = self._program
-        outputs = [at if at == NOTHING else outputs[at] for at in returned]
-        names = {_name(at): value for at, value in enumerate(values, inputs)}
-        lines, results = [f"return ({_names(outputs)})"], {at for x in steps for at in x.made}
+        It leaves out the steps whose results nothing reads, and frees each after its last use.
+        """
+        outputs = [at if at == NOTHING else self.outputs[at] for at in returned]
+        names = {_name(at): value for at, value in enumerate(self.values, self.inputs)}
+        lines, results = [f"return ({_names(outputs)})"], {at for x in self.steps for at in x.made}
         # Going backwards, a value that has not been seen yet is read for the last time.
         alive = set(outputs)
-        for number, step in reversed(list(enumerate(steps))):
+        for number, step in reversed(list(enumerate(self.steps))):
             if not step.has_effect and alive.isdisjoint(step.made):
                 continue
             if dead := sorted({*step.arguments, *step.made} & results - alive):
@@ -67,18 +61,18 @@ class Replay:
             alive.update(dead)
             names[f"f{number}"] = step.function
             target = _names(step.made) if isinstance(step.results, slice) else _name(step.results)
-            lines.append(f"{target} = f{number}({_arguments(step, self._floats)})")
+            lines.append(f"{target} = f{number}({_arguments(step, self.floats)})")
         source = "\n    ".join([f"def replay({_names(given)}):", *reversed(lines)])
         names["address"] = torch.Tensor.data_ptr
         exec(compile(source, "<xkern replay>", "exec"), names)
         return names.pop("replay")
 
-    def on_numbers(self, places: Sequence[int], dtype: torch.dtype) -> Replay:
+    def on_numbers(self, places: Sequence[int], dtype: torch.dtype) -> Program:
         """The same for floats at these places among the inputs, which had 0-d tensors of `dtype`.
 
         It makes tensors of numbers only for the steps that cannot take them by value.
         """
-        inputs, [*values], recorded, outputs = self._program
+        inputs, values = self.inputs, [*self.values]
 
         def new(value: object) -> int:
             values.append(value)
@@ -87,7 +81,7 @@ class Replay:
         tensors = {at: new(None) for at in places}
         steps = [Step(shared, (at, new(dtype), 0), tensors[at]) for at in places]
         floats = {tensors[at]: at for at in places} | {NOTHING: NOTHING}
-        for step in recorded:
+        for step in self.steps:
             function, arguments = step.function, [tensors.get(at, at) for at in step.arguments]
             if function is shared:
                 floats[step.made[0]] = new(float(values[arguments[0] - inputs]))
@@ -96,8 +90,16 @@ class Replay:
                 function = run
                 arguments[PARAMETERS] = [floats[at] for at in arguments[PARAMETERS]]
             steps.append(step._replace(function=function, arguments=arguments))
-        outputs = [tensors.get(at, at) for at in outputs]
-        return Replay(inputs, values, steps, outputs, floats.values())
+        outputs = [tensors.get(at, at) for at in self.outputs]
+        return Program(inputs, values, steps, outputs, floats.values())
+
+
+class Replay:
+    """A program, and `run`, which takes all of its inputs and gives all of its outputs."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.run = program.function(range(program.inputs), range(len(program.outputs)))
 
 
 def _name(at: int) -> str:

@@ -20,7 +20,7 @@ from xkern._call import Call
 from xkern._contract import Array
 from xkern._dispatch import Dispatch, execute, runner_for
 from xkern._interop.torch_arrays import LIBRARY, ask
-from xkern._interop.torch_program import NOTHING, Replay, Step
+from xkern._interop.torch_program import NOTHING, Program, Replay, Step
 from xkern._options import Options
 from xkern._runners import Operands, PointerRunner
 
@@ -49,7 +49,8 @@ def recorded(
     places = [recorder.place_of(x) for x in outputs]
     if not recorder.sound:
         return outputs, None
-    return outputs, Replay(len(inputs), recorder.values[len(inputs) :], recorder.steps, places)
+    program = Program(len(inputs), recorder.values[len(inputs) :], recorder.steps, places)
+    return outputs, Replay(program)
 
 
 class _Recorder(TorchFunctionMode):
