@@ -11,7 +11,7 @@ from numba.core import cgutils, types
 from xkern_numba_cpu._mailboxes import share
 from xkern_numba_cpu._objects import WORD, python, words
 from xkern_numba_cpu._pool import Crew
-from xkern_numba_cpu._simd import address_of, maximum, minimum, select, stack
+from xkern_numba_cpu._simd import address_of, maximum, minimum, prefetch_to_write, select, stack
 from xkern_numba_cpu._tasks import Task, invoke
 from xkern_numba_cpu._trace import Variable, builder, cast, either, span, when
 
@@ -73,6 +73,8 @@ def take_jobs(table: Any, addresses: Any, count: Any, scratch: Any, stream: Any)
     with when(table[_KEEPS_GIL] == 0):
         thread.value = python("PyEval_SaveThread")
     for job in (_job(table, index) for index in span(0, table[_JOBS])):
+        for index in span(0, select(job[_HELPERS] > 0, table[_WORDS], 0), 8):
+            prefetch_to_write(record + index)
         cgutils.raw_memcpy(builder(), record.ir, (job + _RECORD).ir, table[_WORDS].ir, WORD)
         first, links = table[_FIRST_ADDRESS], job + _RECORD + table[_WORDS]
         with when(first != 0):

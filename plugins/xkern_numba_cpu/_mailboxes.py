@@ -44,7 +44,17 @@ from xkern_numba_cpu._seats import (
     take_seat,
     unpark,
 )
-from xkern_numba_cpu._simd import X86, address_of, maximum, minimum, pointer, select, stack
+from xkern_numba_cpu._simd import (
+    X86,
+    address_of,
+    maximum,
+    minimum,
+    pointer,
+    prefetch,
+    prefetch_to_write,
+    select,
+    stack,
+)
 from xkern_numba_cpu._tasks import (
     FLAGGED,
     RAISED,
@@ -146,12 +156,18 @@ def _set_mode(mode: Any) -> None:
         call("llvm.x86.sse.ldmxcsr", None, pointer(word, types.uint8))
 
 
+def _count_in(job: Any, change: int) -> None:
+    with when(job[RESUME] != 0):
+        atomic_add(job, INSIDE, change)
+
+
 @traced
 def _help(job: Any, wish: Any) -> None:
     """Run tasks, in the caller's mode, until none is left or the helpers must go."""
+    prefetch(job, NEXT)
     own, seat = _mode(), take_seat(job, wish)
     with when(seat != 0):
-        atomic_add(job, INSIDE, 1)
+        _count_in(job, 1)
         _set_mode(job[MODE])
         index, rounds = Variable(unpark(job, seat)), Variable(cast(_FOR_EVER, types.int64))
         for _ in span(0, rounds):
@@ -164,10 +180,11 @@ def _help(job: Any, wish: Any) -> None:
         with when(index.value < 0):
             park(job, seat, index.value)
         _set_mode(own)
-        atomic_add(job, INSIDE, -1)
+        _count_in(job, -1)
 
 
 def _as_member(job: Any) -> None:
+    prefetch(job)
     number = cast(call_at(job[MEMBER_NUMBER], types.int32), types.int64)
     with when(number <= job[MEMBERS]):
         _help(job, number)
@@ -304,7 +321,8 @@ def lead(
             break
     while job[RESUME] != 0 and atomic_load(job, INSIDE) > 0 and _seconds(team) <= deadline:
         _pause()
-    atomic_exchange(job, STOP, 1)
+    if job[RESUME] != 0 or index < tasks:
+        atomic_exchange(job, STOP, 1)
     _await_workers(board, address_of(job), -1)
     done = _seconds(team)
     _close_region(team)
@@ -354,6 +372,9 @@ def _new_job(helpers: Any) -> Any:
     room = builder().alloca(ir.IntType(64), count.ir)
     room.align = 64
     job = Value(Pointer(types.int64), room)
+    # Other cores have had these lines, and stores would ask for them one after the other.
+    for index in span(0, count, 8):
+        prefetch_to_write(job + index)
     for index in span(0, count):
         job[index] = 0
     return address_of(job)

@@ -11,9 +11,9 @@ from typing import Any
 
 from numba.core import types
 
-from xkern_numba_cpu._simd import select
+from xkern_numba_cpu._simd import prefetch, select
 from xkern_numba_cpu._tasks import atomic_add, atomic_exchange, atomic_load
-from xkern_numba_cpu._trace import Variable, cast, span, traced, when
+from xkern_numba_cpu._trace import Variable, cast, either, span, traced, when
 
 # A job is an array of int64. The caller has seat 0, and there is one more for each helper.
 FUNCTION, PARAMETERS, TASKS, SEATS, RESUME, IN_ORDER, OUTCOME, STOP = range(8)
@@ -21,7 +21,8 @@ FUNCTION, PARAMETERS, TASKS, SEATS, RESUME, IN_ORDER, OUTCOME, STOP = range(8)
 MODE, MEMBERS, MEMBER_NUMBER = range(8, 11)
 # The last mailbox that has the job, the caller's paused task and seat, and whether a seat has one.
 REACH, HELD, SEAT, PARKED = range(11, 15)
-# How many tasks are claimed, and how many helpers are in.
+# The next task in order, or any number beyond them once none is left; and how many helpers are in a
+# job whose tasks may pause.
 NEXT, INSIDE = 16, 17
 _HEAD = 24
 # Then each seat has a cache line. Its claims count in the low half from the front, and in the high
@@ -73,12 +74,20 @@ def unpark(job: Any, seat: Any) -> Any:
 
 @traced
 def claim(job: Any, own: Any) -> Any:
-    """A task's index, or one beyond them all. Whoever `NEXT` admits finds one in some range."""
+    """A task's index, or one beyond them all.
+
+    Within its own range a thread writes to no shared line, for which many would wait microseconds.
+    """
     tasks, seats = job[TASKS], job[SEATS]
-    index = Variable(atomic_add(job, NEXT, 1))
-    in_ranges = (job[IN_ORDER] == 0) & (tasks <= _MOST_IN_RANGES) & (index.value < tasks)
-    tries = Variable(select(in_ranges, seats, 0))
+    index, tries = Variable(tasks), Variable(cast(0, types.int64))
+    with either((job[IN_ORDER] == 0) & (tasks <= _MOST_IN_RANGES)) as (in_ranges, in_order):
+        with in_ranges:
+            tries.value = select(atomic_load(job, NEXT) < tasks, seats, 0)
+        with in_order:
+            index.value = atomic_add(job, NEXT, 1)
     for step in span(0, tries):
+        for other in span(0, select(step == 1, seats, 0)):
+            prefetch(_place(job, other))
         seat = (own + step) % seats
         first, end = seat * tasks // seats, (seat + 1) * tasks // seats
 
@@ -90,4 +99,6 @@ def claim(job: Any, own: Any) -> Any:
             with when(has_room(claims)):
                 index.value = select(step == 0, first + claims % _HALF, end - 1 - claims // _HALF)
                 tries.value = cast(0, types.int64)
+    with when(tries.value != 0), when(atomic_load(job, NEXT) < tasks):
+        atomic_exchange(job, NEXT, tasks)
     return index.value

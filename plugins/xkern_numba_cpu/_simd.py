@@ -212,7 +212,16 @@ def prefetch(p: Any, index: Any = 0) -> None:
 
 def prefetch_to(level: int, p: Any) -> None:
     """For traced code: `prefetch`, as far as the cache of that level."""
-    hints = (cast(hint, types.int32) for hint in (0, 4 - level, 1))
+    _prefetch(p, 0, 4 - level)
+
+
+def prefetch_to_write(p: Any) -> None:
+    """For traced code: `prefetch`, and take the line away from other cores."""
+    _prefetch(p, 1, 3)
+
+
+def _prefetch(p: Any, writing: int, locality: int) -> None:
+    hints = (cast(hint, types.int32) for hint in (writing, locality, 1))
     call("llvm.prefetch.p0", None, pointer(p, types.uint8), *hints)
 
 
