@@ -75,6 +75,16 @@ def test_it_goes_straight_to_the_replay_with_new_numbers(step, monkeypatch):
         torch.testing.assert_close(step.pull(result), step.pull(step.plain(*step.leaves, a)))
 
 
+def test_a_linear_matrix_on_the_host_goes_back_in_native_calls(monkeypatch):
+    pytest.importorskip("numba")
+    monkeypatch.setattr(_dispatch, "_runners", {})
+    step = Step("linear", "cpu")
+    step.check()
+    result, wanted = step.ours(*step.leaves), step.pull(step.plain(*step.leaves))
+    monkeypatch.setattr(result.grad_fn.known[0], "replays", None)
+    torch.testing.assert_close(step.pull(result), wanted)
+
+
 def test_cotangents_of_other_layouts(step):
     shifted = torch.cat([step.seed[0, :1], step.seed.flatten()])[1:].view(6, 6)
     negated = torch._neg_view(step.seed)

@@ -10,7 +10,8 @@ from xkern.kernels import Gaussian, Linear, Matern, Polynomial
 
 torch = pytest.importorskip("torch")
 from xkern._interop import torch_autograd  # noqa: E402
-from xkern._interop.torch_replay import Diverged, recorded  # noqa: E402
+from xkern._interop.torch_program import Diverged  # noqa: E402
+from xkern._interop.torch_replay import recorded  # noqa: E402
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 POINTS = [(7, 3), (5, 3)]

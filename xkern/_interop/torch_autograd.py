@@ -17,8 +17,8 @@ from xkern._derivatives import pull_back, push_forward
 from xkern._dispatch import Dispatch, execute, keep, run
 from xkern._interop.torch_arrays import LIBRARY, is_traced
 from xkern._interop.torch_keeping import keeper_for
-from xkern._interop.torch_program import Replay
-from xkern._interop.torch_replay import Diverged, recorded
+from xkern._interop.torch_program import Diverged, Replay
+from xkern._interop.torch_replay import recorded
 from xkern._options import Options
 from xkern._runners import Operands
 

@@ -1,11 +1,13 @@
 """Records a known call whose parameters are numbers, in both passes with the fewest steps.
 
 Autograd gets only the user's tensors. Backward recognises them by guards, and goes straight to the
-replay that it has used for others like them.
+replay that it has used for others like them. On the host, that may be native calls, which have
+guards of their own and are made for the same numbers.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,8 +19,7 @@ from xkern._dispatch import NEWEST
 from xkern._interop.torch_arrays import LIBRARY
 from xkern._interop.torch_autograd import pull
 from xkern._interop.torch_keeping import Kept, keeper_for
-from xkern._interop.torch_program import NOTHING
-from xkern._interop.torch_replay import Diverged
+from xkern._interop.torch_program import NOTHING, Diverged
 from xkern._options import Options
 from xkern._runners import NativeCall, Operands
 
@@ -45,9 +46,10 @@ class KnownCall:
         self._end = len(operands) - count + 2
         self._places = [at for at in range(2, self._end) if operands[at] is not None]
         self.replays: tuple[tuple[Sequence[bool], int, Callable[..., Any], Any], ...] = ()
+        self.natives: tuple[tuple[Sequence[bool], Sequence[float], Callable[..., Any]], ...] = ()
 
     def run(self, arrays: Operands, given: list[Any], like: Array, out: None) -> Sequence[Array]:
-        keeper, numbers = self._keeper, given[2 : self._end]
+        keeper, numbers = self._keeper, tuple(given[2 : self._end])
         made = kept = None
         if keeper and not keeper.declined:
             if keeper.on_numbers:
@@ -95,8 +97,12 @@ class KnownCall:
         if used and cotangent is not None and len(self.replays) < NEWEST:
             program = used.program.on_numbers(self._places, getattr(torch, self._call.working))
             inputs = *range(2, end), 0, 1, *range(end, end + len(tensors) - 2)
-            run = program.function(inputs, (NOTHING, NOTHING, 0, 1, *range(end, len(operands))))
+            outputs = NOTHING, NOTHING, 0, 1, *range(end, len(operands))
+            run = program.function(inputs, outputs)
             self.replays += ((needed, len(tensors), LIBRARY.matcher(tensors), run),)
+            if not self._keeper and (native := used.program.natively((*operands, cotangent, None))):
+                run = functools.partial(native.function(inputs, outputs), *operands[2:end])
+                self.natives += ((needed, numbers, run),)
         return None, None, *found[:2], *found[end:]
 
 
@@ -123,7 +129,15 @@ class _Known(torch.autograd.Function):
             tensors += (kept.array,)
             if not _keeps_graph():
                 ctx.known = call, numbers, None
-        for wanted, count, match, replay in () if _autocasts() else call.replays:
+        if _autocasts():
+            return call.gradients(tensors, numbers, needed)
+        for wanted, constants, replay in call.natives:
+            if wanted == needed and constants == numbers:
+                try:
+                    return replay(*tensors)
+                except Diverged:
+                    pass
+        for wanted, count, match, replay in call.replays:
             if wanted == needed and count == len(tensors) and match(tensors):
                 try:
                     return replay(*numbers, *tensors)

@@ -11,10 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 from xkern._interop.torch_constants import shared
-from xkern._runners import PARAMETERS, Operands, PointerRunner, Runner
+from xkern._runners import PARAMETERS, NativeCall, Operands, PointerRunner, Runner
 
 NOTHING = -1
 """The place of None."""
+
+
+class Diverged(Exception):
+    """The values at hand would take the rule down another branch than the recorded one."""
 
 
 class Step(NamedTuple):
@@ -93,6 +97,25 @@ class Program(NamedTuple):
         outputs = [tensors.get(at, at) for at in self.outputs]
         return Program(inputs, values, steps, outputs, floats.values())
 
+    def natively(self, inputs: Operands) -> Program | None:
+        """The same in native calls, if each step is one that reads only inputs and constants.
+
+        They check their own operands, and it raises `Diverged` unless those are like these.
+        """
+        values, steps = [*inputs, *self.values], []
+        made = {at for step in self.steps if step.function is not shared for at in step.made}
+        for step in self.steps:
+            operands: Any = tuple(None if at == NOTHING else values[at] for at in step.arguments)
+            if not made.isdisjoint(step.arguments):
+                return None
+            if step.function is shared:
+                values[step.made[0]] = shared(*operands)
+            elif make := step.runner and step.runner.native_maker():
+                steps.append(Step(_or_diverging(make(operands)), step.arguments, step.results))
+            else:
+                return None
+        return Program(self.inputs, values[self.inputs :], steps, self.outputs)
+
 
 class Replay:
     """A program, and `run`, which takes all of its inputs and gives all of its outputs."""
@@ -100,6 +123,15 @@ class Replay:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.run = program.function(range(program.inputs), range(len(program.outputs)))
+
+
+def _or_diverging(native: NativeCall) -> Callable[..., Operands]:
+    def call(*operands: Any) -> Operands:
+        if results := native(operands):
+            return results
+        raise Diverged
+
+    return call
 
 
 def _name(at: int) -> str:

@@ -20,7 +20,7 @@ from xkern._call import Call
 from xkern._contract import Array
 from xkern._dispatch import Dispatch, execute, runner_for
 from xkern._interop.torch_arrays import LIBRARY, ask
-from xkern._interop.torch_program import NOTHING, Program, Replay, Step
+from xkern._interop.torch_program import NOTHING, Diverged, Program, Replay, Step
 from xkern._options import Options
 from xkern._runners import Operands, PointerRunner
 
@@ -29,10 +29,6 @@ _LAYOUT_QUERIES = frozenset(
     {"__get__", "size", "dim", "numel", "is_floating_point", "is_complex", "_is_zerotensor"}
     | {"result_type", "can_cast", "promote_types"}
 )
-
-
-class Diverged(Exception):
-    """The values at hand would take the rule down another branch than the recorded one."""
 
 
 def recorded(
