@@ -1,6 +1,7 @@
 """Float64 products with many vectors, which read panels of K and the vectors where they lie."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,3 +106,8 @@ def test_vectors_of_other_types(target, panels, dtype):
 def test_large_problems(target, panels, sizes):
     drawn(sizes).verify(target, np.array([0, 3000, sizes[1] - 1]))
     assert panels
+
+
+def test_the_planner_counts_roundings_with_the_run_of_the_large_tiles():
+    source = Path(_weight_products.__file__).parent / "_kernels" / "pair_product.cu"
+    assert f"kRun = {_weight_products._LARGE_RUN}," in source.read_text()
