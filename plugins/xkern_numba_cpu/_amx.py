@@ -18,13 +18,31 @@ from typing import Any
 from numba.core import types
 
 from xkern_numba_cpu._pair_parts import Points
-from xkern_numba_cpu._simd import AMX, fma, lanes, load, pointer, reinterpret, splat, stack, store
+from xkern_numba_cpu._simd import (
+    AMX,
+    fma,
+    lanes,
+    load,
+    pointer,
+    prefetch,
+    reinterpret,
+    splat,
+    stack,
+    store,
+)
 from xkern_numba_cpu._trace import Variable, call, cast, span, when
 
 TILE = 16
 BLOCK = 2 * TILE
 """The most rows and columns of a block, and its pitch."""
+PARTS = 3
+"""The bfloat16 numbers that add up to a float32 one."""
+PART = BLOCK * TILE
+SQUARE = PARTS * PART
+"""The words of 32 points × 32 features: two tiles of one part, and all the parts in turn."""
 _WORD = 4
+# The parts of X and Y whose products count. Each step loads one side, and the largest comes last.
+_PRODUCTS = (0, 2), (0, 1), (1, 1), (1, 0), (2, 0), (0, 0)
 # Linux's `arch_prctl`, its request for a part of the processor's state, and the tiles' part.
 _ARCH_PRCTL, _REQUEST, _TILE_DATA = 158, 0x1023, 18
 # The registers of a block's sums come first.
@@ -69,19 +87,50 @@ def multiply(x: Points, columns: Sequence[Any], y: Points, words: Any, block: An
 
     `columns` are where the two tiles of Y start, whose next word is `y.stride` further on.
     """
+    for places in _summing(x.count, y.count, block):
+        for k in span(0, words, TILE):
+            for i, j in places:
+                if j == 0:
+                    _move("tileloadd64", _ROWS + i, x.start + i * TILE * x.step + k, x.step)
+                if i == 0:
+                    # Y passes once, and is not to push X out of the first-level cache.
+                    _move("tileloaddt164", _COLUMNS + j, columns[j] + k * y.stride, y.stride)
+                _on_registers("tdpbf16ps", 2 * i + j, _ROWS + i, _COLUMNS + j)
+
+
+def multiply_parts(x: Any, y: Any, rows: Any, columns: Any, squares: Any, block: Any) -> None:
+    """As `multiply`, for so many squares of each side. The three smallest products are left out."""
+    for places in _summing(rows, columns, block):
+        for at in span(0, squares * SQUARE, SQUARE):
+            held: dict[int, int] = {}
+            for step, (left, right) in enumerate(_PRODUCTS):
+                # A register is loaded anew as soon after its last use as can be.
+                for i, j in places if held.get(_ROWS, left) != left else sorted(places, key=_by_y):
+                    for register, name, start, part in (
+                        (_ROWS + i, "tileloadd64", x + i * TILE * TILE, left),
+                        (_COLUMNS + j, "tileloaddt164", y + j * TILE * TILE, right),
+                    ):
+                        if held.get(register) != part:
+                            _move(name, register, start + (at + part * PART), TILE)
+                            held[register] = part
+                    _on_registers("tdpbf16ps", 2 * i + j, _ROWS + i, _COLUMNS + j)
+                coming = 2 * SQUARE - (step // 2 + 1) * PART + step % 2 * TILE * TILE
+                for line in range(0, TILE * TILE, TILE):
+                    prefetch(y + at, coming + line)
+
+
+def _by_y(place: tuple[int, int]) -> int:
+    return place[1]
+
+
+def _summing(rows: Any, columns: Any, block: Any) -> Iterator[list[tuple[int, int]]]:
+    """Trace the loop's body for each set of tiles, whose sums start at zero and go to the block."""
     for down, across in itertools.product((1, 2), repeat=2):
-        with when(((x.count > TILE) == (down > 1)) & ((y.count > TILE) == (across > 1))):
+        with when(((rows > TILE) == (down > 1)) & ((columns > TILE) == (across > 1))):
             places = list(itertools.product(range(down), range(across)))
             for i, j in places:
                 _on_registers("tilezero", 2 * i + j)
-            for k in span(0, words, TILE):
-                for i, j in places:
-                    if j == 0:
-                        _move("tileloadd64", _ROWS + i, x.start + i * TILE * x.step + k, x.step)
-                    if i == 0:
-                        # Y passes once, and is not to push X out of the first-level cache.
-                        _move("tileloaddt164", _COLUMNS + j, columns[j] + k * y.stride, y.stride)
-                    _on_registers("tdpbf16ps", 2 * i + j, _ROWS + i, _COLUMNS + j)
+            yield places
             for i, j in places:
                 _move("tilestored64", 2 * i + j, block + TILE * (i * BLOCK + j), BLOCK)
 

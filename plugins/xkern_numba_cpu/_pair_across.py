@@ -21,7 +21,14 @@ from xkern_numba_cpu._pair_across_tiles import add_interleaved, add_run
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import BETA, GAMMA
 from xkern_numba_cpu._pair_items import item_call, item_task
-from xkern_numba_cpu._pair_parts import Coming, Points, Sums, parts_of, raise_in_place
+from xkern_numba_cpu._pair_parts import (
+    Coming,
+    Points,
+    Sums,
+    joined_segments,
+    parts_of,
+    raise_in_place,
+)
 from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._simd import (
     fma,
@@ -36,7 +43,7 @@ from xkern_numba_cpu._simd import (
     vectors,
 )
 from xkern_numba_cpu._tasks import Task
-from xkern_numba_cpu._trace import Variable, either, outlined, span, when
+from xkern_numba_cpu._trace import either, outlined, span, when
 from xkern_numba_cpu._transposes import copy_transposed, gathered
 
 STACK_BYTES = 32 << 10
@@ -106,12 +113,8 @@ def _run_item(p: Any, index: Any, memory: Any, like: Any) -> None:
             add_interleaved(own, others, length, sums)
     for line in span(0, select(merging, rows, 0)):
         for j, some in vectors(count, panels):
-            parts = stored + line * p.sums_pitch
-            total = Variable(load(parts, j, some))
-            for other in span(1, p.segments):
-                total.value += load(parts + other * p.i * p.sums_pitch, j, some)
-            total.value = select(scaled, fma(total.value, gamma, beta), total.value)
-            store(target + line * pitch, j, total.value, some)
+            total = joined_segments(p, stored + line * p.sums_pitch, j, some)
+            store(target + line * pitch, j, select(scaled, fma(total, gamma, beta), total), some)
     with when(~partial & (p.degree > 1)):
         raise_in_place(target, pitch, rows, count, p.degree)
     for line in span(0, select(private, rows, 0)):

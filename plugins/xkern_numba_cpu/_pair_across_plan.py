@@ -12,7 +12,12 @@ import numpy as np
 
 from xkern.plugin import Plan, Spec
 from xkern_numba_cpu._pair_across import STACK_BYTES, Call, worker
-from xkern_numba_cpu._pair_across_sharing import for_many
+from xkern_numba_cpu._pair_across_sharing import (
+    JOINED_ALONE,
+    USUAL_THREADS,
+    best_cut,
+    is_cut_finely,
+)
 from xkern_numba_cpu._pair_across_tiles import FEW_SUMS, HEIGHT
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import RESULT, X, Y
@@ -23,11 +28,11 @@ from xkern_numba_cpu._pair_items import (
     duration,
     even,
     job,
-    merging_jobs,
     per_shared_task,
     threads_for,
     workers,
 )
+from xkern_numba_cpu._pair_marks import clearing_job
 from xkern_numba_cpu._pair_plan import STEP_COST
 from xkern_numba_cpu._pair_sides import DISTANT_BYTES, READING_COST, Sides, suits
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
@@ -72,8 +77,10 @@ _PANEL_AHEAD = 8
 _FETCHES = INTEL_AVX512
 # Points are shared out at little cost in tiles and in ranges this large, or in long ranges.
 _SHARED_ROWS, _SHARED_COLUMNS, _ITEMS_WANTED = 96, 64, 32
-# With Intel's AVX-512, so many tiles of so many rows and one panel are faster than short segments.
-_SMALL_ITEMS, _SMALL_ROWS = 16, 32
+# With more than so many points on each side, a call may be planned for the `USUAL_THREADS`.
+_FEW = 16
+# With Intel's AVX-512, tiles of so many rows read a transposed Y in place, if the caches hold it.
+_ROWS_UNPACKED, _CACHED_BYTES = 256 if INTEL_AVX512 else 0, 16 << 20
 # The fewest features that repay storing a segment's sums, for each row up to `_SEGMENT_ROWS`.
 _SEGMENT, _SEGMENT_ROWS = 128, 4
 # Beside so many that costs next to nothing, while tiles and ranges would read points again.
@@ -126,6 +133,13 @@ class Across(Sides):
         return not transposed or (self.repays_a_copy(Y) and self.i > self.rows_in_place)
 
     @property
+    def rows_unpacked(self) -> int:
+        """The most rows of a tile that would not repay the packing of Y, though all rows would."""
+        cached = self.g * self.j * self.k * self.itemsize <= _CACHED_BYTES
+        readable = self.packed and self.strides(Y)[0] == 1 and not self.is_crowded(Y)
+        return _ROWS_UNPACKED * (cached and readable)
+
+    @property
     def direct(self) -> bool:
         return self.strides(RESULT)[1] == 1 or self.j == 1
 
@@ -163,7 +177,7 @@ class Across(Sides):
         size = self.i * self.k * self.itemsize
         if self.is_spread(X) and size > 2 * DISTANT_BYTES:
             # Each feature is a cache line of its own, which memory is slow to bring.
-            total += rows * k * self.itemsize
+            total += rows * k * (2 if INTEL_AVX512 else self.itemsize)
         elif size > DISTANT_BYTES and self.strides(X)[0] == 1:
             total += rows * k * READING_COST / self.lanes
         elif self.is_spread(X):
@@ -184,6 +198,14 @@ class Tiling:
     segment: int
     private: bool = False
     """Whether an item's sums lie in its worker's buffer until their last run."""
+    unpacked: bool = False
+    """Whether Y is read in place, in the runs that were meant for packing it."""
+    keeping: bool = False
+    """Whether workers keep their ranges of Y, with a task that heeds `_pair_marks`."""
+
+    @property
+    def packed(self) -> bool:
+        return self.sides.packed and not self.unpacked
 
     @property
     def segments(self) -> int:
@@ -196,6 +218,8 @@ class Tiling:
     @property
     def ahead(self) -> int:
         sides = self.sides
+        if self.unpacked:
+            return _PANEL_AHEAD * sides.strides(Y)[1]
         if not sides.packed and sides.is_light(Y):
             return 0
         if AVX512:
@@ -208,7 +232,7 @@ class Tiling:
         """How many lines of the next run's points each register tile prefetches."""
         sides, columns = self.sides, min(self.columns, self.sides.j)
         tiles = self.rows // HEIGHT * (columns // sides.width)
-        if not (_FETCHES and sides.packed and tiles and 1 in sides.strides(Y)) or sides.i <= _THIN:
+        if not (_FETCHES and self.packed and tiles and 1 in sides.strides(Y)) or sides.i <= _THIN:
             return 0
         return ceil_div(self.run if sides.strides(Y)[0] == 1 else columns, tiles)
 
@@ -241,7 +265,7 @@ class Tiling:
         """The offset of each of a worker's buffers, and their end."""
         sides, line = self.sides, self.columns * self.sides.itemsize
         sizes = (
-            self.run * line * sides.packed,
+            self.run * round_up(self.columns, sides.width) * sides.itemsize * self.packed,
             (self.run * HEIGHT + sides.lanes) * sides.itemsize * self.staged,
             self.rows * line * (self.private or not sides.direct),
         )
@@ -269,11 +293,15 @@ class Tiling:
             **more,
         }
         each = per_shared_task(self.item_cost, self.items, threads)
-        jobs = [job(task, call, fields, self.items, each, False)]
-        # Joining segments reads no points, so it may have as many tiles as the threads need.
-        fine = self.cut(ceil_div(threads, sides.g * self.ranges), self.ranges)
-        fields |= {"rows": fine.rows, "tiles": fine.tiles}
-        jobs += merging_jobs(task, call, fields, fine.items, fine.rows * columns)
+        jobs = [clearing_job(task, call, fields, threads)] if self.keeping else []
+        jobs.append(job(task, call, fields, self.items, each, False))
+        if self.segments > 1:
+            # Joining segments reads no points, so it may have as many tiles as the threads need.
+            fine = self.cut(ceil_div(threads, sides.g * self.ranges), self.ranges)
+            items = fine.items // self.segments
+            each = items if self.stored_bytes <= JOINED_ALONE else ceil_div(items, 2 * threads)
+            fields |= {"rows": fine.rows, "tiles": fine.tiles}
+            jobs.append(job(task, call, fields, items, each, True))
         description = (
             f"{name}, {self.items} tiles of up to {self.rows} × {columns} × {self.segment} "
             f"on {threads} thread{'s' * (threads > 1)}"
@@ -284,27 +312,36 @@ class Tiling:
 _T = TypeVar("_T", bound=Tiling)
 
 
-def count_segments(sides: Across, budget: float, small_tiles: bool = False) -> int:
+def _storable_segments(sides: Across, budget: float) -> int:
+    return int(min(_STORED_BYTES, budget / 4)) // sides.segment_bytes
+
+
+def segment_counts(sides: Across, budget: float) -> list[int]:
+    """Those among which a plan for the `USUAL_THREADS` chooses."""
+    most = min(sides.k // _SEGMENT, _storable_segments(sides, budget), USUAL_THREADS)
+    return [1 << n for n in range(max(most, 1).bit_length())]
+
+
+def count_segments(sides: Across, budget: float) -> int:
     """Threads share the features of few points, and each then reads only its own part of them."""
     columns = _SHARED_COLUMNS if sides.packed else _SHORT_BYTES // sides.itemsize
     shares = sides.g * ceil_div(sides.i, _SHARED_ROWS) * ceil_div(sides.j, columns)
-    wanted = _ITEMS_WANTED // shares
-    if small_tiles and sides.k < 2 * _LONG_SEGMENT:
-        wanted = _SMALL_ITEMS // (
-            sides.g * ceil_div(sides.i, _SMALL_ROWS) * ceil_div(sides.j, sides.width)
-        )
     most = min(
-        max(wanted, min(sides.k // _LONG_SEGMENT, _ITEMS_WANTED)),
+        max(_ITEMS_WANTED // shares, min(sides.k // _LONG_SEGMENT, _ITEMS_WANTED)),
         sides.whole_cost // SHARE_COST,
         sides.k // (_SEGMENT * min(sides.i, _SEGMENT_ROWS)),
-        int(min(_STORED_BYTES, budget / 4)) // sides.segment_bytes,
+        _storable_segments(sides, budget),
     )
     return 1 << max(most.bit_length() - 1, 0)
 
 
-def _largest(sides: Across, budget: float, longest: int) -> Tiling:
-    """The largest items that suit the caches and the budget, with runs up to the `longest`."""
-    i, j, k, width = sides.i, sides.j, sides.k, sides.width
+def _largest(sides: Across, budget: float, longest: int, segments: int = 0) -> Tiling:
+    """The largest items that suit the caches and the budget, with runs up to the `longest`.
+
+    If a number of `segments` is given, they are equal, and each has equal runs.
+    """
+    i, j, width = sides.i, sides.j, sides.width
+    k = min(equal_part(sides.k, max(segments, 1), sides.lanes), sides.k)
     cache = _NEAR_BYTES if sides.whole_cost < PAIRED_COST or i <= _THIN else _PANELS_BYTES
     room = min(cache, budget / 4) / sides.itemsize
     if sides.packed:
@@ -326,9 +363,8 @@ def _largest(sides: Across, budget: float, longest: int) -> Tiling:
     if not sides.direct:
         columns = min(even(j, max(room / i, 2 * width), width), columns)
         rows = min(even(i, room / columns, 2 * HEIGHT), rows)
-    segments = count_segments(sides, budget, small_tiles=INTEL_AVX512 and sides.packed)
-    segment = min(equal_part(k, segments, length), k)
-    tiling = Tiling(sides, rows, columns, length, segment)
+    segment = k if segments else min(equal_part(k, count_segments(sides, budget), length), k)
+    tiling = Tiling(sides, rows, columns, min(length, segment), segment)
     # Ctrl-C is heard between items.
     tiling = tiling.cut(tiling.tiles * ceil_div(tiling.item_cost, STEP_COST), tiling.ranges)
     return tiling.cut(tiling.tiles, tiling.ranges * ceil_div(tiling.item_cost, STEP_COST))
@@ -343,34 +379,56 @@ def shared(tiling: _T, threads: int, slack: float = _SLACK) -> _T:
     return min(finer, key=lambda z: duration(z.items, z.item_cost, threads, slack))
 
 
+def _for_usual_threads(spec: Spec, budget: float) -> Tiling:
+    """Of the largest items with either side in vectors and any segments, those that share best."""
+    both = Across.both(spec)
+    choices = (_largest(z, budget, _RUN, n) for z in both for n in segment_counts(z, budget))
+    return min(choices, key=lambda z: best_cut(z, USUAL_THREADS, math.inf)[0])
+
+
 def plan(spec: Spec) -> Plan | None:
     """None unless the call `suits`, fits the budget and keeps the error bound."""
-    found = work(cheaper_sides(spec), spec) if suits(spec) else None
+    if not suits(spec):
+        return None
+    sides, budget = cheaper_sides(spec), _budget(spec)
+    largest = _largest(sides, budget, _RUN)
+    enough = min(sides.i, sides.j) > _FEW and 4 * sides.whole_cost >= USUAL_THREADS * SHARE_COST
+    if enough and is_cut_finely(largest, USUAL_THREADS):
+        largest = _for_usual_threads(spec, budget)
+    found = _work(largest, spec, 16 * math.sqrt(sides.k))
     return found.plan() if found else None
+
+
+def _budget(spec: Spec) -> float:
+    return math.inf if spec.max_memory is None else spec.max_memory
 
 
 def work(sides: Across, spec: Spec, most_roundings: int = 0) -> Work | None:
     """A term is rounded at most so often, or else as often as a matrix's bound allows."""
     longest = min(2 * most_roundings // 3 or _RUN, _RUN)
-    budget = math.inf if spec.max_memory is None else spec.max_memory
-    tiling = largest = _largest(sides, budget, longest)
+    largest = _largest(sides, _budget(spec), longest)
+    return _work(largest, spec, most_roundings or 16 * math.sqrt(sides.k))
+
+
+def _work(tiling: Tiling, spec: Spec, most_roundings: float) -> Work | None:
     # A term is rounded within its run, with each later run of its segment, and with each later
     # segment.
     roundings = tiling.run + ceil_div(tiling.segment, tiling.run) + tiling.segments - 2
-    room = budget - tiling.stored_bytes
-    if tiling.buffers[-1] > room or roundings > (most_roundings or 16 * math.sqrt(sides.k)):
+    sides, room = tiling.sides, _budget(spec) - tiling.stored_bytes
+    if tiling.buffers[-1] > room or roundings > most_roundings:
         return None
     threads = threads_for(spec, sides.whole_cost)
-    tiling = shared(tiling, threads)
-    if threads > 2:
-        tiling = for_many(largest, tiling, threads, room)
+    if is_cut_finely(tiling, threads):
+        _, tiling = best_cut(tiling, threads, room)
+    else:
+        tiling = shared(tiling, threads)
     threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, STACK_BYTES)
-    layout = "offsets", "packed", "direct", "interleaved"
+    layout = "offsets", "direct", "interleaved"
     fields = {x: getattr(sides, x) for x in layout}
-    fields |= {x: getattr(tiling, x) for x in ("staged", "private", "fetching", "ahead")}
+    fields |= {x: getattr(tiling, x) for x in ("packed", "staged", "private", "fetching", "ahead")}
     fields["degree"] = spec.params["degree"]
     name = (
-        f"products across {'packed points' if sides.packed else 'points in place'} in "
+        f"products across {'packed points' if tiling.packed else 'points in place'} in "
         f"{spec.working}{', with staged rows' * tiling.staged}"
     )
     return tiling.work(name, worker(getattr(np, spec.working)), Call, fields, threads, own)

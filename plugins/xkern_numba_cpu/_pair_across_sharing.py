@@ -1,6 +1,8 @@
-"""Cuts a matrix of `_pair_across` for more than two threads, which contend for cache lines.
+"""Cuts a matrix of `_pair_across` for more than two threads, whose tiles are small.
 
-The costs are in operations on a vector, and fitted to 16 cores of a Xeon.
+A tile may end after any pair of rows and any vector, since whole register tiles would leave some
+threads a third more work than others. The costs are in multiply-adds of a vector, and fitted to 16
+cores of a Xeon.
 """
 
 from __future__ import annotations
@@ -9,58 +11,116 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from xkern_numba_cpu._pair_across_tiles import HEIGHT
+from xkern_numba_cpu._pair_blocks import VECTORS
+from xkern_numba_cpu._pair_call import Y
 from xkern_numba_cpu._pair_items import duration
-from xkern_numba_cpu._rounding import ceil_div
+from xkern_numba_cpu._rounding import ceil_div, equal_part
+from xkern_numba_cpu._simd import INTEL_AVX512, VECTOR_BYTES
 
 if TYPE_CHECKING:
     from xkern_numba_cpu._pair_across_plan import Tiling
 
-# Of fetching a vector of Y and of X from the shared cache, and of copying one of private sums.
-_Y_COST, _X_COST, _COPYING_COST = 40, 4, 235
+USUAL_THREADS = 16 if INTEL_AVX512 else 1
+"""For which sides and segments are chosen, since the call's own number may change no bit."""
+JOINED_ALONE = 96 << 10
+"""The most bytes of segments that the caller joins without other threads."""
+
+# Of a vector of Y that is read in place, and that is packed, and of one of X.
+_PLACE_COST, _PACKING_COST, _X_COST = 2, 14, 3
+# Of a vector of either, if a thread's points exceed its own cache, and of a piece of Y in place.
+_FAR_COST, _OWN_BYTES, _PIECE_COST = 4, 1 << 20, 5
+# What a last panel of one vector costs besides, in vectors, and one of two.
+_NARROW = 0, 0.6, 0.13
+# So many rows at least take as long as their sums wait for each other, or for Y.
+_LOW = 6
+# Of starting an item, of a register tile in each run, and of a vector of private sums.
+_ITEM_COST, _TILE_COST, _PRIVATE_COST = 2000, 135, 35
 # Of a row of the result that other threads have parts of: once, and for each later run.
-_ROW_COST, _REWRITING_COST = 1300, 1500
-_SLACK = 0.25
+_ROW_COST, _REWRITING_COST = 250, 130
+# Of an element of a transposed result, and of a row of it that other threads have parts of.
+_ELEMENT_COST, _COLUMN_COST = 2.8, 360
+# Of sharing the job that joins segments, and of each vector of theirs: then, and for one thread.
+_JOB_COST, _MERGING_COST, _LONE_MERGING_COST = 50_000, 75, 36
 _FEW_ROWS = 16
 _PRIVATE_BYTES = 256 << 10
-_WAVES = 1, 2, 3, 4, 6, 8, 12
 
 
-def for_many(largest: Tiling, usual: Tiling, threads: int, room: float) -> Tiling:
-    """The `usual` cut of the `largest` items or a better one. Workers have that `room` in all."""
+def is_cut_finely(largest: Tiling, threads: int) -> bool:
     # Memory bounds a few rows against distant points, and serves long ranges best.
-    if largest.items >= 16 * threads or (largest.sides.distant and largest.sides.i <= _FEW_ROWS):
-        return usual
-    cuts = list(dict.fromkeys([usual, *_cuts(largest, threads)]))
-    private = (dataclasses.replace(z, private=True) for z in cuts if _is_rewritten(z))
-    cuts += [
-        z for z in private if _sums_bytes(z) <= _PRIVATE_BYTES and threads * z.buffers[-1] <= room
-    ]
-    return min(cuts, key=lambda z: duration(z.items, _cost(z), threads, _SLACK))
+    bound_by_memory = largest.sides.distant and largest.sides.i <= _FEW_ROWS
+    return threads > 2 and largest.items < 16 * threads and not bound_by_memory
 
 
-def _cuts(largest: Tiling, threads: int) -> Iterator[Tiling]:
-    """Each fills whole waves of threads, or leaves a few idle."""
-    sides = largest.sides
-    problems, panels = sides.g * largest.segments, ceil_div(sides.j, sides.width)
-    counts = range(largest.ranges, min(panels, largest.ranges + 2 * threads) + 1)
-    for ranges in sorted({largest.cut(1, count).ranges for count in counts}):
-        for waves in _WAVES:
-            yield largest.cut(max(waves * threads // (problems * ranges), largest.tiles), ranges)
+def best_cut(largest: Tiling, threads: int, room: float) -> tuple[float, Tiling]:
+    """How long it takes, and the cut of the `largest` items. Workers have that `room` in all."""
+    sides, problems = largest.sides, largest.sides.g * largest.segments
+    costs, choices = _Costs(largest), []
+    for rows, columns in set(_cuts(largest, threads)):
+        items = problems * ceil_div(sides.i, rows) * ceil_div(sides.j, columns)
+        size = rows * columns * sides.itemsize
+        # With the padding of a last panel, and the stage.
+        points = largest.run * (columns + 2 * sides.width) * sides.itemsize
+        fits = size <= _PRIVATE_BYTES and threads * (size + points) <= room
+        cost, private, unpacked = costs.of(rows, min(columns, sides.j), fits)
+        choices.append((duration(items, cost, threads), rows, columns, private, unpacked))
+    time, rows, columns, private, unpacked = min(choices)
+    cut = dataclasses.replace(
+        largest, rows=rows, columns=columns, private=private, unpacked=unpacked
+    )
+    return time + merging_cost(largest, threads), cut
 
 
-def _is_rewritten(z: Tiling) -> bool:
-    """Whether its runs write again and again next to what other threads are writing."""
-    return z.ranges > 1 and z.run < z.segment and (z.sides.direct or z.segments > 1)
+def merging_cost(tiling: Tiling, threads: int) -> float:
+    vectors = tiling.stored_bytes / VECTOR_BYTES
+    if tiling.stored_bytes <= JOINED_ALONE:
+        return _LONE_MERGING_COST * vectors
+    return _JOB_COST + _MERGING_COST * vectors / threads
 
 
-def _sums_bytes(z: Tiling) -> int:
-    return z.rows * z.columns * z.sides.itemsize
+def _cuts(largest: Tiling, threads: int) -> Iterator[tuple[int, int]]:
+    """The rows and columns of each fill whole waves of threads, or leave a few idle."""
+    sides, problems = largest.sides, largest.sides.g * largest.segments
+    # Sums that take the features in turn must be those of the last panel alone.
+    unit = sides.width if sides.interleaved else sides.lanes
+    counts = range(largest.ranges, largest.ranges + 2 * threads + 1)
+    for columns in {equal_part(sides.j, count, unit) for count in counts}:
+        shares = problems * ceil_div(sides.j, columns)
+        fewest = ceil_div(shares * largest.tiles, threads)
+        for waves in fewest, fewest + 1, 2 * fewest:
+            rows = max(equal_part(sides.i, waves * threads // shares, 2), 4)
+            yield min(rows, largest.rows), columns
 
 
-def _cost(z: Tiling) -> int:
-    columns, lanes = min(z.columns, z.sides.j), z.sides.lanes
-    cost = z.item_cost + (_Y_COST * columns + _X_COST * z.rows) * z.segment // lanes
-    cost += _ROW_COST * z.rows * (z.ranges > 1)
-    if z.private:
-        return cost + _COPYING_COST * z.rows * columns // lanes
-    return cost + _REWRITING_COST * z.rows * (ceil_div(z.segment, z.run) - 1) * _is_rewritten(z)
+class _Costs:
+    """Of the items into which the `largest` may be cut."""
+
+    def __init__(self, largest: Tiling) -> None:
+        sides = largest.sides
+        self.i, self.j, self.lanes, self.k = sides.i, sides.j, sides.lanes, largest.segment
+        self.runs = ceil_div(self.k, largest.run)
+        self.transposes = not sides.direct and largest.segments == 1
+        self.unpacked_rows = sides.rows_unpacked
+        self.packed = sides.packed
+        self.packing_cost = _PACKING_COST + self.lanes * (1 not in sides.strides(Y))
+
+    def of(self, rows: int, columns: int, may_be_private: bool) -> tuple[int, bool, bool]:
+        """The cost, and whether the item is `private` and `unpacked`."""
+        vectors, unpacked = ceil_div(columns, self.lanes), rows <= self.unpacked_rows
+        each = max(rows + rows % 2, _LOW) * (vectors + _NARROW[vectors % VECTORS])
+        each += _X_COST * rows / self.lanes
+        if self.packed and not unpacked:
+            each += self.packing_cost * vectors
+        else:
+            each += _PLACE_COST * vectors + _PIECE_COST * (columns < self.j)
+        if (points := rows / self.lanes + vectors) * self.k * VECTOR_BYTES > _OWN_BYTES:
+            each += _FAR_COST * points
+        tiles = ceil_div(rows, HEIGHT) * ceil_div(vectors, VECTORS)
+        cost, private = _ITEM_COST + each * self.k + _TILE_COST * tiles * self.runs, False
+        if self.transposes:
+            cost += columns * (_ELEMENT_COST * rows + _COLUMN_COST * (rows < self.i))
+        elif columns < self.j:
+            again, copying = _REWRITING_COST * (self.runs - 1), _PRIVATE_COST * vectors
+            private = may_be_private and copying < again
+            cost += rows * (_ROW_COST + (copying if private else again))
+        return int(cost), private, unpacked

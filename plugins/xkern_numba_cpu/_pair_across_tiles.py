@@ -27,6 +27,7 @@ from xkern_numba_cpu._simd import (
     maximum,
     minimum,
     prefetch,
+    prefetch_to_write,
     select,
     splat,
     store,
@@ -180,7 +181,7 @@ def _add_tile(
     with when((length >= _PREFETCHED) & (sums.adding | ~rounding if results else True)):
         for target in targets():
             for n in range(len(counts)):
-                prefetch(target, n * width)
+                prefetch_to_write(target + n * width)
 
     def add(totals: list[list[Variable]]) -> None:
         panels = [points.value + n * y.step for n in range(ceil_div(len(counts), VECTORS))]

@@ -13,6 +13,7 @@ from xkern_numba_cpu import (
     _pair_plan,
     _pair_remainder,
     _pair_slices,
+    _pair_split_plan,
     _pair_thin_plan,
 )
 from xkern_numba_cpu._pair_call import GAMMA, C
@@ -28,6 +29,8 @@ _FEW = 24
 def plan(spec: Spec) -> Plan | Decline:
     if light := _pair_thin_plan.plan(spec) or _pair_remainder.plan(spec):
         return light
+    if split := _pair_split_plan.plan(spec):
+        return split
     half = _pair_half_plan.plan(spec)
     if half and not (_pair_half_plan.yields_to_dots(spec) and _dots_pay(spec)):
         return half

@@ -33,7 +33,8 @@ from xkern_numba_cpu._pair_half_words import (
     words_of,
 )
 from xkern_numba_cpu._pair_items import item_call, item_task
-from xkern_numba_cpu._pair_parts import Points, Sums
+from xkern_numba_cpu._pair_marks import marked
+from xkern_numba_cpu._pair_parts import Points, Sums, joined_segments
 from xkern_numba_cpu._pair_profiles import whole_power
 from xkern_numba_cpu._panels import matrix_of
 from xkern_numba_cpu._simd import (
@@ -64,7 +65,9 @@ ACROSS, ALONG, BLOCKS = "across packed points", "along the features", "in blocks
 Call = item_call(
     **dict.fromkeys(("degree", "strip", "pitch"), int),  # the last is that of a worker's sums
     **dict.fromkeys(("block", "height"), int),  # the points of Y and X that go along together
-    buffers=(int, 4),  # a worker's panels, stage, sums and transposed sums, as offsets in bytes
+    marks=int,
+    # A worker's panels, stage, sums, transposed sums and least rank of Y, as offsets in bytes.
+    buffers=(int, 5),
 )
 
 
@@ -79,7 +82,8 @@ def worker(name: str, way: str) -> Task:
 
 
 def _run_item(p: Any, index: Any, memory: Any, like: Any, name: str, way: str) -> None:
-    _Item(p, index, memory, name, way).trace()
+    for held in marked(p, index, memory) if way == BLOCKS else [cast(False, types.boolean)]:
+        _Item(p, index, memory, name, way).trace(held)
 
 
 class _Item:
@@ -101,6 +105,8 @@ class _Item:
         self.sums = select(p.segments > 1, stored, own)
         self.pitch = select(p.segments > 1, p.sums_pitch, p.pitch)
         self.least = [stack(lanes(types.uint16), types.uint16) for _ in (X, Y)]
+        if way == BLOCKS:
+            self.least[Y] = pointer(memory + p.buffers[4], types.uint16)
         self.gamma, self.beta = (read(*matrix_of(p, n, self.g)[:2], 0, own) for n in (GAMMA, BETA))
         # Whether tiles of pairs write the result themselves. No sum may be subnormal then.
         plain = (
@@ -108,13 +114,13 @@ class _Item:
         )
         self.direct = Variable(plain & (matrix_of(p, RESULT, self.g).stride == 1) & ~self.merging)
 
-    def trace(self) -> None:
+    def trace(self, held: Any) -> None:
         p, start = self.p, self.segment * self.p.segment
         stop = select(self.merging, 1, minimum(start + p.segment, p.k))
         for k in span(start, stop, p.run):
             length, y = minimum(stop - k, p.run), self._points(Y, self.point, self.count, k)
             last = self.merging | (p.segments == 1) & (k + length == stop)
-            with when(~self.merging):
+            with when(~self.merging & ~held):
                 self._pack(y, length)
             for first in span(0, self.rows, p.strip):
                 rows = minimum(self.rows - first, p.strip)
@@ -226,10 +232,7 @@ class _Item:
     def _merge(self, sums: Any, rows: Any) -> None:
         for line in span(0, rows * self.pitch, self.pitch):
             for j, some in vectors(self.count, sums):
-                total = Variable(load(sums + line, j, some))
-                for other in span(1, self.p.segments):
-                    total.value += load(sums + line + other * self.p.i * self.pitch, j, some)
-                store(sums + line, j, total.value, some)
+                store(sums + line, j, joined_segments(self.p, sums + line, j, some), some)
 
     def _finish(self, sums: Any, result: Points) -> None:
         turn, rows = result.stride != 1, result.count

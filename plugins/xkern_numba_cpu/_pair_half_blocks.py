@@ -13,7 +13,16 @@ from xkern_numba_cpu._halves import narrowed_normal
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_half_words import copy_columns, copy_rows, pack, words_of
 from xkern_numba_cpu._pair_parts import Points, Sums
-from xkern_numba_cpu._simd import lanes, load, minimum, prefetch, select, splat, stack, store
+from xkern_numba_cpu._simd import (
+    lanes,
+    load,
+    minimum,
+    prefetch_to_write,
+    select,
+    splat,
+    stack,
+    store,
+)
 from xkern_numba_cpu._trace import either, outlined, span, when
 from xkern_numba_cpu._transposes import copy_transposed
 
@@ -95,7 +104,7 @@ def _deliver(block: Any, rows: Any, j: Any, count: Any, sums: Sums, ahead: Any) 
     def write(adding: bool) -> None:
         _, start, pitch = sums.rounded
         for row in span(0, rows):
-            prefetch(start + row * pitch, ahead)
+            prefetch_to_write(start + row * pitch + ahead)
             store(start + row * pitch, j, narrowed_normal(*totals(row, adding)), count)
 
     for adding in False, True:

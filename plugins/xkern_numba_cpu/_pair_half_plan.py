@@ -27,6 +27,7 @@ from xkern_numba_cpu._pair_half_blocks import depth_of, pitch_of
 from xkern_numba_cpu._pair_half_sides import HALF_BYTES, Half
 from xkern_numba_cpu._pair_half_words import SHORT
 from xkern_numba_cpu._pair_items import even, threads_for, workers
+from xkern_numba_cpu._pair_marks import KEEPING, MARK_BYTES
 from xkern_numba_cpu._pair_plan import STEP_COST
 from xkern_numba_cpu._pair_sides import is_polynomial, repays_one_triangle
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
@@ -107,7 +108,8 @@ class _Tiling(Tiling):
         rows = 0 if self.segments > 1 else self.rows if sides.k > self.run else strip
         sizes = panels, stage, rows * self.pitch, strip * self.pitch * (not sides.direct)
         rounded = (round_up((n + sides.lanes) * sides.itemsize, _LINE) for n in sizes)
-        return [0, *itertools.accumulate(rounded)]
+        mark, least = (MARK_BYTES, _LINE) if sides.way == BLOCKS else (0, 0)
+        return [*itertools.accumulate((*rounded, least), initial=mark)]
 
 
 def _run(sides: Half, length: int, budget: float) -> int:
@@ -191,6 +193,14 @@ def plan(spec: Spec) -> Plan | None:
     return _planned(spec, sides) if sides else None
 
 
+def _for_the_unit(largest: _Tiling, threads: int) -> _Tiling:
+    """Where a range has one run, workers keep it, and take single blocks of rows."""
+    tiling = shared(largest, threads, _UNIT_SLACK)
+    if threads == 1 or tiling.run < tiling.segment or tiling.rows <= _amx.BLOCK:
+        return tiling
+    return dataclasses.replace(tiling, rows=_amx.BLOCK, keeping=True)
+
+
 def _planned(spec: Spec, sides: Half) -> Plan | None:
     name = spec.results[0].dtype
     budget = math.inf if spec.max_memory is None else spec.max_memory
@@ -205,11 +215,12 @@ def _planned(spec: Spec, sides: Half) -> Plan | None:
     if tiling.buffers[-1] > room or roundings > 16 * math.sqrt(sides.k):
         return None
     threads = threads_for(spec, sides.whole_cost)
-    finer = shared(tiling, threads, _UNIT_SLACK) if sides.way == BLOCKS else shared(tiling, threads)
+    finer = _for_the_unit(tiling, threads) if sides.way == BLOCKS else shared(tiling, threads)
     if finer.buffers[-1] <= room:
         tiling = finer
-    threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, STACK_BYTES)
+    on_stack = 0 if tiling.keeping else STACK_BYTES
+    threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, on_stack)
     fields = {x: getattr(tiling, x) for x in ("strip", "pitch", "block", "height")}
-    fields["degree"] = spec.params["degree"]
+    fields |= {"degree": spec.params["degree"], "marks": KEEPING * tiling.keeping}
     title = f"products of {name}{' pairs' * (sides.each > 1)} {sides.way} in float32"
     return tiling.work(title, worker(name, sides.way), Call, fields, threads, own).plan()

@@ -13,7 +13,7 @@ from xkern_numba_cpu._jobs import Job, packed
 from xkern_numba_cpu._pair_call import ARRAYS
 from xkern_numba_cpu._queue import is_queue, submit
 from xkern_numba_cpu._rounding import ceil_div, equal_part
-from xkern_numba_cpu._simd import AVX512, minimum, pointer, select, stack
+from xkern_numba_cpu._simd import AVX512, minimum, pointer, prefetch, select, stack
 from xkern_numba_cpu._tasks import Parameters, Task, task
 from xkern_numba_cpu._trace import span, traced
 
@@ -55,9 +55,13 @@ def item_task(
 
     `memory` is its worker's bytes, and `like` stands for `dtype`.
     """
+    words = call.dtype.itemsize // 8
 
     @traced
     def take(p: Any, index: Any, thread: Any, like: Any) -> None:
+        # The caller has just written the record, and so each of its lines is far away.
+        for at in range(0, words, 8):
+            prefetch(p.addresses, at)
         own = pointer(p.scratch + thread * p.worker_bytes, types.uint8)
         memory = select(p.worker_bytes == 0, stack(stack_bytes, types.uint8), own)
         first = index * p.items_per_task

@@ -73,6 +73,14 @@ def parts_of(p: Any, g: Any) -> Iterator[Matrix]:
         yield matrix._replace(address=matrix.address + p.offsets[n])
 
 
+def joined_segments(p: Any, parts: Any, j: Any, some: Any) -> Any:
+    """The total of a vector of stored sums. The first segment has their row at `parts`."""
+    total = Variable(load(parts, j, some))
+    for other in span(1, p.segments):
+        total.value += load(parts + other * p.i * p.sums_pitch, j, some)
+    return total.value
+
+
 def raise_in_place(sums: Any, pitch: Any, rows: Any, count: Any, degree: Any) -> None:
     """Raise the sums to a power in place. Rows that adjoin count as one, which fills vectors."""
     adjoining = pitch == count

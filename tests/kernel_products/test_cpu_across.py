@@ -16,7 +16,13 @@ from xkern.testing import Target
 from xkern.testing._drawing import laid_out
 from xkern.testing._pair_oracle import Pairs
 from xkern.testing._pair_problems import make_problem
-from xkern_numba_cpu import _pair_across_plan, _pair_choice, _pair_items, _pair_slices
+from xkern_numba_cpu import (
+    _pair_across_plan,
+    _pair_across_sharing,
+    _pair_choice,
+    _pair_items,
+    _pair_slices,
+)
 
 TARGET = Target("numba-cpu", "numpy", "cpu")
 
@@ -279,20 +285,56 @@ def test_more_runs_than_the_bound_allows_go_another_way(monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_many_threads_keep_sums_to_themselves(monkeypatch, n, m, d, dtype, budget):
     """That changes no bit, in a result or in segments, with a power and in ragged tiles."""
-    cuts, cut = [], _pair_across_plan.for_many
+    cuts, cut = [], _pair_across_plan.best_cut
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_choice, "plan", _pair_across_plan.plan)
-    monkeypatch.setattr(_pair_across_plan, "for_many", lambda *z: cuts.append(cut(*z)) or cuts[-1])
-    monkeypatch.setattr("xkern_numba_cpu._pair_across_sharing._COPYING_COST", 0)
+    monkeypatch.setattr(_pair_across_plan, "best_cut", lambda *z: cuts.append(cut(*z)) or cuts[-1])
+    monkeypatch.setattr(_pair_across_plan, "USUAL_THREADS", 1)
+    monkeypatch.setattr(_pair_across_sharing, "_PRIVATE_COST", -200)
     x, y = (whole_numbers(z, d, dtype).copy("F") / 7 for z in (n, m))
     one, many = (
         xkern.kernel_matrix(Polynomial(2, 0.3, 1), x, y, threads=count, max_memory=budget)
         for count in (1, 16)
     )
-    assert cuts[0].private
+    assert cuts[-1][1].private
     np.testing.assert_array_equal(one, many)
     found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, threads=16, max_memory=budget)
     assert found.scratch_bytes <= (budget or np.inf)
+
+
+@pytest.fixture
+def many_cores(monkeypatch):
+    """Calls go across, and are planned as for Intel's AVX-512. The list gets their cuts."""
+    cuts, work = [], _pair_across_plan.Tiling.work
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(_pair_choice, "plan", _pair_across_plan.plan)
+    monkeypatch.setattr(_pair_across_plan, "USUAL_THREADS", 16)
+    monkeypatch.setattr(_pair_across_plan, "_ROWS_UNPACKED", 256)
+    monkeypatch.setattr(_pair_across_plan.Tiling, "work", lambda *z: cuts.append(z[0]) or work(*z))
+    return cuts
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_cuts_for_many_threads_change_no_bit(many_cores, dtype):
+    """Among the shapes are tiles that end within a panel, read Y in place, and have segments."""
+    rng = np.random.default_rng(0)
+    shapes = [(145, 640, 358), (37, 38, 3983), (3, 1001, 900), (700, 900, 5), (300, 900, 9)]
+    shapes += np.exp(rng.uniform(np.log(20), np.log(900), (12, 3))).astype(int).tolist()
+    for (n, m, d), orders in itertools.product(shapes, ["CC", "CF", "FF"]):
+        x, y = (whole_numbers(z, d, dtype).copy(c) for z, c in zip((n, m), orders, strict=True))
+        frame = np.full((n + 2, m + 2), 0.5, dtype)
+        assert_is_exact(x, y, out=frame[1:-1, 1:-1], threads=16)
+        assert np.count_nonzero(frame == 0.5) == frame.size - n * m
+        one, *others = (xkern.kernel_matrix(Linear(), x / 7, y, threads=z) for z in (1, 5, 16))
+        assert all(np.array_equal(one, other) for other in others)
+    assert any(z.packed and z.ranges > 1 and z.columns % z.sides.width for z in many_cores)
+    assert any(z.unpacked for z in many_cores) and any(z.segments > 1 for z in many_cores)
+
+
+def test_many_threads_get_nearly_equal_work(many_cores):
+    way(Linear(), whole_numbers(55, 251), whole_numbers(469, 251), threads=16)
+    (cut,) = many_cores
+    assert -(-cut.items // 16) * cut.rows * cut.columns * cut.segment < 1.2 * 55 * 469 * 251 / 16
 
 
 def test_threads_keep_long_ranges_of_points_in_place():

@@ -164,6 +164,29 @@ def test_blocks_sum_even_and_odd_features_apart(half):
     assert_equal(xkern.kernel_matrix(Linear(), x, y), np.full((20, 40), 16))
 
 
+@pytest.mark.skipif(VECTOR_BYTES < 32, reason="a panel is not a whole number of tiles wide")
+@pytest.mark.parametrize("order", "CF")
+def test_workers_keep_a_range_for_one_call_with_its_subnormal_numbers(monkeypatch, order):
+    cuts, cut = [], _pair_half_plan._for_the_unit
+    monkeypatch.setattr("xkern._dispatch._runners", {})
+    monkeypatch.setattr(
+        _pair_half_plan, "_for_the_unit", lambda *z: cuts.append(cut(*z)) or cuts[-1]
+    )
+    if not AMX:
+        monkeypatch.setattr(_pair_half_plan, "AMX", True)
+        monkeypatch.setattr(_pair_half_plan, "goes_in_pairs", lambda name: True)
+        monkeypatch.setattr(_amx, "is_granted", lambda: True)
+    x, y = (whole_numbers(n, 70).copy(order) for n in (333, 1150))
+    x[:, 0], y[:, 0], y[-1] = 2.0**100, 0, 0
+    y[-1, 0] = 2.0**-130
+    x, y = x.astype("bfloat16"), y.astype("bfloat16")
+    for _ in range(4):
+        y *= 2
+        wanted = (x.astype(float) @ y.astype(float).T).astype("bfloat16")
+        assert_equal(xkern.kernel_matrix(Linear(), x, y, threads=2), wanted)
+    assert cuts[0].keeping
+
+
 @pytest.mark.parametrize("granted", [False, True])
 def test_the_matrix_unit_is_planned_only_if_it_is_granted(monkeypatch, granted):
     monkeypatch.setattr("xkern._dispatch._runners", {})

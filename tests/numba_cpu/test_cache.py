@@ -12,7 +12,7 @@ import pytest
 import xkern
 import xkern_numba_cpu
 from support.processes import path_with, run_code
-from xkern_numba_cpu import _cache
+from xkern_numba_cpu import _cache, _pair_across, _pair_half, _pair_split
 from xkern_numba_cpu._jit import kernel
 
 # Prints how many functions it had to compile.
@@ -145,3 +145,13 @@ def test_a_read_only_install_and_home(tmp_path):
     assert int(compiled) > 0
     assert Path(file).is_relative_to(site)
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_the_tasks_of_matrices_are_kept():
+    """A closure over anything that the sources do not determine would silently not be."""
+    tasks = (
+        _pair_across.worker(np.float32),
+        _pair_half.worker("bfloat16", _pair_half.BLOCKS),
+        _pair_split.worker(),
+    )
+    assert all(isinstance(task.dispatcher._cache, _cache.DiskCache) for task in tasks)
