@@ -141,11 +141,13 @@ def plan(spec: Spec) -> Plan | None:
     if not (sides and (whole := _in_segments(sides, budget)) and _amx.is_granted()):
         return None
     room, threads = budget - whole.stored_bytes, threads_for(spec, sides.whole_cost)
-    tiling = _best(whole, threads, min(_WORKER_BYTES, room))
+    usual = _best(whole, USUAL_THREADS, min(_WORKER_BYTES, room))
     in_a_run = TILE + 3 + 6 * squares_of(whole.run)
     roundings = in_a_run + ceil_div(whole.segment, whole.run) + whole.segments - 2
-    if tiling is None or roundings > 16 * math.sqrt(sides.k):
+    if usual is None or roundings > 16 * math.sqrt(sides.k):
         return None
+    # Few threads may have no tiles that are brief enough, and must not go another way for that.
+    tiling = _best(whole, threads, min(_WORKER_BYTES, room)) or usual
     threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, 0)
     fields = {"offsets": sides.offsets, "degree": spec.params["degree"]}
     fields["marks"] = KEEPING * tiling.keeping

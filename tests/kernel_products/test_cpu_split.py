@@ -211,6 +211,11 @@ def test_threads_change_no_bit_within_any_budget(unit, n, m, d):
             assert found.scratch_bytes <= (budget or np.inf)
 
 
+def test_threads_do_not_change_the_way_of_very_many_features(unit):
+    x, y = (np.broadcast_to(normal(1, 1 << 17), (n, 1 << 17)) for n in (4096, 256))
+    assert all("AMX" in way(Linear(), x, y, threads=count) for count in (1, 2, 3, 16))
+
+
 @pytest.mark.parametrize("kernel", [Linear(0.5), Polynomial(2, 0.1, 1)], ids=repr)
 def test_training_takes_the_unit_step_after_step(unit, worker, monkeypatch, kernel):
     torch = pytest.importorskip("torch")
