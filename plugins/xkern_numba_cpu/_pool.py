@@ -33,7 +33,7 @@ import numba
 import numpy as np
 from numba.core import types
 
-from xkern_numba_cpu import _mailboxes, _torch_team
+from xkern_numba_cpu import _affinity, _mailboxes, _torch_team
 from xkern_numba_cpu._mailboxes import LOCK, MAIL, MAILBOX_SIZE, NUMBER, UNFINISHED, serve
 from xkern_numba_cpu._seats import IN_ORDER, RESUME, job_words
 from xkern_numba_cpu._tasks import FLAGGED, RAISED, Task
@@ -96,12 +96,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pools.clear)
 
 
-def _allowed_cores() -> frozenset[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return frozenset(os.sched_getaffinity(0))
-    return frozenset(range(os.cpu_count() or 1))
-
-
 @functools.cache
 def _driver() -> Callable[..., int]:
     return _mailboxes.drive.compile((*_JOB_TYPES, types.int64))
@@ -128,7 +122,7 @@ def recruit(threads: int) -> Crew:
     """Workers that make up so many threads with the caller, as far as its cores allow."""
     if threads <= 1:
         return ALONE
-    cores = _allowed_cores()
+    cores = _affinity.allowed_cores()
     helpers = min(threads, len(cores), MAX_THREADS) - 1
     if helpers <= 0:
         return ALONE
@@ -141,9 +135,7 @@ def recruit(threads: int) -> Crew:
 
 def crew_probes(threads: int) -> tuple[tuple[Callable[[], object], object], ...]:
     """Built-in functions, each with the value that it returns while `recruit` gives the same."""
-    if threads <= 1 or not hasattr(os, "sched_getaffinity"):
-        return ()
-    return (functools.partial(os.sched_getaffinity, 0), _allowed_cores()), *_torch_team.probes()
+    return (*_affinity.probes(), *_torch_team.probes()) if threads > 1 else ()
 
 
 def run(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numba.core import types
 
-from xkern_numba_cpu import _pool
+from xkern_numba_cpu import _affinity, _pool
 from xkern_numba_cpu._pool import run
 from xkern_numba_cpu._simd import pointer
 from xkern_numba_cpu._tasks import Parameters, atomic_add, atomic_load, task
@@ -21,7 +21,7 @@ Meet = Parameters(state=int, wanted=int)
 
 @pytest.fixture(autouse=True)
 def _eight_cores(monkeypatch):
-    monkeypatch.setattr(_pool, "_allowed_cores", lambda: frozenset(range(-8, 0)))
+    monkeypatch.setattr(_affinity, "allowed_cores", lambda: frozenset(range(-8, 0)))
 
 
 @task(Count)
