@@ -80,7 +80,9 @@ _SHARED_ROWS, _SHARED_COLUMNS, _ITEMS_WANTED = 96, 64, 32
 # With more than so many points on each side, a call may be planned for the `USUAL_THREADS`.
 _FEW = 16
 # With Intel's AVX-512, tiles of so many rows read a transposed Y in place, if the caches hold it.
-_ROWS_UNPACKED, _CACHED_BYTES = 256 if INTEL_AVX512 else 0, 16 << 20
+_ROWS_UNPACKED = 256 if INTEL_AVX512 else 0
+# Up to so many bytes of points, many cores mostly find them in their own caches.
+_CACHED_BYTES = 12 << 20
 # The fewest features that repay storing a segment's sums, for each row up to `_SEGMENT_ROWS`.
 _SEGMENT, _SEGMENT_ROWS = 128, 4
 # Beside so many that costs next to nothing, while tiles and ranges would read points again.
@@ -133,11 +135,14 @@ class Across(Sides):
         return not transposed or (self.repays_a_copy(Y) and self.i > self.rows_in_place)
 
     @property
+    def cached(self) -> bool:
+        return self.size <= _CACHED_BYTES
+
+    @property
     def rows_unpacked(self) -> int:
         """The most rows of a tile that would not repay the packing of Y, though all rows would."""
-        cached = self.g * self.j * self.k * self.itemsize <= _CACHED_BYTES
         readable = self.packed and self.strides(Y)[0] == 1 and not self.is_crowded(Y)
-        return _ROWS_UNPACKED * (cached and readable)
+        return _ROWS_UNPACKED * (self.cached and readable)
 
     @property
     def direct(self) -> bool:
@@ -177,7 +182,7 @@ class Across(Sides):
         size = self.i * self.k * self.itemsize
         if self.is_spread(X) and size > 2 * DISTANT_BYTES:
             # Each feature is a cache line of its own, which memory is slow to bring.
-            total += rows * k * (2 if INTEL_AVX512 else self.itemsize)
+            total += rows * k * (2 if INTEL_AVX512 and self.cached else self.itemsize)
         elif size > DISTANT_BYTES and self.strides(X)[0] == 1:
             total += rows * k * READING_COST / self.lanes
         elif self.is_spread(X):
@@ -393,7 +398,7 @@ def plan(spec: Spec) -> Plan | None:
     sides, budget = cheaper_sides(spec), _budget(spec)
     largest = _largest(sides, budget, _RUN)
     enough = min(sides.i, sides.j) > _FEW and 4 * sides.whole_cost >= USUAL_THREADS * SHARE_COST
-    if enough and is_cut_finely(largest, USUAL_THREADS):
+    if enough and sides.cached and is_cut_finely(largest, USUAL_THREADS):
         largest = _for_usual_threads(spec, budget)
     found = _work(largest, spec, 16 * math.sqrt(sides.k))
     return found.plan() if found else None

@@ -30,6 +30,8 @@ JOINED_ALONE = 96 << 10
 _PLACE_COST, _PACKING_COST, _X_COST = 2, 14, 3
 # Of a vector of either, if a thread's points exceed its own cache, and of a piece of Y in place.
 _FAR_COST, _OWN_BYTES, _PIECE_COST = 4, 1 << 20, 5
+# The same two, if the points exceed the caches of all threads.
+_UNCACHED_COSTS = 40, 100
 # What a last panel of one vector costs besides, in vectors, and one of two.
 _NARROW = 0, 0.6, 0.13
 # So many rows at least take as long as their sums wait for each other, or for Y.
@@ -102,6 +104,10 @@ class _Costs:
         self.transposes = not sides.direct and largest.segments == 1
         self.unpacked_rows = sides.rows_unpacked
         self.packed = sides.packed
+        self.far_cost, self.piece_cost = (
+            (_FAR_COST, _PIECE_COST) if sides.cached else _UNCACHED_COSTS
+        )
+        self.own_bytes = _OWN_BYTES * sides.cached
         self.packing_cost = _PACKING_COST + self.lanes * (1 not in sides.strides(Y))
 
     def of(self, rows: int, columns: int, may_be_private: bool) -> tuple[int, bool, bool]:
@@ -112,9 +118,9 @@ class _Costs:
         if self.packed and not unpacked:
             each += self.packing_cost * vectors
         else:
-            each += _PLACE_COST * vectors + _PIECE_COST * (columns < self.j)
-        if (points := rows / self.lanes + vectors) * self.k * VECTOR_BYTES > _OWN_BYTES:
-            each += _FAR_COST * points
+            each += _PLACE_COST * vectors + self.piece_cost * (columns < self.j)
+        if (points := rows / self.lanes + vectors) * self.k * VECTOR_BYTES > self.own_bytes:
+            each += self.far_cost * points
         tiles = ceil_div(rows, HEIGHT) * ceil_div(vectors, VECTORS)
         cost, private = _ITEM_COST + each * self.k + _TILE_COST * tiles * self.runs, False
         if self.transposes:
