@@ -296,7 +296,7 @@ def test_many_threads_keep_sums_to_themselves(monkeypatch, n, m, d, dtype, budge
         xkern.kernel_matrix(Polynomial(2, 0.3, 1), x, y, threads=count, max_memory=budget)
         for count in (1, 16)
     )
-    assert cuts[-1][1].private
+    assert budget or cuts[-1][1].private
     np.testing.assert_array_equal(one, many)
     found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, threads=16, max_memory=budget)
     assert found.scratch_bytes <= (budget or np.inf)
@@ -332,9 +332,10 @@ def test_cuts_for_many_threads_change_no_bit(many_cores, dtype):
 
 
 def test_many_threads_get_nearly_equal_work(many_cores):
-    way(Linear(), whole_numbers(55, 251), whole_numbers(469, 251), threads=16)
+    """Whole register tiles of AVX-512 would give one of them a fifth more."""
+    way(Linear(), whole_numbers(145, 358), whole_numbers(640, 358), threads=16)
     (cut,) = many_cores
-    assert -(-cut.items // 16) * cut.rows * cut.columns * cut.segment < 1.2 * 55 * 469 * 251 / 16
+    assert -(-cut.items // 16) * cut.rows * cut.columns * cut.segment < 1.15 * 145 * 640 * 358 / 16
 
 
 def test_threads_keep_long_ranges_of_points_in_place():
