@@ -1,7 +1,7 @@
 """Lets a worker keep a packed range of Y from one item to the next, so that items can be small.
 
-AMX is two or three times slower on a core whose other hardware thread is busy, and other workers
-must then take over. A *mark* at the start of a worker's scratch tells which range it holds.
+On a shared host, AMX is at times two or three times slower on some cores, and other workers must
+then take over. A *mark* at the start of a worker's scratch tells which range it holds.
 """
 
 from __future__ import annotations

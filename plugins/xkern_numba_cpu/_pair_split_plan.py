@@ -33,8 +33,8 @@ _STEP_COST, _TILE_COST, _SQUARE_COST, _TURNED_COST = 220, 200, 1100, 1600
 _EDGE_COST, _ITEM_COST = 60, 1000
 # The items by which a thread with a slow unit ends later.
 _SLACK = 1
-# With fewer features or products, plain multiply-adds are as fast or faster on 16 cores whose other
-# hardware threads are busy. Each costs so much, with its share of the packing.
+# With fewer features or products, plain multiply-adds are as fast or faster on 16 cores of a busy
+# host. Each costs so much, with its share of the packing.
 _FEATURES, _PRODUCTS, _PLAIN_COST = 80, 1 << 26, 1.2
 
 
