@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -114,8 +115,13 @@ def _whole(sides: Split, segments: int) -> _Tiling:
     return _Tiling(sides, sides.i, round_up(sides.j, BLOCK), even(segment, _RUN, BLOCK), segment)
 
 
-def _usual_duration(whole: _Tiling) -> float:
-    cut = _best(whole, USUAL_THREADS, _WORKER_BYTES)
+def _worker_room(whole: _Tiling, budget: float) -> float:
+    """A budget must leave room for all the usual threads."""
+    return min(_WORKER_BYTES, (budget - whole.stored_bytes) / USUAL_THREADS)
+
+
+def _usual_duration(whole: _Tiling, budget: float) -> float:
+    cut = _best(whole, USUAL_THREADS, _worker_room(whole, budget))
     return cut.duration(USUAL_THREADS) + merging_cost(cut, USUAL_THREADS) if cut else math.inf
 
 
@@ -127,9 +133,10 @@ def _in_segments(sides: Split, budget: float) -> _Tiling | None:
     products = sides.g * sides.i * sides.j * sides.k
     if products < _PRODUCTS or sides.k < _FEATURES:
         return None
-    best = min((_whole(sides, n) for n in segment_counts(sides, budget)), key=_usual_duration)
+    duration = functools.partial(_usual_duration, budget=budget)
+    best = min((_whole(sides, n) for n in segment_counts(sides, budget)), key=duration)
     plainly = _PLAIN_COST * products / sides.lanes / USUAL_THREADS
-    return best if _usual_duration(best) < plainly else None
+    return best if duration(best) < plainly else None
 
 
 def plan(spec: Spec) -> Plan | None:
@@ -141,13 +148,13 @@ def plan(spec: Spec) -> Plan | None:
     if not (sides and (whole := _in_segments(sides, budget)) and _amx.is_granted()):
         return None
     room, threads = budget - whole.stored_bytes, threads_for(spec, sides.whole_cost)
-    usual = _best(whole, USUAL_THREADS, min(_WORKER_BYTES, room))
+    usual = _best(whole, USUAL_THREADS, _worker_room(whole, budget))
     in_a_run = TILE + 3 + 6 * squares_of(whole.run)
     roundings = in_a_run + ceil_div(whole.segment, whole.run) + whole.segments - 2
     if usual is None or roundings > 16 * math.sqrt(sides.k):
         return None
     # Few threads may have no tiles that are brief enough, and must not go another way for that.
-    tiling = _best(whole, threads, min(_WORKER_BYTES, room)) or usual
+    tiling = _best(whole, threads, _worker_room(whole, budget)) or usual
     threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, 0)
     fields = {"offsets": sides.offsets, "degree": spec.params["degree"]}
     fields["marks"] = KEEPING * tiling.keeping

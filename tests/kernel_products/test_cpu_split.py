@@ -201,7 +201,7 @@ def test_threads_change_no_bit_within_any_budget(unit, n, m, d):
     x, y = normal(n, d), normal(m, d, "F")
     x[50, 70], y[-1, -1] = 1e-40, np.inf
     assert "AMX" in way(Linear(), x, y)
-    for budget in None, 1 << 21, 1 << 17:
+    for budget in None, 1 << 23, 1 << 17:
         call = functools.partial(xkern.kernel_matrix, Linear(), x, y, max_memory=budget)
         one = call(threads=1)
         np.testing.assert_allclose(one, x.astype(float) @ y.T, atol=2e-4)
@@ -209,6 +209,13 @@ def test_threads_change_no_bit_within_any_budget(unit, n, m, d):
             assert_array_equal(call(threads=threads), one)
             found = xkern.explain(call.func, *call.args, threads=threads, max_memory=budget)
             assert found.scratch_bytes <= (budget or np.inf)
+
+
+def test_a_budget_leaves_the_unit_all_its_threads(unit):
+    x, y = normal(2000, 256), normal(2001, 256)
+    found = [way(Linear(), x, y, threads=16, max_memory=1 << n) for n in range(17, 25)]
+    assert "AMX" in found[-2]
+    assert all("on 16 threads" in text for text in found if "AMX" in text)
 
 
 def test_threads_do_not_change_the_way_of_very_many_features(unit):
