@@ -9,22 +9,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from xkern_numba_cpu._pair_across_tiles import HEIGHT
+from xkern_numba_cpu._pair_across_tiling import JOINED_ALONE, Tiling
 from xkern_numba_cpu._pair_blocks import VECTORS
 from xkern_numba_cpu._pair_call import Y
 from xkern_numba_cpu._pair_items import duration
 from xkern_numba_cpu._rounding import ceil_div, equal_part
 from xkern_numba_cpu._simd import INTEL_AVX512, VECTOR_BYTES
 
-if TYPE_CHECKING:
-    from xkern_numba_cpu._pair_across_plan import Tiling
-
 USUAL_THREADS = 16 if INTEL_AVX512 else 1
 """For which sides and segments are chosen, since the call's own number may change no bit."""
-JOINED_ALONE = 96 << 10
-"""The most bytes of segments that the caller joins without other threads."""
 
 # Of a vector of Y that is read in place, and that is packed, and of one of X.
 _PLACE_COST, _PACKING_COST, _X_COST = 2, 14, 3

@@ -16,6 +16,7 @@ from xkern_numba_cpu import (
     _pair_split_plan,
     _pair_thin_plan,
 )
+from xkern_numba_cpu._pair_across_sides import Across
 from xkern_numba_cpu._pair_call import GAMMA, C
 from xkern_numba_cpu._pair_given import MOST_BYTES, given, matrices, raw_params
 from xkern_numba_cpu._pair_sides import suits
@@ -49,7 +50,7 @@ def _frugal(spec: Spec) -> Plan | None:
     """A slower way that may yet fit a tiny budget."""
     if not suits(spec):
         return None
-    across = (_pair_across_plan.work(sides, spec) for sides in _pair_across_plan.Across.both(spec))
+    across = (_pair_across_plan.work(sides, spec) for sides in Across.both(spec))
     return _by_dots(spec) or next((work.plan() for work in across if work), None)
 
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from xkern.plugin import Plan, Spec
 from xkern_numba_cpu import _amx, _pair_thin
 from xkern_numba_cpu._halves import HALVES
-from xkern_numba_cpu._pair_across_plan import Tiling, count_segments, shared
+from xkern_numba_cpu._pair_across_plan import count_segments
 from xkern_numba_cpu._pair_across_tiles import HEIGHT
+from xkern_numba_cpu._pair_across_tiling import Tiling, shared
 from xkern_numba_cpu._pair_call import X, Y
 from xkern_numba_cpu._pair_half import (
     ACROSS,

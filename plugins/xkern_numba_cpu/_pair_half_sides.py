@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from xkern_numba_cpu import _amx, _pair_thin
-from xkern_numba_cpu._pair_across_plan import Across
+from xkern_numba_cpu._pair_across_sides import Across
 from xkern_numba_cpu._pair_across_tiles import HEIGHT
 from xkern_numba_cpu._pair_call import RESULT, X, Y
 from xkern_numba_cpu._pair_half import (

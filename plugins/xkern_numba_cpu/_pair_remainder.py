@@ -6,7 +6,7 @@ from dataclasses import astuple
 
 from xkern.plugin import Plan, Spec
 from xkern_numba_cpu import _pair_across_plan, _pair_thin_plan
-from xkern_numba_cpu._pair_across_plan import Across
+from xkern_numba_cpu._pair_across_sides import Across, cheaper_sides
 from xkern_numba_cpu._pair_across_tiles import FEW_SUMS
 from xkern_numba_cpu._pair_items import PAIRED_COST, Work
 from xkern_numba_cpu._pair_sides import suits
@@ -22,7 +22,7 @@ def plan(spec: Spec) -> Plan | None:
     """None unless that pays. The parts round differently, so a symmetric matrix stays whole."""
     if not suits(spec) or spec.params["symmetric"] or spec.max_memory is not None:
         return None
-    whole = _pair_across_plan.cheaper_sides(spec).whole_cost
+    whole = cheaper_sides(spec).whole_cost
     if whole >= PAIRED_COST:
         return None
     found = filter(None, (_in_two(sides, spec) for sides in Across.both(spec)))

@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from xkern.plugin import Plan, Spec
 from xkern_numba_cpu import _amx
 from xkern_numba_cpu._amx import BLOCK, SQUARE, TILE
-from xkern_numba_cpu._pair_across_plan import Across, Tiling, segment_counts
+from xkern_numba_cpu._pair_across_plan import segment_counts
 from xkern_numba_cpu._pair_across_sharing import USUAL_THREADS, merging_cost
+from xkern_numba_cpu._pair_across_sides import Across
+from xkern_numba_cpu._pair_across_tiling import Tiling
 from xkern_numba_cpu._pair_call import X, Y
 from xkern_numba_cpu._pair_items import even, threads_for, workers
 from xkern_numba_cpu._pair_marks import KEEPING, MARK_BYTES

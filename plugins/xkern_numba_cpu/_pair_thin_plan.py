@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from xkern.plugin import Plan, Spec
-from xkern_numba_cpu import _pair_across_plan
+from xkern_numba_cpu._pair_across_sides import cheaper_sides
 from xkern_numba_cpu._pair_call import RESULT, X, Y
 from xkern_numba_cpu._pair_items import (
     PAIRED_COST,
@@ -129,7 +129,7 @@ def _cheaper_sides(spec: Spec) -> Thin | None:
     sides = min(_fitting(spec), key=lambda z: z.cost, default=None)
     if sides is None:
         return None
-    across = _pair_across_plan.cheaper_sides(spec)
+    across = cheaper_sides(spec)
     # Both have to read the points, though only the other cost counts that.
     reading = READING_COST * across.g * across.j * across.k / across.lanes * across.distant
     return sides if sides.cost + reading < across.whole_cost else None

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from xkern.plugin import ITEMSIZE, FrozenMap, Layout, Plan, Spec
 from xkern_numba_cpu import _pair_across_plan
+from xkern_numba_cpu._pair_across_sides import cheaper_sides
 from xkern_numba_cpu._pair_call import V
 from xkern_numba_cpu._pair_given import plain_dots
 from xkern_numba_cpu._pair_sides import suits
@@ -45,7 +46,7 @@ def plan(spec: Spec, values: Layout) -> Plan | None:
     if not suits(matrix):
         return None
     roundings = int(_ROUNDINGS * max(math.sqrt(d) / 8, 1))
-    work = _pair_across_plan.work(_pair_across_plan.cheaper_sides(matrix), matrix, roundings)
+    work = _pair_across_plan.work(cheaper_sides(matrix), matrix, roundings)
     if work is None:
         return None
     found, numbers = work.plan(), plain_dots(spec.working)

@@ -19,12 +19,24 @@ from xkern.testing._pair_problems import make_problem
 from xkern_numba_cpu import (
     _pair_across_plan,
     _pair_across_sharing,
+    _pair_across_sides,
+    _pair_across_tiling,
     _pair_choice,
     _pair_items,
     _pair_slices,
 )
+from xkern_numba_cpu._pair_across_tiling import Tiling
 
 TARGET = Target("numba-cpu", "numpy", "cpu")
+
+
+def plan_with(monkeypatch, **constants):
+    for name, value in constants.items():
+        modules = _pair_across_plan, _pair_across_sides, _pair_across_tiling
+        users = [module for module in modules if hasattr(module, name)]
+        assert users
+        for module in users:
+            monkeypatch.setattr(module, name, value)
 
 
 @pytest.fixture(params=["whole", "cut"])
@@ -38,14 +50,13 @@ def across(request, monkeypatch):
 
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_choice, "plan", plan)
-    small = {"_RUN": 12, "_NEAR_BYTES": 1024, "_FAR_BYTES": 2048, "_ROWS": 20, "_THIN": 8}
+    small = {"RUN": 12, "NEAR_BYTES": 1024, "FAR_BYTES": 2048, "_ROWS": 20, "THIN": 8}
     small |= {"_ROWS_IN_PLACE": 20, "SHARE_COST": 200, "PAIRED_COST": 400, "_CROWDING_BYTES": 10**9}
-    small |= {"_STAGE_COST": 0, "_SEGMENT": 8, "DISTANT_BYTES": 4096}
+    small |= {"_STAGE_COST": 0, "SEGMENT": 8, "DISTANT_BYTES": 4096}
     small |= {"_ROWS_IF_SHORT": {4: 20, 8: 20}, "_PANELS_BYTES": 2048, "_FETCHES": True}
     if request.param == "cut":
         monkeypatch.setattr(_pair_items, "SHARE_COST", 200)
-        for name, value in small.items():
-            monkeypatch.setattr(_pair_across_plan, name, value)
+        plan_with(monkeypatch, **small)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -90,8 +101,8 @@ def test_any_strides(across, n, m, d, dtype):
 def test_staged_rows(monkeypatch, pitch, dtype):
     """Every height of a register tile, between elements that must reach no result."""
     monkeypatch.setattr("xkern._dispatch._runners", {})
-    monkeypatch.setattr(_pair_across_plan, "_STAGE_COST", 0)
-    monkeypatch.setattr(_pair_across_plan.Across, "is_light", lambda *_: False)
+    plan_with(monkeypatch, _STAGE_COST=0)
+    monkeypatch.setattr(_pair_across_sides.Across, "is_light", lambda *_: False)
     y = whole_numbers(731, 300, dtype).copy("F")
     for n in range(120, 128):
         frame = np.full((2, 300, pitch), np.nan, dtype).mT
@@ -273,8 +284,7 @@ def test_terms_that_round_one_way(monkeypatch, m, run, d):
 def test_more_runs_than_the_bound_allows_go_another_way(monkeypatch):
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_slices, "_pays", lambda _: False)
-    monkeypatch.setattr(_pair_across_plan, "_ITEMS_WANTED", 1)
-    monkeypatch.setattr(_pair_across_plan, "_RUN", 4)
+    plan_with(monkeypatch, _ITEMS_WANTED=1, RUN=4)
     x, y = (np.asfortranarray(whole_numbers(n, 5000)) for n in (9, 10))
     assert "across" in way(Linear(), x[:, :4000], y[:, :4000])
     assert "across" not in way(Linear(), x, y)
@@ -305,12 +315,11 @@ def test_many_threads_keep_sums_to_themselves(monkeypatch, n, m, d, dtype, budge
 @pytest.fixture
 def many_cores(monkeypatch):
     """Calls go across, and are planned as for Intel's AVX-512. The list gets their cuts."""
-    cuts, work = [], _pair_across_plan.Tiling.work
+    cuts, work = [], Tiling.work
     monkeypatch.setattr("xkern._dispatch._runners", {})
     monkeypatch.setattr(_pair_choice, "plan", _pair_across_plan.plan)
-    monkeypatch.setattr(_pair_across_plan, "USUAL_THREADS", 16)
-    monkeypatch.setattr(_pair_across_plan, "_ROWS_UNPACKED", 256)
-    monkeypatch.setattr(_pair_across_plan.Tiling, "work", lambda *z: cuts.append(z[0]) or work(*z))
+    plan_with(monkeypatch, USUAL_THREADS=16, _ROWS_UNPACKED=256)
+    monkeypatch.setattr(Tiling, "work", lambda *z: cuts.append(z[0]) or work(*z))
     return cuts
 
 
