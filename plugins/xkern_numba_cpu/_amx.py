@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,7 +31,7 @@ from xkern_numba_cpu._simd import (
     stack,
     store,
 )
-from xkern_numba_cpu._trace import Variable, call, cast, span, when
+from xkern_numba_cpu._trace import Variable, call, cast, outlined, span, when
 
 TILE = 16
 BLOCK = 2 * TILE
@@ -98,6 +99,7 @@ def multiply(x: Points, columns: Sequence[Any], y: Points, words: Any, block: An
                 _on_registers("tdpbf16ps", 2 * i + j, _ROWS + i, _COLUMNS + j)
 
 
+@outlined
 def multiply_parts(x: Any, y: Any, rows: Any, columns: Any, squares: Any, block: Any) -> None:
     """As `multiply`, for so many squares of each side. The three smallest products are left out."""
     for places in _summing(rows, columns, block):
@@ -105,7 +107,8 @@ def multiply_parts(x: Any, y: Any, rows: Any, columns: Any, squares: Any, block:
             held: dict[int, int] = {}
             for step, (left, right) in enumerate(_PRODUCTS):
                 # A register is loaded anew as soon after its last use as can be.
-                for i, j in places if held.get(_ROWS, left) != left else sorted(places, key=_by_y):
+                changes_x = held.get(_ROWS, left) != left
+                for i, j in places if changes_x else sorted(places, key=operator.itemgetter(1)):
                     for register, name, start, part in (
                         (_ROWS + i, "tileloadd64", x + i * TILE * TILE, left),
                         (_COLUMNS + j, "tileloaddt164", y + j * TILE * TILE, right),
@@ -117,10 +120,6 @@ def multiply_parts(x: Any, y: Any, rows: Any, columns: Any, squares: Any, block:
                 coming = 2 * SQUARE - (step // 2 + 1) * PART + step % 2 * TILE * TILE
                 for line in range(0, TILE * TILE, TILE):
                     prefetch(y + at, coming + line)
-
-
-def _by_y(place: tuple[int, int]) -> int:
-    return place[1]
 
 
 def _summing(rows: Any, columns: Any, block: Any) -> Iterator[list[tuple[int, int]]]:

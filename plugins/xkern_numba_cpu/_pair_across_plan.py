@@ -132,11 +132,8 @@ def work(sides: Across, spec: Spec, most_roundings: int = 0) -> Work | None:
 
 
 def _work(tiling: Tiling, spec: Spec, most_roundings: float) -> Work | None:
-    # A term is rounded within its run, with each later run of its segment, and with each later
-    # segment.
-    roundings = tiling.run + ceil_div(tiling.segment, tiling.run) + tiling.segments - 2
     sides, room = tiling.sides, _budget(spec) - tiling.stored_bytes
-    if tiling.buffers[-1] > room or roundings > most_roundings:
+    if tiling.buffers[-1] > room or tiling.run + tiling.later_roundings > most_roundings:
         return None
     threads = threads_for(spec, sides.whole_cost)
     if is_cut_finely(tiling, threads):

@@ -56,6 +56,11 @@ class Tiling:
         return ceil_div(self.sides.k, self.segment)
 
     @property
+    def later_roundings(self) -> int:
+        """After its run, a term is rounded with each later run, and with each later segment."""
+        return ceil_div(self.segment, self.run) + self.segments - 2
+
+    @property
     def stored_bytes(self) -> int:
         return self.segments * self.sides.segment_bytes * (self.segments > 1)
 

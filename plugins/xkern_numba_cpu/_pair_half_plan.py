@@ -211,7 +211,7 @@ def _planned(spec: Spec, sides: Half) -> Plan | None:
         ALONG: ceil_div(tiling.run, sides.lanes) + 4,
         BLOCKS: min(tiling.words, _amx.TILE) + 1 + depth_of(tiling.run) // _amx.TILE,
     }[sides.way]
-    roundings = in_a_run + ceil_div(tiling.segment, tiling.run) + tiling.segments - 2
+    roundings = in_a_run + tiling.later_roundings
     room = budget - tiling.stored_bytes
     if tiling.buffers[-1] > room or roundings > 16 * math.sqrt(sides.k):
         return None

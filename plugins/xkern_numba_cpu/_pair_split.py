@@ -118,7 +118,7 @@ class _Item:
                         with ways[0]:
                             deep = squares_of(length)
                             sides = self.x_squares, squares + n * deep * SQUARE
-                            _multiply(*sides, x.count, others.count, deep, block)
+                            _amx.multiply_parts(*sides, x.count, others.count, deep, block)
                         with ways[1]:
                             _multiply_plainly(x, others, length, self.plain, block)
                     self._deliver(block, row, n * BLOCK, k > start, k + length == stop)
@@ -165,11 +165,6 @@ class _Item:
 def _block(points: Points, first: Any) -> Points:
     start, count = points.start + first * points.step, minimum(points.count - first, BLOCK)
     return points._replace(start=start, count=count)
-
-
-@outlined
-def _multiply(x: Any, y: Any, rows: Any, columns: Any, squares: Any, block: Any) -> None:
-    _amx.multiply_parts(x, y, rows, columns, squares, block)
 
 
 @outlined

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from xkern_numba_cpu import _amx
 from xkern_numba_cpu._amx import BLOCK, SQUARE, TILE
 from xkern_numba_cpu._pair_across_plan import segment_counts
 from xkern_numba_cpu._pair_across_sharing import USUAL_THREADS, merging_cost
-from xkern_numba_cpu._pair_across_sides import Across
+from xkern_numba_cpu._pair_across_sides import LINE, Across
 from xkern_numba_cpu._pair_across_tiling import Tiling
 from xkern_numba_cpu._pair_call import X, Y
 from xkern_numba_cpu._pair_items import even, threads_for, workers
@@ -26,7 +25,7 @@ from xkern_numba_cpu._pair_split_squares import BOUNDS, squares_of
 from xkern_numba_cpu._rounding import ceil_div, equal_part, round_up
 from xkern_numba_cpu._simd import AMX
 
-_LINE, _WORD = 64, 4
+_WORD = 4
 _RUN = 256
 # A worker's squares of Y and its sums, which stay in the second-level cache.
 _WORKER_BYTES = 1 << 20
@@ -77,7 +76,7 @@ class _Tiling(Tiling):
         kept = blocks * (runs if self.keeping else 1)
         sums = round_up(self.rows, BLOCK) * self.columns * (runs > 1)
         words = kept * BOUNDS, kept * squares * SQUARE, squares * SQUARE, sums, self.run * BLOCK
-        sizes = (round_up(n * _WORD, _LINE) for n in words)
+        sizes = (round_up(n * _WORD, LINE) for n in words)
         return [*itertools.accumulate(sizes, initial=MARK_BYTES)]
 
     def duration(self, threads: int) -> float:
@@ -135,10 +134,10 @@ def _in_segments(sides: Split, budget: float) -> _Tiling | None:
     products = sides.g * sides.i * sides.j * sides.k
     if products < _PRODUCTS or sides.k < _FEATURES:
         return None
-    duration = functools.partial(_usual_duration, budget=budget)
-    best = min((_whole(sides, n) for n in segment_counts(sides, budget)), key=duration)
+    wholes = (_whole(sides, n) for n in segment_counts(sides, budget))
+    time, best = min(((_usual_duration(z, budget), z) for z in wholes), key=lambda pair: pair[0])
     plainly = _PLAIN_COST * products / sides.lanes / USUAL_THREADS
-    return best if duration(best) < plainly else None
+    return best if time < plainly else None
 
 
 def plan(spec: Spec) -> Plan | None:
@@ -149,14 +148,14 @@ def plan(spec: Spec) -> Plan | None:
     budget = math.inf if spec.max_memory is None else spec.max_memory
     if not (sides and (whole := _in_segments(sides, budget)) and _amx.is_granted()):
         return None
-    room, threads = budget - whole.stored_bytes, threads_for(spec, sides.whole_cost)
-    usual = _best(whole, USUAL_THREADS, _worker_room(whole, budget))
     in_a_run = TILE + 3 + 6 * squares_of(whole.run)
-    roundings = in_a_run + ceil_div(whole.segment, whole.run) + whole.segments - 2
-    if usual is None or roundings > 16 * math.sqrt(sides.k):
+    if in_a_run + whole.later_roundings > 16 * math.sqrt(sides.k):
         return None
+    threads, each = threads_for(spec, sides.whole_cost), _worker_room(whole, budget)
     # Few threads may have no tiles that are brief enough, and must not go another way for that.
-    tiling = _best(whole, threads, _worker_room(whole, budget)) or usual
+    tiling = _best(whole, threads, each) or _best(whole, USUAL_THREADS, each)
+    assert tiling
+    room = budget - whole.stored_bytes
     threads, own = workers(spec, min(threads, tiling.items), tiling.buffers[-1], room, 0)
     fields = {"offsets": sides.offsets, "degree": spec.params["degree"]}
     fields["marks"] = KEEPING * tiling.keeping
