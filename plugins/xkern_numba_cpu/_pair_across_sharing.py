@@ -8,6 +8,7 @@ cores of a Xeon.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from xkern_numba_cpu._pair_across_tiles import HEIGHT
@@ -55,10 +56,7 @@ def best_cut(largest: Tiling, threads: int, room: float) -> tuple[float, Tiling]
     costs, choices = _Costs(largest), []
     for rows, columns in set(_cuts(largest, threads)):
         items = problems * ceil_div(sides.i, rows) * ceil_div(sides.j, columns)
-        size = rows * columns * sides.itemsize
-        # With the padding of a last panel, and the stage.
-        points = largest.run * (columns + 2 * sides.width) * sides.itemsize
-        fits = size <= _PRIVATE_BYTES and threads * (size + points) <= room
+        fits = _has_private_room(largest, rows, columns, room / threads)
         cost, private, unpacked = costs.of(rows, min(columns, sides.j), fits)
         choices.append((duration(items, cost, threads), rows, columns, private, unpacked))
     time, rows, columns, private, unpacked = min(choices)
@@ -66,6 +64,17 @@ def best_cut(largest: Tiling, threads: int, room: float) -> tuple[float, Tiling]
         largest, rows=rows, columns=columns, private=private, unpacked=unpacked
     )
     return time + merging_cost(largest, threads), cut
+
+
+def _has_private_room(largest: Tiling, rows: int, columns: int, room: float) -> bool:
+    """Whether a worker with that `room` may keep the sums of such a tile to itself."""
+    if rows * columns * largest.sides.itemsize > _PRIVATE_BYTES:
+        return False
+    if room == math.inf:
+        return True
+    unpacked = rows <= largest.sides.rows_unpacked
+    cut = dataclasses.replace(largest, rows=rows, columns=columns, private=True, unpacked=unpacked)
+    return cut.buffers[-1] <= room
 
 
 def merging_cost(tiling: Tiling, threads: int) -> float:

@@ -306,7 +306,7 @@ def test_many_threads_keep_sums_to_themselves(monkeypatch, n, m, d, dtype, budge
         xkern.kernel_matrix(Polynomial(2, 0.3, 1), x, y, threads=count, max_memory=budget)
         for count in (1, 16)
     )
-    assert budget or cuts[-1][1].private
+    assert cuts[-1][1].private
     np.testing.assert_array_equal(one, many)
     found = xkern.explain(xkern.kernel_matrix, Linear(), x, y, threads=16, max_memory=budget)
     assert found.scratch_bytes <= (budget or np.inf)
