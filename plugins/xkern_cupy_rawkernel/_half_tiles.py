@@ -20,6 +20,9 @@ from xkern_cupy_rawkernel._runtime import CTYPE, Gpu
 LONGEST = 2**16
 """The most features of one block, as what is left of the earlier runs adds to the error."""
 
+MOST_BLOCKS = 144
+"""The multiprocessors of a whole Hopper chip."""
+
 _CLUSTERS = (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4)
 _STRIP_LINES = 16
 # For the gates and the watchers' reports.
@@ -192,6 +195,12 @@ class Result(NamedTuple):
             if narrow and (boxes := Boxes.of(RESULT, layout, _STRIP_LINES)):
                 return cls(boxes, turned)
         return None
+
+
+def is_late(spec: Spec, gpu: Gpu, tiling: Tiling, result: Result | None) -> bool:
+    """Whether a first product writes a tile while it multiplies the next."""
+    several = tiling.count(spec) > resident(gpu, tiling.cluster)
+    return several and result is not None and not tiling.widened
 
 
 def copied_points(tiling: Tiling, clouds: Clouds) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from xkern.plugin import FrozenMap, Plan, Spec
 from xkern_cupy_rawkernel import _half_tiles, _pair_join, _pair_plan
 from xkern_cupy_rawkernel._boxes import LINE
 from xkern_cupy_rawkernel._half_points import Clouds
-from xkern_cupy_rawkernel._half_tiles import Result, Tiling, guard_of, run_of
+from xkern_cupy_rawkernel._half_tiles import MOST_BLOCKS, Result, Tiling, guard_of, run_of
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_methods import Method, Sweep
 from xkern_cupy_rawkernel._pair_problem import Problem, Window, lay_out
@@ -44,6 +45,8 @@ class Course(NamedTuple):
     """Where the censuses are in scratch, and how many blocks have left one."""
     divisors: tuple[tuple[int, int, int], ...]
     """The tiles of a problem, of a band, across a band, across the last one, and down."""
+    firsts: bytes
+    """The places of the first tiles."""
 
 
 def census_bytes(spec: Spec, gpu: Gpu, tiling: Tiling) -> int:
@@ -56,11 +59,11 @@ def part_bytes(spec: Spec, cut: Cut) -> int:
     return round_up(parts * _pair_join.part_bytes(spec), 256)
 
 
-def _kernel(spec: Spec, tiling: Tiling, cut: Cut, tile: str, turned: bool) -> Kernel:
+def _kernel(spec: Spec, tiling: Tiling, cut: Cut, tile: str, turned: bool, late: bool) -> Kernel:
     sliced = cut.slices > 1
     out = CTYPE["float32" if sliced else spec.results[0].dtype]
     long = cut.length > run_of(spec) * LINE and not tiling.widened
-    flags = f"{long}, {sliced}, {turned}".lower()
+    flags = f"{long}, {sliced}, {turned}, {late}".lower()
     entry = f"pair_halves<{profile_of(spec)}, {tile}, {out}, {flags}>"
     return Kernel("pair_halves.cu", entry, since=90, until=90)
 
@@ -69,6 +72,21 @@ def _divisors(problem: Problem, down: int) -> tuple[tuple[int, int, int], ...]:
     segments, band, per_segment = problem.segments, problem.band, down * problem.passes
     counts = segments * per_segment, band * per_segment, band, segments % band or band, down
     return tuple(map(divisor, counts))
+
+
+def _firsts(problem: Problem, down: int) -> bytes:
+    """Each has the numbers of its problem, column, row and slice, as `Course::place` gives them."""
+    segments, band = problem.segments, problem.band
+    places = (
+        (batch, column, row, part)
+        for batch in range(problem.window.batches)
+        for first in range(0, segments, band)
+        for part in range(problem.passes)
+        for row in range(down)
+        for column in range(first, min(first + band, segments))
+    )
+    firsts = itertools.islice(places, MOST_BLOCKS)
+    return bytes(itertools.chain.from_iterable(firsts)).ljust(4 * MOST_BLOCKS, b"\0")
 
 
 class _Scratch(NamedTuple):
@@ -95,7 +113,8 @@ def _product(
     guard = "kRetaken" if counters else guard_of(spec, tiling)
     shares = tiling.shares(spec, clouds) if guard == "kCounted" else ()
     tile = tiling.tile(spec, guard, clouds, shares)
-    kernel = _kernel(spec, tiling, cut, tile, bool(result and result.turned))
+    late = not counters and _half_tiles.is_late(spec, gpu, tiling, result)
+    kernel = _kernel(spec, tiling, cut, tile, bool(result and result.turned), late)
     shared, cluster = tiling.shared_bytes, tiling.cluster
     sweep = Sweep(
         kernel, threads, shared, tiling.down * tiling.rows, tiling.across * tiling.columns
@@ -108,6 +127,7 @@ def _product(
     x, y = clouds.x.in_tiles(rows, tiling.across), clouds.y.in_tiles(columns, tiling.down)
     # Both halves of a symmetric matrix must round at the same features.
     lead = 0 if spec.params["symmetric"] else min(_LEAD, (run_of(spec) - 1) // 2)
+    down = ceil_div(window.rows, sweep.rows)
     course = Course(
         problem.blocks(sweep),
         run_of(spec),
@@ -117,7 +137,8 @@ def _product(
         2 * LINE * columns,
         scratch.censuses,
         counters,
-        _divisors(problem, ceil_div(window.rows, sweep.rows)),
+        _divisors(problem, down),
+        _firsts(problem, down),
     )
     constants = course, x, y, result.boxes if result else x
     grid = min(course.tiles * cluster, _half_tiles.resident(gpu, cluster))
@@ -136,7 +157,10 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     if not scratch.clouds.are_boxed:
         name += ", from aligned copies"
     if cut.slices > 1:
-        launches.append(_pair_join.bind(spec, gpu, cut, spec.sizes["g"]))
+        if _pair_join.is_dense(spec):
+            launches.append(_pair_join.bind_dense(spec, gpu, cut.slices))
+        else:
+            launches.append(_pair_join.bind(spec, gpu, cut, spec.sizes["g"]))
         name += f", in {cut.slices} slices of the features"
     return Plan(_pair_plan.running(spec, problem, ([], [], launches)), scratch.nbytes, name)
 

@@ -13,8 +13,8 @@ from xkern_cupy_rawkernel._pair_plan import bind_to
 from xkern_cupy_rawkernel._pair_problem import Window, lay_out
 from xkern_cupy_rawkernel._pair_specs import profile_of
 from xkern_cupy_rawkernel._pair_times import LAUNCH, moving
-from xkern_cupy_rawkernel._rounding import power_of_two_above
-from xkern_cupy_rawkernel._runtime import Gpu, Kernel, Launch
+from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above
+from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 
 _THREADS, _RESIDENT = 256, 1536
 _WIDEST = 64
@@ -22,6 +22,9 @@ _WIDEST = 64
 _EACH = 4
 _SHORTEST = 128
 _MOST_BYTES = 256 << 20
+_MOST_PROBLEMS = 65_535
+# A thread of `pair_join_dense` has so many pairs, and reads so many parts at once.
+_NEIGHBOURS, _AT_ONCE = 4, 8
 
 
 class Cut(NamedTuple):
@@ -68,3 +71,25 @@ def bind(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> Launch:
     sweep = Sweep(kernel, _THREADS, 0, _THREADS // lanes // width * each, width)
     problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), window, None).problem
     return bind_to(gpu, problem, kernel, problem.blocks(sweep), _THREADS, *cut)
+
+
+def is_dense(spec: Spec) -> bool:
+    """Whether the result suits `bind_dense`."""
+    out = spec.results[0]
+    (g, n, m), (batch, row, column) = out.shape, out.strides
+    dense = (n == 1 or row == m) and (m == 1 or column == 1)
+    aligned = out.alignment == 16 and batch % _NEIGHBOURS == n * m % _NEIGHBOURS == 0
+    return dense and aligned and g <= _MOST_PROBLEMS and not spec.params["symmetric"]
+
+
+def bind_dense(spec: Spec, gpu: Gpu, slices: int) -> Launch:
+    """As `bind` for all problems, but faster. The parts are float32, and have all the features."""
+    window = Window(*(spec.sizes[axis] for axis in "gij"))
+    pairs = window.rows * window.columns
+    threads = pairs // _NEIGHBOURS
+    lanes = _lanes(window.batches * threads, 2 * ceil_div(slices, _AT_ONCE) - 1, gpu)
+    entry = f"pair_join_dense<{profile_of(spec)}, {CTYPE[spec.results[0].dtype]}, {lanes}>"
+    sweep = Sweep(Kernel("pair_join.cu", entry), _THREADS, 0, *window[1:])
+    problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), window, None).problem
+    grid = ceil_div(threads * lanes, _THREADS), window.batches
+    return bind_to(gpu, problem, sweep.kernel, grid, _THREADS, slices, pairs)

@@ -117,6 +117,22 @@ DEVICE void keep_order(const void* shared, int number) {
       : "memory");
 }
 
+// The reverse of `load_matrices`, or if Transposed of `load_transposed`.
+template <bool Transposed>
+DEVICE void store_matrices(void* shared, const u32 (&r)[4]) {
+#define XKERN_STORE(way)                                                            \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" way                                  \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(shared)), \
+               "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])                           \
+               : "memory")
+  if constexpr (Transposed) {
+    XKERN_STORE(".trans");
+  } else {
+    XKERN_STORE("");
+  }
+#undef XKERN_STORE
+}
+
 // Starts to write what of a box lies within the array.
 DEVICE void store_box(const void* shared, const BoxMap& map, int inner, int outer, int batch) {
   asm volatile(

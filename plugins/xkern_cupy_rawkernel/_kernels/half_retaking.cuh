@@ -88,8 +88,9 @@ DEVICE void scale_tile(const Task& task, int watcher, Turn<Tile::kStages>& turn)
 template <bool Long, class Tile>
 DEVICE void retake(Sums<Tile>& sums, const Task& task, const Course& course,
                    Turn<Tile::kStages>& turn) {
+  sums.clear();  // Or each of the two ways would keep registers of its own for them.
   if (!are_scalable<Tile>()) return sums.multiply_widened(task, turn);
-  sums.template multiply<Long>(task, course, turn);
+  sums.template multiply<Long>(task, course, turn, [] {});
   const auto& [x, y] = Tile::shared().census.clouds;
   const float factor = __int_as_float(127 - x.shift() - y.shift() << 23);
   sums.each_band([&](auto& band, int) {

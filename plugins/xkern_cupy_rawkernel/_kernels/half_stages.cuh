@@ -9,7 +9,7 @@
 #include "pair_problem.cuh"
 #include "warpgroups.cuh"
 
-constexpr int kChunk = 64, kGroupThreads = 128, kWatchers = 3, kReports = 2;
+constexpr int kChunk = 64, kGroupThreads = 128, kWatchers = 3, kReports = 2, kMostBlocks = 144;
 // The bytes of one point and of 64 in a chunk, and of a warp's 16 rows in 64 columns of the result.
 constexpr int kLineBytes = 128, kSquareBytes = 64 * kLineBytes, kStripBytes = 16 * kLineBytes;
 
@@ -37,11 +37,18 @@ struct Divisor {
 struct Course {
   i64 tiles, run, lead, boxed, x_bytes, y_bytes, censuses, counters;
   Divisor problem, band, widths[2], down;
+  u32 firsts[kMostBlocks];
+
+  // Working it out would delay the first copy by half a microsecond.
+  DEVICE Place first(u32 n) const {
+    const u32 all = firsts[n];
+    return {all & 0xff, all >> 8 & 0xff, all >> 16 & 0xff, all >> 24};
+  }
 
   // As `place_of`.
   DEVICE Place place(u32 n, const Problem& p) const {
     const u32 batch = problem.take(n), first = band.take(n) * u32(p.band);
-    u32 row = widths[first + u32(p.band) > u32(p.segments)].take(n);
+    u32 row = first + u32(p.band) > u32(p.segments) ? widths[1].take(n) : widths[0].take(n);
     const u32 pass = down.take(row);
     return {batch, first + n, row, pass};
   }
@@ -112,12 +119,18 @@ struct HalfTile {
                                       (further ? beside() : lane));
   }
 
-  // This block's part of the nth tile of its cluster. It may have no rows or no columns.
-  static DEVICE Task task(const Window& w, const Problem& p, const Course& course, u32 n) {
-    Task own(w, p, Down * Rows, course.place(n, p));
-    own.row += down() * Rows, own.rows = min(own.rows - down() * Rows, Rows);
-    own.column += beside() * Columns, own.columns = min(own.columns - beside() * Columns, Columns);
-    return own;
+  // This block's part of a tile of its cluster, which may have no rows or no columns. The window
+  // is the whole matrix. Tensor cores would wait for steps in 64 bits.
+  static DEVICE Task task(const Window& w, const Problem& p, Place place) {
+    const int row = (place.row * Down + down()) * Rows;
+    const int column = (place.segment * Beside + beside()) * Columns;
+    return {w,
+            p,
+            place,
+            row,
+            column,
+            min(int(p.rows) - row, Rows),
+            min(int(p.columns) - column, Columns)};
   }
 };
 
@@ -143,10 +156,11 @@ struct Turn {
 };
 
 DEVICE int features_of(const Task& task) {
-  return min(task.p.features - task.pass * task.p.pass_width, task.p.pass_width);
+  const int width = task.p.pass_width;
+  return min(int(task.p.features) - task.pass * width, width);
 }
 
-DEVICE int chunks_of(const Task& task) { return (features_of(task) + kChunk - 1) / kChunk; }
+DEVICE int chunks_of(const Task& task) { return u32(features_of(task) + kChunk - 1) / kChunk; }
 
 DEVICE int batch_in(const Task& task, Slot slot) {
   return task.p.strides[slot].batch ? task.batch : 0;
@@ -180,7 +194,7 @@ template <class Tile>
 DEVICE void load_tile(const Task& task, const BoxMap& x, const BoxMap& y, int stage_bytes,
                       Turn<Tile::kStages>& turn) {
   auto& shared = Tile::shared();
-  const int first = task.pass * task.p.pass_width, end = first + chunks_of(task) * kChunk;
+  const int first = task.pass * int(task.p.pass_width), end = first + chunks_of(task) * kChunk;
   const int x_batch = batch_in(task, kX), y_batch = batch_in(task, kY);
 #pragma unroll 1
   for (int k = first; k < end; k += kChunk, turn.advance()) {

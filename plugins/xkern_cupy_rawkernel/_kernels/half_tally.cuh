@@ -6,23 +6,21 @@
 
 #include "half_stages.cuh"
 
-// A lane's part in so many points, which are a power of two up to 32. It has some features of one
-// point, or if Across of two.
+// A lane's part in so many points, which are a power of two up to 32: some features of one point.
 template <bool IsFloat16, bool Across, int Points>
 class Unit {
-  // Lanes that are this far apart have the same points.
-  static constexpr int kApart = Across ? Points / 2 : Points;
-  static_assert(kApart >= 4);
-  // The greatest sizes, the signs and subnormal values, and the sums of the normal sizes' bits.
-  u32 greatest_ = 0, lost_ = 0, logs_[2] = {};
+  // The lanes of a point differ in the bits from kApart up to kEnd.
+  static constexpr int kApart = Across ? Points / 8 : Points, kEnd = Across ? 4 : kWarp;
+  static_assert(Points >= (Across ? 8 : 4));
+  // The greatest sizes, the signs and subnormal values, and the sum of the normal sizes' bits.
+  u32 greatest_ = 0, lost_ = 0, logs_ = 0;
 
   DEVICE void add(u32 pair) {
     const u32 sizes = normal_sizes(pair);
     lost_ |= pair ^ sizes;
     if constexpr (IsFloat16) {
       greatest_ = greatest_unsigned_pair(greatest_, sizes);
-      logs_[0] = __dp2a_lo(sizes, Across ? 0x001u : 0x101u, logs_[0]);
-      if constexpr (Across) logs_[1] = __dp2a_lo(sizes, 0x100u, logs_[1]);
+      logs_ = __dp2a_lo(sizes, 0x101u, logs_);
     } else {
       greatest_ = greater_bfloats(greatest_, pair);
     }
@@ -31,21 +29,25 @@ class Unit {
  public:
   static constexpr int kPieces = Points / 4;
 
-  // Its points are those from `first` on. The last of the stage's `count` stands in for any beyond.
+  // Its points are those from `first` on. The last of the stage's `count` stands in for any beyond,
+  // or if Across the last eight do, which end with zeros.
   static DEVICE void fetch(Piece& found, const u8* points, int first, int count, int piece) {
-    const u32 lane = threadIdx.x % kWarp, part = lane / kApart;
-    const u32 point = min(first + lane % kApart * (1 + Across), count - 1u);
+    const u32 lane = threadIdx.x % kWarp;
     // With the stage's place in them, the compiler does not keep all the addresses in registers.
     const u8* const all = dynamic_shared<u8>();
-    const u32 own =
-        u32(points - all) +
-        (Across ? point / 64 * kSquareBytes + swizzled(part * (Points / 8), point % 64 / 2 * 4)
-                : swizzled(point, 16 * kPieces * part));
-    if constexpr (!Across) return load_in_order(found.at, all + (own ^ 16 * piece));
-#pragma unroll
-    for (int n = 4 * piece; n < 4 * piece + 4; ++n) {
-      found.at[n % 4] = *reinterpret_cast<const volatile u32*>(all + (own ^ swizzled(n / 8, 0)) +
-                                                               n % 8 * 8 * kLineBytes);
+    if constexpr (Across) {
+      // A lane names a feature of eight points. Two neighbours name the same points, which lanes
+      // with that remainder by 4 get, and the eight lines of a matrix lie in different banks.
+      const u32 point = min(first + lane / 2 % kApart * 8, count - 1u), matrix = lane / 8;
+      const u32 feature =
+          (lane % 8 / 2 / kApart * 2 + lane % 2) * kApart + matrix % kApart + matrix / kApart * 8;
+      const u32 own =
+          u32(points - all) + point / 64 * kSquareBytes + swizzled(feature, point % 64 / 8 * 16);
+      load_transposed(found.at, all + own + piece * (kChunk / kPieces) * kLineBytes);
+    } else {
+      const u32 point = min(first + lane % Points, count - 1u);
+      const u32 own = u32(points - all) + swizzled(point, 16 * kPieces * (lane / Points));
+      load_in_order(found.at, all + (own ^ 16 * piece));
     }
   }
 
@@ -64,17 +66,13 @@ class Unit {
     if (lost_ & 0x80008000) census.faintness = Census::kFaintest;
     // It is 0 only for a point that is.
     u32 sizes = greatest_unsigned_pair(greatest_, lost_ & 0x3ff03ff);
-    u32 low = logs_[0], high = logs_[1];
+    u32 logs = logs_;
 #pragma unroll
-    for (int apart = kApart; apart < kWarp; apart *= 2) {
+    for (int apart = kApart; apart < kEnd; apart *= 2) {
       auto other = [&](u32 own) { return __shfl_xor_sync(kAllLanes, own, apart); };
-      sizes = greatest_unsigned_pair(sizes, other(sizes)), low += other(low);
-      if constexpr (Across) high += other(high);
+      sizes = greatest_unsigned_pair(sizes, other(sizes)), logs += other(logs);
     }
-    const bool second = Across && threadIdx.x & 16;
-    const int greatest = both(Across ? sizes & 0xffff << 16 * second : sizes);
-    const u32 logs = second ? high : low;
-    const int features = features_of(task);
+    const int greatest = both(sizes), features = features_of(task);
     const float each = approx_rcp(features);
     const bool counts = greatest > 0 && greatest < 0x7c00;
     const float inverse = counts ? approx_exp2(15 - logs * each / 1024) : 0;

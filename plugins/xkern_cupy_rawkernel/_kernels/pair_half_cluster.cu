@@ -31,10 +31,8 @@ struct Cluster {
                               int y_bytes) {
     auto visit = [&](auto look) {
       Turn<Tile::kStages> turn;
-      sums.template multiply<Long>(task, run, 0, turn, [&](const auto& stage) {
-        look(stage);
-        __syncwarp();
-      });
+      auto together = [&](const auto& stage) { look(stage), __syncwarp(); };
+      sums.template multiply<Long>(task, run, 0, turn, together, [] {});
     };
     if constexpr (Tile::kIsFloat16) {
       take_census<Tile, false, Tile::kRows / kWarps, Tile::kColumns / kWarps>(task, sums.warp,
@@ -141,7 +139,7 @@ __global__ void __launch_bounds__(Cluster<Tile, Slices>::kThreads, Tile::kGroups
   if (threadIdx.x == 0) Tile::shared().partner = 0;
   u32 tile_row = blockIdx.z;
   const u32 batch = down.take(tile_row);
-  const Task task(window, problem, Tile::kRows, Place{batch, blockIdx.y, tile_row, blockIdx.x});
+  const Task task = Tile::task(window, problem, {batch, blockIdx.y, tile_row, blockIdx.x});
   if (problem.symmetric && task.row >= task.column + task.columns) return;
   if constexpr (Tile::kWatches) clear_unfilled<Tile>(x_bytes, y_bytes);
   __syncthreads();
@@ -163,17 +161,15 @@ __global__ void __launch_bounds__(Cluster<Tile, Slices>::kThreads, Tile::kGroups
              least > 0 && __syncthreads_or(!fills && is_in_doubt<Tile>(own, row, task, least))) {
     const int chunks = chunks_of(task);
     Turn<Tile::kStages> turn{chunks % Tile::kStages, chunks / Tile::kStages % 2};
-#pragma unroll
-    for (float& sum : own) sum = 0;
     fills ? fill(turn) : sums.multiply_widened(task, turn);
     __syncthreads();  // The stages are read again.
   }
   if constexpr (Direct) {
     if (fills) return;
-    u32 strips = 0;
-    auto value = [&](float sum) { return profile.value(sum, 0); };
-    write_narrow<Tile, false>(own, row, task, &result, value, warp, strips);
-    if (threadIdx.x % kWarp == 0) await_stores<0>();
+    Outbox<Tile, false> outbox(result, warp);
+    outbox.hold(sums.at, task, [&](float sum) { return profile.value(sum, 0); });
+    outbox.write_all();
+    if (is_elected()) await_stores<0>();
   } else {
     if (!fills) C::leave(own, row);
     Slices > 1 ? cluster_sync() : __syncthreads();

@@ -23,8 +23,22 @@ DEVICE void watch_tile(const Task& task, const Course& course, int watcher,
   write_report<Tile>(partner, watcher, report);
 }
 
-// A Long sum is several runs of the tensor cores.
-template <class P, class Tile, class Out, bool Long, bool Sliced, bool Turned>
+// The watchers have the registers that the sums can spare, for loads that are under way. Beside a
+// sum there are 16 bits: those that a run sets aside, or a value in the outbox.
+template <class Tile>
+struct Registers {
+  static constexpr bool kMoved = Tile::kGroups > 1, kTwo = Tile::kGroups == 2;
+  static constexpr bool kWidens = Tile::kGuard == kWidened || Tile::kScales;
+  static constexpr int kSums = Tile::kBands * Tile::kColumns / 2;
+  static constexpr int kWanted = (kSums + (kWidens ? 80 : kSums / 2 + 20) + 7) / 8 * 8;
+  static constexpr int kLeast = kTwo ? 200 : 136, kMost = kTwo ? 232 : 160;
+  static constexpr int kForSums = kWanted < kLeast ? kLeast : kWanted > kMost ? kMost : kWanted;
+  static constexpr int kForOthers = (kTwo ? 504 : 512) - Tile::kGroups * kForSums;
+};
+
+// A Long sum is several runs of the tensor cores. If Late, a tile is written while the next one is
+// multiplied.
+template <class P, class Tile, class Out, bool Long, bool Sliced, bool Turned, bool Late = false>
 __global__ void __launch_bounds__(Tile::kThreads, 1)
     pair_halves(const __grid_constant__ Window window, const __grid_constant__ Problem problem,
                 const __grid_constant__ Course course, const __grid_constant__ BoxMap x,
@@ -41,27 +55,32 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   if (warp == 1 && is_elected()) prefetch_map(x), prefetch_map(y), prefetch_map(result);
   if constexpr (Tile::kWatches) clear_unfilled<Tile>(course.x_bytes, course.y_bytes);
   prepare_stages<Tile>(warp);
-  auto each_task = [&](auto f) {
+  // Calls f(task, ahead), which must call ahead() at least once, when it has the time.
+  auto each_task_ahead = [&](auto f) {
+    u32 number = blockIdx.x / Tile::kBlocks;
+    Place place = course.first(number);
 #pragma unroll 1
-    for (u32 n = blockIdx.x / Tile::kBlocks; n < course.tiles; n += gridDim.x / Tile::kBlocks) {
-      f(Tile::task(window, problem, course, n));
-    }
+    do {
+      if constexpr (!Sliced) place.pass = 0;
+      number += gridDim.x / Tile::kBlocks;
+      f(Tile::task(window, problem, place), [&] {
+        if (number < u32(course.tiles)) place = course.place(number, problem);
+      });
+    } while (number < u32(course.tiles));
   };
-  // The watchers have the registers that the sums can spare, for loads that are under way.
-  constexpr bool kNeedsRegisters = Tile::kGroups > 1, kTwo = Tile::kGroups == 2;
-  constexpr bool kCrowded =
-      Tile::kRows * Tile::kColumns * (Long || kGuard == kWidened || Tile::kScales ? 3 : 2) >
-      128 * 192 * 3;
-  constexpr int kForSums = kTwo ? (kCrowded ? 232 : 208) : (kCrowded ? 160 : 144);
+  auto each_task = [&](auto f) {
+    each_task_ahead([&](const Task& task, auto ahead) { f(task), ahead(); });
+  };
+  using Split = Registers<Tile>;
   Turn<Tile::kStages> turn;
   Turn<kReports> report;
   if (warp < 0) {
-    if constexpr (kNeedsRegisters) keep_registers<(kTwo ? 504 : 512) - Tile::kGroups * kForSums>();
+    if constexpr (Split::kMoved) keep_registers<Split::kForOthers>();
     if (const int watcher = warp + kWatchers; watcher >= 0) {
       if constexpr (Tile::kWatches) {
         each_task([&](const Task& task) { watch_tile<Tile>(task, course, watcher, turn, report); });
       } else if constexpr (kGuard == kCounted) {
-        constexpr bool kScarce = kNeedsRegisters && kCrowded;
+        constexpr bool kScarce = Split::kMoved && Split::kForOthers < 56;
         each_task([&](const Task& task) { count_share<Tile, kScarce>(task, watcher, turn); });
       } else if (Tile::kScales && are_scalable<Tile>()) {
         each_task([&](const Task& task) { scale_tile<Tile>(task, watcher, turn); });
@@ -75,16 +94,18 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       }
     }
   } else {
-    if constexpr (kNeedsRegisters) take_registers<kForSums>();
-    u32 strips = 0;
-    each_task([&](const Task& task) {
+    if constexpr (Split::kMoved) take_registers<Split::kForSums>();
+    Outbox<Tile, Turned> outbox(result, warp);
+    each_task_ahead([&](const Task& task, auto ahead) {
       Sums<Tile> sums{warp};
       if constexpr (kGuard == kWidened) {
-        sums.multiply_widened(task, turn);
+        sums.multiply_widened(task, turn), ahead();
       } else if constexpr (Tile::kScales) {
-        retake<Long>(sums, task, course, turn);
+        retake<Long>(sums, task, course, turn), ahead();
+      } else if constexpr (Late) {
+        sums.template multiply<Long>(task, course, turn, ahead, outbox);
       } else {
-        sums.template multiply<Long>(task, course, turn);
+        sums.template multiply<Long>(task, course, turn, ahead);
       }
       const P profile(task, false);
       const float partner = Tile::kWatches ? read_report<Tile>(report) : 0;
@@ -98,13 +119,15 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
         if constexpr (kGuard == kCounted && Tile::kIsFloat16) count_sums<Tile>(band, row, task);
         if constexpr (kSame<Out, float>) {
           write_wide(band, row, task, Sliced ? part_of(task) : task[kResult], value);
-        } else {
-          write_narrow<Tile, Turned>(band, row, task, course.boxed ? &result : nullptr, value, warp,
-                                     strips);
         }
       });
+      if constexpr (!kSame<Out, float>) outbox.hold(sums.at, task, value);
+      if constexpr (!kSame<Out, float> && !Late) {
+        Turned || course.boxed ? outbox.write_all() : outbox.write_unboxed(task);
+      }
     });
-    if (threadIdx.x % kWarp == 0) await_stores<0>();
+    if constexpr (Late) outbox.write_all();
+    if (is_elected()) await_stores<0>();
   }
   if constexpr (kGuard == kCounted) leave_census<Tile>(window, course);
 }

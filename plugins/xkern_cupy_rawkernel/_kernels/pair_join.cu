@@ -62,3 +62,35 @@ __global__ void __launch_bounds__(kJoinThreads)
     if (p.symmetric && j > i + r) task[kResult].set(j, i + r, values[r]);
   }
 }
+
+// The same for float32 parts that have all the features, and a dense result that is not symmetric.
+// Lanes threads share four neighbours, and the grid has the problems along y.
+template <class P, class Out, int Lanes>
+__global__ void __launch_bounds__(kJoinThreads)
+    pair_join_dense(const __grid_constant__ Window w, const __grid_constant__ Problem p, i64 slices,
+                    i64 pairs) {
+  await_earlier();
+  admit_later();
+  constexpr int kAtOnce = 8;
+  const u32 first = (blockIdx.x * kJoinThreads + threadIdx.x) / Lanes * 4;
+  const int lane = threadIdx.x % Lanes, count = first < pairs ? slices : 0;
+  const float* const parts = in_scratch<float>(w, 0) + blockIdx.y * slices * pairs + first;
+  double sums[4] = {};
+#pragma unroll 1
+  for (int slice = lane; slice < count; slice += kAtOnce * Lanes) {
+    float found[kAtOnce][4] = {};
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) {
+      if (const int at = slice + n * Lanes; at < count) load_vector(found[n], parts + at * pairs);
+    }
+#pragma unroll
+    for (int n = 0; n < 4 * kAtOnce; ++n) sums[n % 4] += found[n / 4][n % 4];
+  }
+  const Task task(w, p, {blockIdx.y}, 0, 0, 0, 0);
+  const P profile(task, false);
+  float values[4];
+#pragma unroll
+  for (int n = 0; n < 4; ++n) values[n] = profile.value(float(warp_sum<Lanes>(sums[n])), 0);
+  const Array out = task[kResult];
+  if (count && !lane) store_vector(static_cast<Out*>(out.data) + out.origin + first, values);
+}

@@ -131,6 +131,20 @@ struct Task {
     columns = min(min(w.column + p.window_columns, p.columns) - column, p.segment_length);
   }
 
+  // With the place worked out, in a window that begins with the first batch.
+  DEVICE Task(const Window& w, const Problem& p, Place place, int row, int column, int rows,
+              int columns)
+      : w(w),
+        p(p),
+        batch(place.batch),
+        row(row),
+        column(column),
+        local_batch(place.batch),
+        segment(place.segment),
+        pass(place.pass),
+        rows(rows),
+        columns(columns) {}
+
   DEVICE bool is_empty() const { return batch >= p.batches || rows <= 0 || columns <= 0; }
   DEVICE Array operator[](Slot slot) const { return array_of(w, p, slot, batch); }
   DEVICE i64 first_vector() const { return pass * p.pass_width; }

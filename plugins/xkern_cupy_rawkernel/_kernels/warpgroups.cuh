@@ -87,30 +87,33 @@ DEVICE void warpgroup_bf16(float (&d)[16][4], const void* a, const void* b) {
 }
 
 // Starts d (64 x 2N) += a (64 x 16) b^T (16 x 2N), for descriptors of float16 or else bfloat16.
+// Unless it `adds`, d is taken for 0.
 // clang-format off
-#define XKERN_STEP(columns, count, type, rest)                                             \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type       \
-               " {" XKERN_NAMES_##count "}," rest ";"                                      \
-               : XKERN_##count("+f", 0) : "l"(a), "l"(b), "n"(+AAcross), "n"(+BAcross))
-#define XKERN_STEPS(columns, count, rest)                                                  \
+#define XKERN_STEP(columns, count, type, last, rest)                                       \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, " last ", 0;\n"                           \
+               "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type       \
+               " {" XKERN_NAMES_##count "}," rest ";\n}"                                   \
+               : XKERN_##count("+f", 0)                                                    \
+               : "l"(a), "l"(b), "n"(+AAcross), "n"(+BAcross), "r"(int(adds)))
+#define XKERN_STEPS(columns, count, last, rest)                                            \
   template <bool IsHalf, bool AAcross, bool BAcross>                                       \
-  DEVICE void multiply_step(float (&d)[count], u64 a, u64 b) {                             \
-    if constexpr (IsHalf) XKERN_STEP(columns, count, "f16", rest);                         \
-    else XKERN_STEP(columns, count, "bf16", rest);                                         \
+  DEVICE void multiply_step(float (&d)[count], u64 a, u64 b, bool adds) {                  \
+    if constexpr (IsHalf) XKERN_STEP(columns, count, "f16", last, rest);                   \
+    else XKERN_STEP(columns, count, "bf16", last, rest);                                   \
   }
-XKERN_STEPS(64, 32, "%32,%33,1,1,1,%34,%35")
-XKERN_STEPS(80, 40, "%40,%41,1,1,1,%42,%43")
-XKERN_STEPS(96, 48, "%48,%49,1,1,1,%50,%51")
-XKERN_STEPS(112, 56, "%56,%57,1,1,1,%58,%59")
-XKERN_STEPS(128, 64, "%64,%65,1,1,1,%66,%67")
-XKERN_STEPS(144, 72, "%72,%73,1,1,1,%74,%75")
-XKERN_STEPS(160, 80, "%80,%81,1,1,1,%82,%83")
-XKERN_STEPS(176, 88, "%88,%89,1,1,1,%90,%91")
-XKERN_STEPS(192, 96, "%96,%97,1,1,1,%98,%99")
-XKERN_STEPS(208, 104, "%104,%105,1,1,1,%106,%107")
-XKERN_STEPS(224, 112, "%112,%113,1,1,1,%114,%115")
-XKERN_STEPS(240, 120, "%120,%121,1,1,1,%122,%123")
-XKERN_STEPS(256, 128, "%128,%129,1,1,1,%130,%131")
+XKERN_STEPS(64, 32, "%36", "%32,%33,p,1,1,%34,%35")
+XKERN_STEPS(80, 40, "%44", "%40,%41,p,1,1,%42,%43")
+XKERN_STEPS(96, 48, "%52", "%48,%49,p,1,1,%50,%51")
+XKERN_STEPS(112, 56, "%60", "%56,%57,p,1,1,%58,%59")
+XKERN_STEPS(128, 64, "%68", "%64,%65,p,1,1,%66,%67")
+XKERN_STEPS(144, 72, "%76", "%72,%73,p,1,1,%74,%75")
+XKERN_STEPS(160, 80, "%84", "%80,%81,p,1,1,%82,%83")
+XKERN_STEPS(176, 88, "%92", "%88,%89,p,1,1,%90,%91")
+XKERN_STEPS(192, 96, "%100", "%96,%97,p,1,1,%98,%99")
+XKERN_STEPS(208, 104, "%108", "%104,%105,p,1,1,%106,%107")
+XKERN_STEPS(224, 112, "%116", "%112,%113,p,1,1,%114,%115")
+XKERN_STEPS(240, 120, "%124", "%120,%121,p,1,1,%122,%123")
+XKERN_STEPS(256, 128, "%132", "%128,%129,p,1,1,%130,%131")
 // clang-format on
 
 // Where boxes lie in shared memory, as the tensor cores are told.
@@ -135,16 +138,16 @@ class BoxPlace {
 
 // Starts a group of products d (64 Bands x 2N) += a (64 Bands x 64) b^T (64 x 2N), from boxes as in
 // `boxes.cuh`. A line has a point's features. If Across, it has a feature of 64 points instead, and
-// the next 64 points have the next box.
+// the next 64 points have the next box. Unless it `adds`, what d had is lost.
 template <bool IsHalf, bool AAcross, bool BAcross, int Bands, int N>
-DEVICE void multiply_boxes(float (&d)[Bands][N], BoxPlace a, BoxPlace b) {
+DEVICE void multiply_boxes(float (&d)[Bands][N], BoxPlace a, BoxPlace b, bool adds) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int n = 0; n < 4 * Bands; ++n) {
     const int k = n / Bands, band = n % Bands;
     multiply_step<IsHalf, AAcross, BAcross>(
         d[band], (a + (8192 * band + k * (AAcross ? 2048 : 32))).descriptor(),
-        (b + k * (BAcross ? 2048 : 32)).descriptor());
+        (b + k * (BAcross ? 2048 : 32)).descriptor(), adds || k > 0);
   }
   warpgroup_commit();
 }

@@ -14,9 +14,9 @@ _THIN = "Reading<Half, true, false>, Reading<u8, false, true>, 16, 16, 16, 16, 1
 _DEEP = "Reading<double, true, true>, Reading<float, true, false>, 64, 48, 16, 24, 32, 3"
 _UNEVEN = "Reading<double, true, true>, Reading<double, false, true>, 64, 96, 32, 48, 16, 4"
 _HALVES = (
-    "<BFloat16, kWatched, false, true, 128, 256, 4, 2, 4, 2>, BFloat16, true, false, false",
+    "<BFloat16, kWatched, false, true, 128, 256, 4, 2, 4, 2>, BFloat16, true, false, false, true",
     "<Half, kCounted, true, false, 192, 192, 4, 1, 1, 1, 24, 4>, Half, true, false, false",
-    "<Half, kCounted, false, true, 256, 128, 4, 1, 1, 2, 48, 8>, Half, true, false, true",
+    "<Half, kCounted, false, true, 256, 128, 4, 1, 1, 2, 48, 8>, Half, true, false, true, true",
     "<Half, kRetaken, true, false, 256, 80, 4, 2>, float, false, true, false",
     "<BFloat16, kCounted, false, false, 128, 80, 8, 1, 4, 2, 4, 8>, BFloat16, true, false, false",
     "<Half, kWidened, false, true, 64, 64, 8, 2>, Half, false, false, true",
@@ -57,6 +57,7 @@ KERNELS = [
         since=80,
     ),
     Kernel("pair_join.cu", "pair_join<Profile<float, kLaplacian>, 8, 1>"),
+    Kernel("pair_join.cu", f"pair_join_dense<{_TANH}, Half, 2>"),
     Kernel("pair_join.cu", "pair_join<Profile<double, kTanh>, 1, 4>"),
     Kernel("pair_columns.cu", f"pair_columns<{_POLYNOMIAL}, 2, double>"),
     Kernel(

@@ -89,6 +89,23 @@ struct Backlog {
   }
 };
 
+template <bool Transposed>
+void store_matrices(void* shared, const unsigned (&r)[4]) {
+  if (size_t(shared) % 16) emulator::fail("a misaligned row in store_matrices");
+  struct Lane {
+    const unsigned* r;
+    unsigned short* row;
+  } own{r, static_cast<unsigned short*>(shared)};
+  emulator::collective(~0u, &own, [](void** payloads) {
+    Lane** lanes = reinterpret_cast<Lane**>(payloads);
+    for (int n = 0; n < 4 * 64; ++n) {
+      const int m = n / 64, i = n / 8 % 8, j = n % 8;
+      lanes[8 * m + (Transposed ? j : i)]->row[Transposed ? i : j] =
+          lanes[4 * i + j / 2]->r[m] >> j % 2 * 16;
+    }
+  });
+}
+
 struct BoxStore {
   const void* shared;
   const BoxMap* map;
@@ -116,7 +133,8 @@ struct BoxPlace {
 };
 
 template <bool IsHalf, bool AAcross, bool BAcross, int Bands, int N>
-void multiply_boxes(float (&)[Bands][N], BoxPlace a, BoxPlace b) {
+void multiply_boxes(float (&d)[Bands][N], BoxPlace a, BoxPlace b, bool adds) {
+  if (!adds) __builtin_memset(d, 0, sizeof d);
   const auto factor = IsHalf ? emulator::kFloat16 : emulator::kBFloat16;
   Backlog<emulator::GroupProduct>::own().push(
       {nullptr, {a.start, 128, AAcross}, {b.start, 128, BAcross}, factor, 0, 2 * N, 64});
