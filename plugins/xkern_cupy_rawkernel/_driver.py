@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any
 
+_NAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _NO_DEVICE = 100
 
 
@@ -63,7 +64,13 @@ def configure(
 @functools.cache
 def library() -> Any:
     """The driver's library; OSError if there is none."""
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return ctypes.CDLL(_NAME)
+
+
+@functools.cache
+def context_getter() -> Any:
+    """`cuCtxGetCurrent`. It takes less time than giving up the interpreter's lock would."""
+    return ctypes.PyDLL(_NAME).cuCtxGetCurrent
 
 
 def call(function: str, *arguments: object) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_uint64, c_void_p
@@ -42,7 +43,7 @@ def launcher(
 ) -> Launch:
     """What `Gpu.bind` gives. Its attribute `taking` is for `Gpu.taking`."""
     fixed = [x if isinstance(x, Boxes) else ctypes.create_string_buffer(pack(x)) for x in constants]
-    get_context = _driver.library().cuCtxGetCurrent
+    get_context = _driver.context_getter()
     plain = _driver.library().cuLaunchKernelEx
     own_context = context.value
 
@@ -54,11 +55,15 @@ def launcher(
         arguments = (c_void_p * len(places))(*places)
         config, found = _driver.LaunchConfig.from_buffer_copy(template), c_void_p()
         moves = [(x.pointer, point_at) for x, (_, point_at) in maps.items()]
+        mapped, pointed = operator.itemgetter(*[x.pointer for x in maps] or [0]), None
 
-        def with_maps(*given: Any) -> Any:
-            for pointer, point_at in moves:
-                point_at(values[pointer])
-            return plain(*given)
+        def with_maps(config: Any, function: Any, arguments: Any, extra: None) -> Any:
+            nonlocal pointed
+            if (addresses := mapped(values)) != pointed:
+                for pointer, point_at in moves:
+                    point_at(values[pointer])
+                pointed = addresses
+            return plain(config, function, arguments, extra)
 
         enqueue = with_maps if maps else plain
         return values, arguments, config, byref(config), found, byref(found), enqueue

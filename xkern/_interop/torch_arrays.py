@@ -273,22 +273,30 @@ class Torch(Library):
     def matcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], list[int] | None]:
         expected = [(at, _guards(x).check, _address(x) & 15) for at, x in enumerate(arrays)]
         tracked, recording = any(x.requires_grad for x in arrays), _is_grad_enabled()
+        # One guard of several tensors is faster, but refuses any that are the same.
+        check_pair = len(arrays) == 2 and arrays[0] is not arrays[1] and _guards(*arrays).check
+        x_bits, y_bits = expected[0][2], expected[-1][2]
 
         def match(arrays: Sequence[Any]) -> list[int] | None:
             if _transforms_active() or _dispatch_modes() or _jit_tracing():
                 return None
             if forward_ad._current_level >= 0 or (tracked and _is_grad_enabled() != recording):
                 return None
-            addresses = []
-            for at, check, low_bits in expected:
-                # What has a shape and an address also has strides, so the check can take it.
-                try:
+            # What has a shape and an address also has strides, so a check can take it.
+            try:
+                if check_pair:
+                    x, y = arrays
+                    first, second = _address(x), _address(y)
+                    alike = first and second and first & 15 == x_bits and second & 15 == y_bits
+                    return [first, second] if alike and check_pair(x, y) else None
+                addresses = []
+                for at, check, low_bits in expected:
                     address = _address(arrays[at])
-                except (RuntimeError, TypeError):
-                    return None
-                if not address or address & 15 != low_bits or not check(arrays[at]):
-                    return None
-                addresses.append(address)
+                    if not address or address & 15 != low_bits or not check(arrays[at]):
+                        return None
+                    addresses.append(address)
+            except (RuntimeError, TypeError):
+                return None
             return addresses
 
         return match

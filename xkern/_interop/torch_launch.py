@@ -44,9 +44,10 @@ def direct_run(
     free = native._cuda_cudaCachingAllocator_raw_delete
     empty, address = native._dynamo.guards._empty_strided_cuda, torch.Tensor.data_ptr
     shape, strides, dtype = tuple(result.shape), tuple(result.strides), getattr(torch, result.dtype)
+    several = native._cuda_getDeviceCount() > 1
 
     def run(operands: Any, addresses: list[Any], like: Array, out: None) -> Sequence[Array]:
-        if current_device() != ordinal:
+        if several and current_device() != ordinal:
             return otherwise(operands, addresses, like, out)
         made, stream = empty(shape, strides, dtype), current_stream(ordinal)
         addresses.append(address(made))
