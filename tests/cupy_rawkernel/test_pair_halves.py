@@ -128,10 +128,12 @@ def test_a_batch_shares_one_cloud_or_lies_inside_the_points(
         np.testing.assert_array_equal(got, (2 * left @ right.mT + 3).astype(dtype))
 
 
-@pytest.mark.parametrize("band", [1, 2, 3, 5, 6])
-def test_tiles_are_taken_in_bands(target, monkeypatch, band):
+@pytest.mark.parametrize(
+    ("band", "blocks"), [(1, 2), (2, 2), (3, 2), (5, 2), (6, 2), (2, 132), (3, 52)]
+)
+def test_tiles_are_taken_in_bands(target, monkeypatch, band, blocks):
     """There are five tiles across, and three problems, tiles down and slices."""
-    force_halves(monkeypatch, length=64)
+    force_halves(monkeypatch, length=64, blocks=blocks)
     monkeypatch.setattr(_pair_halves, "_BAND_COLUMNS", 64 * band)
     x, y = (np.random.default_rng(n).integers(-3, 4, (3, n, 136)) for n in (129, 257))
     got = target.call(xkern.kernel_matrix, Linear(), x.astype(bfloat16), y.astype(bfloat16))

@@ -41,11 +41,11 @@ SMALLEST = TILINGS[-1]
 halves = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 
 
-def force_halves(monkeypatch, tiling=SMALLEST, length=None, planner=_pair_halves.plan):
-    """Two blocks take all tiles, in slices of that many features."""
+def force_halves(monkeypatch, tiling=SMALLEST, length=None, planner=_pair_halves.plan, blocks=2):
+    """So many blocks take all tiles, in slices of that many features."""
 
     def plan(spec, gpu):
-        gpu, d = dataclasses.replace(gpu, multiprocessors=2), spec.sizes["k"]
+        gpu, d = dataclasses.replace(gpu, multiprocessors=blocks), spec.sizes["k"]
         return planner(spec, gpu, tiling, Cut(-(-d // (length or d)), length or d))
 
     return force(monkeypatch, plan)
