@@ -7,22 +7,23 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xkern.plugin import Spec
-from xkern_cupy_rawkernel import _half_tiles, _pair_halves, _pair_join
+from xkern_cupy_rawkernel import _half_tiles, _half_times, _pair_halves, _pair_join
 from xkern_cupy_rawkernel._boxes import LINE
 from xkern_cupy_rawkernel._half_points import Clouds
 from xkern_cupy_rawkernel._half_tiles import LONGEST, Result, Tiling, guard_of
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_problem import MOST
 from xkern_cupy_rawkernel._pair_specs import X, type_of
-from xkern_cupy_rawkernel._pair_times import LAUNCH, Way
+from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, moving
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import Gpu
 
 # So many tilings are timed in full: those that would be best if clusters left this share to copy.
 _TIMED, _SPARED = 10, 0.5
-# The nanoseconds that a second launch adds if the census is sound, and the least that the host
-# needs for both.
-_CHECKING, _TWO_LAUNCHES = 3400, 14_000
+# The nanoseconds that a second launch adds if the census is sound, and that a dense join adds.
+_CHECKING, _JOINING = 1400, 3600
+# Those that the host needs to allocate scratch, and for each launch after the first.
+_ALLOCATING, _ENQUEUING = 800, 5500
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
@@ -86,10 +87,13 @@ def _time(
     result: Result | None,
     share: float = 1,
 ) -> float:
-    time = _half_tiles.time(spec, gpu, tiling, cut, clouds, result, share)
+    time = _half_times.time(spec, gpu, tiling, cut, clouds, result, share)
     time += clouds.copying_time(gpu)
-    if cut.slices > 1:
+    if cut.slices > 1 and _pair_join.is_dense(spec):
+        # L2 has most of the parts.
+        time += _JOINING + moving(_pair_halves.part_bytes(spec, cut) / 2, gpu)
+    elif cut.slices > 1:
         time += _pair_join.time(spec, gpu, cut, spec.sizes["g"]) - LAUNCH / 2
-    if guard_of(spec, tiling) == "kCounted":
-        time = max(time + _CHECKING, _TWO_LAUNCHES + LAUNCH * (cut.slices > 1))
-    return time
+    counted = guard_of(spec, tiling) == "kCounted"
+    more = counted + (cut.slices > 1)
+    return max(time + _CHECKING * counted, LAUNCH + _ENQUEUING * more) + _ALLOCATING * (more > 0)

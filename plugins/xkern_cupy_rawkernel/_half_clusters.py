@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 
 from xkern.plugin import Plan, Spec
-from xkern_cupy_rawkernel import _half_tiles, _pair_plan
+from xkern_cupy_rawkernel import _half_tiles, _half_times, _pair_plan
 from xkern_cupy_rawkernel._boxes import LINE
 from xkern_cupy_rawkernel._half_points import Clouds
 from xkern_cupy_rawkernel._half_tiles import LONGEST, Result, Tiling, guard_of, run_of
@@ -31,14 +31,14 @@ _MOST_WAVES, _MOST_BLOCKS = 4, 8
 
 # In a nanosecond, a block multiplies a feature of so many pairs, or looks at one of so many points.
 # It leaves so many sums, and a warpgroup writes so many values.
-_MULTIPLIED, _COUNTED, _LEFT, _WRITTEN = 6300, 42, 8.5, 11
+_MULTIPLIED, _COUNTED, _LEFT, _WRITTEN = 3170, 80, 6.7, 18
 # With the copy engine and without: a block reads a feature of so many points in a nanosecond, and
 # L2 gives so many for each multiprocessor.
-_COPIED, _READ = (45, 25), (10, 11)
+_COPIED, _READ = (67, 34), (10, 11)
 # Two blocks on one multiprocessor take so much longer than one, and so does writing value by value.
-_SHARING, _UNPACKED = 1.6, 2
+_SHARING, _UNPACKED = 1.6, 3
 # The nanoseconds of starting a block, and of meeting in a cluster.
-_STARTING, _MEETING = 1200, 1100
+_STARTING, _MEETING = 1400, 750
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
@@ -64,7 +64,7 @@ def _direct(spec: Spec, cut: Cut) -> Result | None:
 def _time(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut, clouds: Clouds) -> float:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     tiles, points = tiling.count(spec), tiling.rows + tiling.columns
-    copied = _half_tiles.copied_points(tiling, clouds) if clouds.are_boxed else points
+    copied = _half_times.copied_points(tiling, clouds) if clouds.are_boxed else points
     alone, together = _COPIED if clouds.are_boxed else _READ
     values = min(tiling.rows, n) * tiling.columns / cut.slices / tiling.groups
     read = points if type_of(spec, X) == "Half" else min(tiling[:2])

@@ -1,4 +1,4 @@
-"""The tilings of half-precision products, and estimates of their times in `pair_halves.cu`."""
+"""The tilings of half-precision products."""
 
 from __future__ import annotations
 
@@ -6,13 +6,11 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from xkern.plugin import ITEMSIZE, Spec
+from xkern.plugin import Spec
 from xkern_cupy_rawkernel._boxes import LINE, Boxes
 from xkern_cupy_rawkernel._half_points import ALIGN, Clouds
-from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_problem import MOST
 from xkern_cupy_rawkernel._pair_specs import RESULT, X, Y, type_of
-from xkern_cupy_rawkernel._pair_times import LAUNCH, moving, overlapping
 from xkern_cupy_rawkernel._patches import Operand
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu
@@ -30,32 +28,12 @@ _GATE_BYTES = 512
 # For each count of rows, the most columns whose sums fit in the registers.
 _WIDEST = {64: 256, 128: 256, 192: 192, 256: 144}
 _STEP = 16
-_WATCHERS = 3
+WATCHERS = 3
 _FEW_STAGES, _MOST_STAGES = 4, 8
 
 # A sum keeps its bound in runs of up to so many times the root of all its features. A power of 3 or
 # more multiplies its error, and not all of the bound.
 _RUN, _STEEP_RUN = 24, 11
-
-# In a nanosecond, a multiprocessor multiplies a feature of so many pairs. Fewer columns take as
-# long as so many, since reading the rows then bounds it.
-_MULTIPLIED, _NARROWEST = 3500, 100
-# The same pairs in TF32, for each count of rows.
-_WIDENED = {64: 380, 128: 530, 192: 570, 256: 600}
-# It copies a feature of so many points, watches one of so many, writes so many values, or ends the
-# runs of so many sums.
-_COPIED, _WATCHED, _WRITTEN, _SET_ASIDE = 38, 21, 17, 56
-# Watchers that keep up still delay the product, by a nanosecond for a feature of so many points.
-_HINDERING = 260
-# Copying takes so much longer if lines start in the middle of sectors, and so much of the time for
-# points that another block copies.
-_ASKEW, _HEARD = 1.35, 0.12
-# Writing takes so much longer without the copy engine, and into a transpose.
-_UNBOXED, _TURNED = 3, 1.5
-# A census takes so many nanoseconds for a chunk, and one more for a feature of so many points.
-_HEARING, _COUNTED = 100, 67
-# The nanoseconds from freeing a stage until it is full again, and those of starting clusters.
-_REFILLING, _CLUSTERING = 750, 1500
 
 
 class Tiling(NamedTuple):
@@ -117,7 +95,7 @@ class Tiling(NamedTuple):
 
 def _share(points: int, tiles: int, across: bool) -> int:
     """Larger ones come in larger steps, which leaves few units and few kernels."""
-    least = ceil_div(points, _WATCHERS * tiles)
+    least = ceil_div(points, WATCHERS * tiles)
     return round_up(least, 16 if least > 24 else 8 if least > 4 or across else 4)
 
 
@@ -201,54 +179,3 @@ def is_late(spec: Spec, gpu: Gpu, tiling: Tiling, result: Result | None) -> bool
     """Whether a first product writes a tile while it multiplies the next."""
     several = tiling.count(spec) > resident(gpu, tiling.cluster)
     return several and result is not None and not tiling.widened
-
-
-def copied_points(tiling: Tiling, clouds: Clouds) -> float:
-    """Copying a tile's points takes as long as so many in aligned lines would."""
-    return sum(
-        points * (_ASKEW if cloud.boxes.strides[0] % 32 else 1) * (_HEARD + (1 - _HEARD) / blocks)
-        for cloud, points, blocks in zip(
-            clouds, tiling.copied(clouds), (tiling.across, tiling.down), strict=True
-        )
-    )
-
-
-def _feature_time(spec: Spec, tiling: Tiling, clouds: Clouds, share: float) -> float:
-    copying = share * copied_points(tiling, clouds) / _COPIED
-    if tiling.widened:
-        rows = min(tiling.rows, round_up(spec.sizes["i"], LINE))
-        pairs = rows * min(tiling.columns, round_up(spec.sizes["j"], 32))
-        return overlapping(pairs / _WIDENED[rows], copying)
-    multiplying = tiling.rows * max(tiling.columns, _NARROWEST) / _MULTIPLIED
-    if guard_of(spec, tiling) == "kCounted":
-        read = _WATCHERS * sum(tiling.shares(spec, clouds))
-        watching = _HEARING / LINE + read / _COUNTED
-    else:
-        read = min(tiling[:2])
-        watching = read / _WATCHED
-    waiting = _REFILLING / LINE / (tiling.stages - 1)
-    return overlapping(multiplying, copying, watching, waiting) + read / _HINDERING
-
-
-def time(
-    spec: Spec,
-    gpu: Gpu,
-    tiling: Tiling,
-    cut: Cut,
-    clouds: Clouds,
-    result: Result | None,
-    share: float,
-) -> float:
-    """That of the product alone, if it copied only that share of its points."""
-    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
-    size = ITEMSIZE[spec.results[0].dtype]
-    writing = tiling.rows * round_up(tiling.columns, LINE) / _WRITTEN
-    if cut.slices == 1 and size == 2:
-        writing *= _UNBOXED if result is None else _TURNED if result.turned else 1
-    runs = 1 if tiling.widened else ceil_div(cut.length, run_of(spec) * LINE)
-    tile = cut.length * _feature_time(spec, tiling, clouds, share)
-    tile += writing
-    tile += (runs - 1) * tiling.rows * tiling.columns / _SET_ASIDE
-    products = ceil_div(tiling.count(spec) * cut.slices, resident(gpu, tiling.cluster)) * tile
-    memory = moving(g * (2 * (n + m) * d + n * m * size), gpu)
-    return LAUNCH + overlapping(products, memory) + _CLUSTERING * (tiling.cluster > 1)
