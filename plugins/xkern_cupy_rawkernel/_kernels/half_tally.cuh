@@ -46,7 +46,9 @@ class Unit {
       load_transposed(found.at, all + own + piece * (kChunk / kPieces) * kLineBytes);
     } else {
       const u32 point = min(first + lane % Points, count - 1u);
-      const u32 own = u32(points - all) + swizzled(point, 16 * kPieces * (lane / Points));
+      // Eight neighbouring lanes read from different banks.
+      const u32 part = Points > 4 ? lane / Points : (lane & 4) + lane / 8;
+      const u32 own = u32(points - all) + swizzled(point, 16 * kPieces * part);
       load_in_order(found.at, all + (own ^ 16 * piece));
     }
   }
