@@ -89,7 +89,7 @@ def _time(
 ) -> float:
     time = _half_times.time(spec, gpu, tiling, cut, clouds, result, share)
     time += clouds.copying_time(gpu)
-    if cut.slices > 1 and _pair_join.is_dense(spec):
+    if _pair_join.is_dense(spec, cut, spec.sizes["g"]):
         # L2 has most of the parts.
         time += _JOINING + moving(_pair_halves.part_bytes(spec, cut) / 2, gpu)
     elif cut.slices > 1:

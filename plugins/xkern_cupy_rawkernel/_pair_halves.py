@@ -157,10 +157,7 @@ def plan(spec: Spec, gpu: Gpu, tiling: Tiling, cut: Cut) -> Plan:
     if not scratch.clouds.are_boxed:
         name += ", from aligned copies"
     if cut.slices > 1:
-        if _pair_join.is_dense(spec):
-            launches.append(_pair_join.bind_dense(spec, gpu, cut.slices))
-        else:
-            launches.append(_pair_join.bind(spec, gpu, cut, spec.sizes["g"]))
+        launches.append(_pair_join.bind(spec, gpu, cut, spec.sizes["g"]))
         name += f", in {cut.slices} slices of the features"
     return Plan(_pair_plan.running(spec, problem, ([], [], launches)), scratch.nbytes, name)
 

@@ -50,6 +50,16 @@ def most_slices(spec: Spec, batches: int, share: float) -> int:
     return min(room(spec, share) // (batches * part_bytes(spec)), spec.sizes["k"] // _SHORTEST)
 
 
+def is_dense(spec: Spec, cut: Cut, batches: int) -> bool:
+    """Whether `pair_join_dense` can join so many problems."""
+    out = spec.results[0]
+    (g, n, m), (batch, row, column) = out.shape, out.strides
+    dense = (n == 1 or row == m) and (m == 1 or column == 1)
+    aligned = out.alignment == 16 and batch % _NEIGHBOURS == n * m % _NEIGHBOURS == 0
+    whole = cut.slices > 1 and cut.slices * cut.length >= spec.sizes["k"] and batches == g
+    return dense and aligned and whole and g <= _MOST_PROBLEMS and not spec.params["symmetric"]
+
+
 def time(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> float:
     """With that of allocating and storing the parts."""
     return 2 * LAUNCH + moving(batches * (cut.slices + 2) * part_bytes(spec), gpu)
@@ -61,29 +71,7 @@ def _lanes(pairs: int, slices: int, gpu: Gpu) -> int:
     return next((x for x in (32, 8, 4, 2) if x <= most), 1)
 
 
-def bind(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> Launch:
-    window = Window(batches, spec.sizes["i"], spec.sizes["j"])
-    pairs = batches * window.rows * window.columns
-    lanes = _lanes(pairs, cut.slices, gpu)
-    each = _EACH if lanes == 1 and pairs >= _EACH * _THREADS * gpu.multiprocessors else 1
-    kernel = Kernel("pair_join.cu", f"pair_join<{profile_of(spec)}, {lanes}, {each}>")
-    width = min(power_of_two_above(window.columns), _THREADS // lanes, _WIDEST)
-    sweep = Sweep(kernel, _THREADS, 0, _THREADS // lanes // width * each, width)
-    problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), window, None).problem
-    return bind_to(gpu, problem, kernel, problem.blocks(sweep), _THREADS, *cut)
-
-
-def is_dense(spec: Spec) -> bool:
-    """Whether the result suits `bind_dense`."""
-    out = spec.results[0]
-    (g, n, m), (batch, row, column) = out.shape, out.strides
-    dense = (n == 1 or row == m) and (m == 1 or column == 1)
-    aligned = out.alignment == 16 and batch % _NEIGHBOURS == n * m % _NEIGHBOURS == 0
-    return dense and aligned and g <= _MOST_PROBLEMS and not spec.params["symmetric"]
-
-
-def bind_dense(spec: Spec, gpu: Gpu, slices: int) -> Launch:
-    """As `bind` for all problems, but faster. The parts are float32, and have all the features."""
+def _bind_dense(spec: Spec, gpu: Gpu, slices: int) -> Launch:
     window = Window(*(spec.sizes[axis] for axis in "gij"))
     pairs = window.rows * window.columns
     threads = pairs // _NEIGHBOURS
@@ -93,3 +81,17 @@ def bind_dense(spec: Spec, gpu: Gpu, slices: int) -> Launch:
     problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), window, None).problem
     grid = ceil_div(threads * lanes, _THREADS), window.batches
     return bind_to(gpu, problem, sweep.kernel, grid, _THREADS, slices, pairs)
+
+
+def bind(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> Launch:
+    if is_dense(spec, cut, batches):
+        return _bind_dense(spec, gpu, cut.slices)
+    window = Window(batches, spec.sizes["i"], spec.sizes["j"])
+    pairs = batches * window.rows * window.columns
+    lanes = _lanes(pairs, cut.slices, gpu)
+    each = _EACH if lanes == 1 and pairs >= _EACH * _THREADS * gpu.multiprocessors else 1
+    kernel = Kernel("pair_join.cu", f"pair_join<{profile_of(spec)}, {lanes}, {each}>")
+    width = min(power_of_two_above(window.columns), _THREADS // lanes, _WIDEST)
+    sweep = Sweep(kernel, _THREADS, 0, _THREADS // lanes // width * each, width)
+    problem = lay_out(spec, Method("", (sweep,), sweep.columns, 1), window, None).problem
+    return bind_to(gpu, problem, kernel, problem.blocks(sweep), _THREADS, *cut)

@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kJoinThreads)
   }
 }
 
-// The same for float32 parts that have all the features, and a dense result that is not symmetric.
+// The same for parts that have all the features, and a dense result that is not symmetric.
 // Lanes threads share four neighbours, and the grid has the problems along y.
 template <class P, class Out, int Lanes>
 __global__ void __launch_bounds__(kJoinThreads)
@@ -71,14 +71,15 @@ __global__ void __launch_bounds__(kJoinThreads)
                     i64 pairs) {
   await_earlier();
   admit_later();
+  using T = typename P::T;
   constexpr int kAtOnce = 8;
   const u32 first = (blockIdx.x * kJoinThreads + threadIdx.x) / Lanes * 4;
   const int lane = threadIdx.x % Lanes, count = first < pairs ? slices : 0;
-  const float* const parts = in_scratch<float>(w, 0) + blockIdx.y * slices * pairs + first;
+  const T* const parts = in_scratch<T>(w, 0) + blockIdx.y * slices * pairs + first;
   double sums[4] = {};
 #pragma unroll 1
   for (int slice = lane; slice < count; slice += kAtOnce * Lanes) {
-    float found[kAtOnce][4] = {};
+    T found[kAtOnce][4] = {};
 #pragma unroll
     for (int n = 0; n < kAtOnce; ++n) {
       if (const int at = slice + n * Lanes; at < count) load_vector(found[n], parts + at * pairs);
@@ -88,9 +89,9 @@ __global__ void __launch_bounds__(kJoinThreads)
   }
   const Task task(w, p, {blockIdx.y}, 0, 0, 0, 0);
   const P profile(task, false);
-  float values[4];
+  T values[4];
 #pragma unroll
-  for (int n = 0; n < 4; ++n) values[n] = profile.value(float(warp_sum<Lanes>(sums[n])), 0);
+  for (int n = 0; n < 4; ++n) values[n] = profile.value(T(warp_sum<Lanes>(sums[n])), 0);
   const Array out = task[kResult];
   if (count && !lane) store_vector(static_cast<Out*>(out.data) + out.origin + first, values);
 }

@@ -58,6 +58,7 @@ KERNELS = [
     ),
     Kernel("pair_join.cu", "pair_join<Profile<float, kLaplacian>, 8, 1>"),
     Kernel("pair_join.cu", f"pair_join_dense<{_TANH}, Half, 2>"),
+    Kernel("pair_join.cu", f"pair_join_dense<{_GAUSSIAN}, double, 1>"),
     Kernel("pair_join.cu", "pair_join<Profile<double, kTanh>, 1, 4>"),
     Kernel("pair_columns.cu", f"pair_columns<{_POLYNOMIAL}, 2, double>"),
     Kernel(
