@@ -74,6 +74,25 @@ def symbolic_zeros(x):
     return zeros
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: xkern.exp_matmul(x, u=y),
+        lambda x, y: xkern.linear_scan(y, x, axis=0),
+        lambda x, y: xkern.kernel_matrix(xkern.kernels.Linear(), x, y),
+    ],
+    ids=["exp_matmul", "linear_scan", "kernel_matrix"],
+)
+def test_a_cotangent_of_symbolic_zeros_gives_gradients_of_zero(function):
+    """That of `sgn` is one. Later rounds take the ways of a known call."""
+    x, y = (torch.full((3, 3), value, requires_grad=True) for value in (0.5, 2.0))
+    for _ in range(4):
+        torch.autograd.grad(function(x, y).sum(), (x, y))
+        found = torch.autograd.grad(function(x, y).sgn().sum(), (x, y))
+        assert [z.tolist() for z in found] == [[[0] * 3] * 3] * 2
+    assert grad(lambda z: function(z, y.detach()).sgn().sum())(x).tolist() == [[0] * 3] * 3
+
+
 @pytest.mark.parametrize("hollow", [outliving_a_transform, symbolic_zeros])
 @pytest.mark.parametrize(
     "function",

@@ -185,7 +185,14 @@ def _pull_by_rule(
         return pull_back(LIBRARY, call, operands, results, seeds, needed, options, kept=kept)
 
     with _without_autocast(results[0]):
-        return _over_legacy_batches(by_rule, _seeds(cotangents))
+        gradients = _over_legacy_batches(by_rule, _seeds(cotangents))
+    if not any(x is not None and x._is_zerotensor() for x in cotangents):
+        return gradients
+    # Autograd takes None for an operand that was not used, and a zero is a use.
+    return [
+        torch.zeros_like(x) if need and x is not None and gradient is None else gradient
+        for x, need, gradient in zip(operands, needed, gradients, strict=True)
+    ]
 
 
 def _over_legacy_batches(pull: Callable[[Operands], Operands], seeds: Operands) -> Operands:
