@@ -19,7 +19,7 @@ LONGEST = 2**16
 """The most features of one block, as what is left of the earlier runs adds to the error."""
 
 MOST_BLOCKS = 144
-"""The multiprocessors of a whole Hopper chip."""
+"""`kMostBlocks` in `half_stages.cuh`: the multiprocessors of a whole Hopper chip."""
 
 _CLUSTERS = (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4)
 _STRIP_LINES = 16
@@ -100,7 +100,8 @@ def _share(points: int, tiles: int, across: bool) -> int:
 
 
 def applies(spec: Spec, gpu: Gpu) -> bool:
-    if gpu.capability != 90 or spec.params["form"] != "dot" or spec.working != "float32":
+    is_hopper = gpu.capability == 90 and gpu.multiprocessors <= MOST_BLOCKS
+    if not is_hopper or spec.params["form"] != "dot" or spec.working != "float32":
         return False
     points = type_of(spec, X)
     if points not in ("Half", "BFloat16") or type_of(spec, Y) != points:

@@ -39,7 +39,7 @@ struct Course {
   Divisor problem, band, widths[2], down;
   u32 firsts[kMostBlocks];
 
-  // Working it out would delay the first copy by half a microsecond.
+  // Working it out would delay the first copy by a quarter of a microsecond.
   DEVICE Place first(u32 n) const {
     const u32 all = firsts[n];
     return {all & 0xff, all >> 8 & 0xff, all >> 16 & 0xff, all >> 24};
@@ -124,13 +124,8 @@ struct HalfTile {
   static DEVICE Task task(const Window& w, const Problem& p, Place place) {
     const int row = (place.row * Down + down()) * Rows;
     const int column = (place.segment * Beside + beside()) * Columns;
-    return {w,
-            p,
-            place,
-            row,
-            column,
-            min(int(p.rows) - row, Rows),
-            min(int(p.columns) - column, Columns)};
+    const int rows = min(int(p.rows) - row, Rows), columns = min(int(p.columns) - column, Columns);
+    return {w, p, place, row, column, rows, columns};
   }
 };
 
