@@ -14,16 +14,16 @@ from xkern_cupy_rawkernel._half_tiles import LONGEST, Result, Tiling, guard_of
 from xkern_cupy_rawkernel._pair_join import Cut
 from xkern_cupy_rawkernel._pair_problem import MOST
 from xkern_cupy_rawkernel._pair_specs import X, type_of
-from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, moving
+from xkern_cupy_rawkernel._pair_times import LAUNCH, Way
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import Gpu
 
 # So many tilings are timed in full: those that would be best if clusters left this share to copy.
 _TIMED, _SPARED = 10, 0.5
-# The nanoseconds that a second launch adds if the census is sound, and that a dense join adds.
-_CHECKING, _JOINING = 1400, 3600
+# The nanoseconds that a second launch adds if the census is sound.
+_CHECKING = 1400
 # Those that the host needs to allocate scratch, and for each launch after the first.
-_ALLOCATING, _ENQUEUING = 800, 5500
+_ALLOCATING, _ENQUEUING = 800, 6000
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:
@@ -89,11 +89,6 @@ def _time(
 ) -> float:
     time = _half_times.time(spec, gpu, tiling, cut, clouds, result, share)
     time += clouds.copying_time(gpu)
-    if _pair_join.is_dense(spec, cut, spec.sizes["g"]):
-        # L2 has most of the parts.
-        time += _JOINING + moving(_pair_halves.part_bytes(spec, cut) / 2, gpu)
-    elif cut.slices > 1:
-        time += _pair_join.time(spec, gpu, cut, spec.sizes["g"]) - LAUNCH / 2
-    counted = guard_of(spec, tiling) == "kCounted"
-    more = counted + (cut.slices > 1)
-    return max(time + _CHECKING * counted, LAUNCH + _ENQUEUING * more) + _ALLOCATING * (more > 0)
+    counted, sliced = guard_of(spec, tiling) == "kCounted", cut.slices > 1
+    time += _pair_join.time(spec, gpu, cut, spec.sizes["g"]) if sliced else _ALLOCATING * counted
+    return max(time + _CHECKING * counted, LAUNCH + _ENQUEUING * (counted + sliced))

@@ -31,14 +31,14 @@ _MOST_WAVES, _MOST_BLOCKS = 4, 8
 
 # In a nanosecond, a block multiplies a feature of so many pairs, or looks at one of so many points.
 # It leaves so many sums, and a warpgroup writes so many values.
-_MULTIPLIED, _COUNTED, _LEFT, _WRITTEN = 3170, 80, 6.7, 18
+_MULTIPLIED, _COUNTED, _LEFT, _WRITTEN = 3550, 63, 7.1, 11.5
 # With the copy engine and without: a block reads a feature of so many points in a nanosecond, and
 # L2 gives so many for each multiprocessor.
-_COPIED, _READ = (67, 34), (10, 11)
+_COPIED, _READ = (70, 33), (10, 11)
 # Two blocks on one multiprocessor take so much longer than one, and so does writing value by value.
-_SHARING, _UNPACKED = 1.6, 3
+_SHARING, _UNPACKED = 1.6, 2
 # The nanoseconds of starting a block, and of meeting in a cluster.
-_STARTING, _MEETING = 1400, 750
+_STARTING, _MEETING = 1300, 1000
 
 
 def ways(spec: Spec, gpu: Gpu) -> Iterator[Way]:

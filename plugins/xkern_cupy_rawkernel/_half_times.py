@@ -1,6 +1,6 @@
 """Estimates the time of a tiling in `pair_halves.cu`, as `_pair_times` does for other ways.
 
-The figures are fitted to 3,000 tilings of 130 shapes on an H100.
+The figures are fitted to 5,000 tilings of 270 shapes on an H100.
 """
 
 from __future__ import annotations
@@ -24,28 +24,28 @@ from xkern_cupy_rawkernel._runtime import Gpu
 
 # In a nanosecond, a multiprocessor multiplies a feature of so many pairs. Fewer columns take as
 # long as so many, since reading the rows then bounds it.
-_MULTIPLIED, _NARROWEST = 3460, 94
+_MULTIPLIED, _NARROWEST = 3520, 94
 # The same pairs in TF32, for each count of rows.
 _WIDENED = {64: 380, 128: 530, 192: 570, 256: 600}
 # It copies a feature of so many points, and L2 gives so many for each multiprocessor.
-_COPIED, _FETCHED = 53, 43
-# It rounds so many sums, or ends the runs of so many.
-_ROUNDED, _SET_ASIDE = 24, 45
+_COPIED, _FETCHED = 55, 43
+# It rounds so many sums, half as many with one warpgroup, or ends the runs of so many.
+_ROUNDED, _SET_ASIDE = 43, 45
 # It writes so many values by the copy engine, in float32, or one by one.
-_WRITTEN, _WIDE, _UNBOXED = 35, 15, 6
+_WRITTEN, _WIDE, _UNBOXED = 17, 15, 6
 # Copying takes so much longer if lines start in the middle of L2's, and of its sectors. Writing
 # does so in the second case.
-_OFF_LINE, _OFF_SECTOR, _WRITING_OFF_SECTOR = 1.3, 1.75, 2.6
+_OFF_LINE, _OFF_SECTOR, _WRITING_OFF_SECTOR = 1.3, 1.75, 1.75
 # A census and a watch take so many nanoseconds for a chunk, and one more for a feature of so many
 # points.
 _CENSUS, _WATCH = (100, 100), (60, 23)
 # A watch takes so much longer beside three warpgroups. One that keeps up still delays the product,
 # by a nanosecond for a feature of so many points.
 _CROWDED, _HINDERING = 1.25, 560
-# The nanoseconds of starting a block, and from freeing a stage until it is full again.
+# The nanoseconds of starting a tile, and from freeing a stage until it is full again.
 _STARTING, _REFILLING = 400, 700
 # What a cluster adds to the start, and to each chunk.
-_CLUSTERING, _IN_STEP = 400, 44
+_CLUSTERING, _IN_STEP = 250, 44
 
 
 def _skew(boxes: Boxes) -> float:
@@ -99,7 +99,8 @@ def time(
     runs = 1 if tiling.widened else ceil_div(cut.length, run_of(spec) * LINE)
     copied = share * copied_points(tiling, clouds)
     tile = cut.length * _feature_time(spec, tiling, clouds, copied)
-    tile += pairs / _ROUNDED + (runs - 1) * pairs / _SET_ASIDE
+    tile += _STARTING + pairs / _ROUNDED * (2 if tiling.groups == 1 else 1)
+    tile += (runs - 1) * pairs / _SET_ASIDE
     writing = _writing_time(spec, tiling, cut, result)
     late = cut.slices == 1 and is_late(spec, gpu, tiling, result)
     later = overlapping(tile, writing) if late else tile + writing
@@ -107,5 +108,4 @@ def time(
     fetching = tiles * cut.length * copied / gpu.multiprocessors / _FETCHED
     pair_bytes = ITEMSIZE[spec.results[0].dtype] + 4 * cut.slices * (cut.slices > 1)
     memory = moving(g * (2 * (n + m) * d + n * m * pair_bytes), gpu)
-    starting = LAUNCH + _STARTING + _CLUSTERING * (tiling.cluster > 1)
-    return starting + overlapping(products, fetching, memory)
+    return LAUNCH + _CLUSTERING * (tiling.cluster > 1) + overlapping(products, fetching, memory)

@@ -25,6 +25,8 @@ _MOST_BYTES = 256 << 20
 _MOST_PROBLEMS = 65_535
 # A thread of `pair_join_dense` has so many pairs, and reads so many parts at once.
 _NEIGHBOURS, _AT_ONCE = 4, 8
+# It takes so many nanoseconds, and those of moving this share of the parts: L2 has the rest.
+_DENSE_START, _UNCACHED = 4500, 0.7
 
 
 class Cut(NamedTuple):
@@ -62,7 +64,10 @@ def is_dense(spec: Spec, cut: Cut, batches: int) -> bool:
 
 def time(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> float:
     """With that of allocating and storing the parts."""
-    return 2 * LAUNCH + moving(batches * (cut.slices + 2) * part_bytes(spec), gpu)
+    parts = batches * part_bytes(spec)
+    if is_dense(spec, cut, batches):
+        return _DENSE_START + moving(_UNCACHED * cut.slices * parts, gpu)
+    return 2 * LAUNCH + moving((cut.slices + 2) * parts, gpu)
 
 
 def _lanes(pairs: int, slices: int, gpu: Gpu) -> int:

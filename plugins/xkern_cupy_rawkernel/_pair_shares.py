@@ -38,12 +38,14 @@ _VACANT = 0.4
 _TRANSPOSED, _WIDENED = 1.03, 1.05
 # Nanoseconds, for each tile of 128 by 128 on a multiprocessor and once: to write its values, and to
 # add a part. A tile among others also takes time to start.
-_ENDING, _ADDING, _STARTING = (3650, 250), (410, 420), 1200
+_ENDING, _ADDING, _STARTING = (3650, 250), (410, 700), 1200
 # What a call takes beside that: once, and more if it has to allocate scratch.
 _FIXED, _ALLOCATING = LAUNCH + 1000, 1000
 # Nanoseconds for a byte of a point that is read from L2, if its lines start on sectors or not.
 _FETCHED = {True: 0.0131, False: 0.0196}
 _SECTOR = 32
+# L2 keeps a cloud of so many bytes.
+_CACHED = 32 << 20
 # A helper's share is shorter by so many nanoseconds for each of its tiles, and the last slice is
 # longer, so that the other parts are there when it ends.
 _PIECE, _LEAD = 3000, 1500
@@ -142,6 +144,19 @@ def _starts_on_sectors(spec: Spec) -> bool:
     return all(ITEMSIZE[spec.working] * stride % _SECTOR == 0 for stride in lines)
 
 
+def _read_again(spec: Spec, tiling: Tiling, shares: Shares) -> float:
+    """The values that helpers do not find in L2, as they are at different features."""
+    n, m, d = (spec.sizes[axis] for axis in "ijk")
+    points, tiles = (
+        (tiling.rows, ceil_div(m, tiling.columns))
+        if n > m
+        else (tiling.columns, ceil_div(n, tiling.rows))
+    )
+    if shares.slices or max(n, m) * d * ITEMSIZE[spec.working] <= _CACHED:
+        return 0
+    return shares.rest * points * d * (1 - 1 / tiles)
+
+
 def _time(spec: Spec, gpu: Gpu, tiling: Tiling, shares: Shares) -> float:
     g, n, m, d = (spec.sizes[axis] for axis in "gijk")
     together = min(ceil_div(shares.blocks, gpu.multiprocessors), tiling.blocks)
@@ -166,7 +181,7 @@ def _time(spec: Spec, gpu: Gpu, tiling: Tiling, shares: Shares) -> float:
     fetched = (shares.whole + shares.rest) * points * d / gpu.multiprocessors
     size = ITEMSIZE[spec.working]
     fetching = _FETCHED[_starts_on_sectors(spec)] * size * fetched
-    memory = moving(size * g * ((n + m) * d + n * m), gpu)
+    memory = moving(size * (g * ((n + m) * d + n * m) + _read_again(spec, tiling, shares)), gpu)
     fixed = _FIXED + _ALLOCATING * bool(shares.parts)
     return fixed + overlapping(time, fetching, memory)
 

@@ -225,6 +225,21 @@ def test_unaligned_rows_are_dealt_among_blocks(target):
     verify(target, "matrix", GAUSSIAN, (1, 530, 771, 3, 1), ("normal",))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("m", [168, 170, 257])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_a_tile_with_few_columns_writes_only_those(target, prepared, dtype, m, symmetric):
+    """The rows of the result are aligned, and there is a gap after each."""
+    x, y = (np.random.default_rng(n).integers(-3, 4, (n, 40)).astype(dtype) for n in (m, 141))
+    y = x if symmetric else y
+    wanted = np.full((len(y) + 1, 384), 7, dtype)
+    whole, left = target.array(wanted.copy()), target.array(y)
+    right = None if symmetric else target.array(x)
+    xkern.kernel_matrix(Linear(), left, right, out=whole[:-1, :m], backend=target.backend)
+    wanted[:-1, :m] = y @ x.T
+    np.testing.assert_array_equal(target.numpy(whole), wanted)
+
+
 def test_windows_under_a_budget(target, prepared):
     verify(target, "matmul", GAUSSIAN, (2, 130, 300, 64, 1), ("clusters",), max_memory=140_000)
     verify(target, "moment", GAUSSIAN, (1, 3, 20_000, 3, 2), ("normal",), max_memory=450)

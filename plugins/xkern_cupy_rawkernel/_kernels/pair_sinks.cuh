@@ -72,14 +72,14 @@ struct Matrix : Sink<P, Columns> {
     const Array out = task[kResult];
     Out* const origin = static_cast<Out*>(out.data) + out.origin;
     const bool symmetric = task.p.symmetric;
-    const bool inside = tile.count == Columns && !(symmetric && tile.first < task.row + kTileRows);
-    const bool wide = inside && out.inner == 1;
+    const bool wide = out.inner == 1 && !(symmetric && tile.first < task.row + kTileRows);
     Out* const corner = origin + (task.row + warp_row()) * out.row + tile.first;
-    const bool aligned = u64(corner) % sizeof(Vector<Out, 4>) == 0 && out.row % 4 == 0;
+    const bool aligned =
+        u64(corner) % sizeof(Vector<Out, 4>) == 0 && (out.row | tile.count) % 4 == 0;
     const bool direct = wide && aligned && (sizeof(Out) <= 4 || Columns < kWarp);
     const bool staged = wide && !direct && Columns >= kWarp && warp_row() + 16 <= task.rows;
     if constexpr (Columns >= kWarp) {
-      if (staged) write_lines(s, corner, out.row);
+      if (staged) write_lines(s, corner, out.row, tile.count);
     }
     if (staged && !symmetric) return;
 #pragma unroll
@@ -92,7 +92,7 @@ struct Matrix : Sink<P, Columns> {
 #pragma unroll
       for (int n = 0; n < Values::kWidth; n += 4) {
         const T four[4] = {s(r, n), s(r, n + 1), s(r, n + 2), s(r, n + 3)};
-        if (direct) store_vector(line + Values::column(n), four);
+        if (direct && Values::column(n) < tile.count) store_vector(line + Values::column(n), four);
         if (direct && !symmetric) continue;
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
@@ -108,7 +108,7 @@ struct Matrix : Sink<P, Columns> {
  private:
   // Where a lane's four values are not one aligned store, each store would fill only parts of many
   // sectors. So the warp passes 8 rows of 32 columns through shared memory, and stores them by row.
-  DEVICE void write_lines(const Values& s, Out* corner, i64 pitch) const {
+  DEVICE void write_lines(const Values& s, Out* corner, i64 pitch, int count) const {
     // Odd rows have their columns exchanged by this much, which avoids bank conflicts.
     constexpr int kPerStore = 16 / sizeof(T), kSwap = kSame<T, float> ? 16 : 2;
     const int lane = threadIdx.x % kWarp;
@@ -127,7 +127,9 @@ struct Matrix : Sink<P, Columns> {
       }
       __syncwarp();  // This one is whole.
 #pragma unroll
-      for (int n = 0; n < 8; ++n, to += pitch) store(to, lines[n * kWarp + (lane ^ n % 2 * kSwap)]);
+      for (int n = 0; n < 8; ++n, to += pitch) {
+        if (first + lane < count) store(to, lines[n * kWarp + (lane ^ n % 2 * kSwap)]);
+      }
     }
   }
 };
