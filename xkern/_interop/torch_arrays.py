@@ -273,7 +273,7 @@ class Torch(Library):
     def matcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], list[int] | None]:
         expected = [(at, _guards(x).check, _address(x) & 15) for at, x in enumerate(arrays)]
         tracked, recording = any(x.requires_grad for x in arrays), _is_grad_enabled()
-        # One guard of several tensors is faster, but refuses any that are the same.
+        # One guard of several tensors is faster, but refuses the same tensor twice.
         check_pair = len(arrays) == 2 and arrays[0] is not arrays[1] and _guards(*arrays).check
         x_bits, y_bits = expected[0][2], expected[-1][2]
 

@@ -53,7 +53,8 @@ class Outbox {
   static constexpr int kAcross = (Tile::kColumns + 63) / 64, kCount = Tile::kBands * kAcross;
   const BoxMap& map_;
   const int warp_;
-  // If these had no first values, the assembler could take the next tile's for the last one's.
+  // Without first values, ptxas 13 writes a tile at the next one's column. Only on a GPU can
+  // `test_a_tile_is_written_while_the_next_is_multiplied` show that.
   u32 pairs_[Tile::kBands][Tile::kColumns / 4] = {};
   int row_ = 0, column_ = 0, batch_ = 0;
   // A bit for each strip that is yet to be written, and the count of those that have been.
