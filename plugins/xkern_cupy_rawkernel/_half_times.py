@@ -18,7 +18,7 @@ from xkern_cupy_rawkernel._half_tiles import (
     run_of,
 )
 from xkern_cupy_rawkernel._pair_join import Cut
-from xkern_cupy_rawkernel._pair_times import LAUNCH, moving, overlapping
+from xkern_cupy_rawkernel._pair_times import CACHED, LAUNCH, moving, overlapping
 from xkern_cupy_rawkernel._rounding import ceil_div, round_up
 from xkern_cupy_rawkernel._runtime import Gpu
 
@@ -46,6 +46,9 @@ _CROWDED, _HINDERING = 1.25, 560
 _STARTING, _REFILLING = 400, 700
 # What a cluster adds to the start, and to each chunk.
 _CLUSTERING, _IN_STEP = 250, 44
+# Over several tiles, clusters with the same points drift apart. They then lose this share of the
+# time of reading those from memory again: with one warpgroup, and with more.
+_DRIFTING = 0.07, 0.02
 
 
 def _skew(boxes: Boxes) -> float:
@@ -84,6 +87,14 @@ def _writing_time(spec: Spec, tiling: Tiling, cut: Cut, result: Result | None) -
     return values / _WRITTEN * (_WRITING_OFF_SECTOR if result.boxes.strides[0] % 32 else 1)
 
 
+def _drifting_time(spec: Spec, gpu: Gpu, tiling: Tiling) -> float:
+    g, n, m, d = (spec.sizes[axis] for axis in "gijk")
+    if (nbytes := 2 * max(n, m) * d) <= CACHED:
+        return 0
+    span = tiling.across * tiling.columns if n > m else tiling.down * tiling.rows
+    return _DRIFTING[tiling.groups > 1] * moving(g * nbytes * (ceil_div(min(n, m), span) - 1), gpu)
+
+
 def time(
     spec: Spec,
     gpu: Gpu,
@@ -104,8 +115,11 @@ def time(
     writing = _writing_time(spec, tiling, cut, result)
     late = cut.slices == 1 and is_late(spec, gpu, tiling, result)
     later = overlapping(tile, writing) if late else tile + writing
-    products = tile + writing + (ceil_div(tiles, resident(gpu, tiling.cluster)) - 1) * later
+    waves = ceil_div(tiles, resident(gpu, tiling.cluster))
+    products = tile + writing + (waves - 1) * later
     fetching = tiles * cut.length * copied / gpu.multiprocessors / _FETCHED
     pair_bytes = ITEMSIZE[spec.results[0].dtype] + 4 * cut.slices * (cut.slices > 1)
     memory = moving(g * (2 * (n + m) * d + n * m * pair_bytes), gpu)
-    return LAUNCH + _CLUSTERING * (tiling.cluster > 1) + overlapping(products, fetching, memory)
+    starting = LAUNCH + _CLUSTERING * (tiling.cluster > 1)
+    drifting = _drifting_time(spec, gpu, tiling) if waves > 1 else 0
+    return starting + overlapping(products, fetching, memory) + drifting

@@ -13,7 +13,7 @@ from xkern_cupy_rawkernel._double_tiles import Tiling
 from xkern_cupy_rawkernel._pair_methods import TILE_ROWS, has_double_cores
 from xkern_cupy_rawkernel._pair_problem import MOST, Window, lay_out
 from xkern_cupy_rawkernel._pair_specs import SIGMA, profile_of
-from xkern_cupy_rawkernel._pair_times import LAUNCH, Way, count_tiles, moving, overlapping
+from xkern_cupy_rawkernel._pair_times import CACHED, LAUNCH, Way, count_tiles, moving, overlapping
 from xkern_cupy_rawkernel._rounding import ceil_div
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel
 
@@ -44,8 +44,6 @@ _FIXED, _ALLOCATING = LAUNCH + 1000, 1000
 # Nanoseconds for a byte of a point that is read from L2, if its lines start on sectors or not.
 _FETCHED = {True: 0.0131, False: 0.0196}
 _SECTOR = 32
-# L2 keeps a cloud of so many bytes.
-_CACHED = 32 << 20
 # A helper's share is shorter by so many nanoseconds for each of its tiles, and the last slice is
 # longer, so that the other parts are there when it ends.
 _PIECE, _LEAD = 3000, 1500
@@ -152,7 +150,7 @@ def _read_again(spec: Spec, tiling: Tiling, shares: Shares) -> float:
         if n > m
         else (tiling.columns, ceil_div(n, tiling.rows))
     )
-    if shares.slices or max(n, m) * d * ITEMSIZE[spec.working] <= _CACHED:
+    if shares.slices or max(n, m) * d * ITEMSIZE[spec.working] <= CACHED:
         return 0
     return shares.rest * points * d * (1 - 1 / tiles)
 

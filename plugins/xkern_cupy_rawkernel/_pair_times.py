@@ -15,6 +15,8 @@ from xkern_cupy_rawkernel._rounding import ceil_div
 from xkern_cupy_rawkernel._runtime import Gpu
 
 LAUNCH = 4000
+CACHED = 32 << 20
+"""L2 keeps a cloud of so many bytes."""
 _BYTES = 21
 """What a multiprocessor moves in a nanosecond."""
 
