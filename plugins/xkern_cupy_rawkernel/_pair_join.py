@@ -13,6 +13,7 @@ from xkern_cupy_rawkernel._pair_plan import bind_to
 from xkern_cupy_rawkernel._pair_problem import Window, lay_out
 from xkern_cupy_rawkernel._pair_specs import profile_of
 from xkern_cupy_rawkernel._pair_times import LAUNCH, moving
+from xkern_cupy_rawkernel._pair_totals import MOST_ALONG_Y
 from xkern_cupy_rawkernel._rounding import ceil_div, power_of_two_above
 from xkern_cupy_rawkernel._runtime import CTYPE, Gpu, Kernel, Launch
 
@@ -22,7 +23,6 @@ _WIDEST = 64
 _EACH = 4
 _SHORTEST = 128
 _MOST_BYTES = 256 << 20
-_MOST_PROBLEMS = 65_535
 # A thread of `pair_join_dense` has so many pairs, and reads so many parts at once.
 _NEIGHBOURS, _AT_ONCE = 4, 8
 # It takes so many nanoseconds, and those of moving this share of the parts: L2 has the rest.
@@ -59,7 +59,7 @@ def is_dense(spec: Spec, cut: Cut, batches: int) -> bool:
     dense = (n == 1 or row == m) and (m == 1 or column == 1)
     aligned = out.alignment == 16 and batch % _NEIGHBOURS == n * m % _NEIGHBOURS == 0
     whole = cut.slices > 1 and cut.slices * cut.length >= spec.sizes["k"] and batches == g
-    return dense and aligned and whole and g <= _MOST_PROBLEMS and not spec.params["symmetric"]
+    return dense and aligned and whole and g <= MOST_ALONG_Y and not spec.params["symmetric"]
 
 
 def time(spec: Spec, gpu: Gpu, cut: Cut, batches: int) -> float:
