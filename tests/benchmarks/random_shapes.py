@@ -46,9 +46,9 @@ def ratio(shape, dtype):
     kernel, turned = Linear(), y.T
     calls = (lambda: x @ turned), (lambda: xkern.kernel_matrix(kernel, x, y))
     wanted = x.double() @ turned.double()
-    for _ in range(3):
-        error = max((call() - wanted).abs().max() for call in calls)
-        assert error <= max(2 * torch.finfo(x.dtype).eps, 1e-5) * wanted.abs().max(), shape
+    allowed = max(2 * torch.finfo(x.dtype).eps, 1e-5) * wanted.abs().max()
+    for call in calls * 3:
+        assert (call() - wanted).abs().max() <= allowed, shape
     calls = [synchronised(call, "cuda") for call in calls]
     times = [[measure(call, SECONDS)["median"] for call in calls] for _ in range(ROUNDS)]
     theirs, ours = np.median(times, axis=0)
